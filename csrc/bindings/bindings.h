@@ -1,0 +1,9 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace hotops::bindings {
+
+void bind_nn(pybind11::module_& module);
+
+}  // namespace hotops::bindings

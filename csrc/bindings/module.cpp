@@ -1,0 +1,9 @@
+#include <pybind11/stl.h>
+
+#include "bindings/bindings.h"
+#include "core/common/portability.h"
+
+PYBIND11_MODULE(_C, module) {
+  module.def("cpu_features", &hotops::cpu_features);
+  module.def("set_portable_only", &hotops::set_portable_only);
+}

@@ -1,0 +1,16 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
+add_library(hotops_core STATIC ${sources})
+add_library(hotops::core ALIAS hotops_core)
+target_include_directories(hotops_core PUBLIC ${PROJECT_SOURCE_DIR}/csrc)
+target_compile_features(hotops_core PUBLIC cxx_std_20)
+target_link_libraries(hotops_core PUBLIC Threads::Threads system::xxhash system::utf8proc system::json)
+
+if(HOTOPS_WITH_CUDA)
+  file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.cu)
+  target_sources(hotops_core PRIVATE ${cuda_sources})
+  target_compile_definitions(hotops_core PUBLIC HOTOPS_WITH_CUDA)
+  # Device assertions report bad targets and ids, so they stay on in release builds.
+  target_compile_options(hotops_core PRIVATE
+                         "$<$<COMPILE_LANGUAGE:CUDA>:-UNDEBUG;--expt-relaxed-constexpr>")
+  target_link_libraries(hotops_core PUBLIC CUDA::cudart_static)
+endif()

@@ -1,0 +1,111 @@
+#include "core/common/launch.cuh"
+
+#include <limits>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace hotops {
+namespace {
+
+// Left for the kernels' own __shared__ variables.
+constexpr int kStaticSharedBytes = 4096;
+constexpr size_t kSharedBytesWithoutOptIn = 48 * 1024 - kStaticSharedBytes;
+
+__global__ void probe_kernel() {}
+
+DeviceFacts read_facts(int device) {
+  const auto attribute = [device](cudaDeviceAttr which) {
+    int value = 0;
+    check_cuda(cudaDeviceGetAttribute(&value, which, device), "reading the device's attributes");
+    return value;
+  };
+  // A new GPU may be running an older architecture's PTX, which has no cluster code in it.
+  cudaFuncAttributes probe{};
+  check_cuda(cudaFuncGetAttributes(&probe, probe_kernel), "loading its kernels");
+  return {attribute(cudaDevAttrMultiProcessorCount),
+          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes,
+          attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+          probe.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch) != 0};
+}
+
+class LaunchConfig {
+ public:
+  LaunchConfig(const void* kernel, const LaunchShape& shape, Stream stream)
+      : config_{shape.grid, shape.block, shape.shared_bytes, stream, attributes_, 0} {
+    if (shape.shared_bytes > kSharedBytesWithoutOptIn) {
+      // Always the device's limit: another thread may be about to launch with a larger size.
+      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      device_facts().shared_bytes_per_block),
+                 "reserving shared memory");
+    }
+    if (shape.cluster > 1)
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {shape.cluster, 1, 1};
+    if (shape.shared_percent >= 0) {
+      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
+          shape.shared_percent;
+    }
+  }
+  LaunchConfig(const LaunchConfig&) = delete;
+
+  const cudaLaunchConfig_t* get() const { return &config_; }
+
+ private:
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    cudaLaunchAttribute& attribute = attributes_[config_.numAttrs++];
+    attribute.id = id;
+    return attribute.val;
+  }
+
+  cudaLaunchAttribute attributes_[2]{};
+  cudaLaunchConfig_t config_;
+};
+
+}  // namespace
+
+void check_cuda(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  std::string message =
+      std::string("hotops met a CUDA error while ") + action + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message +=
+        ". It was not built for this GPU. Rebuild it on this machine with TORCH_CUDA_ARCH_LIST "
+        "unset: pip install --force-reinstall --no-deps --no-cache-dir .";
+  }
+  throw std::runtime_error(message);
+}
+
+DeviceFacts device_facts() {
+  thread_local std::vector<std::optional<DeviceFacts>> known;
+  int device = 0;
+  check_cuda(cudaGetDevice(&device), "finding the current device");
+  if (known.size() <= static_cast<size_t>(device)) known.resize(device + 1);
+  if (!known[device]) known[device] = read_facts(device);
+  DeviceFacts facts = *known[device];
+  facts.clusters = facts.clusters && !portable_only();
+  return facts;
+}
+
+unsigned grid_extent(int64_t blocks) {
+  if (blocks > std::numeric_limits<int>::max()) {
+    throw std::length_error("the input needs " + std::to_string(blocks) +
+                            " thread blocks, more than one launch can hold");
+  }
+  return static_cast<unsigned>(blocks);
+}
+
+void launch_erased(const void* kernel, const LaunchShape& shape, Stream stream, void** arguments) {
+  const LaunchConfig config(kernel, shape, stream);
+  check_cuda(cudaLaunchKernelExC(config.get(), kernel, arguments), "launching a kernel");
+}
+
+int resident_clusters(const void* kernel, const LaunchShape& shape) {
+  const LaunchConfig config(kernel, shape, nullptr);
+  int clusters = 0;
+  check_cuda(cudaOccupancyMaxActiveClusters(&clusters, kernel, config.get()), "sizing a grid");
+  return clusters;
+}
+
+}  // namespace hotops

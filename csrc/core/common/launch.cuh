@@ -1,0 +1,52 @@
+// Kernel launches with their errors checked, and the facts of the device that shape them.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "core/common/portability.h"
+
+namespace hotops {
+
+inline constexpr int kWarpSize = 32;
+
+// Throws std::runtime_error, naming `action`, unless `status` is success.
+void check_cuda(cudaError_t status, const char* action);
+
+struct DeviceFacts {
+  int multiprocessors;
+  int shared_bytes_per_block;  // dynamic shared memory that a kernel may ask for
+  int shared_bytes_per_multiprocessor;
+  bool clusters;
+};
+
+// Of the current device.
+DeviceFacts device_facts();
+
+// A grid's x extent; throws if there are more blocks than it can hold.
+unsigned grid_extent(int64_t blocks);
+
+struct LaunchShape {
+  dim3 grid;
+  dim3 block;
+  size_t shared_bytes = 0;
+  unsigned cluster = 1;     // blocks a cluster, along x
+  int shared_percent = -1;  // the share of on-chip memory not left to L1; -1 is the driver's choice
+};
+
+void launch_erased(const void* kernel, const LaunchShape& shape, Stream stream, void** arguments);
+
+// How many clusters of this shape run at once.
+int resident_clusters(const void* kernel, const LaunchShape& shape);
+
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), const LaunchShape& shape, Stream stream,
+            std::type_identity_t<Parameters>... arguments) {
+  void* pointers[] = {&arguments...};
+  launch_erased(reinterpret_cast<const void*>(kernel), shape, stream, pointers);
+}
+
+}  // namespace hotops

@@ -1,0 +1,27 @@
+#include "core/common/portability.h"
+
+#include <atomic>
+
+namespace hotops {
+namespace {
+std::atomic<bool> portable_forced{false};
+}  // namespace
+
+void set_portable_only(bool portable) { portable_forced.store(portable); }
+
+bool portable_only() { return portable_forced.load(std::memory_order_relaxed); }
+
+bool use_avx2() {
+#ifdef __x86_64__
+  return !portable_only() && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2");
+#else
+  return false;
+#endif
+}
+
+std::vector<std::string> cpu_features() {
+  if (use_avx2()) return {"avx2", "bmi2"};
+  return {};
+}
+
+}  // namespace hotops

@@ -1,0 +1,35 @@
+// What lets one source serve the CPU and the GPU, and old hardware beside new.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#ifdef __CUDACC__
+#define HOTOPS_HOST_DEVICE __host__ __device__ __forceinline__
+#else
+#define HOTOPS_HOST_DEVICE inline
+#endif
+
+struct CUstream_st;
+
+namespace hotops {
+
+// cudaStream_t, for headers that are also read without the CUDA Toolkit.
+using Stream = CUstream_st*;
+
+template <class Integer>
+HOTOPS_HOST_DEVICE constexpr Integer ceil_div(Integer value, Integer divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+// Makes every op take its portable twin (no SIMD, no clusters), so that tests reach both.
+void set_portable_only(bool portable);
+bool portable_only();
+
+// Whether the AVX2 paths (which may also use BMI2) are to be taken.
+bool use_avx2();
+
+// The names of the instruction sets in use.
+std::vector<std::string> cpu_features();
+
+}  // namespace hotops

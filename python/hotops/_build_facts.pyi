@@ -1,0 +1,5 @@
+VERSION: str
+TORCH: str
+COMPILER: str
+CUDA: str
+CUDA_ARCHITECTURES: str

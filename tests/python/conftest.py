@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+import hotops
+from hotops import _C
+
+HAS_CUDA = torch.cuda.is_available() and hotops.build_info()["cuda"] is not None
+NEEDS_CUDA = pytest.mark.skipif(not HAS_CUDA, reason="needs a GPU and a CUDA build")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[pytest.param("cuda", marks=NEEDS_CUDA)])
+def cuda(request):
+    return request.param
+
+
+@pytest.fixture(params=["native", "portable"])
+def code_path(request):
+    """Runs a test on the fastest path for this hardware, and on its portable twin."""
+    _C.set_portable_only(request.param == "portable")
+    yield request.param
+    _C.set_portable_only(False)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    if not os.environ.get("HOTOPS_TEST_DATA"):
+        pytest.skip("needs the real test data: set HOTOPS_TEST_DATA")
+    return Path(os.environ["HOTOPS_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
