@@ -5,5 +5,6 @@
 namespace hotops::bindings {
 
 void bind_nn(pybind11::module_& module);
+void bind_tokenizer(pybind11::module_& module);
 
 }  // namespace hotops::bindings

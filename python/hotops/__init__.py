@@ -2,5 +2,6 @@
 
 from hotops._build_facts import VERSION as __version__
 from hotops._native import build_info
+from hotops.tokenizer import Tokenizer
 
-__all__ = ["__version__", "build_info"]
+__all__ = ["Tokenizer", "__version__", "build_info"]

@@ -1,0 +1,73 @@
+#include "core/ngram/compress_vocab.h"
+
+#include <xxhash.h>
+
+#include <algorithm>
+#include <string>
+#include <unordered_map>
+
+#include "core/tokenizer/unicode.h"
+#include "core/tokenizer/utf8.h"
+
+namespace hotops::ngram {
+namespace {
+
+// NFKD without its marks, in lower case, with each run of blanks as one space. NFKD reorders only
+// marks, so it can go a character at a time.
+std::u32string fold(std::string_view text) {
+  std::u32string folded;
+  for (size_t position = 0; position < text.size();) {
+    const char32_t character = tokenizer::read_utf8(text, position);
+    for (const char32_t code : tokenizer::decompose_compatibly(character)) {
+      if (code == ' ' || code == '\t' || code == '\r' || code == '\n') {
+        if (!folded.ends_with(' ')) folded.push_back(' ');
+      } else if (!tokenizer::is_mark(code)) {
+        folded.push_back(tokenizer::to_lowercase(code));
+      }
+    }
+  }
+  return folded;
+}
+
+void trim(std::u32string& text) {
+  const auto is_visible = [classes = tokenizer::CharClasses()](char32_t code) {
+    return classes[code] != tokenizer::CharClass::kSpace;
+  };
+  text.erase(std::find_if(text.rbegin(), text.rend(), is_visible).base(), text.end());
+  text.erase(text.begin(), std::find_if(text.begin(), text.end(), is_visible));
+}
+
+std::string token_key(const tokenizer::Detokenizer& detokenizer, int64_t id) {
+  const std::string text = detokenizer.decode({&id, 1}, /*skip_special_tokens=*/false);
+  if (text.find(tokenizer::kReplacementCharacter) != std::string::npos) {
+    return std::string(detokenizer.vocabulary.token_of(id).value_or(""));
+  }
+  std::u32string key = fold(text);
+  if (key != U" ") trim(key);
+  // DeepSeek shields a lone space from trimming as U+E000, so a real one turns into a space too.
+  std::replace(key.begin(), key.end(), U'\uE000', U' ');
+  return key.empty() ? text : tokenizer::to_utf8(key);
+}
+
+}  // namespace
+
+std::vector<int64_t> dense_token_map(const tokenizer::Detokenizer& detokenizer) {
+  std::unordered_map<std::string, int64_t> numbers;
+  std::vector<int64_t> map(detokenizer.vocabulary.size());
+  for (int64_t id = 0; id < std::ssize(map); ++id) {
+    map[id] = numbers.try_emplace(token_key(detokenizer, id), std::ssize(numbers)).first->second;
+  }
+  return map;
+}
+
+std::vector<int64_t> hashed_token_map(const tokenizer::Detokenizer& detokenizer, int bits) {
+  const uint64_t mask = (uint64_t{1} << bits) - 1;
+  std::vector<int64_t> map(detokenizer.vocabulary.size());
+  for (int64_t id = 0; id < std::ssize(map); ++id) {
+    const std::string key = token_key(detokenizer, id);
+    map[id] = static_cast<int64_t>(XXH3_64bits(key.data(), key.size()) & mask);
+  }
+  return map;
+}
+
+}  // namespace hotops::ngram

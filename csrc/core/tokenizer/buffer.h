@@ -1,0 +1,69 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdlib>
+#include <memory>
+#include <new>
+#include <span>
+#include <type_traits>
+#include <utility>
+
+namespace hotops::tokenizer {
+
+struct FreeMemory {
+  void operator()(void* memory) const { std::free(memory); }
+};
+
+// A growing array that is written through a pointer. Unlike std::vector it doesn't zero its new
+// room, and realloc moves a large one without copying it.
+template <class Item>
+class Buffer {
+  static_assert(std::is_trivially_copyable_v<Item>);
+
+ public:
+  Buffer() = default;
+  Buffer(const Buffer&) = delete;
+  Buffer(Buffer&& other) noexcept { *this = std::move(other); }
+  Buffer& operator=(const Buffer&) = delete;
+  Buffer& operator=(Buffer&& other) noexcept {
+    items_ = std::move(other.items_);
+    size_ = std::exchange(other.size_, 0);
+    capacity_ = std::exchange(other.capacity_, 0);
+    return *this;
+  }
+  ~Buffer() = default;
+
+  Item* data() const { return items_.get(); }
+  size_t size() const { return size_; }
+  size_t capacity() const { return capacity_; }
+  std::span<const Item> items() const { return {data(), size_}; }
+
+  // Returns the end, with room for `count` more items after it. commit() keeps those written.
+  Item* make_room(size_t count) {
+    if (size_ + count > capacity_) reallocate(std::max(size_ + count, 2 * capacity_));
+    return data() + size_;
+  }
+  void commit(const Item* end) { size_ = end - data(); }
+
+  void push_back(Item item) {
+    *make_room(1) = item;
+    ++size_;
+  }
+  void clear() { size_ = 0; }
+  void shrink_to_fit() { reallocate(std::max<size_t>(size_, 1)); }
+
+ private:
+  void reallocate(size_t capacity) {
+    Item* old = items_.release();
+    auto* moved = static_cast<Item*>(std::realloc(old, capacity * sizeof(Item)));
+    items_.reset(moved != nullptr ? moved : old);
+    if (moved == nullptr) throw std::bad_alloc();
+    capacity_ = capacity;
+  }
+
+  std::unique_ptr<Item, FreeMemory> items_;
+  size_t size_ = 0;
+  size_t capacity_ = 0;
+};
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,26 @@
+// The standard decoders of tokenizer.json. Each rewrites a list of tokens; the text is what the
+// last one leaves, joined.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace hotops::tokenizer {
+
+using Decoder = std::function<void(std::vector<std::string>& tokens)>;
+
+namespace decoders {
+
+Decoder byte_level();
+Decoder byte_fallback();
+Decoder fuse(std::string separator);
+Decoder replace(std::string pattern, std::string content);
+Decoder strip(std::string character, size_t from_start, size_t from_end);
+Decoder metaspace(std::string replacement, bool was_prepended);
+Decoder word_piece(std::string prefix, bool cleanup);
+Decoder word_suffix(std::string suffix);
+Decoder ctc(std::string pad_token, std::string word_delimiter, bool cleanup);
+
+}  // namespace decoders
+}  // namespace hotops::tokenizer

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <stdexcept>
+#include <string>
+
+namespace hotops::tokenizer {
+
+// A value in a JSON document with its place, such as model.merges[7], for errors to name.
+// A member that is absent reads as null.
+class JsonField {
+ public:
+  using Json = nlohmann::json;
+
+  explicit JsonField(const Json& value, std::string place = "")
+      : value_(value), place_(std::move(place)) {}
+
+  const Json& json() const { return value_; }
+  bool is_null() const { return value_.is_null(); }
+
+  JsonField operator[](const std::string& key) const {
+    static const Json null;
+    const auto member = object().find(key);
+    return JsonField(member == object().end() ? null : member->second,
+                     place_.empty() ? key : place_ + "." + key);
+  }
+  JsonField operator[](size_t index) const {
+    return JsonField(array().at(index), place_ + "[" + std::to_string(index) + "]");
+  }
+
+  const Json::object_t& object() const { return as<Json::object_t>("an object"); }
+  const Json::array_t& array() const { return as<Json::array_t>("a list"); }
+  const std::string& string() const { return as<std::string>("a string"); }
+  uint64_t natural() const { return as<Json::number_unsigned_t>("a whole number of 0 or more"); }
+  bool flag(bool if_absent) const { return is_null() ? if_absent : as<bool>("true or false"); }
+
+  [[noreturn]] void fail(const std::string& problem) const {
+    throw std::invalid_argument((place_.empty() ? "the top level" : place_) + ": " + problem);
+  }
+
+  // Refuses a component by the name of its type, or an option by its value.
+  [[noreturn]] void unsupported() const {
+    const Json& name = value_.contains("type") ? value_["type"] : value_;
+    fail((name.is_string() ? name.get<std::string>() : describe(name)) + " is not supported");
+  }
+
+ private:
+  static std::string describe(const Json& value) {
+    if (value.is_structured()) return value.is_array() ? "a list" : "an object";
+    return value.dump();
+  }
+
+  template <class Type>
+  const Type& as(const char* expected) const {
+    const Type* typed = value_.get_ptr<const Type*>();
+    if (typed == nullptr) fail(std::string("expected ") + expected + ", got " + describe(value_));
+    return *typed;
+  }
+
+  const Json& value_;
+  std::string place_;
+};
+
+}  // namespace hotops::tokenizer

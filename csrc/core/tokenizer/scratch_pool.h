@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+
+#include "core/tokenizer/buffer.h"
+#include "core/tokenizer/word_cache.h"
+
+namespace hotops::tokenizer {
+
+// All that one thread writes to while it encodes.
+struct Scratch {
+  explicit Scratch(size_t cache_bytes) : cache(cache_bytes) {}
+
+  WordCache cache;
+  Buffer<char> utf8;
+  Buffer<char> segment;
+  Buffer<uint64_t> word_starts;
+  Buffer<uint64_t> model_workspace;
+};
+
+// Lends scratches, so that caches stay warm from call to call without being shared. It has no lock
+// that a fork could leave held: a child merely lacks the scratches that were on loan.
+class ScratchPool {
+ public:
+  struct GiveBack {
+    ScratchPool* pool;
+    void operator()(Scratch* scratch) const noexcept;
+  };
+  using Loan = std::unique_ptr<Scratch, GiveBack>;
+
+  explicit ScratchPool(size_t cache_bytes) : cache_bytes_(cache_bytes) {}
+  ScratchPool(const ScratchPool&) = delete;
+  ScratchPool& operator=(const ScratchPool&) = delete;
+  ~ScratchPool();
+
+  Loan borrow();
+
+ private:
+  size_t cache_bytes_;
+  std::array<std::atomic<Scratch*>, 256> idle_{};
+};
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,16 @@
+// Reads Hugging Face's tokenizer.json. What is malformed, inconsistent or not supported throws
+// std::invalid_argument with its place in the file.
+#pragma once
+
+#include <string_view>
+
+#include "core/tokenizer/pipeline.h"
+
+namespace hotops::tokenizer {
+
+Pipeline read_pipeline(std::string_view json);
+
+// Reads only the vocabulary and the decoder, so it takes any model, normalizer and pre-tokenizer.
+Detokenizer read_detokenizer(std::string_view json);
+
+}  // namespace hotops::tokenizer

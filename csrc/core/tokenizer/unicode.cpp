@@ -1,0 +1,69 @@
+#include "core/tokenizer/unicode.h"
+
+#include <utf8proc.h>
+
+#include <array>
+#include <vector>
+
+namespace hotops::tokenizer {
+namespace {
+
+struct Range {
+  char32_t first;
+  char32_t last;
+};
+
+struct Mapping {
+  char32_t from;
+  char32_t to;
+};
+
+#include "core/tokenizer/unicode_tables.inc"
+
+bool contains(std::span<const Range> ranges, char32_t code) {
+  const auto range = std::partition_point(ranges.begin(), ranges.end(),
+                                          [&](const Range& each) { return each.last < code; });
+  return range != ranges.end() && range->first <= code;
+}
+
+// The last entry stands for all higher code points.
+std::vector<CharClass> build_class_table() {
+  std::vector<CharClass> table;
+  const auto paint = [&](std::span<const Range> ranges, CharClass value) {
+    table.resize(std::max<size_t>(table.size(), ranges.back().last + 2), CharClass::kOther);
+    for (const Range& range : ranges) {
+      std::fill(&table[range.first], &table[range.last + 1], value);
+    }
+  };
+  paint(kLetters, CharClass::kLetter);
+  paint(kNumbers, CharClass::kNumber);
+  paint(kSpaces, CharClass::kSpace);
+  return table;
+}
+
+}  // namespace
+
+CharClasses::CharClasses() {
+  static const std::vector<CharClass> table = build_class_table();
+  table_ = table;
+}
+
+bool is_mark(char32_t code) { return contains(kMarks, code); }
+
+char32_t to_lowercase(char32_t code) {
+  const auto* mapping = std::partition_point(std::begin(kLowercase), std::end(kLowercase),
+                                             [&](const Mapping& each) { return each.from < code; });
+  return mapping != std::end(kLowercase) && mapping->from == code ? mapping->to : code;
+}
+
+std::u32string decompose_compatibly(char32_t code) {
+  // Decompositions never change, so any utf8proc agrees on the characters that the table lists.
+  if (!contains(kDecomposable, code)) return {code};
+  std::array<utf8proc_int32_t, 18> parts{};  // U+FDFA has the longest.
+  const auto options = static_cast<utf8proc_option_t>(UTF8PROC_DECOMPOSE | UTF8PROC_COMPAT);
+  const utf8proc_ssize_t count = utf8proc_decompose_char(
+      static_cast<utf8proc_int32_t>(code), parts.data(), parts.size(), options, nullptr);
+  return {parts.begin(), parts.begin() + count};
+}
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace hotops::tokenizer {
+
+inline constexpr std::string_view kReplacementCharacter = "\xEF\xBF\xBD";
+
+inline bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
+
+// Reads the character at `position` of valid UTF-8, and steps past it.
+inline char32_t read_utf8(std::string_view text, size_t& position) {
+  const auto lead = static_cast<uint8_t>(text[position++]);
+  if (lead < 0x80) return lead;
+  const int length = std::countl_one(lead);
+  char32_t code = lead & (0x7F >> length);
+  for (int i = 1; i < length; ++i) code = code << 6 | (text[position++] & 0x3F);
+  return code;
+}
+
+// Writes up to four bytes, and returns their end.
+inline char* write_utf8(char32_t code, char* out) {
+  const auto put = [&](char32_t byte) { *out++ = static_cast<char>(byte); };
+  if (code < 0x80) {
+    put(code);
+    return out;
+  }
+  if (code < 0x800) {
+    put(0xC0 | code >> 6);
+  } else if (code < 0x10000) {
+    put(0xE0 | code >> 12);
+    put(0x80 | (code >> 6 & 0x3F));
+  } else {
+    put(0xF0 | code >> 18);
+    put(0x80 | (code >> 12 & 0x3F));
+    put(0x80 | (code >> 6 & 0x3F));
+  }
+  put(0x80 | (code & 0x3F));
+  return out;
+}
+
+std::string to_utf8(std::u32string_view codes);
+
+// The length of the longest prefix that is valid UTF-8.
+size_t valid_utf8_prefix(std::string_view bytes);
+
+// Puts one U+FFFD for each maximal invalid sequence, as Unicode recommends and Python and Rust do.
+std::string replace_invalid_utf8(std::string bytes);
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,78 @@
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/from_blob.h>
+#include <torch/library.h>
+
+#include "core/tokenizer/tokenizer.h"
+
+namespace hotops::ops {
+namespace {
+
+// The dispatcher passes only its own types, so the op gets its tokenizer as a custom class.
+struct TokenizerHolder : torch::CustomClassHolder {
+  using State = std::tuple<std::string, int64_t>;
+
+  TokenizerHolder(const std::string& json, int64_t cache_bytes)
+      : state(json, cache_bytes), engine(json, cache_bytes) {}
+
+  State state;
+  tokenizer::Tokenizer engine;
+};
+using TokenizerPointer = c10::intrusive_ptr<TokenizerHolder>;
+
+void check_vector(const char* name, const at::Tensor& tensor, at::ScalarType dtype) {
+  TORCH_CHECK_VALUE(tensor.is_cpu() && tensor.dim() == 1 && tensor.scalar_type() == dtype,
+                    "tokenize: expected ", name, " to be a 1-D ", c10::getDtypeNames(dtype).first,
+                    " tensor on the CPU, but got a ", tensor.dim(), "-D ",
+                    c10::getDtypeNames(tensor.scalar_type()).first, " one on ", tensor.device());
+}
+
+std::vector<tokenizer::Text> cut_texts(const at::Tensor& bytes, const at::Tensor& offsets) {
+  TORCH_CHECK_VALUE(offsets.numel() > 0,
+                    "tokenize: expected one more offset than texts, but offsets is empty");
+  const auto* data = static_cast<const char*>(bytes.const_data_ptr());
+  const auto edges = offsets.accessor<int64_t, 1>();
+  std::vector<tokenizer::Text> texts;
+  int64_t begin = 0;
+  for (int64_t i = 0; i < offsets.numel(); ++i) {
+    const int64_t end = edges[i];
+    TORCH_CHECK_VALUE(begin <= end && end <= bytes.numel(), "tokenize: expected offsets[", i,
+                      "] between ", begin, " and ", bytes.numel(), ", but got ", end);
+    if (i > 0) texts.emplace_back(std::string_view(data + begin, end - begin));
+    begin = end;
+  }
+  return texts;
+}
+
+std::tuple<at::Tensor, at::Tensor> tokenize(const TokenizerPointer& holder, const at::Tensor& text,
+                                            const at::Tensor& offsets, bool add_special_tokens,
+                                            bool split_special_tokens) {
+  check_vector("text", text, at::kByte);
+  check_vector("offsets", offsets, at::kLong);
+  const at::Tensor bytes = text.contiguous();
+  const auto packed = std::make_shared<tokenizer::PackedIds>(
+      holder->engine.encode_packed(cut_texts(bytes, offsets), at::get_num_threads(),
+                                   {add_special_tokens, split_special_tokens}));
+  const auto keep_alive = [packed](void* /*data*/) {};
+  return {at::from_blob(packed->ids.data(), {std::ssize(packed->ids)}, keep_alive, at::kInt),
+          at::from_blob(packed->offsets.data(), {offsets.numel()}, keep_alive, at::kLong)};
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(hotops, library) {
+  library.class_<TokenizerHolder>("_Tokenizer")
+      .def(torch::init<std::string, int64_t>())
+      .def_pickle([](const TokenizerPointer& self) { return self->state; },
+                  [](const TokenizerHolder::State& state) {
+                    return c10::make_intrusive<TokenizerHolder>(std::get<0>(state),
+                                                                std::get<1>(state));
+                  });
+  library.def(
+      "tokenize(__torch__.torch.classes.hotops._Tokenizer tokenizer, Tensor text, Tensor offsets, "
+      "bool add_special_tokens=True, bool split_special_tokens=False) -> (Tensor, Tensor)");
+  // For all devices, so that a tensor on a GPU meets our message and not the dispatcher's.
+  library.impl("tokenize", c10::DispatchKey::CompositeExplicitAutograd, &tokenize);
+}
+
+}  // namespace hotops::ops
