@@ -7,4 +7,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_features", &hotops::cpu_features);
   module.def("set_portable_only", &hotops::set_portable_only);
   hotops::bindings::bind_tokenizer(module);
+  hotops::bindings::bind_ngram(module);
 }

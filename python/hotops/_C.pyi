@@ -1,10 +1,27 @@
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 def cpu_features() -> list[str]: ...
 def set_portable_only(portable: bool, /) -> None: ...
 def dense_token_map(json: str, /) -> list[int]: ...
 def hashed_token_map(json: str, bits: int, /) -> list[int]: ...
+def ngram_hash(
+    input_ids: Tensor,
+    multipliers: Tensor,
+    primes: Tensor,
+    offsets: Tensor,
+    token_map: Tensor | None,
+    orders: Sequence[int],
+    vocab_size: int,
+    pad_id: int,
+    cu_seqlens: Tensor | None,
+    mask: Tensor | None,
+    history: Tensor | None,
+    /,
+) -> Tensor: ...
 
 class Tokenizer:
     def __init__(self, json: str, cache_bytes: int, /) -> None: ...

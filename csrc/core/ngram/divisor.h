@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/common/portability.h"
+
+namespace hotops::ngram {
+
+// Exact division of any 64-bit value by a fixed one from 1 to 2^63, through its reciprocal. A GPU
+// has no integer divider, and its 64-bit % is a subroutine.
+class Divisor {
+ public:
+  Divisor() = default;
+  HOTOPS_HOST_DEVICE explicit Divisor(uint64_t value)
+      : value_(value), reciprocal_(~uint64_t{0} / value) {}
+
+  HOTOPS_HOST_DEVICE uint64_t quotient(uint64_t dividend) const {
+    const uint64_t estimate = estimate_quotient(dividend);
+    return estimate + (dividend - estimate * value_ >= value_ ? 1 : 0);
+  }
+
+  HOTOPS_HOST_DEVICE uint64_t remainder(uint64_t dividend) const {
+    const uint64_t rest = dividend - estimate_quotient(dividend) * value_;
+    return rest >= value_ ? rest - value_ : rest;
+  }
+
+ private:
+  // The reciprocal is at most 1 below 2^64 / value, so this is the quotient or one less.
+  HOTOPS_HOST_DEVICE uint64_t estimate_quotient(uint64_t dividend) const {
+#ifdef __CUDA_ARCH__
+    return __umul64hi(dividend, reciprocal_);
+#else
+    return static_cast<uint64_t>(static_cast<__uint128_t>(dividend) * reciprocal_ >> 64);
+#endif
+  }
+
+  uint64_t value_;
+  uint64_t reciprocal_;
+};
+
+}  // namespace hotops::ngram

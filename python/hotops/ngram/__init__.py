@@ -1,0 +1,5 @@
+"""Hashed n-gram memory."""
+
+from hotops.ngram._hasher import NGramHasher
+
+__all__ = ["NGramHasher"]
