@@ -15,7 +15,8 @@ using Values = std::vector<int64_t>;
 TEST(Divisor, EqualsHardwareDivision) {
   std::mt19937_64 random(0);
   const uint64_t top = uint64_t{1} << 63;
-  std::vector<uint64_t> values = {1, 2, 3, 646403, 0xFFFFFFFF, 0x100000000, top - 25, top};
+  std::vector<uint64_t> values = {
+      1, 2, 3, 646403, 0x7FFFFFFF, 0x80000000, 0x80000001, 0xFFFFFFFF, 0x100000000, top - 25, top};
   for (int shift = 1; shift < 64; ++shift) values.push_back(random() >> shift | 1);
   for (const uint64_t value : values) {
     const Divisor divisor(value);
@@ -27,6 +28,8 @@ TEST(Divisor, EqualsHardwareDivision) {
     for (const uint64_t dividend : dividends) {
       ASSERT_EQ(divisor.quotient(dividend), dividend / value) << dividend << " / " << value;
       ASSERT_EQ(divisor.remainder(dividend), dividend % value) << dividend << " % " << value;
+      if (!divisor.is_narrow()) continue;
+      ASSERT_EQ(divisor.narrow_remainder(dividend), dividend % value) << dividend << " % " << value;
     }
   }
 }

@@ -82,7 +82,7 @@ def run_python(code, **environment):
         {"orders": (2, 3, 4), "layer_ids": (1, 14), "table_size": (101, 19, 101)},
         {"orders": (8, 1, 5), "heads": 3, "layer_ids": (4, 2, 0, 9)},
         {"orders": (6,), "heads": 70},
-        {"heads": 2, "table_size": 2**33},
+        {"heads": 2, "table_size": (2**31 - 1, 2**33)},
     ],
     ids=str,
 )

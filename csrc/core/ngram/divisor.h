@@ -24,6 +24,18 @@ class Divisor {
     return rest >= value_ ? rest - value_ : rest;
   }
 
+  // Whether twice the value fits 32 bits, and with it all that the estimate can leave over.
+  HOTOPS_HOST_DEVICE bool is_narrow() const { return value_ <= uint64_t{1} << 31; }
+
+  // The remainder by a narrow value, in about half the instructions of a GPU.
+  HOTOPS_HOST_DEVICE uint32_t narrow_remainder(uint64_t dividend) const {
+    const auto value = static_cast<uint32_t>(value_);
+    const uint32_t rest = static_cast<uint32_t>(dividend) -
+                          static_cast<uint32_t>(estimate_quotient(dividend)) * value;
+    const uint32_t reduced = rest - value;  // wraps to a larger number if rest is the remainder
+    return reduced < rest ? reduced : rest;
+  }
+
  private:
   // The reciprocal is at most 1 below 2^64 / value, so this is the quotient or one less.
   HOTOPS_HOST_DEVICE uint64_t estimate_quotient(uint64_t dividend) const {

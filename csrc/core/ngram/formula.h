@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/ngram/divisor.h"
 #include "core/ngram/hash.h"
@@ -98,8 +99,10 @@ struct Head {
   Divisor prime;
   uint64_t offset;
 
+  template <bool kNarrow = false>
   HOTOPS_HOST_DEVICE int64_t table_row(uint64_t mixed) const {
-    return static_cast<int64_t>(prime.remainder(mixed) + offset);
+    const uint64_t remainder = kNarrow ? prime.narrow_remainder(mixed) : prime.remainder(mixed);
+    return static_cast<int64_t>(remainder + offset);
   }
 };
 
@@ -107,7 +110,16 @@ HOTOPS_HOST_DEVICE Head read_head(const HashConstants& constants, int column) {
   return {Divisor(constants.primes[column]), static_cast<uint64_t>(constants.offsets[column])};
 }
 
-// Kernels are built for windows of this span and of kMaxOrder. Released models need only this one.
-inline constexpr int kShortSpan = 4;
+// Calls run(std::integral_constant) with a span that holds max_order. Released models use 3 and 4.
+template <class Run>
+void with_span(int max_order, const Run& run) {
+  if (max_order <= 3) {
+    run(std::integral_constant<int, 3>{});
+  } else if (max_order == 4) {
+    run(std::integral_constant<int, 4>{});
+  } else {
+    run(std::integral_constant<int, kMaxOrder>{});
+  }
+}
 
 }  // namespace hotops::ngram

@@ -70,11 +70,9 @@ void hash_cpu(const HashConstants& constants, const TokenBatch& batch, int64_t* 
               int threads) {
   if (batch.positions() == 0) return;
   if (batch.cu_seqlens) check_boundaries(batch);
-  if (constants.max_order <= kShortSpan) {
-    hash_positions<kShortSpan>(constants, batch, table_rows, threads);
-  } else {
-    hash_positions<kMaxOrder>(constants, batch, table_rows, threads);
-  }
+  with_span(constants.max_order, [&](auto span) {
+    hash_positions<decltype(span)::value>(constants, batch, table_rows, threads);
+  });
 }
 
 }  // namespace hotops::ngram

@@ -33,6 +33,20 @@ __device__ void check_boundaries(const TokenBatch& batch, int64_t first, int64_t
   }
 }
 
+// Writes one pack of heads for this thread's share of the block's positions.
+template <bool kNarrow, int kSpan, int kPack>
+__device__ __forceinline__ void store_rows(const Window<kSpan>* windows, int positions,
+                                           const Window<kSpan>& multipliers,
+                                           const Head (&heads)[kPack], RowPack<kPack>* out,
+                                           unsigned packs) {
+  for (unsigned position = threadIdx.y; position < positions; position += blockDim.y) {
+    const uint64_t mixed = mix<kSpan>(windows[position], multipliers);
+    RowPack<kPack> result;
+    for (int i = 0; i < kPack; ++i) result.rows[i] = heads[i].template table_row<kNarrow>(mixed);
+    out[uint64_t{position} * packs] = result;
+  }
+}
+
 // Threads are (pack of heads, position). Blocks are (tile of positions, slice of the packs).
 template <int kSpan, int kPack>
 __global__ void __launch_bounds__(kMaxThreads)
@@ -68,14 +82,16 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (pack >= packs) return;
 
   Head heads[kPack];
-  for (int i = 0; i < kPack; ++i) heads[i] = shared_heads[threadIdx.x][i];
-  RowPack<kPack>* out = table_rows + (first + threadIdx.y) * packs + pack;
-  const int64_t out_step = int64_t{blockDim.y} * packs;
-  for (int position = threadIdx.y; position < positions; position += blockDim.y, out += out_step) {
-    const uint64_t mixed = mix<kSpan>(windows[position], multipliers);
-    RowPack<kPack> result;
-    for (int i = 0; i < kPack; ++i) result.rows[i] = heads[i].table_row(mixed);
-    *out = result;
+  bool narrow = true;
+  for (int i = 0; i < kPack; ++i) {
+    heads[i] = shared_heads[threadIdx.x][i];
+    narrow = narrow && heads[i].prime.is_narrow();
+  }
+  RowPack<kPack>* const out = table_rows + first * packs + pack;
+  if (narrow) {
+    store_rows<true, kSpan>(windows, positions, multipliers, heads, out, packs);
+  } else {
+    store_rows<false, kSpan>(windows, positions, multipliers, heads, out, packs);
   }
 }
 
@@ -87,10 +103,10 @@ void launch_hash(const HashConstants& constants, const TokenBatch& batch, int64_
   const int lanes = ceil_div(packs, slices);
   const dim3 block(lanes, kMaxThreads / lanes);
   const dim3 grid(grid_extent(ceil_div<int64_t>(batch.positions(), block.x * block.y)), slices);
-  const auto kernel = constants.max_order <= kShortSpan ? hash_kernel<kShortSpan, kPack>
-                                                        : hash_kernel<kMaxOrder, kPack>;
-  launch(kernel, {grid, block}, stream, constants, batch, Divisor(batch.length),
-         reinterpret_cast<RowPack<kPack>*>(table_rows));
+  with_span(constants.max_order, [&](auto span) {
+    launch(hash_kernel<decltype(span)::value, kPack>, {grid, block}, stream, constants, batch,
+           Divisor(batch.length), reinterpret_cast<RowPack<kPack>*>(table_rows));
+  });
 }
 
 }  // namespace
