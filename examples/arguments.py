@@ -1,0 +1,72 @@
+"""The command line of train.py."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+import torch
+
+import hotops
+from config import SIZES, Config
+
+
+def positive_int(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected at least 1, but got {text}")
+    return int(text)
+
+
+def parse_arguments(
+    description: str | None, argv: list[str] | None
+) -> tuple[argparse.Namespace, Config]:
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("text", nargs="?", type=Path, help="a plain or .xz file (default: Python's own manual)")
+    add("--encoding", default="utf-8-sig", help="of the text (default: UTF-8)")
+    add("--tokenizer", type=Path, help="a tokenizer.json (default: GPT-2's, from Hugging Face)")
+    add("--out", type=Path, help="the run's folder (default: runs/TEXT-SIZE-OPS)")
+    add("--device", choices=["cpu", "cuda"], help="default: cuda, if it can be used")
+    add("--compile", action="store_true", help="compile the model and its loss as one graph")
+    add("--deterministic", action="store_true", help="use torch's deterministic algorithms")
+    add("--stop-at", type=positive_int, metavar="STEP", help="save and stop after this step")
+    add("--save-every", type=positive_int, default=500, metavar="STEPS", help="default: 500")
+    add("--prompt", help="how the sample starts (default: as the text does)")
+
+    add = parser.add_argument_group(
+        "the run (these must not change when it is resumed)"
+    ).add_argument
+    add("--size", choices=SIZES, default="small", help="the model, and the defaults below")
+    add("--ops", choices=["hotops", "torch"], help="whose modules to use (default: hotops)")
+    add(
+        "--attention",
+        choices=["softmax", "fused"],
+        help="scores through the causal softmax of --ops (default), or torch's fused attention",
+    )
+    add("--steps", type=positive_int, help="the length of the learning-rate schedule")
+    add("--batch-size", type=positive_int, help="sequences a step")
+    add("--context", type=positive_int, help="tokens a sequence")
+    add("--learning-rate", type=float, help="at its peak")
+    add("--dropout", type=float, help="default: 0.1")
+    add("--seed", type=int, help="for the weights, batches and dropout (default: 0)")
+
+    arguments = parser.parse_args(argv)
+    overrides = {
+        field.name: value
+        for field in dataclasses.fields(Config)
+        if (value := getattr(arguments, field.name, None)) is not None
+    }
+    config = dataclasses.replace(SIZES[arguments.size], **overrides)
+    if not config.learning_rate > 0:
+        parser.error(f"--learning-rate must be positive, but is {config.learning_rate}")
+    if not 0 <= config.dropout < 1:
+        parser.error(f"--dropout must be from 0 to below 1, but is {config.dropout}")
+    if not 0 <= config.seed < 2**64:
+        parser.error(f"--seed must be from 0 to below 2**64, but is {config.seed}")
+
+    has_cuda = torch.cuda.is_available() and hotops.build_info()["cuda"] is not None
+    if arguments.device == "cuda" and not has_cuda:
+        parser.error("--device cuda needs a GPU and a CUDA build: see `python -m hotops info`")
+    arguments.device = arguments.device or ("cuda" if has_cuda else "cpu")
+    text_name = arguments.text.name.partition(".")[0] if arguments.text else "demo"
+    arguments.out = arguments.out or Path("runs", f"{text_name}-{arguments.size}-{config.ops}")
+    return arguments, config

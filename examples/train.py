@@ -1,0 +1,154 @@
+"""Trains GPT-2 with hashed n-gram embeddings on a text file. Run it again to resume."""
+
+import argparse
+import contextlib
+import dataclasses
+import hashlib
+import os
+import signal
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+import hotops
+from arguments import parse_arguments
+from config import Config
+from corpus import read_text, tokenize
+from gpt2 import GPT2
+from run_folder import RunFolder
+from trainer import Trainer
+
+LOG_LINES = 10
+SAMPLE_TOKENS = 60
+# Reading the loss waits for the GPU, which then idles until the next step is queued.
+STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 10}
+
+
+def download_gpt2_tokenizer() -> Path:
+    from huggingface_hub import hf_hub_download  # Not needed with --tokenizer.
+
+    return Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
+
+
+def fingerprint(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def make_deterministic() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    # Nothing here reads memory before writing it, and the fill costs a pass over every output.
+    torch.utils.deterministic.fill_uninitialized_memory = False
+
+
+@contextlib.contextmanager
+def deferred_interrupts() -> Iterator[threading.Event]:
+    """Turns the first Ctrl-C or SIGTERM into an event, so that no step is left half applied."""
+    interrupted = threading.Event()
+
+    def defer(number: int, _frame: object) -> None:
+        interrupted.set()
+        signal.signal(number, handlers[number])
+
+    handlers = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield interrupted
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def train(trainer: Trainer, folder: RunFolder, arguments: argparse.Namespace) -> bool:
+    """Trains to the last step or to --stop-at. Returns False if it was interrupted before that."""
+    config = trainer.config
+    last_step = min(config.steps, arguments.stop_at or config.steps)
+    log_every = max(1, config.steps // LOG_LINES)
+    pauses = (STEPS_BETWEEN_READS[arguments.device], log_every, arguments.save_every, last_step)
+    progress = tqdm(
+        total=last_step, initial=trainer.steps_done, unit="step", disable=None, leave=False
+    )
+    rates = []
+    with deferred_interrupts() as interrupted, progress:
+        stopping = trainer.steps_done >= last_step
+        while not stopping:
+            steps = min(pause - trainer.steps_done % pause for pause in pauses)
+            start = time.perf_counter()
+            trainer.advance(steps)
+            rates.append(steps * config.batch_size * config.context / (time.perf_counter() - start))
+
+            step = trainer.steps_done
+            progress.set_postfix_str(
+                f"loss {trainer.losses[-1]:.3f}, {rates[-1]:,.0f} tokens/s", refresh=False
+            )
+            progress.update(steps)
+            if step % log_every == 0 or step == last_step:
+                loss = statistics.fmean(trainer.losses[-log_every:])
+                rate = statistics.median(rates)
+                progress.write(f"step {step:>6}   loss {loss:6.3f}   {rate:,.0f} tokens/s")
+                sys.stdout.flush()
+                rates.clear()
+            stopping = step == last_step or interrupted.is_set()
+            if stopping or step % arguments.save_every == 0:
+                folder.save(trainer)
+    return trainer.steps_done >= last_step
+
+
+def print_sample(trainer: Trainer, tokenizer: hotops.Tokenizer, prompt: str | None) -> None:
+    start = tokenizer.encode(prompt or "") or trainer.tokens[:4].tolist()
+    torch.manual_seed(trainer.config.seed)
+    sample = tokenizer.decode(trainer.model.eval().generate(start, SAMPLE_TOKENS))
+    print(f"\nSample:\n{sample}\n")
+
+
+def run(arguments: argparse.Namespace, config: Config) -> int:
+    if arguments.deterministic:
+        make_deterministic()
+    text = read_text(arguments.text, arguments.encoding)
+    tokenizer_path = arguments.tokenizer or download_gpt2_tokenizer()
+    tokenizer = hotops.Tokenizer.from_file(tokenizer_path)
+    tokens = tokenize(text, tokenizer, config.context)
+    print(f"Text: {len(text):,} characters, {len(tokens):,} tokens")
+
+    model = GPT2(config, hotops.ngram.compress_vocab(tokenizer)).to(arguments.device)
+    ngram_weights = model.ngrams.table.weight.numel()
+    weights = sum(parameter.numel() for parameter in model.parameters()) - ngram_weights
+    print(
+        f"Model: {weights / 1e6:.1f}M weights and {ngram_weights / 1e6:.1f}M for n-grams, "
+        f"with {config.ops}'s ops on {arguments.device}"
+    )
+
+    trainer = Trainer(model, config, tokens, compiled=arguments.compile)
+    inputs = {"text": text.encode(), "tokenizer": tokenizer_path.read_bytes()}
+    identity = dataclasses.asdict(config) | {
+        name: fingerprint(data) for name, data in inputs.items()
+    }
+    folder = RunFolder(arguments.out, identity)
+    folder.restore(trainer)
+    if trainer.steps_done:
+        print(f"Resuming from step {trainer.steps_done} of {config.steps}")
+
+    uninterrupted = train(trainer, folder, arguments)
+    if uninterrupted:
+        print_sample(trainer, tokenizer, arguments.prompt)
+    print(f"Step {trainer.steps_done} is saved in {folder.checkpoint}, its losses in {folder.log}")
+    if trainer.steps_done < config.steps:
+        print("To continue, run the same command" + " without --stop-at" * uninterrupted)
+    return 0 if uninterrupted else 128 + signal.SIGINT
+
+
+def main(argv: list[str] | None = None) -> int:
+    try:
+        return run(*parse_arguments(__doc__, argv))
+    except (OSError, ValueError) as error:
+        print(f"train.py: error: {error}", file=sys.stderr)
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

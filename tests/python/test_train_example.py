@@ -1,0 +1,163 @@
+import json
+import lzma
+import signal
+import statistics
+
+import pytest
+import torch
+from tokenizers import ByteLevelBPETokenizer
+
+import corpus
+import train
+from config import SIZES
+from gpt2 import GPT2
+from run_folder import write_atomically
+from trainer import Trainer
+
+TEXT = corpus.read_text(None, "utf-8")[:20_000] + "naïve café"
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    (folder / "text.txt").write_text(TEXT, encoding="utf-8")
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([TEXT], vocab_size=400, show_progress=False)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+@pytest.fixture
+def run(inputs, tmp_path):
+    """Runs train.py in this process, and returns its exit status."""
+
+    def run(out, *options, text=inputs / "text.txt", device="cpu"):
+        paths = [text, "--tokenizer", inputs / "tokenizer.json", "--out", tmp_path / out]
+        sizes = ["--steps", 12, "--context", 19]
+        return train.main([str(word) for word in (*paths, *sizes, "--device", device, *options)])
+
+    yield run
+    torch.use_deterministic_algorithms(False)
+    torch.utils.deterministic.fill_uninitialized_memory = True
+
+
+def losses_in(folder):
+    return json.loads((folder / "losses.json").read_text())["losses"]
+
+
+def assert_same_run(left, right):
+    assert losses_in(left) == losses_in(right)
+    weights = (torch.load(folder / "checkpoint.pt")["model"] for folder in (left, right))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_loss_falls_and_a_sample_is_printed(device, run, tmp_path, capsys):
+    assert run("run", "--steps", 40, "--prompt", "The object", device=device) == 0
+    losses = losses_in(tmp_path / "run")
+    assert len(losses) == 40
+    assert statistics.fmean(losses[-5:]) < losses[0] - 0.7
+    output = capsys.readouterr().out
+    assert "tokens/s" in output
+    assert "Sample:\nThe object" in output
+
+
+@pytest.mark.parametrize(
+    "options", [["--attention", "softmax"], ["--attention", "fused"], ["--compile"]], ids=" ".join
+)
+def test_the_loss_follows_torchs(device, run, tmp_path, options):
+    assert run("ours", "--dropout", 0, *options, device=device) == 0
+    assert run("torch", "--dropout", 0, "--ops", "torch", device=device) == 0
+    tolerance = 1e-3 if device == "cpu" else 3e-2
+    expected = pytest.approx(losses_in(tmp_path / "torch"), abs=tolerance)
+    assert losses_in(tmp_path / "ours") == expected
+
+
+def test_the_model_does_not_see_the_future(device):
+    model = GPT2(SIZES["small"], torch.arange(99)).to(device).eval()
+    ids = torch.randint(98, (2, 19), device=device)
+    targets = ids.masked_fill(torch.arange(19, device=device) >= 7, -100)
+    assert model(ids, targets) == model(ids + (targets < 0), targets)
+
+
+def test_a_stopped_and_resumed_run_ends_with_the_same_weights(device, run, tmp_path):
+    assert run("whole", "--deterministic", device=device) == 0
+    assert run("parts", "--deterministic", "--stop-at", 5, device=device) == 0
+    assert len(losses_in(tmp_path / "parts")) == 5
+    for _ in range(2):  # The second time, the run is already complete.
+        assert run("parts", "--deterministic", device=device) == 0
+        assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_ctrl_c_loses_nothing(run, tmp_path, monkeypatch):
+    advance = Trainer.advance
+
+    def interrupt_the_fourth_step(trainer, steps):
+        if trainer.steps_done == 3:
+            signal.raise_signal(signal.SIGINT)
+        advance(trainer, steps)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "advance", interrupt_the_fourth_step)
+        assert run("parts", "--deterministic") == 130
+    assert len(losses_in(tmp_path / "parts")) == 4
+    assert run("parts", "--deterministic") == run("whole", "--deterministic") == 0
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_resuming_a_different_run_is_an_error(run, tmp_path, capsys):
+    assert run("run", "--stop-at", 1) == 0
+    assert run("run", "--batch-size", 3) == 1
+    assert "batch_size was 4 and is now 3" in capsys.readouterr().err
+    (tmp_path / "other.txt").write_text(TEXT[1:], encoding="utf-8")
+    assert run("run", text=tmp_path / "other.txt") == 1
+    assert "cannot resume: text was" in capsys.readouterr().err
+    (tmp_path / "run/checkpoint.pt").write_bytes(b"")
+    assert run("run") == 1
+    assert "cannot read the checkpoint" in capsys.readouterr().err
+
+
+def test_a_diverged_run_is_not_saved(run, tmp_path, capsys):
+    assert run("run", "--learning-rate", 1e30) == 1
+    assert "not finite" in capsys.readouterr().err
+    assert not (tmp_path / "run/checkpoint.pt").exists()
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    def fill_the_disk(file):
+        file.write(b"half")
+        raise OSError("no space left")
+
+    path = tmp_path / "checkpoint.pt"
+    path.write_bytes(b"old")
+    with pytest.raises(OSError, match="no space"):
+        write_atomically(path, fill_the_disk)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("text.txt.xz", lzma.compress(TEXT.encode())),
+        ("windows.txt", TEXT.replace("\n", "\r\n").encode("utf-8-sig")),
+    ],
+    ids=["xz", "windows"],
+)
+def test_reads_the_same_text_from(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert corpus.read_text(tmp_path / name, "utf-8-sig") == TEXT
+
+
+@pytest.mark.parametrize(
+    "name, content, cause",
+    [
+        ("absent.txt", None, "No such file"),
+        ("empty.txt", b"", "the text has 0 tokens"),
+        ("latin.txt", b"caf\xe9 au lait", "--encoding"),
+        ("plain.xz", b"not compressed at all", "cannot decompress"),
+    ],
+)
+def test_names_what_is_wrong_with_a_text(run, tmp_path, capsys, name, content, cause):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    assert run("run", text=tmp_path / name) == 1
+    assert cause in capsys.readouterr().err
