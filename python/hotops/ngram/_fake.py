@@ -6,7 +6,6 @@ from torch import Tensor
 import hotops._native  # noqa: F401  (defines the ops)
 
 
-@torch.library.register_fake("hotops::ngram_hash")
 def _ngram_hash(
     input_ids: Tensor, multipliers: Tensor, primes: Tensor, *arguments: object, **options: object
 ) -> Tensor:
@@ -20,3 +19,6 @@ def _ngram_hash(
             f"but it is on {primes.device}"
         )
     return primes.new_empty((*input_ids.shape, *primes.shape))
+
+
+torch.library.register_fake("hotops::ngram_hash", _ngram_hash)

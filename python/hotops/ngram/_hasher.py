@@ -165,7 +165,7 @@ class NGramHasher(torch.nn.Module):
         if conflicts := self._conflicts_with(state_dict, prefix):
             error_msgs.extend(conflicts)
             return
-        super()._load_from_state_dict(  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
 
