@@ -92,7 +92,7 @@ TEST_F(SpelledHash, RejectsIdsOutsideTheVocabulary) {
 
 TEST_F(SpelledHash, IsTheSameOnAnyNumberOfThreads) {
   std::mt19937 random(0);
-  Values ids(size_t{3} * 70001);
+  Values ids(size_t{3} * 170001);
   for (int64_t& id : ids) id = static_cast<int64_t>(random() % 16);
   EXPECT_EQ(hash(ids, 3, {}, 1), hash(ids, 3, {}, 5));
 }

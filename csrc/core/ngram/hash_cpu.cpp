@@ -10,7 +10,7 @@ namespace hotops::ngram {
 namespace {
 
 // Enough work to repay starting a thread.
-constexpr int64_t kTableRowsPerTask = int64_t{1} << 16;
+constexpr int64_t kTableRowsPerTask = int64_t{1} << 17;
 
 void check_boundaries(const TokenBatch& batch) {
   for (int64_t index = 0; index <= batch.documents; ++index) {
