@@ -8,6 +8,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/tokenizer/huge_pages.h"
+
 namespace hotops::tokenizer {
 
 struct FreeMemory {
@@ -58,6 +60,7 @@ class Buffer {
     auto* moved = static_cast<Item*>(std::realloc(old, capacity * sizeof(Item)));
     items_.reset(moved != nullptr ? moved : old);
     if (moved == nullptr) throw std::bad_alloc();
+    if (capacity > capacity_) prefer_huge_pages(moved, capacity * sizeof(Item));
     capacity_ = capacity;
   }
 

@@ -24,6 +24,14 @@ std::string_view convert(std::string_view bytes, Buffer<char>& /*storage*/) {
   return bytes;
 }
 
+// Most alphabets mix one-byte and two-byte characters unpredictably, so this has no branch.
+char* write_below_0x800(char32_t code, char* out) {
+  const uint32_t is_wide = code >= 0x80;
+  out[0] = static_cast<char>(code ^ ((code ^ (0xC0 | code >> 6)) & -is_wide));
+  out[1] = static_cast<char>(0x80 | (code & 0x3F));
+  return out + 1 + is_wide;
+}
+
 template <class Code>
 std::string_view convert(std::span<const Code> codes, Buffer<char>& storage) {
   constexpr size_t kStride = 16;
@@ -44,6 +52,10 @@ std::string_view convert(std::span<const Code> codes, Buffer<char>& storage) {
     }
     for (size_t i = begin; i < end; ++i) {
       const char32_t code = codes[i];
+      if (code < 0x800) {
+        out = write_below_0x800(code, out);
+        continue;
+      }
       if (code >= 0xD800 && code <= 0xDFFF) refuse("invalid text: surrogate U+", code, i);
       if (code > 0x10FFFF) refuse("invalid text: code point U+", code, i);
       out = write_utf8(code, out);

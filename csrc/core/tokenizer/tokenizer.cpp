@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "core/common/parallel_for.h"
 #include "core/tokenizer/tokenizer_json.h"
@@ -65,6 +66,7 @@ class Encoder {
 struct Share {
   size_t begin;
   size_t end;
+  size_t length = 0;
   Buffer<TokenId> ids{};
   size_t first_id = 0;
 };
@@ -79,14 +81,10 @@ std::vector<Share> share_out(std::span<const Text> texts, int threads) {
       threads > 1 ? std::max(total / kSharesPerThread / threads, kSmallestShare) : total + 1;
 
   std::vector<Share> shares;
-  size_t filled = wanted;
   for (size_t i = 0; i < texts.size(); ++i) {
-    if (filled >= wanted) {
-      shares.push_back({i, i});
-      filled = 0;
-    }
+    if (shares.empty() || shares.back().length >= wanted) shares.push_back({i, i});
     ++shares.back().end;
-    filled += length(texts[i]);
+    shares.back().length += length(texts[i]);
   }
   return shares;
 }
@@ -127,6 +125,7 @@ PackedIds Tokenizer::encode_packed(std::span<const Text> texts, int threads,
   parallel_for(std::ssize(shares), 1, threads, [&](int64_t index, int64_t /*end*/) {
     // Filled apart from `shares`, where neighbours would fight over a cache line.
     Buffer<TokenId> ids;
+    ids.make_room(shares[index].length / 2);  // Seldom outgrown; untouched room costs nothing.
     Encoder encoder(pipeline_, options, pool_, ids);
     for (size_t i = shares[index].begin; i < shares[index].end; ++i) {
       try {

@@ -1,6 +1,7 @@
 #include "core/tokenizer/tokenizer_json.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "core/tokenizer/byte_level_bpe.h"
 #include "core/tokenizer/gpt2_splitter.h"

@@ -1,5 +1,6 @@
 #include "core/tokenizer/utf8.h"
 
+#include <algorithm>
 #include <array>
 
 namespace hotops::tokenizer {

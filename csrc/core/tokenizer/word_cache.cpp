@@ -40,7 +40,8 @@ constexpr auto kKeyMasks = [] {
   size_t* end = out + std::popcount(bits);
   const auto write_eight = [&]() __attribute__((always_inline)) {
     for (int i = 0; i < 8; ++i) {
-      *out++ = base + std::countr_zero(bits);
+      // The top bit spares countr_zero its test for 0.
+      *out++ = base + std::countr_zero(bits | uint64_t{1} << 63);
       bits &= bits - 1;
     }
   };
@@ -203,7 +204,7 @@ WordCache::Entry& WordCache::vacancy(uint64_t hash) {
 }
 
 void WordCache::grow() {
-  std::vector<Entry> old(std::min(4 * entries_.size(), max_entries_));
+  Table old(std::min(4 * entries_.size(), max_entries_));
   old.swap(entries_);
   for (const Entry& entry : old) {
     if (entry.count != 0) vacancy(XXH3_64bits(&entry.key, sizeof(Key))) = entry;

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/tokenizer/huge_pages.h"
 #include "core/tokenizer/stages.h"
 
 namespace hotops::tokenizer {
@@ -41,6 +42,8 @@ class WordCache {
     uint32_t count;
   };
 
+  using Table = std::vector<Entry, HugePageAllocator<Entry>>;
+
   struct Lookup {
     Key key;
     uint64_t hash;
@@ -60,7 +63,7 @@ class WordCache {
   size_t max_entries_;
   size_t max_overflow_;
   size_t used_entries_ = 0;
-  std::vector<Entry> entries_;
+  Table entries_;
   std::vector<TokenId> overflow_;
 };
 
