@@ -63,6 +63,16 @@ std::tuple<at::Tensor, at::Tensor> tokenize(const TokenizerPointer& holder, cons
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
   library.class_<TokenizerHolder>("_Tokenizer")
       .def(torch::init<std::string, int64_t>())
+      // torch's schema checker iterates over any argument that doesn't say it is empty.
+      .def("__len__", [](const TokenizerPointer& /*self*/) -> int64_t { return 0; })
+      .def("__eq__", [](const TokenizerPointer& self,
+                        const TokenizerPointer& other) { return self == other; })
+      // The fields of its stand-in during tracing.
+      .def("__obj_flatten__",
+           [](const TokenizerPointer& self) {
+             return std::make_tuple(
+                 std::make_tuple(std::string("cache_bytes"), std::get<1>(self->state)));
+           })
       .def_pickle([](const TokenizerPointer& self) { return self->state; },
                   [](const TokenizerHolder::State& state) {
                     return c10::make_intrusive<TokenizerHolder>(std::get<0>(state),

@@ -1,6 +1,38 @@
 """The tokenizer as a torch module, over its ATen op."""
 
+from dataclasses import dataclass
+
 import torch
+from torch._library.fake_class_registry import register_fake_class
+
+
+@dataclass(eq=False)
+class _FakeEngine:
+    """Stands in for the C++ tokenizer while torch traces a graph."""
+
+    cache_bytes: int
+
+    def __len__(self) -> int:
+        return 0
+
+    @classmethod
+    def __obj_unflatten__(cls, fields: tuple[tuple[str, int], ...]) -> "_FakeEngine":
+        return cls(**dict(fields))
+
+
+def _fake_tokenize(
+    tokenizer: _FakeEngine,
+    text: torch.Tensor,
+    offsets: torch.Tensor,
+    add_special_tokens: bool = True,
+    split_special_tokens: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    total = torch.library.get_ctx().new_dynamic_size()
+    return text.new_empty(total, dtype=torch.int32), offsets.new_empty(offsets.shape)
+
+
+register_fake_class("hotops::_Tokenizer", _FakeEngine)  # type: ignore[arg-type]
+torch.library.register_fake("hotops::tokenize", _fake_tokenize)
 
 
 class TokenizerModule(torch.nn.Module):
