@@ -1,0 +1,44 @@
+"""Token compression: one id for all tokens that differ only in case, accents or white space."""
+
+import os
+from typing import Any, Literal
+
+import torch
+
+from hotops._native import _C
+from hotops.tokenizer import Tokenizer, _file
+
+
+def compress_vocab(
+    tokenizer: Any, method: Literal["dense", "xxhash"] = "dense", bits: int = 24
+) -> torch.Tensor:
+    """The int64 map from each token id to its compressed id, for `NGramHasher`'s `token_map`.
+
+    Args:
+        tokenizer: A `hotops.Tokenizer`, a tokenizer of `tokenizers` or transformers, or the path of
+            any tokenizer.json. transformers may replace a file's decoder, so pass the path to
+            reproduce a released model's map.
+        method: "dense" numbers the normalized tokens by first appearance, as DeepSeek does.
+            "xxhash" hashes them, so that an id survives a grown or reordered vocabulary.
+        bits: The width of an "xxhash" id. Give the hasher `id_bound=2**bits`.
+    """
+    if method not in ("dense", "xxhash"):
+        raise ValueError(f"method: expected 'dense' or 'xxhash', got {method!r}")
+    if not isinstance(bits, int) or not 1 <= bits <= 63:
+        raise ValueError(f"bits: expected an integer from 1 to 63, got {bits!r}")
+
+    def compress(json: str) -> torch.Tensor:
+        ids = _C.dense_token_map(json) if method == "dense" else _C.hashed_token_map(json, bits)
+        return torch.tensor(ids, dtype=torch.int64, device="cpu")
+
+    if isinstance(tokenizer, str | os.PathLike):
+        return _file.load(tokenizer, compress)
+    if isinstance(tokenizer, Tokenizer):
+        return compress(tokenizer._json)
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    if not hasattr(backend, "to_str"):
+        raise TypeError(
+            "tokenizer: expected a hotops.Tokenizer, a Hugging Face tokenizer that has a "
+            f"tokenizer.json, or that file's path; got {type(tokenizer).__name__}"
+        )
+    return compress(backend.to_str())
