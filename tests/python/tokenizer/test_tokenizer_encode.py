@@ -1,0 +1,173 @@
+import json
+import random
+
+import pytest
+import torch
+from tokenizer_samples import (
+    CHARACTERS,
+    PROSE,
+    assert_same_ids,
+    documents,
+    edited_json,
+    random_texts,
+    trained_json,
+    with_oracle,
+)
+from tokenizers import AddedToken, Regex, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer as Oracle
+
+import hotops
+from hotops import _C
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return hotops.Tokenizer(trained_json())
+
+
+def test_random_text(code_path):
+    assert_same_ids(*with_oracle(trained_json()), random_texts(3000, 200, seed=1))
+
+
+def test_each_construct_at_each_place_in_a_simd_block(code_path):
+    tails = random_texts(60, 6, seed=2) + [f"{end}s" for end in ("'s", "'ll", "  ", " \u3000")]
+    texts = [lead * shift + tail for lead in "a " for shift in range(56, 68) for tail in tails]
+    assert_same_ids(*with_oracle(trained_json()), texts)
+
+
+@pytest.mark.parametrize("cache_bytes", [0, 1, 200, 5000, 1 << 20])
+def test_any_cache_size(cache_bytes):
+    texts = documents(PROSE[:100_000]) + random_texts(100, 200)
+    assert_same_ids(*with_oracle(trained_json(), cache_bytes=cache_bytes), texts * 2)
+
+
+def test_words_of_every_length():
+    rng = random.Random(0)
+    lengths = [*range(1, 70), 1023, 1024, 1025, 5000]
+    alphabets = ("a", "asthe", "aж中", " ", "\0!")
+    words = ["".join(rng.choices(letters, k=n)) for n in lengths for letters in alphabets]
+    assert_same_ids(*with_oracle(trained_json()), words * 2)
+
+
+def test_merges_in_any_order():
+    """Training never ranks a merge ahead of those that make its parts, but a file may."""
+
+    def shuffle(spec):
+        merges = spec["model"]["merges"]
+        merges += merges[:200]
+        random.Random(0).shuffle(merges)
+
+    texts = random_texts(300, 100) + random_texts(300, 100, fragments="asdmté")
+    assert_same_ids(*with_oracle(edited_json(shuffle)), texts)
+
+
+def test_class_of_every_code_point():
+    """Each probe merges with any byte after it, so it survives alone only if a word ends there."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    probes = {"a": r"\P{L}+", "1": r"\P{N}+", "!": r"[\s\p{L}\p{N}]+"}
+    everything = "".join(CHARACTERS)
+    for probe, other_classes in probes.items():
+        vocab = {token: id for id, token in enumerate(alphabet + [probe + x for x in alphabet])}
+        oracle = Oracle(models.BPE(vocab, [(probe, byte) for byte in alphabet]))
+        oracle.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        ours = hotops.Tokenizer(oracle.to_str())
+        expected = normalizers.Replace(Regex(other_classes), "").normalize_str(everything)
+        texts = [probe + character for character in CHARACTERS]
+        for portable in (True, False):
+            _C.set_portable_only(portable)
+            ids, offsets = ours.encode_packed(texts)
+            joined = (ids[offsets[:-1]] != vocab[probe]).nonzero().flatten().tolist()
+            assert [CHARACTERS[index] for index in joined] == list(expected)
+
+
+def test_prefix_space():
+    text = edited_json(lambda spec: spec["pre_tokenizer"].update(add_prefix_space=True))
+    assert_same_ids(*with_oracle(text), random_texts(500, 30))
+
+
+@pytest.mark.parametrize("split_special_tokens", [False, True])
+def test_overlapping_added_tokens(split_special_tokens):
+    oracle = Oracle.from_str(trained_json())
+    oracle.add_special_tokens(["<a>", "<a><b>", AddedToken("b>é", normalized=True)])
+    oracle.add_tokens(["a><", "  ", "    ", "the", AddedToken("é<", normalized=False)])
+    texts = random_texts(2000, 20, fragments=["<a>", "<b>", *"<>ab é", "  ", "the"])
+    assert_same_ids(*with_oracle(oracle.to_str()), texts, split_special_tokens=split_special_tokens)
+
+
+def test_added_tokens_are_numbered_as_the_oracle_does():
+    def misnumber(spec):
+        first = spec["added_tokens"][0]
+        spec["added_tokens"] += [
+            first | {"content": x, "id": 4000} for x in ("<x>", "a", "", "<y>")
+        ]
+
+    ours, oracle = with_oracle(edited_json(misnumber))
+    assert_same_ids(ours, oracle, ["<x>a<y>"])
+    assert ours.vocab_size == oracle.get_vocab_size()
+
+
+def test_vocabulary(tokenizer):
+    spec = json.loads(trained_json())
+    vocab = spec["model"]["vocab"] | {"<|endoftext|>": spec["added_tokens"][0]["id"]}
+    assert tokenizer.vocab_size == max(vocab.values()) + 1
+    assert {token: tokenizer.token_to_id(token) for token in vocab} == vocab
+    assert {tokenizer.id_to_token(id): id for id in vocab.values()} == vocab
+    assert tokenizer.token_to_id("no such token") is None
+    assert tokenizer.id_to_token(-1) is tokenizer.id_to_token(tokenizer.vocab_size) is None
+
+
+@pytest.mark.parametrize("num_threads", [1, 2, 7])
+def test_all_calls_agree(tokenizer, num_threads):
+    texts = ["", *documents(PROSE), "", "", "café" * 9, *random_texts(200, 500), ""]
+    expected = [tokenizer.encode(text) for text in texts]
+    assert tokenizer.encode_batch(iter(texts), num_threads=num_threads) == expected
+    assert tokenizer.encode_batch(map(str.encode, texts), num_threads=num_threads) == expected
+    ids, offsets = tokenizer.encode_packed(texts, num_threads=num_threads)
+    assert (ids.dtype, offsets.dtype, offsets[0]) == (torch.int32, torch.int64, 0)
+    assert [part.tolist() for part in ids.split(offsets.diff().tolist())] == expected
+
+
+@pytest.mark.parametrize("texts", [[], [""], ["", ""]])
+def test_nothing_to_encode(tokenizer, texts):
+    ids, offsets = tokenizer.encode_packed(texts)
+    assert (ids.tolist(), offsets.tolist()) == ([], [0] * (len(texts) + 1))
+
+
+@pytest.mark.parametrize("character", "a ^")
+def test_a_million_of_one_character(tokenizer, character):
+    assert_same_ids(tokenizer, Oracle.from_str(trained_json()), [character * 1_000_000])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("ok\ud800bad", "U.D800 at position 2"),
+        ("🙂" * 40 + "\udfff", "U.DFFF at position 40"),
+        (b"ok\xffbad", "0xFF at position 2"),
+        (b"a" * 63 + b"\xe2\x82", "0xE2 at position 63"),
+        (b"\xc0\x80", "0xC0 at position 0"),
+        (b"\xed\xa0\x80", "0xED at position 0"),
+        (b"\xf4\x90\x80\x80", "0xF4 at position 0"),
+    ],
+    ids=ascii,
+)
+def test_invalid_text_is_named_by_position(tokenizer, text, message):
+    with pytest.raises(ValueError, match=message):
+        tokenizer.encode(text)
+    with pytest.raises(ValueError, match=f"text 1: .*{message}"):
+        tokenizer.encode_packed([PROSE, text, PROSE, text], num_threads=3)
+
+
+def test_bad_arguments(tokenizer):
+    with pytest.raises(TypeError, match="expected str or bytes, got list"):
+        tokenizer.encode(["a"])
+    with pytest.raises(TypeError, match="text 1: expected str or bytes, got NoneType"):
+        tokenizer.encode_batch(["a", None])
+    with pytest.raises(TypeError, match="got one text"):
+        tokenizer.encode_packed("abc")
+    with pytest.raises(ValueError, match="num_threads"):
+        tokenizer.encode_batch(["a"], num_threads=0)
+    with pytest.raises(ValueError, match="cache_bytes"):
+        hotops.Tokenizer(trained_json(), cache_bytes=-1)
+    with pytest.raises(TypeError, match="cache_bytes"):
+        hotops.Tokenizer(trained_json(), cache_bytes=1e6)
