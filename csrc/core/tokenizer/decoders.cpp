@@ -81,8 +81,10 @@ Decoder byte_fallback() {
 Decoder fuse(std::string separator) {
   return [separator = std::move(separator)](Tokens& tokens) {
     std::string text;
-    for (size_t i = 0; i < tokens.size(); ++i)
-      text.append(i > 0 ? separator : "").append(tokens[i]);
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      if (i > 0) text += separator;
+      text += tokens[i];
+    }
     tokens = {std::move(text)};
   };
 }
@@ -122,7 +124,11 @@ Decoder word_piece(std::string prefix, bool cleanup) {
   return [prefix = std::move(prefix), cleanup](Tokens& tokens) {
     for (size_t i = 0; i < tokens.size(); ++i) {
       std::string& token = tokens[i];
-      if (i > 0) token = token.starts_with(prefix) ? token.substr(prefix.size()) : " " + token;
+      if (i > 0 && token.starts_with(prefix)) {
+        token.erase(0, prefix.size());
+      } else if (i > 0) {
+        token.insert(0, 1, ' ');
+      }
       if (cleanup) tidy_english(token);
     }
   };
