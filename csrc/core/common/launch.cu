@@ -101,11 +101,17 @@ void launch_erased(const void* kernel, const LaunchShape& shape, Stream stream, 
   check_cuda(cudaLaunchKernelExC(config.get(), kernel, arguments), "launching a kernel");
 }
 
-int resident_clusters(const void* kernel, const LaunchShape& shape) {
+int resident_blocks(const void* kernel, const LaunchShape& shape) {
   const LaunchConfig config(kernel, shape, nullptr);
-  int clusters = 0;
-  check_cuda(cudaOccupancyMaxActiveClusters(&clusters, kernel, config.get()), "sizing a grid");
-  return clusters;
+  int count = 0;
+  if (shape.cluster > 1) {
+    check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, config.get()), "sizing a grid");
+    return count * shape.cluster;
+  }
+  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+                 &count, kernel, shape.block.x * shape.block.y, shape.shared_bytes),
+             "sizing a grid");
+  return count * device_facts().multiprocessors;
 }
 
 }  // namespace hotops

@@ -39,8 +39,8 @@ struct LaunchShape {
 
 void launch_erased(const void* kernel, const LaunchShape& shape, Stream stream, void** arguments);
 
-// How many clusters of this shape run at once.
-int resident_clusters(const void* kernel, const LaunchShape& shape);
+// How many blocks of this shape the device runs at once.
+int resident_blocks(const void* kernel, const LaunchShape& shape);
 
 template <class... Parameters>
 void launch(void (*kernel)(Parameters...), const LaunchShape& shape, Stream stream,

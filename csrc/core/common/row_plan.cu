@@ -1,0 +1,85 @@
+#include "core/common/row_plan.cuh"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+#include "core/common/team_reduce.cuh"
+
+namespace hotops {
+int tuning(const char* name, int value) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : value;
+}
+namespace {
+
+// Several slices of this size share a multiprocessor, so some load while others compute.
+#define kSliceBytes (tuning("T_SLICE", 36) * 1024)
+#define kBytesPerThread tuning("T_BYTES", 128)
+#define kBlockThreads tuning("T_BLOCK", 128)
+
+int wanted_slices(const RowWork& work) {
+  const int64_t row_bytes = int64_t{work.packs()} * work.staged_bytes_per_pack;
+  return static_cast<int>(ceil_div<int64_t>(row_bytes, kSliceBytes));
+}
+
+RowPlan plan_staged(const RowWork& work, int slices) {
+  RowPlan plan =
+      plan_slices(work, slices, std::max(1, kBytesPerThread / work.staged_bytes_per_pack),
+                  kMaxTeamBlock, kBlockThreads);
+  plan.shape.shared_percent = tuning("T_CARVE", -1);
+  return plan;
+}
+
+}  // namespace
+
+int RowWork::packs() const {
+  const bool all_aligned = aligned_start && width % pack_size == 0;
+  return static_cast<int>(ceil_div<int64_t>(width + (all_aligned ? 0 : pack_size - 1), pack_size));
+}
+
+RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int max_threads,
+                    int block_threads) {
+  const int slice_packs = ceil_div(work.packs(), slices);
+  const int needed = std::min(ceil_div(slice_packs, packs_per_thread), max_threads);
+  const int threads = needed < kWarpSize && slices == 1
+                          ? static_cast<int>(std::bit_ceil<unsigned>(needed))
+                          : ceil_div(needed, kWarpSize) * kWarpSize;
+  const int teams = slices == 1 ? std::max(1, block_threads / threads) : 1;
+
+  RowPlan plan{};
+  plan.layout = {work.rows, static_cast<int>(work.width), slices, ceil_div(slice_packs, threads),
+                 1};
+  plan.shape.block = dim3(threads, teams);
+  plan.shape.grid = grid_extent(ceil_div<int64_t>(work.rows, teams) * slices);
+  plan.shape.shared_bytes =
+      size_t{1} * threads * teams * plan.layout.packs_per_thread * work.staged_bytes_per_pack;
+  plan.staged = true;
+  return plan;
+}
+
+RowPlan plan_row_reduction(const RowWork& work) {
+  const DeviceFacts device = device_facts();
+  const int slices = std::min(wanted_slices(work), device.clusters ? kMaxCluster : 1);
+  RowPlan plan = plan_staged(work, slices);
+  plan.shape.cluster = plan.layout.cluster = slices;
+  // A block that had a multiprocessor to itself would leave the memory idle while it computes.
+  if (plan.shape.shared_bytes > static_cast<size_t>(device.shared_bytes_per_multiprocessor / 2)) {
+    plan.staged = false;
+    plan.shape.shared_bytes = 0;
+  }
+  return plan;
+}
+
+RowPlan plan_streaming(const RowWork& work) {
+  constexpr int kPacksPerThread = 4;
+  constexpr int kThreads = 256;
+  RowPlan plan = plan_slices(work, 1, kPacksPerThread, kThreads, kThreads);
+  plan.staged = false;
+  plan.shape.shared_bytes = 0;
+  return plan;
+}
+
+RowPlan plan_row_map(const RowWork& work) { return plan_staged(work, wanted_slices(work)); }
+
+}  // namespace hotops

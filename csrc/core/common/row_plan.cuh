@@ -1,0 +1,50 @@
+// How the rows of a matrix are dealt to teams of threads.
+#pragma once
+
+#include "core/common/launch.cuh"
+
+namespace hotops {
+
+// A row is cut into `slices`, one a block. In a slice, neighbouring threads take neighbouring
+// packs.
+struct RowLayout {
+  int64_t rows;
+  int width;
+  int slices;
+  int packs_per_thread;
+  int cluster;  // the blocks that reduce together: `slices`, or 1
+};
+
+struct RowPlan {
+  RowLayout layout;
+  LaunchShape shape;
+  bool staged;  // whether rows wait in shared memory between passes, or are read again
+};
+
+struct RowWork {
+  int64_t rows;
+  int64_t width;
+  int pack_size;
+  int staged_bytes_per_pack;  // over all of the kernel's inputs
+  bool aligned_start = true;  // whether the first row starts on a pack
+
+  // The most packs that one row touches.
+  int packs() const;
+};
+
+// For a kernel that reduces over each row.
+RowPlan plan_row_reduction(const RowWork& work);
+
+// For a kernel whose slices are independent. It is always staged.
+RowPlan plan_row_map(const RowWork& work);
+
+// For a kernel that makes one pass over whole rows, without staging.
+RowPlan plan_streaming(const RowWork& work);
+
+// Deals each row to `slices` teams whose threads take about `packs_per_thread` packs.
+RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int max_threads,
+                    int block_threads);
+
+int tuning(const char* name, int value);
+
+}  // namespace hotops

@@ -1,0 +1,33 @@
+// Softmax of scale * input along the middle axis of [outer, width, inner]. The output is of the
+// input's type, or float32.
+#pragma once
+
+#include "core/common/buffer.h"
+#include "core/common/portability.h"
+
+namespace hotops::nn {
+
+struct SoftmaxShape {
+  int64_t outer;
+  int64_t width;
+  int64_t inner;
+  // Above 0, rows come in causal matrices of this many queries, and inner is 1. A matrix's last
+  // query sees every key, and each one before it one key fewer.
+  int64_t causal_queries;
+  float scale;
+};
+
+void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,
+                          Stream stream);
+
+void softmax_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output, ConstBuffer output,
+                           Buffer grad_input, Stream stream);
+
+// The kernels for inner > 1, which the two above call.
+void softmax_columns_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,
+                                  Stream stream);
+
+void softmax_columns_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output,
+                                   ConstBuffer output, Buffer grad_input, Stream stream);
+
+}  // namespace hotops::nn

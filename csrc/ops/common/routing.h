@@ -1,0 +1,64 @@
+// Every differentiable op is built alike. The public op is a composite: it checks its arguments,
+// settles dtypes, and either calls ATen's equivalent or an autograd Function. That Function calls
+// the helper ops `_<name>_forward` and `_<name>_backward`, which are what a compiler sees.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include <initializer_list>
+
+#include "ops/common/buffers.h"
+
+namespace hotops::ops {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// Whether our kernels and Functions can take these tensors, some of which may be undefined. They
+// cannot take other dtypes, layouts or devices, torch.func's transforms or forward-mode AD.
+bool kernels_cover(std::initializer_list<at::Tensor> tensors);
+
+// In a backward pass: whether it must be composed from ATen, to be differentiated or batched.
+bool needs_aten_backward(const at::Tensor& gradient);
+
+bool needs_gradient(std::initializer_list<at::Tensor> tensors);
+
+bool autocast_enabled(const at::Tensor& tensor);
+
+// Autocast on a GPU runs torch's norms and softmax in float32; on the CPU it leaves them alone.
+inline bool autocast_widens(const at::Tensor& tensor) {
+  return tensor.is_cuda() && is_kernel_dtype(tensor.scalar_type()) && autocast_enabled(tensor);
+}
+
+// Calls, through the dispatcher but below autograd, the op that `kKernel` implements.
+template <auto& kKernel, class... Arguments>
+auto call_helper(const char* name, Arguments&&... arguments) {
+  using Signature = std::remove_reference_t<decltype(kKernel)>;
+  static const auto op =
+      c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return op.call(std::forward<Arguments>(arguments)...);
+}
+
+template <auto& kKernel>
+void define_public(torch::Library& library, const char* name, const std::string& signature) {
+  library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
+  library.impl(name,
+               torch::dispatch(c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(kKernel)));
+  library.impl(name, torch::dispatch(c10::DispatchKey::FuncTorchBatched, TORCH_FN(kKernel)));
+}
+
+void declare_helper(torch::Library& library, const char* name, const std::string& signature);
+
+// `kKernel` serves both devices. The fake kernel is in Python.
+template <auto& kKernel>
+void define_helper(torch::Library& library, const char* name, const std::string& signature) {
+  declare_helper(library, name, signature);
+  library.impl(name, torch::dispatch(c10::DispatchKey::CPU, TORCH_FN(kKernel)));
+  library.impl(name, torch::dispatch(c10::DispatchKey::CUDA, TORCH_FN(kKernel)));
+}
+
+}  // namespace hotops::ops
