@@ -8,4 +8,5 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_portable_only", &hotops::set_portable_only);
   hotops::bindings::bind_tokenizer(module);
   hotops::bindings::bind_ngram(module);
+  hotops::bindings::bind_nn(module);
 }

@@ -2,12 +2,21 @@ from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, dtype
 
 def cpu_features() -> list[str]: ...
 def set_portable_only(portable: bool, /) -> None: ...
 def dense_token_map(json: str, /) -> list[int]: ...
 def hashed_token_map(json: str, bits: int, /) -> list[int]: ...
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    out_dtype: dtype | None,
+    /,
+) -> Tensor: ...
 def ngram_hash(
     input_ids: Tensor,
     multipliers: Tensor,

@@ -1,0 +1,27 @@
+// Cross-entropy composed from ATen: the CPU's implementation, and any device's where no kernel
+// applies. Both functions can be differentiated.
+#pragma once
+
+#include <ATen/core/Reduction.h>
+#include <ATen/core/Tensor.h>
+
+namespace hotops::ops {
+
+struct LossOptions {
+  int64_t reduction;  // an at::Reduction
+  int64_t ignore_index;
+  double label_smoothing;
+  double z_loss;
+  double softcap;  // 0 for none
+};
+
+// Takes all of torch's shapes, and class indices or probabilities. `weight` may be undefined.
+at::Tensor aten_cross_entropy(const at::Tensor& input, const at::Tensor& target,
+                              const at::Tensor& weight, const LossOptions& options);
+
+// The float32 gradient of [rows, classes] logits with class indices.
+at::Tensor aten_cross_entropy_gradient(const at::Tensor& grad_loss, const at::Tensor& logits,
+                                       const at::Tensor& target, const at::Tensor& weight,
+                                       const LossOptions& options);
+
+}  // namespace hotops::ops

@@ -1,0 +1,242 @@
+#include "ops/nn/cross_entropy_helpers.h"
+
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+
+#include "core/nn/cross_entropy.h"
+#include "ops/common/device.h"
+#include "ops/common/routing.h"
+
+namespace hotops::ops {
+namespace {
+
+constexpr const char* kOp = "cross_entropy";
+constexpr int64_t kRowTerms = sizeof(nn::RowGradient) / sizeof(float);
+
+const float* floats_of(const at::Tensor& tensor) {
+  return static_cast<const float*>(reading(tensor).data);
+}
+
+void check_matrix(const at::Tensor& logits) {
+  check_kernel_dtype(kOp, "logits", logits.scalar_type());
+  TORCH_CHECK(logits.dim() == 2, kOp, ": expected logits of shape [rows, classes], but got ",
+              logits.sizes());
+}
+
+bool on_kernel(const at::Tensor& logits) {
+  return logits.is_cuda() && logits.numel() > 0 && logits.size(1) <= kMaxRowWidth;
+}
+
+at::Tensor checked_upstream(const at::Tensor& grad_loss, const at::Tensor& logits) {
+  const at::IntArrayRef shape = logits.sizes().slice(0, grad_loss.dim() == 0 ? 0 : 1);
+  check_tensor(kOp, "grad_loss", grad_loss, shape, at::kFloat, logits);
+  return grad_loss.expand({logits.size(0)});
+}
+
+nn::Upstream upstream_of(const at::Tensor& rows) { return {floats_of(rows), rows.stride(0)}; }
+
+// Checked arguments, in the form that the kernels read.
+struct Problem {
+  Problem(const at::Tensor& logits, const at::Tensor& raw_target, const OptionalTensor& raw_weight,
+          const LossOptions& options)
+      : logits(logits),
+        target(raw_target.contiguous()),
+        weight(packed(or_undefined(raw_weight))),
+        options(options) {
+    check_matrix(logits);
+    check_tensor(kOp, "target", target, {logits.size(0)}, at::kLong, logits);
+    if (weight.defined()) check_tensor(kOp, "weight", weight, {logits.size(1)}, at::kFloat, logits);
+  }
+
+  [[nodiscard]] nn::CrossEntropy for_kernel() const {
+    return {logits.size(0),
+            logits.size(1),
+            reading(logits),
+            target.const_data_ptr<int64_t>(),
+            floats_of(weight),
+            options.ignore_index,
+            static_cast<float>(options.label_smoothing),
+            static_cast<float>(options.z_loss),
+            static_cast<float>(options.softcap)};
+  }
+
+  // Runs launch(totals, losses, stream) between the sums that come before and after it.
+  template <class Launch>
+  [[nodiscard]] at::Tensor kernel_loss(const Launch& launch) const {
+    at::Tensor rows = empty_on(logits, {logits.size(0)}, at::kFloat);
+    on_gpu(logits, [&](auto stream) {
+      nn::cross_entropy_target_weights_cuda(for_kernel(), rows.mutable_data_ptr<float>(), stream);
+      const at::Tensor denominator =
+          options.reduction == at::Reduction::Mean ? rows.sum() : at::Tensor();
+      const at::Tensor weight_sum = weight.defined() ? weight.sum() : at::Tensor();
+      launch(nn::CrossEntropyTotals{floats_of(denominator), floats_of(weight_sum)},
+             rows.mutable_data_ptr<float>(), stream);
+    });
+    return options.reduction == at::Reduction::None ? rows : rows.sum();
+  }
+
+  [[nodiscard]] at::Tensor aten_loss() const {
+    return aten_cross_entropy(logits.to(at::kFloat), target, weight, options);
+  }
+
+  at::Tensor logits;
+  at::Tensor target;
+  at::Tensor weight;
+  LossOptions options;
+};
+
+std::tuple<at::Tensor, at::Tensor> forward_kernel(const at::Tensor& logits,
+                                                  const at::Tensor& target,
+                                                  const OptionalTensor& weight, int64_t reduction,
+                                                  int64_t ignore_index, double label_smoothing,
+                                                  double z_loss, double softcap) {
+  const Problem problem(logits.contiguous(), target, weight,
+                        {reduction, ignore_index, label_smoothing, z_loss, softcap});
+  at::Tensor row_terms = empty_on(logits, {logits.size(0), kRowTerms}, at::kFloat);
+  // ATen's backward pass starts again from the logits.
+  if (!on_kernel(logits)) return {problem.aten_loss(), row_terms.zero_()};
+  const at::Tensor loss = problem.kernel_loss([&](auto totals, float* losses, auto stream) {
+    nn::cross_entropy_forward_cuda(problem.for_kernel(), totals, losses,
+                                   static_cast<nn::RowGradient*>(row_terms.mutable_data_ptr()),
+                                   stream);
+  });
+  return {loss, row_terms};
+}
+
+at::Tensor backward_kernel(const at::Tensor& grad_loss, const at::Tensor& logits,
+                           const at::Tensor& target, const OptionalTensor& weight,
+                           const at::Tensor& row_terms, int64_t reduction, int64_t ignore_index,
+                           double label_smoothing, double z_loss, double softcap) {
+  const Problem problem(packed(logits), target, weight,
+                        {reduction, ignore_index, label_smoothing, z_loss, softcap});
+  check_tensor(kOp, "row_terms", row_terms, {logits.size(0), kRowTerms}, at::kFloat, logits);
+  const at::Tensor upstream = checked_upstream(grad_loss, logits);
+  if (logits.numel() == 0) return empty_on(logits, logits.sizes(), logits.scalar_type());
+  if (!on_kernel(logits)) {
+    return aten_cross_entropy_gradient(upstream, problem.logits, target, problem.weight,
+                                       problem.options)
+        .to(logits.scalar_type());
+  }
+  at::Tensor grad_logits = empty_on(logits, logits.sizes(), logits.scalar_type());
+  const at::Tensor terms = row_terms.contiguous();
+  on_gpu(logits, [&](auto stream) {
+    nn::cross_entropy_backward_cuda(problem.for_kernel(),
+                                    static_cast<const nn::RowGradient*>(terms.const_data_ptr()),
+                                    upstream_of(upstream), writing(grad_logits), stream);
+  });
+  return grad_logits;
+}
+
+// Returns the pending factors.
+at::Tensor aten_overwrite(const Problem& problem) {
+  const at::Tensor& logits = problem.logits;
+  at::Tensor pending = at::ones({logits.size(0)}, logits.options().dtype(at::kFloat));
+  if (logits.numel() == 0) return pending;
+  const at::Tensor gradient =
+      aten_cross_entropy_gradient(pending, logits, problem.target, problem.weight, problem.options);
+  if (logits.scalar_type() == at::kHalf) {
+    // Each row's largest value goes near the top of float16's range.
+    constexpr int kExponent = 14;
+    pending = gradient.abs().amax(1).clamp_min_(0x1p-100).log2_().floor_().sub_(kExponent).exp2_();
+    gradient.div_(pending.unsqueeze(1));
+  }
+  logits.copy_(gradient);
+  return pending;
+}
+
+std::tuple<at::Tensor, at::Tensor> overwriting_kernel(const at::Tensor& logits,
+                                                      const at::Tensor& target,
+                                                      const OptionalTensor& weight,
+                                                      int64_t reduction, int64_t ignore_index,
+                                                      double label_smoothing, double z_loss,
+                                                      double softcap) {
+  const Problem problem(logits, target, weight,
+                        {reduction, ignore_index, label_smoothing, z_loss, softcap});
+  TORCH_CHECK(logits.is_contiguous(), kOp,
+              ": expected contiguous logits to overwrite, but got strides ", logits.strides());
+  if (!on_kernel(logits)) {
+    const at::Tensor loss = problem.aten_loss();
+    return {loss, aten_overwrite(problem)};
+  }
+  const at::Tensor pending = empty_on(logits, {logits.size(0)}, at::kFloat);
+  const at::Tensor loss = problem.kernel_loss([&](auto totals, float* losses, auto stream) {
+    nn::cross_entropy_overwrite_cuda(problem.for_kernel(), totals, losses,
+                                     pending.mutable_data_ptr<float>(), stream);
+  });
+  return {loss, pending};
+}
+
+void rescale_kernel(const at::Tensor& gradient, const at::Tensor& pending,
+                    const at::Tensor& grad_loss) {
+  check_matrix(gradient);
+  check_tensor(kOp, "pending", pending, {gradient.size(0)}, at::kFloat, gradient);
+  const at::Tensor upstream = checked_upstream(grad_loss, gradient);
+  if (!on_kernel(gradient) || !gradient.is_contiguous()) {
+    gradient.mul_(pending.mul(upstream).unsqueeze(1));
+    return;
+  }
+  const at::Tensor factors = pending.contiguous();
+  on_gpu(gradient, [&](auto stream) {
+    nn::cross_entropy_rescale_cuda(writing(gradient), gradient.size(0), gradient.size(1),
+                                   floats_of(factors), upstream_of(upstream), stream);
+  });
+}
+
+// A schema has no structs, so the options travel one by one.
+template <auto& kKernel, class... Tensors>
+auto call_with_options(const char* name, const LossOptions& options, const Tensors&... tensors) {
+  return call_helper<kKernel>(name, tensors..., options.reduction, options.ignore_index,
+                              options.label_smoothing, options.z_loss, options.softcap);
+}
+
+}  // namespace
+
+std::tuple<at::Tensor, at::Tensor> cross_entropy_forward(const at::Tensor& logits,
+                                                         const at::Tensor& target,
+                                                         const OptionalTensor& weight,
+                                                         const LossOptions& options) {
+  return call_with_options<forward_kernel>("hotops::_cross_entropy_forward", options, logits,
+                                           target, weight);
+}
+
+at::Tensor cross_entropy_backward(const at::Tensor& grad_loss, const at::Tensor& logits,
+                                  const at::Tensor& target, const OptionalTensor& weight,
+                                  const at::Tensor& row_terms, const LossOptions& options) {
+  return call_with_options<backward_kernel>("hotops::_cross_entropy_backward", options, grad_loss,
+                                            logits, target, weight, row_terms);
+}
+
+std::tuple<at::Tensor, at::Tensor> cross_entropy_forward_overwriting(const at::Tensor& logits,
+                                                                     const at::Tensor& target,
+                                                                     const OptionalTensor& weight,
+                                                                     const LossOptions& options) {
+  auto result = call_with_options<overwriting_kernel>("hotops::_cross_entropy_forward_overwriting",
+                                                      options, logits, target, weight);
+  // An op that saved the logits now fails in its backward pass, rather than read the gradient.
+  torch::autograd::impl::bump_version(logits);
+  return result;
+}
+
+void cross_entropy_rescale(const at::Tensor& gradient, const at::Tensor& pending,
+                           const at::Tensor& grad_loss) {
+  call_helper<rescale_kernel>("hotops::_cross_entropy_rescale", gradient, pending, grad_loss);
+  torch::autograd::impl::bump_version(gradient);
+}
+
+TORCH_LIBRARY_FRAGMENT(hotops, library) {
+  const std::string options =
+      "int reduction, int ignore_index, float label_smoothing, float z_loss, float softcap";
+  const std::string forward =
+      " logits, Tensor target, Tensor? weight, " + options + ") -> (Tensor, Tensor)";
+  define_helper<forward_kernel>(library, "_cross_entropy_forward", "(Tensor" + forward);
+  define_helper<overwriting_kernel>(library, "_cross_entropy_forward_overwriting",
+                                    "(Tensor(a!)" + forward);
+  define_helper<backward_kernel>(
+      library, "_cross_entropy_backward",
+      "(Tensor grad_loss, Tensor logits, Tensor target, Tensor? weight, Tensor row_terms, " +
+          options + ") -> Tensor");
+  define_helper<rescale_kernel>(library, "_cross_entropy_rescale",
+                                "(Tensor(a!) gradient, Tensor pending, Tensor grad_loss) -> ()");
+}
+
+}  // namespace hotops::ops

@@ -1,0 +1,1 @@
+"""hotops under other libraries' interfaces."""

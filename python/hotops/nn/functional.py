@@ -1,0 +1,122 @@
+"""Drop-in replacements for functions of torch.nn.functional, with torch's arguments first."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+from torch.nn import _reduction
+from torch.nn.functional import _get_softmax_dim  # type: ignore[attr-defined]
+from torch.overrides import has_torch_function_variadic
+
+from hotops._native import _C
+
+__all__ = ["cross_entropy", "dropout", "gelu", "layer_norm", "softmax"]
+
+_ops = torch.ops.hotops
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Layer norm. `out_dtype` is the result's dtype, converted in the same kernel."""
+    if is_compiling() or has_torch_function_variadic(input, weight, bias):
+        output: Tensor = _ops.layer_norm.default(
+            input, normalized_shape, weight, bias, eps, out_dtype
+        )
+        return output
+    return _C.layer_norm(input, normalized_shape, weight, bias, eps, out_dtype)
+
+
+def softmax(
+    input: Tensor,
+    dim: int | None = None,
+    _stacklevel: int = 3,
+    dtype: torch.dtype | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float = 1.0,
+) -> Tensor:
+    """Softmax of `scale * input`.
+
+    With `is_causal` the input is [..., queries, keys]. The last query sees every key, and each
+    query before it one key fewer.
+    """
+    if dim is None:
+        dim = -1 if is_causal else _get_softmax_dim("softmax", input.dim(), _stacklevel)
+    output: Tensor = _ops.softmax.default(input, dim, dtype, is_causal, scale)
+    return output
+
+
+def dropout(
+    input: Tensor,
+    p: float = 0.5,
+    training: bool = True,
+    inplace: bool = False,
+    *,
+    seed: int | Tensor | None = None,
+) -> Tensor:
+    """Dropout that stores no mask.
+
+    The mask depends on `seed` and each element's row-major index alone, on any device. Without a
+    seed, one is drawn from torch's generator.
+    """
+    if not 0.0 <= p <= 1.0:
+        raise ValueError(f"dropout: expected p between 0 and 1, but got {p}")
+    if not training or p == 0.0:
+        return input
+    seed_tensor = None if seed is None else _seed_tensor(seed, input.device)
+    output: Tensor = _ops.dropout.default(input, p, seed_tensor)
+    return input.copy_(output) if inplace else output
+
+
+def _seed_tensor(seed: int | Tensor, device: torch.device) -> Tensor:
+    if isinstance(seed, Tensor):
+        return seed if seed.is_floating_point() else seed.long()
+    if isinstance(seed, float) or not -(2**63) <= seed < 2**64:
+        raise ValueError(f"dropout: expected seed to be an integer of 64 bits, but got {seed}")
+    return torch.full(
+        (1,), seed - 2**64 if seed >= 2**63 else seed, dtype=torch.int64, device=device
+    )
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """GELU, exact or with `approximate="tanh"`."""
+    output: Tensor = _ops.gelu.default(input, approximate)
+    return output
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    *,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    overwrite_logits: bool = False,
+) -> Tensor:
+    """Cross-entropy, accumulated in float32.
+
+    `softcap` first replaces the logits by `softcap * tanh(input / softcap)`. `z_loss` adds that
+    multiple of each token's squared log-sum-exp, weighted like its loss. `overwrite_logits` stores
+    the gradient in `input`, whose values are then undefined; without a gradient it does nothing.
+    """
+    if size_average is not None or reduce is not None:
+        reduction = _reduction.legacy_get_string(size_average, reduce)
+    overwrites = overwrite_logits and torch.is_grad_enabled() and input.requires_grad
+    op = _ops.cross_entropy_overwrite.default if overwrites else _ops.cross_entropy.default
+    loss: Tensor = op(
+        input, target, weight, reduction, ignore_index, label_smoothing, z_loss, softcap
+    )
+    return loss
