@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 
 import torch
 import torch.nn.functional as F
-from hotops.nn import functional as H
 from torch import Tensor
+
+from hotops.nn import functional as H
 
 Shape = tuple[int, ...]
 Function = Callable[..., Tensor]

@@ -15,24 +15,26 @@ __device__ __forceinline__ std::byte* dynamic_shared_memory() {
   return reinterpret_cast<std::byte*>(dynamic_shared);
 }
 
-// Starts copying the aligned pack at `column`. Nothing past `width` is read, but a pack that
-// overhangs the row's start brings along what precedes the row, for the reader to mask.
-template <class T, int N>
-__device__ __forceinline__ void copy_async(Pack<T, N>* slot, const T* row, int column, int width) {
+// A pack is staged in a slot of this size, named by its shared address.
+inline constexpr int kSlotBytes = 16;
+
+template <int N, class T>
+__device__ __forceinline__ void copy_async(uint32_t slot, const T* aligned) {
 #if __CUDA_ARCH__ >= 800
-  const int bytes = min(width - column, N) * static_cast<int>(sizeof(T));
-  if constexpr (sizeof(*slot) == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(slot)),
-                 "l"(row + column), "r"(bytes)
-                 : "memory");
+  if constexpr (sizeof(T) * N == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(slot), "l"(aligned) : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(slot)),
-                 "l"(row + column), "r"(bytes)
-                 : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(slot), "l"(aligned) : "memory");
   }
 #else
-  write_pack(slot, narrow<T>(load<N>(row, column, width)));
+  *static_cast<PackBits<T, N>*>(__cvta_shared_to_generic(slot)) =
+      same_bits<PackBits<T, N> >(read_pack<N>(aligned));
 #endif
+}
+
+template <int N, class T>
+__device__ __forceinline__ Pack<T, N> read_slot(uint32_t slot) {
+  return read_pack<N>(static_cast<const T*>(__cvta_shared_to_generic(slot)));
 }
 
 // Closes a group of this thread's copies.

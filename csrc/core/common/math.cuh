@@ -9,13 +9,14 @@ namespace hotops {
 
 inline constexpr float kNegativeInfinity = -std::numeric_limits<float>::infinity();
 
+// exp(x * factor)
 template <class T>
-__device__ __forceinline__ float exp_for(float x) {
+__device__ __forceinline__ float exp_for(float x, float factor = 1.f) {
   if constexpr (std::is_same_v<T, float>) {
-    return expf(x);
+    return expf(x * factor);
   } else {
     constexpr float kLog2E = 1.4426950408889634f;
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * kLog2E));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * (factor * kLog2E)));
     return x;
   }
 }

@@ -1,5 +1,4 @@
-// Packs of up to 16 bytes, the unit in which kernels move memory. A pack is addressed by its first
-// column in a row; one that overhangs either end of the row is an edge, and moves value by value.
+// Packs of up to 16 bytes, the unit in which kernels move memory.
 #pragma once
 
 #include <algorithm>
@@ -40,7 +39,7 @@ __device__ __forceinline__ Floats<N> filled(float value) {
 
 template <class T, int N>
 __device__ __forceinline__ Floats<N> widen(const Pack<T, N>& pack) {
-  if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+  if constexpr (std::is_same_v<T, __nv_bfloat16> && N > 1) {
     // One shift or mask a value; the library's conversion first unpacks the pair.
     uint32_t pairs[N / 2];
     memcpy(pairs, &pack, sizeof(pack));
@@ -56,6 +55,8 @@ template <class T, int N>
 __device__ __forceinline__ Pack<T, N> narrow(const Floats<N>& values) {
   if constexpr (std::is_same_v<T, float>) {
     return values;
+  } else if constexpr (N == 1) {
+    return {static_cast<T>(values[0])};
   } else {
     Pack<T, N> pack;
 #pragma unroll
@@ -72,118 +73,103 @@ __device__ __forceinline__ Pack<T, N> narrow(const Floats<N>& values) {
   }
 }
 
-// The built-in type of a pack's size. Copying through it keeps an access in one piece.
-template <class P>
-using PackBits = std::conditional_t<sizeof(P) == 16, uint4, uint2>;
-
+// Copying through the built-in type of a pack's size keeps an access in one piece.
 template <class T, int N>
-__device__ __forceinline__ Pack<T, N> read_pack(const void* address) {
-  const auto bits = *static_cast<const PackBits<Pack<T, N>>*>(address);
-  Pack<T, N> pack;
-  static_assert(sizeof(pack) == sizeof(bits));
-  memcpy(&pack, &bits, sizeof(pack));
-  return pack;
-}
+using PackBits =
+    std::conditional_t<N == 1, T, std::conditional_t<sizeof(T) * N == 16, uint4, uint2>>;
 
-template <class T, int N>
-__device__ __forceinline__ void write_pack(void* address, const Pack<T, N>& pack) {
-  PackBits<Pack<T, N>> bits;
-  static_assert(sizeof(pack) == sizeof(bits));
-  memcpy(&bits, &pack, sizeof(pack));
-  *static_cast<decltype(bits)*>(address) = bits;
-}
-
-__device__ __forceinline__ bool in_row(int column, int width) {
-  return static_cast<unsigned>(column) < static_cast<unsigned>(width);
-}
-
-template <int N>
-__device__ __forceinline__ bool is_edge(int column, int width) {
-  return column < 0 || column + N > width;
-}
-
-// Replaces the values outside the row.
-template <int N>
-__device__ __forceinline__ Floats<N> masked(Floats<N> values, int column, int width,
-                                            float outside) {
-  if (is_edge<N>(column, width)) {
-    // The empty statement keeps this a branch: selects would cost every pack 2N instructions.
-    asm volatile("");
-    values = generate<N>([&](int i) { return in_row(column + i, width) ? values[i] : outside; });
-  }
-  return values;
+template <class To, class From>
+__device__ __forceinline__ To same_bits(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(to));
+  return to;
 }
 
 template <int N, class T>
-__device__ __forceinline__ Floats<N> load_singly(const T* row, int column, int width) {
-  return generate<N>(
-      [&](int i) { return in_row(column + i, width) ? static_cast<float>(row[column + i]) : 0.f; });
+__device__ __forceinline__ Pack<T, N> read_pack(const T* aligned) {
+  const auto bits = *reinterpret_cast<const PackBits<T, N>*>(aligned);
+  return same_bits<Pack<T, N>>(bits);
 }
 
-// `row + column` is aligned. Values outside the row read as 0.
 template <int N, class T>
-__device__ __forceinline__ Floats<N> load(const T* row, int column, int width) {
-  if (is_edge<N>(column, width)) return load_singly<N>(row, column, width);
-  return widen(read_pack<T, N>(row + column));
-}
-
-// `row + column` is aligned. Values outside the row are dropped.
-template <class T, int N>
-__device__ __forceinline__ void store(T* row, int column, int width, const Floats<N>& values) {
-  const Pack<T, N> pack = narrow<T>(values);
-  if (!is_edge<N>(column, width)) return write_pack(row + column, pack);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (in_row(column + i, width)) row[column + i] = pack[i];
+__device__ __forceinline__ Floats<N> load(const T* aligned) {
+  if constexpr (sizeof(T) * N > kBufferAlignment) {
+    return same_bits<Floats<N>>(
+        Pack<Floats<N / 2>, 2>{load<N / 2>(aligned), load<N / 2>(aligned + N / 2)});
+  } else {
+    return widen(read_pack<N>(aligned));
   }
 }
 
-// As `load`, for any column of an aligned vector, such as the weights beside a row that starts
+template <class T, int N>
+__device__ __forceinline__ void store(T* aligned, const Floats<N>& values) {
+  *reinterpret_cast<PackBits<T, N>*>(aligned) = same_bits<PackBits<T, N>>(narrow<T>(values));
+}
+
+template <int N, class T>
+__device__ __forceinline__ Floats<N> load_singly(const T* values) {
+  return generate<N>([&](int i) { return static_cast<float>(values[i]); });
+}
+
+// Loads from any column of an aligned vector, such as the weights beside a row that starts
 // unaligned: reads the two packs around the values and shifts them in registers.
 template <int N, class T>
-__device__ __forceinline__ Floats<N> load_unaligned(const T* vector, int column, int width) {
-  if constexpr (sizeof(T) * N > kBufferAlignment) {
-    const auto low = load_unaligned<N / 2>(vector, column, width);
-    const auto high = load_unaligned<N / 2>(vector, column + N / 2, width);
-    return generate<N>([&](int i) { return i < N / 2 ? low[i] : high[i - N / 2]; });
+__device__ __forceinline__ Floats<N> load_shifted(const T* vector, int column, int width) {
+  if constexpr (N == 1) {
+    return load<N>(vector + column);
+  } else if constexpr (sizeof(T) * N > kBufferAlignment) {
+    return same_bits<Floats<N>>(
+        Pack<Floats<N / 2>, 2>{load_shifted<N / 2>(vector, column, width),
+                               load_shifted<N / 2>(vector, column + N / 2, width)});
   } else {
-    const int shift = column & (N - 1);
-    const int start = column - shift;
-    if (start < 0 || start + (shift == 0 ? N : 2 * N) > width) {
-      return load_singly<N>(vector, column, width);
-    }
-    Pack<T, N> packs[2] = {read_pack<T, N>(vector + start)};
-    if (shift != 0) {
-      packs[1] = read_pack<T, N>(vector + start + N);
-      constexpr int kWords = sizeof(packs[0]) / 4;
-      uint32_t words[2 * kWords];
-      memcpy(words, packs, sizeof(words));
-      const int bytes = shift * sizeof(T);
+    const int start = column & -N;
+    if (start + 2 * N > width) return load_singly<N>(vector + column);
+    constexpr int kWords = sizeof(T) * N / 4;
+    auto words = same_bits<Pack<uint32_t, 2 * kWords>>(
+        Pack<Pack<T, N>, 2>{read_pack<N>(vector + start), read_pack<N>(vector + start + N)});
+    const int bytes = column * sizeof(T);
 #pragma unroll
-      for (int step = kWords / 2; step > 0; step /= 2) {
+    for (int step = kWords / 2; step > 0; step /= 2) {
 #pragma unroll
-        for (int i = 0; i < kWords + step; ++i) {
-          words[i] = (bytes & (4 * step)) != 0 ? words[i + step] : words[i];
-        }
+      for (int i = 0; i < kWords + step; ++i) {
+        words[i] = (bytes & (4 * step)) != 0 ? words[i + step] : words[i];
       }
-#pragma unroll
-      for (int i = 0; i < kWords; ++i)
-        words[i] = __funnelshift_r(words[i], words[i + 1], 8 * bytes);
-      memcpy(packs, words, sizeof(packs[0]));
     }
-    return widen(packs[0]);
+    Pack<uint32_t, kWords> shifted;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i)
+      shifted[i] = __funnelshift_r(words[i], words[i + 1], 8 * bytes);
+    return widen(same_bits<Pack<T, N>>(shifted));
   }
 }
 
-// A pack of a parameter vector, which is of type T, float32, or absent.
-template <int N, class T>
-__device__ __forceinline__ Floats<N> load_parameter(ConstBuffer parameter, int column, int width,
-                                                    float absent) {
-  if (parameter.data == nullptr) return filled<N>(absent);
-  if (std::is_same_v<T, float> || parameter.type == DType::kFloat32) {
-    return load_unaligned<N>(static_cast<const float*>(parameter.data), column, width);
+template <int N>
+__device__ __forceinline__ float sum_of(const Floats<N>& values) {
+  float sum = values[0];
+#pragma unroll
+  for (int i = 1; i < N; ++i) sum += values[i];
+  return sum;
+}
+
+// Skips NaNs, as fmaxf does. 16-bit values are compared two at a time.
+template <class T, int N>
+__device__ __forceinline__ float max_of(const Pack<T, N>& pack) {
+  if constexpr (N == 1) {
+    return static_cast<float>(pack[0]);
+  } else if constexpr (std::is_same_v<T, float>) {
+    float top = pack[0];
+#pragma unroll
+    for (int i = 1; i < N; ++i) top = fmaxf(top, pack[i]);
+    return top;
+  } else {
+    using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+    const auto pairs = same_bits<Pack<Pair, N / 2>>(pack);
+    Pair top = pairs[0];
+#pragma unroll
+    for (int i = 1; i < N / 2; ++i) top = __hmax2(top, pairs[i]);
+    return static_cast<float>(__hmax(top.x, top.y));
   }
-  return load_unaligned<N>(static_cast<const T*>(parameter.data), column, width);
 }
 
 }  // namespace hotops

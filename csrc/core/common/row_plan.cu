@@ -19,13 +19,13 @@ namespace {
 #define kBlockThreads tuning("T_BLOCK", 128)
 
 int wanted_slices(const RowWork& work) {
-  const int64_t row_bytes = int64_t{work.packs()} * work.staged_bytes_per_pack;
+  const int64_t row_bytes = int64_t{work.packs()} * (work.slots_per_pack * kSlotBytes);
   return static_cast<int>(ceil_div<int64_t>(row_bytes, kSliceBytes));
 }
 
 RowPlan plan_staged(const RowWork& work, int slices) {
   RowPlan plan =
-      plan_slices(work, slices, std::max(1, kBytesPerThread / work.staged_bytes_per_pack),
+      plan_slices(work, slices, std::max(1, kBytesPerThread / (work.slots_per_pack * kSlotBytes)),
                   kMaxTeamBlock, kBlockThreads);
   plan.shape.shared_percent = tuning("T_CARVE", -1);
   return plan;
@@ -33,15 +33,12 @@ RowPlan plan_staged(const RowWork& work, int slices) {
 
 }  // namespace
 
-int RowWork::packs() const {
-  const bool all_aligned = aligned_start && width % pack_size == 0;
-  return static_cast<int>(ceil_div<int64_t>(width + (all_aligned ? 0 : pack_size - 1), pack_size));
-}
-
 RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int max_threads,
                     int block_threads) {
   const int slice_packs = ceil_div(work.packs(), slices);
-  const int needed = std::min(ceil_div(slice_packs, packs_per_thread), max_threads);
+  // Each value at a ragged row's ends takes a thread.
+  const int min_threads = work.ragged || work.width % work.pack_size != 0 ? 2 * work.pack_size : 1;
+  const int needed = std::clamp(ceil_div(slice_packs, packs_per_thread), min_threads, max_threads);
   const int threads = needed < kWarpSize && slices == 1
                           ? static_cast<int>(std::bit_ceil<unsigned>(needed))
                           : ceil_div(needed, kWarpSize) * kWarpSize;
@@ -52,8 +49,8 @@ RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int m
                  1};
   plan.shape.block = dim3(threads, teams);
   plan.shape.grid = grid_extent(ceil_div<int64_t>(work.rows, teams) * slices);
-  plan.shape.shared_bytes =
-      size_t{1} * threads * teams * plan.layout.packs_per_thread * work.staged_bytes_per_pack;
+  plan.shape.shared_bytes = size_t{1} * threads * teams * plan.layout.packs_per_thread *
+                            (work.slots_per_pack * kSlotBytes);
   plan.staged = true;
   return plan;
 }

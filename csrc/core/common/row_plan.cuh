@@ -1,6 +1,8 @@
 // How the rows of a matrix are dealt to teams of threads.
 #pragma once
 
+#include <algorithm>
+
 #include "core/common/launch.cuh"
 
 namespace hotops {
@@ -25,11 +27,10 @@ struct RowWork {
   int64_t rows;
   int64_t width;
   int pack_size;
-  int staged_bytes_per_pack;  // over all of the kernel's inputs
-  bool aligned_start = true;  // whether the first row starts on a pack
+  int slots_per_pack;   // one for each staged input
+  bool ragged = false;  // whether a span may start or end inside a pack even if the width does not
 
-  // The most packs that one row touches.
-  int packs() const;
+  int packs() const { return std::max(1, static_cast<int>(width / pack_size)); }
 };
 
 // For a kernel that reduces over each row.

@@ -1,8 +1,7 @@
-// A thread's share of a row. Packs sit at aligned addresses whatever the width, so the first and
-// last pack of a row may overhang it. Matrices that share a team must be equally aligned.
+// A thread's share of a row. Whatever the width, the row's middle moves in aligned packs, and the
+// few values before and after them go one to a thread. Matrices that share a team must be equally
+// aligned.
 #pragma once
-
-#include <climits>
 
 #include "core/common/async_copy.cuh"
 #include "core/common/row_plan.cuh"
@@ -10,99 +9,130 @@
 
 namespace hotops {
 
-struct PackPosition {
+// M columns: a pack, or a single value at an end of the row.
+template <int M>
+struct Position {
   int column;
-  int slot;  // where the pack is staged; no other thread touches it
+  uint32_t slot;  // where a pack is staged; no other thread touches it
 };
 
 __device__ __forceinline__ int block_threads() { return blockDim.x * blockDim.y; }
 __device__ __forceinline__ int thread_in_block() { return threadIdx.y * blockDim.x + threadIdx.x; }
 
-template <int N>
-class RowTeam {
- public:
-  template <class T>
-  __device__ RowTeam(const RowLayout& layout, const T* matrix) {
+// The shared memory of one staged matrix.
+__device__ __forceinline__ int staged_bytes(const RowLayout& layout) {
+  return layout.packs_per_thread * block_threads() * kSlotBytes;
+}
+
+// Which row a thread works on.
+struct RowTeam {
+  __device__ explicit RowTeam(const RowLayout& layout) {
     const unsigned group = layout.slices == 1 ? blockIdx.x : blockIdx.x / layout.slices;
-    const int slice = blockIdx.x - group * layout.slices;
+    slice = blockIdx.x - group * layout.slices;
     first_row_of_block = int64_t{group} * blockDim.y;
-    // Teams past the last row get no packs, but stay for the block's barriers.
-    const bool active = first_row_of_block + threadIdx.y < layout.rows;
+    active = first_row_of_block + threadIdx.y < layout.rows;
     row = active ? first_row_of_block + threadIdx.y : layout.rows - 1;
     offset = row * layout.width;
-    leads = active && slice == 0 && threadIdx.x == 0;
-
-    const int overhang = reinterpret_cast<uintptr_t>(matrix + offset) / sizeof(T) % N;
-    const int slice_columns = layout.packs_per_thread * blockDim.x * N;
-    slice_begin = slice * slice_columns - overhang;
-    slice_end = active ? min(slice_begin + slice_columns, layout.width) : INT_MIN;
-    staged_packs = layout.packs_per_thread * block_threads();
   }
 
-  __device__ PackPosition position(int pack) const {
-    return {slice_begin + static_cast<int>(pack * blockDim.x + threadIdx.x) * N,
-            pack * block_threads() + thread_in_block()};
-  }
-
-  // Calls body(position) for this thread's packs that start before column `end`.
-  template <class Body>
-  __device__ void for_each_pack(int end, const Body& body) const {
-    end = min(end, slice_end);
-#pragma unroll 1
-    for (PackPosition at = position(0); at.column < end;
-         at.column += blockDim.x * N, at.slot += block_threads()) {
-      body(at);
-    }
-  }
+  // True in one thread a row.
+  __device__ bool leads() const { return active && slice == 0 && threadIdx.x == 0; }
 
   int64_t first_row_of_block;
   int64_t row;
   int64_t offset;  // of the row in its matrix
-  bool leads;      // true in one thread a row
-  int slice_begin;
-  int slice_end;
-  int staged_packs;  // of one matrix, in the whole block
+  int slice;
+  bool active;  // teams past the last row get no columns, but stay for the block's barriers
 };
 
-// The first `width` columns of the team's row, for several passes over them. Construction starts
-// the copy; call await_copies<0>() before the first read.
-template <class T, int N, bool kStaged>
-class RowReader {
+// A thread's part of the `length` values at `start`. Columns count from there.
+template <int N>
+class RowSpan {
  public:
-  // `matrices_before` counts the block's other readers of the same type.
-  __device__ RowReader(const RowTeam<N>& team, const T* matrix, int width, int matrices_before = 0)
-      : row_(matrix + team.offset),
-        slots_(reinterpret_cast<Pack<T, N>*>(dynamic_shared_memory()) +
-               matrices_before * team.staged_packs),
-        width_(width) {
-    if constexpr (kStaged) {
-      team.for_each_pack(
-          width, [&](PackPosition at) { copy_async(slots_ + at.slot, row_, at.column, width); });
-      commit_copies();
-    }
+  template <class T>
+  __device__ RowSpan(const RowLayout& layout, const RowTeam& team, const T* start, int length) {
+    if (!team.active) length = 0;
+    const int head =
+        min(static_cast<int>(-(reinterpret_cast<uintptr_t>(start) / sizeof(T)) % N), length);
+    const int middle = (length - head) & -N;
+    const int slice_columns = layout.packs_per_thread * blockDim.x * N;
+    const int lane = threadIdx.x;
+    first_ = {head + team.slice * slice_columns + lane * N,
+              shared_address(dynamic_shared_memory()) + thread_in_block() * kSlotBytes};
+    end_ = head + min(middle, (team.slice + 1) * slice_columns);
+    edge_ = lane < head ? lane : lane + middle;
+    has_edge_ = team.slice == 0 && edge_ < length;
   }
 
-  // Values outside the row are arbitrary.
-  __device__ Floats<N> unmasked(PackPosition at) const {
-    if constexpr (kStaged) return widen(read_pack<T, N>(slots_ + at.slot));
-    return load<N>(row_, at.column, width_);
+  __device__ bool has_edge() const { return has_edge_; }
+  __device__ Position<1> edge() const { return {edge_}; }
+
+  __device__ bool has(Position<N> at) const { return at.column < end_; }
+  __device__ Position<N> pack(int index) const { return after(first_, index); }
+
+  __device__ static Position<N> after(Position<N> at, int packs) {
+    return {at.column + packs * static_cast<int>(blockDim.x) * N,
+            at.slot + packs * block_threads() * kSlotBytes};
   }
 
-  __device__ Floats<N> read(PackPosition at, float outside) const {
-    return masked(unmasked(at), at.column, width_, outside);
+  template <class Body>
+  __device__ void for_each_pack(const Body& body) const {
+#pragma unroll 1
+    for (Position<N> at = first_; has(at); at = after(at, 1)) body(at);
+  }
+
+  // `body` takes a Position of either size.
+  template <class Body>
+  __device__ void for_each(const Body& body) const {
+    for_each_pack(body);
+    if (has_edge()) body(edge());
   }
 
  private:
-  const T* row_;
-  Pack<T, N>* slots_;
-  int width_;
+  Position<N> first_;
+  int end_;
+  int edge_;
+  bool has_edge_;
 };
 
-template <class Op, int N>
-__device__ __forceinline__ float accumulate(float total, const Floats<N>& values) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) total = Op::combine(total, values[i]);
-  return total;
-}
+// A span's values, for several passes over them. Construction starts the copy; call
+// await_copies<0>() before the first read.
+template <class T, int N, bool kStaged>
+class RowReader {
+ public:
+  // `slot_offset` is the shared memory that the block's earlier readers took.
+  __device__ RowReader(const RowSpan<N>& span, const T* start, int slot_offset = 0)
+      : start_(start), slot_offset_(slot_offset) {
+    if constexpr (kStaged) {
+      span.for_each_pack(
+          [&](Position<N> at) { copy_async<N>(at.slot + slot_offset, start + at.column); });
+      commit_copies();
+    }
+    if (span.has_edge()) edge_ = start[span.edge().column];
+  }
+
+  __device__ Pack<T, 1> raw(Position<1> /*at*/) const { return {edge_}; }
+
+  __device__ Pack<T, N> raw(Position<N> at) const {
+    return kStaged ? read_slot<N, T>(at.slot + slot_offset_) : read_pack<N>(start_ + at.column);
+  }
+
+  template <int M>
+  __device__ Floats<M> operator[](Position<M> at) const {
+    return widen(raw(at));
+  }
+
+  // The largest value of the whole row.
+  __device__ float max(const RowSpan<N>& span, TeamReducer& reducer) const {
+    float top = kNegativeInfinity;
+    span.for_each([&](auto at) { top = fmaxf(top, max_of(raw(at))); });
+    return reducer.reduce<Max>(top);
+  }
+
+ private:
+  const T* start_;
+  int slot_offset_;
+  T edge_{};
+};
 
 }  // namespace hotops

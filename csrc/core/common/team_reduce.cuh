@@ -89,11 +89,16 @@ class TeamReducer {
 
   template <class Op, int K>
   __device__ static Floats<K> across_lanes(Floats<K> values, int lanes) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      if (distance >= lanes) break;
+    const auto combine_at = [&](int distance) {
       values = generate<K>(
           [&](int i) { return Op::combine(values[i], __shfl_xor_sync(~0u, values[i], distance)); });
+    };
+    if (lanes >= kWarpSize) {
+#pragma unroll
+      for (int distance = 1; distance < kWarpSize; distance *= 2) combine_at(distance);
+    } else {
+#pragma unroll 1
+      for (int distance = 1; distance < lanes; distance *= 2) combine_at(distance);
     }
     return values;
   }

@@ -1,5 +1,5 @@
 // Layer norm over the rows of a matrix. The input and output types are equal, or one is float32.
-// Parameters, and their gradients, are float32 or of the input's type, and each may be absent.
+// Parameters, and their gradients, are all float32 or all of the input's type; each may be absent.
 #pragma once
 
 #include "core/common/buffer.h"

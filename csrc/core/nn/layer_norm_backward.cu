@@ -10,74 +10,86 @@
 namespace hotops::nn {
 namespace {
 
-constexpr int kPacks = 3;   // a thread's share of a row: more would spill registers
+constexpr int kPacks = 2;   // a thread's share of a row: more would spill registers
 constexpr int kStages = 3;  // the row in work, and two on their way
 #define kBlockThreads tuning("T_BBLOCK", 256)
 
 // Over a row: the weighted gradient, and its product with the normalised input.
 using RowSums = Floats<2>;
 
-template <int N>
-__device__ Floats<N> normalised(const Floats<N>& x, RowMoments moments) {
-  return generate<N>([&](int i) { return (x[i] - moments.mean) * moments.inverse_deviation; });
+template <int M>
+__device__ Floats<M> normalised(const Floats<M>& x, RowMoments moments) {
+  return generate<M>([&](int i) { return (x[i] - moments.mean) * moments.inverse_deviation; });
 }
 
-template <int N>
-__device__ void add_to_sums(RowSums& sums, const Floats<N>& dy, const Floats<N>& weight,
-                            const Floats<N>& x_hat) {
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const float weighted = dy[i] * weight[i];
-    sums[0] += weighted;
-    sums[1] += weighted * x_hat[i];
+// What a thread keeps of M columns.
+template <int M>
+struct Columns {
+  template <class In>
+  __device__ void load_weight(ConstBuffer vector, int column) {
+    if (vector.data == nullptr) return;
+    weight = vector.type == DType::kFloat32
+                 ? load_singly<M>(static_cast<const float*>(vector.data) + column)
+                 : load_singly<M>(static_cast<const In*>(vector.data) + column);
   }
-}
+
+  __device__ void add(const Floats<M>& dy, const Floats<M>& x_hat, RowSums& sums) {
+#pragma unroll
+    for (int i = 0; i < M; ++i) {
+      const float weighted = __fmul_rn(dy[i], weight[i]);
+      sums[0] += weighted;
+      sums[1] += weighted * x_hat[i];
+      gradients[0][i] += dy[i] * x_hat[i];
+      gradients[1][i] += dy[i];
+    }
+  }
+
+  __device__ Floats<M> grad_input(const Floats<M>& dy, const Floats<M>& x_hat, RowSums means,
+                                  float inverse_deviation) const {
+    return generate<M>([&](int i) {
+      // Rounded as in the sums, so that a constant gradient cancels exactly.
+      return (__fmul_rn(dy[i], weight[i]) - means[0] - x_hat[i] * means[1]) * inverse_deviation;
+    });
+  }
+
+  Floats<M> weight = filled<M>(1.f);
+  Floats<M> gradients[2] = {};  // of the weight and of the bias
+};
 
 // For rows wider than a cluster, or without clusters: an extra pass finds their sums.
 template <class In, class Out>
 __global__ void __launch_bounds__(kMaxTeamBlock)
     row_sums_kernel(LayerNormBackward args, RowLayout layout, RowSums* row_sums) {
-  constexpr int N = kPackSize<In, Out>;
-  const int width = layout.width;
-  const auto* input = static_cast<const In*>(args.input.data);
-  const auto* grad_output = static_cast<const Out*>(args.grad_output.data);
-  const RowTeam<N> team(layout, input);
+  const RowTeam team(layout);
+  const In* input = static_cast<const In*>(args.input.data) + team.offset;
+  const Out* grad_output = static_cast<const Out*>(args.grad_output.data) + team.offset;
+  const RowSpan<kPackSize<In, Out>> span(layout, team, input, layout.width);
   const RowMoments moments = args.moments[team.row];
   RowSums sums{};
-  team.for_each_pack(width, [&](PackPosition at) {
-    add_to_sums(sums, load<N>(grad_output + team.offset, at.column, width),
-                load_parameter<N, In>(args.weight, at.column, width, 1.f),
-                normalised(load<N>(input + team.offset, at.column, width), moments));
+  span.for_each([&]<int M>(Position<M> at) {
+    Columns<M> columns;
+    columns.template load_weight<In>(args.weight, at.column);
+    columns.add(load<M>(grad_output + at.column), normalised(load<M>(input + at.column), moments),
+                sums);
   });
   sums = TeamReducer(1).reduce<Sum>(sums);
-  if (team.leads) row_sums[team.row] = sums;
+  if (team.leads()) row_sums[team.row] = sums;
 }
 
-// Adds up the block's teams in order, and writes the columns of its slice.
-template <int N>
-__device__ void write_partial_row(const RowTeam<N>& team, const RowLayout& layout,
-                                  const Floats<N> (&values)[kPacks], float* partial) {
-  // Teams that share a block hold whole rows, each with its own overhang.
+// Writes the sum of the block's teams, in their order. write(row) stores a thread's columns.
+template <class Write>
+__device__ void write_partial_row(const RowLayout& layout, const RowTeam& team, float* partial,
+                                  const Write& write) {
+  if (layout.slices > 1) return write(partial);
   auto* shared = reinterpret_cast<float*>(dynamic_shared_memory());
-  const int team_columns = layout.packs_per_thread * blockDim.x * N;
-  const int origin = layout.slices == 1 ? 0 : team.slice_begin;
   __syncthreads();
-#pragma unroll
-  for (int pack = 0; pack < kPacks; ++pack) {
-    const int column = team.position(pack).column - origin;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (in_row(column + i, team_columns)) {
-        shared[threadIdx.y * team_columns + column + i] = values[pack][i];
-      }
-    }
-  }
+  write(shared + threadIdx.y * layout.width);
   __syncthreads();
-  for (int column = thread_in_block(); column < team_columns; column += block_threads()) {
-    if (!in_row(origin + column, layout.width)) continue;
+  const int teams = min(int64_t{blockDim.y}, layout.rows - team.first_row_of_block);
+  for (int column = thread_in_block(); column < layout.width; column += block_threads()) {
     float total = 0.f;
-    for (int y = 0; y < blockDim.y; ++y) total += shared[y * team_columns + column];
-    partial[origin + column] = total;
+    for (int y = 0; y < teams; ++y) total += shared[y * layout.width + column];
+    partial[column] = total;
   }
 }
 
@@ -89,80 +101,101 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
   const int width = layout.width;
   const auto* input = static_cast<const In*>(args.input.data);
   const auto* grad_output = static_cast<const Out*>(args.grad_output.data);
-  const RowTeam<N> team(layout, input);
+  const RowTeam team(layout);
+  const RowSpan<N> span(layout, team, input + team.offset, width);
   const int row_step = gridDim.x / layout.slices * blockDim.y;
-  auto* staged_x = reinterpret_cast<Pack<In, N>*>(dynamic_shared_memory());
-  auto* staged_dy = reinterpret_cast<Pack<Out, N>*>(staged_x + kStages * team.staged_packs);
+  const int matrix_bytes = staged_bytes(layout);
+  const auto x_slot = [&](Position<N> at, int stage) { return at.slot + 2 * stage * matrix_bytes; };
 
-  const auto for_each_pack = [&](int64_t row, int stage, const auto& body) {
+  Columns<N> pack_columns[kPacks];
+  Columns<1> edge_columns;
+  const auto for_each_pack = [&](const auto& body) {
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
-      const PackPosition at = team.position(pack);
-      if (row < layout.rows && at.column < team.slice_end) {
-        body(pack, at.column, stage * team.staged_packs + at.slot);
-      }
+      if (span.has(span.pack(pack))) body(span.pack(pack), pack_columns[pack]);
     }
   };
-  const auto prefetch = [&](int64_t row, int stage) {
-    for_each_pack(row, stage, [&](int /*pack*/, int column, int slot) {
-      copy_async(staged_x + slot, input + row * width, column, width);
-      copy_async(staged_dy + slot, grad_output + row * width, column, width);
-    });
-    commit_copies();
+  const auto for_each = [&](const auto& body) {
+    for_each_pack(body);
+    if (span.has_edge()) body(span.edge(), edge_columns);
   };
 
-  for (int stage = 0; stage < kStages - 1; ++stage) prefetch(team.row + stage * row_step, stage);
-  RowMoments next_moments = args.moments[team.row];
+  const auto prefetch_packs = [&](int64_t row, int stage) {
+    if (row < layout.rows) {
+      for_each_pack([&](Position<N> at, auto& /*columns*/) {
+        copy_async<N>(x_slot(at, stage), input + row * width + at.column);
+        copy_async<N>(x_slot(at, stage) + matrix_bytes, grad_output + row * width + at.column);
+      });
+    }
+    commit_copies();
+  };
+  // What is too small for a slot comes one row ahead, in registers.
+  struct {
+    RowMoments moments;
+    Pack<In, 1> x;
+    Pack<Out, 1> dy;
+  } next{};
+  const auto prefetch_singles = [&](int64_t row) {
+    if (row >= layout.rows) return;
+    next.moments = args.moments[row];
+    if (!span.has_edge()) return;
+    next.x[0] = input[row * width + span.edge().column];
+    next.dy[0] = grad_output[row * width + span.edge().column];
+  };
+
+  for (int stage = 0; stage < kStages - 1; ++stage)
+    prefetch_packs(team.row + stage * row_step, stage);
+  prefetch_singles(team.row);
+  for_each(
+      [&](auto at, auto& columns) { columns.template load_weight<In>(args.weight, at.column); });
   TeamReducer reducer(layout.cluster);
-  Floats<N> weight[kPacks], grad_weight[kPacks] = {}, grad_bias[kPacks] = {};
-#pragma unroll
-  for (int pack = 0; pack < kPacks; ++pack) {
-    weight[pack] = load_parameter<N, In>(args.weight, team.position(pack).column, width, 1.f);
-  }
 
   const float inverse_width = 1.f / static_cast<float>(width);
   int stage = 0;
   for (int64_t first = team.first_row_of_block; first < layout.rows; first += row_step) {
     const int64_t row = first + threadIdx.y;
-    const RowMoments moments = next_moments;
-    next_moments = args.moments[min(row + row_step, layout.rows - 1)];
-    prefetch(row + (kStages - 1) * row_step, (stage == 0 ? kStages : stage) - 1);
+    const auto singles = next;
+    prefetch_singles(row + row_step);
+    prefetch_packs(row + (kStages - 1) * row_step, (stage == 0 ? kStages : stage) - 1);
     await_copies<kStages - 1>();
 
+    const auto for_each_of_row = [&](const auto& body) {
+      if (row >= layout.rows) return;
+      for_each([&]<int M>(Position<M> at, Columns<M>& columns) {
+        if constexpr (M == 1) {
+          body(at, columns, widen(singles.dy), normalised(widen(singles.x), singles.moments));
+        } else {
+          body(at, columns, widen(read_slot<N, Out>(x_slot(at, stage) + matrix_bytes)),
+               normalised(widen(read_slot<N, In>(x_slot(at, stage))), singles.moments));
+        }
+      });
+    };
     RowSums sums{};
-    for_each_pack(row, stage, [&](int pack, int column, int slot) {
-      const auto dy = masked(widen(read_pack<Out, N>(staged_dy + slot)), column, width, 0.f);
-      const auto x_hat =
-          masked(normalised(widen(read_pack<In, N>(staged_x + slot)), moments), column, width, 0.f);
-      add_to_sums(sums, dy, weight[pack], x_hat);
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        grad_weight[pack][i] += dy[i] * x_hat[i];
-        grad_bias[pack][i] += dy[i];
-      }
+    for_each_of_row([&](auto /*at*/, auto& columns, const auto& dy, const auto& x_hat) {
+      columns.add(dy, x_hat, sums);
     });
-    sums = row_sums == nullptr ? reducer.reduce<Sum>(sums) : row_sums[min(row, layout.rows - 1)];
+    sums = row_sums == nullptr ? reducer.reduce<Sum>(sums) : row_sums[row];
 
-    const float mean_gradient = sums[0] * inverse_width;
-    const float mean_product = sums[1] * inverse_width;
+    const RowSums means{sums[0] * inverse_width, sums[1] * inverse_width};
     In* grad_input = static_cast<In*>(args.grad_input.data) + row * width;
-    for_each_pack(row, stage, [&](int pack, int column, int slot) {
-      const auto dy = widen(read_pack<Out, N>(staged_dy + slot));
-      const auto x_hat = normalised(widen(read_pack<In, N>(staged_x + slot)), moments);
-      store(grad_input, column, width, generate<N>([&](int i) {
-              // Rounded as in the sums, so that a constant gradient cancels exactly.
-              const float weighted = __fmul_rn(dy[i], weight[pack][i]);
-              return (weighted - mean_gradient - x_hat[i] * mean_product) *
-                     moments.inverse_deviation;
-            }));
+    for_each_of_row([&](auto at, auto& columns, const auto& dy, const auto& x_hat) {
+      store(grad_input + at.column,
+            columns.grad_input(dy, x_hat, means, singles.moments.inverse_deviation));
     });
     stage = stage == kStages - 1 ? 0 : stage + 1;
   }
 
   if (partials == nullptr) return;
-  partials += int64_t{2} * (blockIdx.x / layout.slices) * width;
-  write_partial_row(team, layout, grad_weight, partials);
-  write_partial_row(team, layout, grad_bias, partials + width);
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    float* partial = partials + (int64_t{2} * (blockIdx.x / layout.slices) + which) * width;
+    write_partial_row(layout, team, partial, [&](float* values) {
+      for_each([&]<int M>(Position<M> at, Columns<M>& columns) {
+#pragma unroll
+        for (int i = 0; i < M; ++i) values[at.column + i] = columns.gradients[which][i];
+      });
+    });
+  }
 }
 
 constexpr int kPartialLanes = 16;
@@ -195,7 +228,7 @@ __global__ void sum_partials_kernel(const float* partials, int partial_rows, int
 
 RowPlan plan_persistent(const void* kernel, const RowWork& work) {
   const DeviceFacts device = device_facts();
-  const int fitting = device.shared_bytes_per_block / (kPacks * work.staged_bytes_per_pack);
+  const int fitting = device.shared_bytes_per_block / (kPacks * work.slots_per_pack * kSlotBytes);
   const int max_threads =
       std::min(tuning("T_BMAX", kMaxTeamBlock), fitting / kWarpSize * kWarpSize);
   const int slices = ceil_div(work.packs(), kPacks * max_threads);
@@ -203,7 +236,7 @@ RowPlan plan_persistent(const void* kernel, const RowWork& work) {
                              std::min(kBlockThreads, max_threads));
   if (device.clusters && slices <= kMaxCluster) plan.shape.cluster = plan.layout.cluster = slices;
 
-  // A team's rows must all overhang alike, or its columns would move.
+  // A team's rows must all be equally aligned, or its columns would move.
   const int period =
       work.pack_size / std::gcd<int64_t>(work.width * plan.shape.block.y, work.pack_size);
   const int groups = std::max(1, resident_blocks(kernel, plan.shape) / slices / period) * period;
@@ -215,7 +248,7 @@ template <class In, class Out>
 void launch_backward(const LayerNormBackward& args, const AllocateFloats& allocate, Stream stream) {
   constexpr int N = kPackSize<In, Out>;
   const auto kernel = layer_norm_backward_kernel<In, Out>;
-  const RowWork work{args.rows, args.width, N, kStages * N * (sizeof(In) + sizeof(Out))};
+  const RowWork work{args.rows, args.width, N, 2 * kStages};
   const RowPlan plan = plan_persistent(reinterpret_cast<const void*>(kernel), work);
 
   RowSums* row_sums = nullptr;

@@ -12,51 +12,37 @@ __device__ int visible_keys(const SoftmaxShape& shape, int64_t row) {
   return static_cast<int>(shape.width - shape.causal_queries + 1 + row % shape.causal_queries);
 }
 
-// Writes result(position) in the visible columns and zeros after them.
-template <class T, int N, class Result>
-__device__ void write_row(const RowTeam<N>& team, T* matrix, int width, int visible,
-                          const Result& result) {
-  team.for_each_pack(width, [&](PackPosition at) {
-    store(matrix + team.offset, at.column, width,
-          at.column < visible ? masked(result(at), at.column, visible, 0.f) : filled<N>(0.f));
-  });
+template <int N, class T>
+__device__ void zero_hidden_keys(const RowLayout& layout, const RowTeam& team, T* row,
+                                 int visible) {
+  if (visible == layout.width) return;
+  RowSpan<N>(layout, team, row + visible, layout.width - visible)
+      .for_each([&]<int M>(Position<M> at) { store(row + visible + at.column, filled<M>(0.f)); });
 }
 
 template <class In, class Out, bool kStaged>
 __global__ void __launch_bounds__(kMaxTeamBlock)
     softmax_forward_kernel(SoftmaxShape shape, RowLayout layout, const In* input, Out* output) {
   constexpr int N = kPackSize<In, Out>;
-  const RowTeam<N> team(layout, input);
+  const RowTeam team(layout);
   const int visible = visible_keys(shape, team.row);
-  const RowReader<In, N, kStaged> row(team, input, visible);
+  const RowSpan<N> span(layout, team, input + team.offset, visible);
+  const RowReader<In, N, kStaged> row(span, input + team.offset);
   TeamReducer reducer(layout.cluster);
   await_copies<0>();
 
-  // Never fused into the subtraction: the largest score must give exactly 0, however large it is.
-  const auto scores = [&](PackPosition at) {
-    const Floats<N> x = row.unmasked(at);
-    return generate<N>([&](int i) { return __fmul_rn(x[i], shape.scale); });
-  };
-  float top = kNegativeInfinity;
-  team.for_each_pack(visible, [&](PackPosition at) {
-    top = accumulate<Max>(top, masked(scores(at), at.column, visible, kNegativeInfinity));
-  });
-  top = reducer.reduce<Max>(top);
-
-  const auto exponentials = [&](PackPosition at) {
-    const Floats<N> z = scores(at);
-    return generate<N>([&](int i) { return exp_for<Out>(z[i] - top); });
+  const float top = row.max(span, reducer);
+  const auto exponentials = [&]<int M>(Position<M> at, float factor) {
+    const Floats<M> x = row[at];
+    return generate<M>([&](int i) { return exp_for<Out>(x[i] - top, shape.scale) * factor; });
   };
   float total = 0.f;
-  team.for_each_pack(visible, [&](PackPosition at) {
-    total += accumulate<Sum>(0.f, masked(exponentials(at), at.column, visible, 0.f));
-  });
+  span.for_each([&](auto at) { total += sum_of(exponentials(at, 1.f)); });
   const float inverse_total = 1.f / reducer.reduce<Sum>(total);
 
-  write_row(team, output, layout.width, visible, [&](PackPosition at) {
-    const Floats<N> e = exponentials(at);
-    return generate<N>([&](int i) { return e[i] * inverse_total; });
-  });
+  output += team.offset;
+  span.for_each([&](auto at) { store(output + at.column, exponentials(at, inverse_total)); });
+  zero_hidden_keys<N>(layout, team, output, visible);
 }
 
 template <class In, class Out, bool kStaged>
@@ -64,27 +50,30 @@ __global__ void __launch_bounds__(kMaxTeamBlock)
     softmax_backward_kernel(SoftmaxShape shape, RowLayout layout, const Out* grad_output,
                             const Out* output, In* grad_input) {
   constexpr int N = kPackSize<In, Out>;
-  const RowTeam<N> team(layout, output);
+  const RowTeam team(layout);
   const int visible = visible_keys(shape, team.row);
-  const RowReader<Out, N, kStaged> gradients(team, grad_output, visible);
-  const RowReader<Out, N, kStaged> probabilities(team, output, visible, 1);
+  const RowSpan<N> span(layout, team, output + team.offset, visible);
+  const RowReader<Out, N, kStaged> gradients(span, grad_output + team.offset);
+  const RowReader<Out, N, kStaged> probabilities(span, output + team.offset, staged_bytes(layout));
   TeamReducer reducer(layout.cluster);
   await_copies<0>();
 
   float expected = 0.f;
-  team.for_each_pack(visible, [&](PackPosition at) {
-    const Floats<N> dy = gradients.unmasked(at);
-    const Floats<N> y = probabilities.unmasked(at);
-    const Floats<N> products = generate<N>([&](int i) { return dy[i] * y[i]; });
-    expected += accumulate<Sum>(0.f, masked(products, at.column, visible, 0.f));
+  span.for_each([&]<int M>(Position<M> at) {
+    const Floats<M> dy = gradients[at];
+    const Floats<M> y = probabilities[at];
+    expected += sum_of(generate<M>([&](int i) { return dy[i] * y[i]; }));
   });
   expected = reducer.reduce<Sum>(expected);
 
-  write_row(team, grad_input, layout.width, visible, [&](PackPosition at) {
-    const Floats<N> dy = gradients.unmasked(at);
-    const Floats<N> y = probabilities.unmasked(at);
-    return generate<N>([&](int i) { return shape.scale * y[i] * (dy[i] - expected); });
+  grad_input += team.offset;
+  span.for_each([&]<int M>(Position<M> at) {
+    const Floats<M> dy = gradients[at];
+    const Floats<M> y = probabilities[at];
+    store(grad_input + at.column,
+          generate<M>([&](int i) { return shape.scale * y[i] * (dy[i] - expected); }));
   });
+  zero_hidden_keys<N>(layout, team, grad_input, visible);
 }
 
 }  // namespace
@@ -94,7 +83,8 @@ void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer o
   if (shape.inner > 1) return softmax_columns_forward_cuda(shape, input, output, stream);
   dispatch<Conversion::kWiden>(input.type, output.type, [&]<class In, class Out>() {
     constexpr int N = kPackSize<In, Out>;
-    const RowPlan plan = plan_row_reduction({shape.outer, shape.width, N, sizeof(Pack<In, N>)});
+    const RowPlan plan =
+        plan_row_reduction({shape.outer, shape.width, N, 1, shape.causal_queries > 0});
     launch(plan.staged ? softmax_forward_kernel<In, Out, true>
                        : softmax_forward_kernel<In, Out, false>,
            plan.shape, stream, shape, plan.layout, static_cast<const In*>(input.data),
@@ -110,7 +100,7 @@ void softmax_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output, C
   dispatch<Conversion::kWiden>(grad_input.type, output.type, [&]<class In, class Out>() {
     constexpr int N = kPackSize<In, Out>;
     const RowPlan plan =
-        plan_row_reduction({shape.outer, shape.width, N, 2 * sizeof(Pack<Out, N>)});
+        plan_row_reduction({shape.outer, shape.width, N, 2, shape.causal_queries > 0});
     launch(plan.staged ? softmax_backward_kernel<In, Out, true>
                        : softmax_backward_kernel<In, Out, false>,
            plan.shape, stream, shape, plan.layout, static_cast<const Out*>(grad_output.data),

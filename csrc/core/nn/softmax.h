@@ -14,7 +14,7 @@ struct SoftmaxShape {
   // Above 0, rows come in causal matrices of this many queries, and inner is 1. A matrix's last
   // query sees every key, and each one before it one key fewer.
   int64_t causal_queries;
-  float scale;
+  float scale;  // above 0
 };
 
 void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,

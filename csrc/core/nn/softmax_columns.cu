@@ -53,11 +53,9 @@ __global__ void __launch_bounds__(kMaxThreads)
     columns_forward_kernel(SoftmaxShape shape, const In* __restrict__ input,
                            Out* __restrict__ output) {
   const Column column(shape);
-  const auto score = [&](int64_t at) {
-    return __fmul_rn(static_cast<float>(input[at]), shape.scale);
-  };
-  const float top = column.reduce<Max>(score);
-  const auto exponential = [&](int64_t at) { return exp_for<Out>(score(at) - top); };
+  const auto x = [&](int64_t at) { return static_cast<float>(input[at]); };
+  const float top = column.reduce<Max>(x);
+  const auto exponential = [&](int64_t at) { return exp_for<Out>(x(at) - top, shape.scale); };
   const float inverse_total = 1.f / column.reduce<Sum>(exponential);
   column.for_each(
       [&](int64_t at) { output[at] = static_cast<Out>(exponential(at) * inverse_total); });

@@ -122,6 +122,9 @@ at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
               ": expected a target of class indices or probabilities, but got ",
               target.scalar_type());
   const bool soft = target.is_floating_point();
+  TORCH_CHECK(!soft || target.sym_sizes() == input.sym_sizes(), kOp,
+              ": expected a floating-point target to hold probabilities of the input's shape, ",
+              input.sym_sizes(), ", but got ", target.sym_sizes(), "; class indices are integers");
   const at::Tensor labels = soft ? target : target.to(at::kLong);
   if (soft || !kernels_cover({input, weight}) || needs_gradient({weight})) {
     return aten_cross_entropy(input, labels, weight, options);

@@ -23,7 +23,16 @@ bool is_kernel_pair(at::ScalarType input, at::ScalarType output) {
 }
 
 at::Tensor as_type(const at::Tensor& tensor, at::ScalarType type) {
-  return tensor.defined() ? tensor.to(type) : tensor;
+  return !tensor.defined() || tensor.scalar_type() == type ? tensor : tensor.to(type);
+}
+
+// The kernels read both parameters in the input's dtype, or both in float32.
+at::ScalarType parameter_type(const at::Tensor& input, const at::Tensor& weight,
+                              const at::Tensor& bias) {
+  const auto matches = [&](const at::Tensor& parameter) {
+    return !parameter.defined() || parameter.scalar_type() == input.scalar_type();
+  };
+  return matches(weight) && matches(bias) ? input.scalar_type() : at::kFloat;
 }
 
 // The input as a matrix whose rows are its last `dims` dimensions.
@@ -40,11 +49,9 @@ struct Rows {
     width = c10::multiply_integers(shape);
     moments_shape.assign(leading.begin(), leading.end());
     moments_shape.push_back(2);
-    for (const auto& [name, parameter] : {std::pair{"weight", &weight}, std::pair{"bias", &bias}}) {
-      if (!parameter->defined()) continue;
-      const bool wide = parameter->scalar_type() == at::kFloat;
-      check_tensor(kOp, name, *parameter, shape, wide ? at::kFloat : input.scalar_type(), input);
-    }
+    const at::ScalarType type = parameter_type(input, weight, bias);
+    if (weight.defined()) check_tensor(kOp, "weight", weight, shape, type, input);
+    if (bias.defined()) check_tensor(kOp, "bias", bias, shape, type, input);
     on_kernel = input.is_cuda() && input.numel() > 0 && width <= kMaxRowWidth;
   }
 
@@ -202,10 +209,8 @@ at::Tensor layer_norm(const at::Tensor& input, c10::SymIntArrayRef normalized_sh
   check_parameter("weight", weight, normalized_shape, input);
   check_parameter("bias", bias, normalized_shape, input);
 
-  const auto readable = [&](const at::Tensor& parameter) -> OptionalTensor {
-    if (!parameter.defined()) return std::nullopt;
-    const bool as_is = parameter.scalar_type() == type || parameter.scalar_type() == at::kFloat;
-    return as_is ? parameter : parameter.to(at::kFloat);
+  const auto readable = [&](const at::Tensor& parameter) {
+    return if_defined(as_type(parameter, parameter_type(input, weight, bias)));
   };
   const at::ScalarType kernel_type = is_kernel_pair(type, result_type) ? result_type : at::kFloat;
   const at::Tensor output =
@@ -213,7 +218,7 @@ at::Tensor layer_norm(const at::Tensor& input, c10::SymIntArrayRef normalized_sh
           ? LayerNorm::apply(input, readable(weight), readable(bias), dims, eps, kernel_type)
           : std::get<0>(call_helper<forward_kernel>(kForward, input, dims, readable(weight),
                                                     readable(bias), eps, kernel_type, false));
-  return kernel_type == result_type ? output : output.to(result_type);
+  return as_type(output, result_type);
 }
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {

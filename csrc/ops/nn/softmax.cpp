@@ -60,7 +60,9 @@ std::optional<nn::SoftmaxShape> kernel_shape(const at::Tensor& tensor, int64_t d
   dim = at::maybe_wrap_dim(dim, tensor.dim());
   if (is_causal) check_causal(tensor, dim);
   const int64_t width = tensor.dim() == 0 ? 1 : tensor.size(dim);
-  if (!tensor.is_cuda() || tensor.numel() == 0 || width > kMaxRowWidth) return std::nullopt;
+  if (!tensor.is_cuda() || tensor.numel() == 0 || width > kMaxRowWidth || scale <= 0) {
+    return std::nullopt;
+  }
   const int64_t outer = c10::multiply_integers(tensor.sizes().slice(0, dim));
   return nn::SoftmaxShape{outer, width, tensor.numel() / (outer * width),
                           is_causal ? tensor.size(-2) : 0, static_cast<float>(scale)};

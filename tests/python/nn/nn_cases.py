@@ -7,6 +7,7 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
+
 from hotops.nn import functional as H
 
 DROPOUT_RATE = 0.25

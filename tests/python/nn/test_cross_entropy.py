@@ -8,7 +8,6 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
-from hotops.nn import functional as H
 from nn_cases import targets
 from nn_oracle import (
     ARGUMENT_ERRORS,
@@ -20,6 +19,8 @@ from nn_oracle import (
     each_shape,
     evaluate,
 )
+
+from hotops.nn import functional as H
 
 each_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 

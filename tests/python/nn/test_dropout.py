@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-from hotops.nn import functional as H
 from nn_cases import OPS
 from nn_oracle import (
     ARGUMENT_ERRORS,
@@ -13,6 +12,8 @@ from nn_oracle import (
     evaluate,
 )
 from torch.utils.checkpoint import checkpoint
+
+from hotops.nn import functional as H
 
 OP = OPS["dropout"]
 

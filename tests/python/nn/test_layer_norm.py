@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hotops.nn import functional as H
 from nn_cases import OPS, weight_and_bias
 from nn_oracle import (
     ARGUMENT_ERRORS,
@@ -16,6 +15,8 @@ from nn_oracle import (
     widened,
 )
 from nn_references import upcast_layer_norm
+
+from hotops.nn import functional as H
 
 OP = OPS["layer_norm"]
 

@@ -2,12 +2,13 @@
 
 import copy
 
-import hotops.nn
 import pytest
 import torch
-from hotops.nn import functional as H
 from nn_cases import each_op, targets, weight_and_bias
 from nn_oracle import assert_matches, assert_same_bits, evaluate
+
+import hotops.nn
+from hotops.nn import functional as H
 
 ops = torch.ops.hotops
 

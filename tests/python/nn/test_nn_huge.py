@@ -3,10 +3,11 @@
 import filelock
 import pytest
 import torch
-from hotops.nn import functional as H
 from nn_cases import OPS, targets
 from nn_oracle import assert_accurate, assert_all_accurate, assert_same_bits, evaluate, widened
 from nn_references import cross_entropy
+
+from hotops.nn import functional as H
 
 NEEDED_BYTES = 20 << 30
 each_width = pytest.mark.parametrize("width", [769, 50257])

@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from hotops.nn import functional as H
 from nn_cases import OPS
 from nn_oracle import (
     ARGUMENT_ERRORS,
@@ -14,6 +13,8 @@ from nn_oracle import (
     evaluate,
 )
 from nn_references import causal_softmax
+
+from hotops.nn import functional as H
 
 OP = OPS["softmax"]
 CAUSAL = OPS["causal_softmax"]

@@ -4,13 +4,14 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
+from nn_oracle import assert_matches, assert_same_bits, each_dtype, each_shape, evaluate
+
 from hotops.compat.triformer import (
     TritonCrossEntropyLoss,
     TritonDropout,
     TritonLayerNorm,
     TritonSoftmax,
 )
-from nn_oracle import assert_matches, assert_same_bits, each_dtype, each_shape, evaluate
 
 PAD = 0
 
