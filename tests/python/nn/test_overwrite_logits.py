@@ -89,6 +89,11 @@ def test_float64(device):
     torch.testing.assert_close(actual, expected, rtol=1e-12, atol=1e-14)
 
 
+def compiled(function):
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=True)
+
+
 def test_logits_that_an_earlier_op_saved(device):
     x = torch.randn(9, 111, device=device, requires_grad=True)
     target = targets(x)
@@ -99,6 +104,66 @@ def test_logits_that_an_earlier_op_saved(device):
         assert "inplace operation" in str(error) or "overwrite_logits" in str(error)
     else:
         torch.testing.assert_close(x.grad, expected, rtol=1e-4, atol=1e-8)
+
+
+@pytest.mark.parametrize("viewed", [True, False], ids=["viewed_inside", "viewed_outside"])
+def test_logits_whose_alias_a_compiled_graph_saved(device, viewed):
+    def head(hidden, weight):
+        logits = hidden.view(2, 2, 6) @ weight
+        return logits.view(4, 19) if viewed else logits, logits.logsumexp(-1)
+
+    def loss(head, cross_entropy, hidden, weight, target):
+        logits, normaliser = head(hidden, weight)
+        return cross_entropy(logits.flatten(0, -2), target) + normaliser.square().mean()
+
+    assert_matches(
+        functools.partial(loss, compiled(head), overwriting_loss),
+        functools.partial(loss, head, F.cross_entropy),
+        torch.randn(4, 6, device=device),
+        torch.randn(6, 19, device=device),
+        torch.randint(19, (4,), device=device),
+    )
+
+
+@pytest.mark.parametrize("tokens", [(21,), (3, 7)], ids=str)
+def test_a_compiled_linear_layers_output_is_overwritten(device, tokens):
+    hidden = torch.randn(*tokens, 16, device=device)
+    weight = torch.randn(111, 16, device=device, requires_grad=True)
+    logits = compiled(lambda x, w: F.linear(x, w))(hidden, weight)
+    original = logits.detach().flatten(0, -2).clone()
+    target = targets(original)
+    (gradient,) = torch.autograd.grad(overwriting_loss(logits.flatten(0, -2), target), logits)
+    assert gradient.data_ptr() == logits.data_ptr()
+    assert_gradient_is_right(gradient.flatten(0, -2), original, target)
+
+
+def on_cpu(function, *inputs):
+    with torch.autograd.graph.save_on_cpu():
+        return function(*inputs)
+
+
+HOOKS = {"checkpoint": functools.partial(checkpoint, use_reentrant=False), "save_on_cpu": on_cpu}
+
+
+@pytest.mark.parametrize("hooked", HOOKS.values(), ids=HOOKS)
+def test_logits_that_an_earlier_op_saved_under_hooks(device, hooked):
+    x = torch.randn(9, 111, device=device)
+    assert_matches(
+        lambda x, target: hooked(lambda x: overwriting_loss(x.tanh(), target), x),
+        lambda x, target: F.cross_entropy(x.tanh(), target),
+        x,
+        targets(x),
+    )
+
+
+def test_logits_that_a_finished_checkpoint_recomputes(device):
+    x = torch.randn(9, 111, device=device)
+    assert_matches(
+        lambda x, target: overwriting_loss(checkpoint(torch.tanh, x, use_reentrant=False), target),
+        lambda x, target: F.cross_entropy(x.tanh(), target),
+        x,
+        targets(x),
+    )
 
 
 @each_dtype
