@@ -1,7 +1,8 @@
 """Drop-in replacements for functions of torch.nn.functional, with torch's arguments first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -14,6 +15,7 @@ from hotops._native import _C
 __all__ = ["cross_entropy", "dropout", "gelu", "layer_norm", "softmax"]
 
 _ops = torch.ops.hotops
+_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def layer_norm(
@@ -26,7 +28,7 @@ def layer_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Layer norm. `out_dtype` is the result's dtype, converted in the same kernel."""
-    if is_compiling() or has_torch_function_variadic(input, weight, bias):
+    if is_compiling() or _is_tracing() or has_torch_function_variadic(input, weight, bias):
         output: Tensor = _ops.layer_norm.default(
             input, normalized_shape, weight, bias, eps, out_dtype
         )
@@ -79,7 +81,9 @@ def dropout(
 def _seed_tensor(seed: int | Tensor, device: torch.device) -> Tensor:
     if isinstance(seed, Tensor):
         return seed if seed.is_floating_point() else seed.long()
-    if isinstance(seed, float) or not -(2**63) <= seed < 2**64:
+    if not isinstance(seed, (int, np.integer, torch.SymInt)):
+        raise TypeError(f"dropout: expected seed to be an integer or a tensor, but got {seed!r}")
+    if not -(2**63) <= seed < 2**64:
         raise ValueError(f"dropout: expected seed to be an integer of 64 bits, but got {seed}")
     return torch.full(
         (1,), seed - 2**64 if seed >= 2**63 else seed, dtype=torch.int64, device=device

@@ -1,5 +1,7 @@
 import math
+import re
 
+import numpy as np
 import pytest
 import torch
 from nn_cases import OPS
@@ -73,8 +75,17 @@ def test_the_mask_depends_only_on_seed_and_index(device, dtype):
 
 def test_the_seed_may_be_an_int_or_any_tensor_of_one_element(device):
     ones = torch.ones(999, device=device)
-    for seed in (7, torch.tensor(7, device=device), torch.tensor([7])):
+    for seed in (7, np.int64(7), torch.tensor(7, device=device), torch.tensor([7])):
         assert_same_bits(H.dropout(ones, 0.5, seed=seed) != 0, mask(999, device, seed=7))
+
+
+def test_an_int_seed_may_vary_under_compile(device):
+    ones = torch.ones(999, device=device)
+    compiled = torch.compile(
+        lambda x, seed: H.dropout(x, 0.5, seed=seed), backend="aot_eager", fullgraph=True
+    )
+    for seed in (7, 8, 9):
+        assert_same_bits(compiled(ones, seed) != 0, mask(999, device, seed=seed))
 
 
 def test_torchs_generator_decides(device):
@@ -163,3 +174,13 @@ def test_vmap_can_draw_a_mask_for_each_sample(device):
 def test_bad_arguments(device, call, message):
     with pytest.raises(ARGUMENT_ERRORS, match=message):
         call(torch.ones(3, device=device))
+
+
+@pytest.mark.parametrize(
+    ("seed", "error"),
+    [("a", TypeError), (1.5, TypeError), ([7], TypeError), (2**64, ValueError)],
+    ids=["str", "float", "list", "too_large"],
+)
+def test_a_bad_seed_is_named(device, seed, error):
+    with pytest.raises(error, match=f"expected seed .* but got {re.escape(repr(seed))}"):
+        H.dropout(torch.ones(3, device=device), 0.5, seed=seed)

@@ -115,6 +115,18 @@ def test_torchs_arguments_come_first(name):
     assert arguments(hotops.nn)[: len(expected)] == expected
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace:DeprecationWarning")
+@pytest.mark.parametrize("name", [name for name in MODULES if name.startswith("LayerNorm")])
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_traced_layer_norm_follows_new_input(device, name, mode):
+    ours, torchs = twins(MODULES[name], device)
+    with mode():
+        traced = torch.jit.trace(ours, torch.randn(2, 7, 19, device=device))
+    x, upstream = torch.randn(2, 5, 7, 19, device=device)
+    exact = run(torchs.double(), [x.double()], upstream)
+    torch.testing.assert_close(run(traced, [x], upstream), [tensor.float() for tensor in exact])
+
+
 def test_dropout_module_follows_train_and_eval(device):
     module, ones = hotops.nn.Dropout(0.75), torch.ones(999, device=device)
     assert module(ones).unique().tolist() == [0, 4]
