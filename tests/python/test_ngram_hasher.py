@@ -193,6 +193,19 @@ def test_loading_refuses_part_of_a_hash():
         make_hasher().load_state_dict(saved, strict=False)
 
 
+@pytest.mark.parametrize(
+    "name", ["multipliers", "primes", "offsets", "token_map", "_settings_json"]
+)
+def test_loading_names_a_tensor_that_was_cast(name):
+    model, key = torch.nn.Sequential(make_hasher()), f"0.{name}"
+    before = copy.deepcopy(model.state_dict())
+    saved = torch.nn.Sequential(make_hasher(seed=1)).state_dict()
+    saved[key] = saved[key].float()
+    with pytest.raises(RuntimeError, match=f"{key} is torch.float32 in the checkpoint, but"):
+        model.load_state_dict(saved, strict=False)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def test_survives_copying_and_pickling():
     hasher, ids = make_hasher(), random_ids(2, 19)
     for twin in (copy.deepcopy(hasher), pickle.loads(pickle.dumps(hasher))):

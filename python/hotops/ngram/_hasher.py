@@ -170,10 +170,18 @@ class NGramHasher(torch.nn.Module):
         )
 
     def _conflicts_with(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
-        keys = [prefix + name for name, _ in self.named_buffers()]
-        missing = [key for key in keys if key not in state_dict]
-        conflicts = []
-        if 0 < len(missing) < len(keys):
+        dtypes = {prefix + name: buffer.dtype for name, buffer in self.named_buffers()}
+        # Loading would cast them back, but a float has already rounded the multipliers.
+        conflicts = [
+            f"{key} is {found} in the checkpoint, but {dtype} in the module"
+            for key, dtype in dtypes.items()
+            if key in state_dict
+            and (found := getattr(state_dict[key], "dtype", type(state_dict[key]))) != dtype
+        ]
+        if conflicts:
+            return conflicts
+        missing = [key for key in dtypes if key not in state_dict]
+        if 0 < len(missing) < len(dtypes):
             conflicts.append(f"the checkpoint holds only part of the hash: it lacks {missing}")
         encoded = state_dict.get(prefix + "_settings_json")
         if encoded is not None and not encoded.is_meta:

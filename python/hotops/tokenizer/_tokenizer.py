@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any, TypeAlias
@@ -17,6 +18,7 @@ from hotops.tokenizer._module import TokenizerModule
 Ids: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 
 DEFAULT_CACHE_BYTES = 32 << 20
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 class Tokenizer:
@@ -107,6 +109,13 @@ class Tokenizer:
 
     def token_to_id(self, token: str) -> int | None:
         """The id of a token as the vocabulary spells it, or None."""
+        if not isinstance(token, str | bytes):
+            raise TypeError(f"token: expected str or bytes, got {type(token).__name__}")
+        if isinstance(token, str) and (surrogate := _SURROGATE.search(token)):
+            raise ValueError(
+                f"token: expected valid Unicode, got the surrogate U+{ord(surrogate[0]):04X} "
+                f"at position {surrogate.start()}"
+            )
         return self._engine.token_to_id(token)
 
     def id_to_token(self, id: int) -> str | None:

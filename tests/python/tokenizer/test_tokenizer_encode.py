@@ -158,6 +158,13 @@ def test_invalid_text_is_named_by_position(tokenizer, text, message):
         tokenizer.encode_packed([PROSE, text, PROSE, text], num_threads=3)
 
 
+def test_a_bad_token_is_named(tokenizer):
+    with pytest.raises(ValueError, match=r"token: .*U\+D800 at position 2"):
+        tokenizer.token_to_id("ok\ud800")
+    with pytest.raises(TypeError, match="token: expected str or bytes, got int"):
+        tokenizer.token_to_id(7)
+
+
 def test_bad_arguments(tokenizer):
     with pytest.raises(TypeError, match="expected str or bytes, got list"):
         tokenizer.encode(["a"])
