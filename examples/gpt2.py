@@ -29,7 +29,8 @@ class HashedNGrams(nn.Module):
         self.table = nn.Embedding(int(primes.sum()), config.width // len(primes))
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.table(self.hasher(ids)).flatten(2)
+        rows: Tensor = self.table(self.hasher(ids))
+        return rows.flatten(2)
 
 
 class Attention(nn.Module):
@@ -53,7 +54,8 @@ class Attention(nn.Module):
             )
         else:
             mixed = self.dropout(self.softmax(q @ k.mT)) @ v
-        return self.out(mixed.transpose(1, 2).flatten(2))
+        output: Tensor = self.out(mixed.transpose(1, 2).flatten(2))
+        return output
 
 
 class Block(nn.Module):
@@ -70,7 +72,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.dropout(self.attention(self.attention_norm(x)))
-        return x + self.dropout(self.down(self.gelu(self.up(self.mlp_norm(x)))))
+        output: Tensor = x + self.dropout(self.down(self.gelu(self.up(self.mlp_norm(x)))))
+        return output
 
 
 class GPT2(nn.Module):
@@ -94,7 +97,8 @@ class GPT2(nn.Module):
     def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
         """The mean loss of predicting `targets`."""
         logits = nn.functional.linear(self._hidden(ids).flatten(0, 1), self.tokens.weight)
-        return self.loss(logits, targets.flatten())
+        loss: Tensor = self.loss(logits, targets.flatten())
+        return loss
 
     @torch.no_grad()
     def generate(self, prompt: list[int], count: int, top_k: int = 40) -> list[int]:
@@ -109,7 +113,8 @@ class GPT2(nn.Module):
 
     def _hidden(self, ids: Tensor) -> Tensor:
         x = self.tokens(ids) + self.positions.weight[: ids.shape[1]] + self.ngrams(ids)
-        return self.norm(self.blocks(self.dropout(x)))
+        hidden: Tensor = self.norm(self.blocks(self.dropout(x)))
+        return hidden
 
     @torch.no_grad()
     def _initialize(self, generator: torch.Generator) -> None:
@@ -120,5 +125,6 @@ class GPT2(nn.Module):
                 module.bias.zero_()
         # Keeps the residual stream's variance independent of the depth.
         for block in self.blocks:
+            assert isinstance(block, Block)
             for projection in (block.attention.out, block.down):
                 projection.weight /= math.sqrt(2 * len(self.blocks))

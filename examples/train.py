@@ -44,7 +44,7 @@ def make_deterministic() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     # Nothing here reads memory before writing it, and the fill costs a pass over every output.
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -54,7 +54,7 @@ def deferred_interrupts() -> Iterator[threading.Event]:
 
     def defer(number: int, _frame: object) -> None:
         interrupted.set()
-        signal.signal(number, handlers[number])
+        signal.signal(number, handlers[signal.Signals(number)])
 
     handlers = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
     try:

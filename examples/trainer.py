@@ -65,8 +65,8 @@ class Trainer:
         torch.manual_seed(random.integers(2**63))
 
         with torch.autocast("cuda", torch.bfloat16, enabled=self._device.type == "cuda"):
-            loss = self._loss_of(ids, targets)
-        loss.backward()
+            loss: Tensor = self._loss_of(ids, targets)
+        loss.backward()  # type: ignore[no-untyped-call]
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
         for group in self._optimizer.param_groups:
             group["lr"] = self._learning_rate(step)

@@ -1,15 +1,19 @@
 """Shapes and dtypes of the helper ops' results, for torch.compile."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.library import register_fake
 
 import hotops._native  # noqa: F401  (defines the ops)
 
 _NO_REDUCTION = 0
 _ROW_TERMS = 3
+
+_Kernel = TypeVar("_Kernel")
+# torch's decorator has no annotations, and would erase those of the kernels.
+register_fake: Callable[[str], Callable[[_Kernel], _Kernel]] = torch.library.register_fake
 
 
 def _contiguous_like(tensor: Tensor | None) -> Tensor | None:
