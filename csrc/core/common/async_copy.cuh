@@ -37,6 +37,26 @@ __device__ __forceinline__ Pack<T, N> read_slot(uint32_t slot) {
   return read_pack<N>(static_cast<const T*>(__cvta_shared_to_generic(slot)));
 }
 
+// Where a value lies in the four bytes that copy_value_async() moves for it.
+template <class T>
+__device__ __forceinline__ int offset_in_word(const T* value) {
+  return sizeof(T) < 4 ? reinterpret_cast<uintptr_t>(value) & 2 : 0;
+}
+
+// Copies one value of 2, 4 or 8 bytes. Nothing after it is read.
+template <class T>
+__device__ __forceinline__ void copy_value_async(uint32_t slot, const T* value) {
+  const int offset = offset_in_word(value);
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(slot),
+               "l"(reinterpret_cast<const std::byte*>(value) - offset),
+               "n"(sizeof(T) < 4 ? 4 : sizeof(T)), "r"(offset + static_cast<int>(sizeof(T)))
+               : "memory");
+#else
+  *static_cast<T*>(__cvta_shared_to_generic(slot + offset)) = *value;
+#endif
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void commit_copies() {
 #if __CUDA_ARCH__ >= 800

@@ -1,9 +1,11 @@
 #include "core/common/launch.cuh"
 
 #include <limits>
+#include <map>
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <tuple>
 #include <vector>
 
 namespace hotops {
@@ -14,6 +16,12 @@ constexpr int kStaticSharedBytes = 4096;
 constexpr size_t kSharedBytesWithoutOptIn = 48 * 1024 - kStaticSharedBytes;
 
 __global__ void probe_kernel() {}
+
+int current_device() {
+  int device = 0;
+  check_cuda(cudaGetDevice(&device), "finding the current device");
+  return device;
+}
 
 DeviceFacts read_facts(int device) {
   const auto attribute = [device](cudaDeviceAttr which) {
@@ -33,18 +41,17 @@ DeviceFacts read_facts(int device) {
 class LaunchConfig {
  public:
   LaunchConfig(const void* kernel, const LaunchShape& shape, Stream stream)
-      : config_{shape.grid, shape.block, shape.shared_bytes, stream, attributes_, 0} {
+      : config_{shape.grid, shape.block, shape.shared_bytes, stream, &cluster_, 0} {
     if (shape.shared_bytes > kSharedBytesWithoutOptIn) {
       // Always the device's limit: another thread may be about to launch with a larger size.
       check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                       device_facts().shared_bytes_per_block),
                  "reserving shared memory");
     }
-    if (shape.cluster > 1)
-      add(cudaLaunchAttributeClusterDimension).clusterDim = {shape.cluster, 1, 1};
-    if (shape.shared_percent >= 0) {
-      add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
-          shape.shared_percent;
+    if (shape.cluster > 1) {
+      cluster_.id = cudaLaunchAttributeClusterDimension;
+      cluster_.val.clusterDim = {shape.cluster, 1, 1};
+      config_.numAttrs = 1;
     }
   }
   LaunchConfig(const LaunchConfig&) = delete;
@@ -52,13 +59,7 @@ class LaunchConfig {
   const cudaLaunchConfig_t* get() const { return &config_; }
 
  private:
-  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
-    cudaLaunchAttribute& attribute = attributes_[config_.numAttrs++];
-    attribute.id = id;
-    return attribute.val;
-  }
-
-  cudaLaunchAttribute attributes_[2]{};
+  cudaLaunchAttribute cluster_{};
   cudaLaunchConfig_t config_;
 };
 
@@ -79,8 +80,7 @@ void check_cuda(cudaError_t status, const char* action) {
 
 DeviceFacts device_facts() {
   thread_local std::vector<std::optional<DeviceFacts>> known;
-  int device = 0;
-  check_cuda(cudaGetDevice(&device), "finding the current device");
+  const int device = current_device();
   if (known.size() <= static_cast<size_t>(device)) known.resize(device + 1);
   if (!known[device]) known[device] = read_facts(device);
   DeviceFacts facts = *known[device];
@@ -102,16 +102,21 @@ void launch_erased(const void* kernel, const LaunchShape& shape, Stream stream, 
 }
 
 int resident_blocks(const void* kernel, const LaunchShape& shape) {
+  // Asking the driver takes as long as a small launch.
+  thread_local std::map<std::tuple<int, const void*, unsigned, unsigned, size_t>, int> known;
+  const unsigned threads = shape.block.x * shape.block.y;
+  int& blocks = known[{current_device(), kernel, threads, shape.cluster, shape.shared_bytes}];
+  if (blocks != 0) return blocks;
+
   const LaunchConfig config(kernel, shape, nullptr);
   int count = 0;
   if (shape.cluster > 1) {
     check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, config.get()), "sizing a grid");
-    return count * shape.cluster;
+    return blocks = count * shape.cluster;
   }
-  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
-                 &count, kernel, shape.block.x * shape.block.y, shape.shared_bytes),
+  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, threads, shape.shared_bytes),
              "sizing a grid");
-  return count * device_facts().multiprocessors;
+  return blocks = count * device_facts().multiprocessors;
 }
 
 }  // namespace hotops

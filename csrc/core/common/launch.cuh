@@ -34,7 +34,6 @@ struct LaunchShape {
   dim3 block;
   size_t shared_bytes = 0;
   unsigned cluster = 1;     // blocks a cluster, along x
-  int shared_percent = -1;  // the share of on-chip memory not left to L1; -1 is the driver's choice
 };
 
 void launch_erased(const void* kernel, const LaunchShape& shape, Stream stream, void** arguments);

@@ -94,54 +94,22 @@ __device__ __forceinline__ Pack<T, N> read_pack(const T* aligned) {
 
 template <int N, class T>
 __device__ __forceinline__ Floats<N> load(const T* aligned) {
-  if constexpr (sizeof(T) * N > kBufferAlignment) {
-    return same_bits<Floats<N>>(
-        Pack<Floats<N / 2>, 2>{load<N / 2>(aligned), load<N / 2>(aligned + N / 2)});
-  } else {
-    return widen(read_pack<N>(aligned));
-  }
+  return widen(read_pack<N>(aligned));
+}
+
+template <class T, int N>
+__device__ __forceinline__ void write_pack(T* aligned, const Pack<T, N>& pack) {
+  *reinterpret_cast<PackBits<T, N>*>(aligned) = same_bits<PackBits<T, N>>(pack);
 }
 
 template <class T, int N>
 __device__ __forceinline__ void store(T* aligned, const Floats<N>& values) {
-  *reinterpret_cast<PackBits<T, N>*>(aligned) = same_bits<PackBits<T, N>>(narrow<T>(values));
+  write_pack(aligned, narrow<T>(values));
 }
 
 template <int N, class T>
 __device__ __forceinline__ Floats<N> load_singly(const T* values) {
   return generate<N>([&](int i) { return static_cast<float>(values[i]); });
-}
-
-// Loads from any column of an aligned vector, such as the weights beside a row that starts
-// unaligned: reads the two packs around the values and shifts them in registers.
-template <int N, class T>
-__device__ __forceinline__ Floats<N> load_shifted(const T* vector, int column, int width) {
-  if constexpr (N == 1) {
-    return load<N>(vector + column);
-  } else if constexpr (sizeof(T) * N > kBufferAlignment) {
-    return same_bits<Floats<N>>(
-        Pack<Floats<N / 2>, 2>{load_shifted<N / 2>(vector, column, width),
-                               load_shifted<N / 2>(vector, column + N / 2, width)});
-  } else {
-    const int start = column & -N;
-    if (start + 2 * N > width) return load_singly<N>(vector + column);
-    constexpr int kWords = sizeof(T) * N / 4;
-    auto words = same_bits<Pack<uint32_t, 2 * kWords>>(
-        Pack<Pack<T, N>, 2>{read_pack<N>(vector + start), read_pack<N>(vector + start + N)});
-    const int bytes = column * sizeof(T);
-#pragma unroll
-    for (int step = kWords / 2; step > 0; step /= 2) {
-#pragma unroll
-      for (int i = 0; i < kWords + step; ++i) {
-        words[i] = (bytes & (4 * step)) != 0 ? words[i + step] : words[i];
-      }
-    }
-    Pack<uint32_t, kWords> shifted;
-#pragma unroll
-    for (int i = 0; i < kWords; ++i)
-      shifted[i] = __funnelshift_r(words[i], words[i + 1], 8 * bytes);
-    return widen(same_bits<Pack<T, N>>(shifted));
-  }
 }
 
 template <int N>

@@ -2,33 +2,19 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "core/common/team_reduce.cuh"
 
 namespace hotops {
-int tuning(const char* name, int value) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : value;
-}
 namespace {
 
 // Several slices of this size share a multiprocessor, so some load while others compute.
-#define kSliceBytes (tuning("T_SLICE", 36) * 1024)
-#define kBytesPerThread tuning("T_BYTES", 128)
-#define kBlockThreads tuning("T_BLOCK", 128)
+constexpr int kSliceBytes = 52 * 1024;
+constexpr int kBlockThreads = 128;
 
 int wanted_slices(const RowWork& work) {
   const int64_t row_bytes = int64_t{work.packs()} * (work.slots_per_pack * kSlotBytes);
   return static_cast<int>(ceil_div<int64_t>(row_bytes, kSliceBytes));
-}
-
-RowPlan plan_staged(const RowWork& work, int slices) {
-  RowPlan plan =
-      plan_slices(work, slices, std::max(1, kBytesPerThread / (work.slots_per_pack * kSlotBytes)),
-                  kMaxTeamBlock, kBlockThreads);
-  plan.shape.shared_percent = tuning("T_CARVE", -1);
-  return plan;
 }
 
 }  // namespace
@@ -55,10 +41,10 @@ RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int m
   return plan;
 }
 
-RowPlan plan_row_reduction(const RowWork& work) {
+RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread) {
   const DeviceFacts device = device_facts();
-  const int slices = std::min(wanted_slices(work), device.clusters ? kMaxCluster : 1);
-  RowPlan plan = plan_staged(work, slices);
+  const int slices = std::min<int>(std::bit_ceil<unsigned>(wanted_slices(work)), device.clusters ? kMaxCluster : 1);
+  RowPlan plan = plan_slices(work, slices, packs_per_thread, kMaxTeamBlock, kBlockThreads);
   plan.shape.cluster = plan.layout.cluster = slices;
   // A block that had a multiprocessor to itself would leave the memory idle while it computes.
   if (plan.shape.shared_bytes > static_cast<size_t>(device.shared_bytes_per_multiprocessor / 2)) {
@@ -77,6 +63,10 @@ RowPlan plan_streaming(const RowWork& work) {
   return plan;
 }
 
-RowPlan plan_row_map(const RowWork& work) { return plan_staged(work, wanted_slices(work)); }
+RowPlan plan_row_map(const RowWork& work) {
+  constexpr int kPacksPerThread = 4;
+  const int slices = ceil_div(work.packs(), 2 * kBlockThreads * kPacksPerThread);
+  return plan_slices(work, slices, kPacksPerThread, kMaxTeamBlock, kBlockThreads);
+}
 
 }  // namespace hotops

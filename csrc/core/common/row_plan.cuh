@@ -34,7 +34,7 @@ struct RowWork {
 };
 
 // For a kernel that reduces over each row.
-RowPlan plan_row_reduction(const RowWork& work);
+RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread);
 
 // For a kernel whose slices are independent. It is always staged.
 RowPlan plan_row_map(const RowWork& work);
@@ -45,7 +45,5 @@ RowPlan plan_streaming(const RowWork& work);
 // Deals each row to `slices` teams whose threads take about `packs_per_thread` packs.
 RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int max_threads,
                     int block_threads);
-
-int tuning(const char* name, int value);
 
 }  // namespace hotops

@@ -67,6 +67,7 @@ class RowSpan {
   __device__ bool has_edge() const { return has_edge_; }
   __device__ Position<1> edge() const { return {edge_}; }
 
+  __device__ int end() const { return end_; }  // of the slice's packs
   __device__ bool has(Position<N> at) const { return at.column < end_; }
   __device__ Position<N> pack(int index) const { return after(first_, index); }
 

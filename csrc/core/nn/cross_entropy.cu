@@ -4,10 +4,14 @@
 
 #include <cassert>
 
+#include "core/common/parameter.cuh"
 #include "core/common/row_team.cuh"
 
 namespace hotops::nn {
 namespace {
+
+// The forward pass does little to each value, so a thread needs many to pay for its set-up.
+constexpr int kPacksPerThread = 16;
 
 __device__ float target_weight(const CrossEntropy& problem, int64_t target) {
   if (target == problem.ignore_index || target < 0 || target >= problem.classes) return 0.f;
@@ -51,10 +55,7 @@ class Token {
 
   template <int M>
   __device__ Floats<M> q(Position<M> at) const {
-    const Floats<M> weights =
-        kPlain || problem_.class_weights == nullptr
-            ? filled<M>(1.f)
-            : load_shifted<M>(problem_.class_weights, at.column, problem_.classes);
+    const Floats<M> weights = SingleReader::load<M>(kPlain ? nullptr : problem_.class_weights, at.column, 1.f);
     const int hit = static_cast<int>(target_) - at.column;
     return generate<M>([&](int i) { return spread() * weights[i] + (i == hit ? peak() : 0.f); });
   }
@@ -210,7 +211,7 @@ void launch_forward(const CrossEntropy& problem, CrossEntropyTotals totals, floa
                     RowGradient* gradients, float* pending, Stream stream) {
   dispatch(problem.logits.type, [&]<class T>() {
     const RowPlan plan =
-        plan_row_reduction(row_work<T>(problem.logits.data, problem.rows, problem.classes));
+        plan_row_reduction(row_work<T>(problem.logits.data, problem.rows, problem.classes), kPacksPerThread);
     const auto kernel = !plan.staged        ? cross_entropy_forward_kernel<T, false, false>
                         : is_plain(problem) ? cross_entropy_forward_kernel<T, true, true>
                                             : cross_entropy_forward_kernel<T, true, false>;

@@ -12,15 +12,11 @@ namespace {
 
 constexpr int kPacks = 2;   // a thread's share of a row: more would spill registers
 constexpr int kStages = 3;  // the row in work, and two on their way
-#define kBlockThreads tuning("T_BBLOCK", 256)
+constexpr int kBlockThreads = 256;
+int tuning(const char* n, int v) { auto t = getenv(n); return t ? atoi(t) : v; }
 
-// Over a row: the weighted gradient, and its product with the normalised input.
+// Over a row: the weighted gradient, and its product with the centred input.
 using RowSums = Floats<2>;
-
-template <int M>
-__device__ Floats<M> normalised(const Floats<M>& x, RowMoments moments) {
-  return generate<M>([&](int i) { return (x[i] - moments.mean) * moments.inverse_deviation; });
-}
 
 // What a thread keeps of M columns.
 template <int M>
@@ -33,22 +29,24 @@ struct Columns {
                  : load_singly<M>(static_cast<const In*>(vector.data) + column);
   }
 
-  __device__ void add(const Floats<M>& dy, const Floats<M>& x_hat, RowSums& sums) {
+  __device__ void add(const Floats<M>& dy, const Floats<M>& x, RowMoments moments, RowSums& sums) {
 #pragma unroll
     for (int i = 0; i < M; ++i) {
-      const float weighted = __fmul_rn(dy[i], weight[i]);
-      sums[0] += weighted;
-      sums[1] += weighted * x_hat[i];
-      gradients[0][i] += dy[i] * x_hat[i];
+      const float product = dy[i] * (x[i] - moments.mean);
+      sums[0] += dy[i] * weight[i];
+      sums[1] += product * weight[i];
+      gradients[0][i] += product * moments.inverse_deviation;
       gradients[1][i] += dy[i];
     }
   }
 
-  __device__ Floats<M> grad_input(const Floats<M>& dy, const Floats<M>& x_hat, RowSums means,
-                                  float inverse_deviation) const {
+  __device__ Floats<M> grad_input(const Floats<M>& dy, const Floats<M>& x, RowMoments moments,
+                                  RowSums means) const {
+    const float scale = moments.inverse_deviation;
+    const float slope = means[1] * scale * scale;
     return generate<M>([&](int i) {
-      // Rounded as in the sums, so that a constant gradient cancels exactly.
-      return (__fmul_rn(dy[i], weight[i]) - means[0] - x_hat[i] * means[1]) * inverse_deviation;
+      // The product is rounded, as its mean was, so that a constant gradient cancels.
+      return (__fmul_rn(dy[i], weight[i]) - means[0] - (x[i] - moments.mean) * slope) * scale;
     });
   }
 
@@ -69,29 +67,35 @@ __global__ void __launch_bounds__(kMaxTeamBlock)
   span.for_each([&]<int M>(Position<M> at) {
     Columns<M> columns;
     columns.template load_weight<In>(args.weight, at.column);
-    columns.add(load<M>(grad_output + at.column), normalised(load<M>(input + at.column), moments),
-                sums);
+    columns.add(load<M>(grad_output + at.column), load<M>(input + at.column), moments, sums);
   });
   sums = TeamReducer(1).reduce<Sum>(sums);
   if (team.leads()) row_sums[team.row] = sums;
 }
 
-// Writes the sum of the block's teams, in their order. write(row) stores a thread's columns.
+// Adds the block's teams, in their order, over columns [begin, end). Shared memory also turns the
+// threads' packs, which may be unaligned in `partial`, into coalesced stores.
+// write(row) stores a thread's columns.
 template <class Write>
-__device__ void write_partial_row(const RowLayout& layout, const RowTeam& team, float* partial,
+__device__ void write_partial_row(int begin, int end, int teams, float* partial,
                                   const Write& write) {
-  if (layout.slices > 1) return write(partial);
-  auto* shared = reinterpret_cast<float*>(dynamic_shared_memory());
+  float* shared = reinterpret_cast<float*>(dynamic_shared_memory()) - begin;
   __syncthreads();
-  write(shared + threadIdx.y * layout.width);
+  write(shared + threadIdx.y * (end - begin));
   __syncthreads();
-  const int teams = min(int64_t{blockDim.y}, layout.rows - team.first_row_of_block);
-  for (int column = thread_in_block(); column < layout.width; column += block_threads()) {
-    float total = 0.f;
-    for (int y = 0; y < teams; ++y) total += shared[y * layout.width + column];
+  for (int column = begin + thread_in_block(); column < end; column += block_threads()) {
+    float total = shared[column];
+    for (int y = 1; y < teams; ++y) total += shared[y * (end - begin) + column];
     partial[column] = total;
   }
 }
+
+// A thread's extra slot in each stage. An ordinary load of these would wait behind the next rows.
+struct Singles {
+  RowMoments moments;
+  uint32_t x;  // the words that hold its value at an end of the row
+  uint32_t dy;
+};
 
 template <class In, class Out>
 __global__ void __launch_bounds__(kMaxTeamBlock, 1)
@@ -99,98 +103,103 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
                                float* partials) {
   constexpr int N = kPackSize<In, Out>;
   const int width = layout.width;
-  const auto* input = static_cast<const In*>(args.input.data);
-  const auto* grad_output = static_cast<const Out*>(args.grad_output.data);
   const RowTeam team(layout);
-  const RowSpan<N> span(layout, team, input + team.offset, width);
+  const auto* input = static_cast<const In*>(args.input.data) + team.offset;
+  const auto* grad_output = static_cast<const Out*>(args.grad_output.data) + team.offset;
+  const RowSpan<N> span(layout, team, input, width);
   const int row_step = gridDim.x / layout.slices * blockDim.y;
   const int matrix_bytes = staged_bytes(layout);
-  const auto x_slot = [&](Position<N> at, int stage) { return at.slot + 2 * stage * matrix_bytes; };
+  const int stage_bytes = 2 * matrix_bytes + block_threads() * kSlotBytes;
+  const auto x_slot = [&](Position<N> at, int stage) { return at.slot + stage * stage_bytes; };
+  const auto singles_slot = [&](int stage) {
+    return x_slot(span.pack(0), stage) + 2 * matrix_bytes;
+  };
 
   Columns<N> pack_columns[kPacks];
   Columns<1> edge_columns;
-  const auto for_each_pack = [&](const auto& body) {
+  const auto for_each = [&](const auto& body) {
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       if (span.has(span.pack(pack))) body(span.pack(pack), pack_columns[pack]);
     }
-  };
-  const auto for_each = [&](const auto& body) {
-    for_each_pack(body);
     if (span.has_edge()) body(span.edge(), edge_columns);
   };
 
-  const auto prefetch_packs = [&](int64_t row, int stage) {
-    if (row < layout.rows) {
-      for_each_pack([&](Position<N> at, auto& /*columns*/) {
-        copy_async<N>(x_slot(at, stage), input + row * width + at.column);
-        copy_async<N>(x_slot(at, stage) + matrix_bytes, grad_output + row * width + at.column);
+  // `input`, `grad_output` and `moments` run ahead, at the next row to fetch.
+  const int64_t step = int64_t{row_step} * width;
+  const RowMoments* moments = args.moments + team.row;
+  const auto prefetch = [&](bool exists, int stage) {
+    if (exists) {
+      copy_value_async(singles_slot(stage), moments);
+      for_each([&]<int M>(Position<M> at, Columns<M>& /*columns*/) {
+        if constexpr (M == 1) {
+          copy_value_async(singles_slot(stage) + offsetof(Singles, x), input + at.column);
+          copy_value_async(singles_slot(stage) + offsetof(Singles, dy), grad_output + at.column);
+        } else {
+          copy_async<N>(x_slot(at, stage), input + at.column);
+          copy_async<N>(x_slot(at, stage) + matrix_bytes, grad_output + at.column);
+        }
       });
     }
     commit_copies();
-  };
-  // What is too small for a slot comes one row ahead, in registers.
-  struct {
-    RowMoments moments;
-    Pack<In, 1> x;
-    Pack<Out, 1> dy;
-  } next{};
-  const auto prefetch_singles = [&](int64_t row) {
-    if (row >= layout.rows) return;
-    next.moments = args.moments[row];
-    if (!span.has_edge()) return;
-    next.x[0] = input[row * width + span.edge().column];
-    next.dy[0] = grad_output[row * width + span.edge().column];
+    input += step;
+    grad_output += step;
+    moments += row_step;
   };
 
-  for (int stage = 0; stage < kStages - 1; ++stage)
-    prefetch_packs(team.row + stage * row_step, stage);
-  prefetch_singles(team.row);
+  const int rounds = ceil_div<int64_t>(layout.rows - team.first_row_of_block, row_step);
+  const int rows = team.active ? ceil_div<int64_t>(layout.rows - team.row, row_step) : 0;
+  for (int stage = 0; stage < kStages - 1; ++stage) prefetch(stage < rows, stage);
   for_each(
       [&](auto at, auto& columns) { columns.template load_weight<In>(args.weight, at.column); });
   TeamReducer reducer(layout.cluster);
 
   const float inverse_width = 1.f / static_cast<float>(width);
-  int stage = 0;
-  for (int64_t first = team.first_row_of_block; first < layout.rows; first += row_step) {
-    const int64_t row = first + threadIdx.y;
-    const auto singles = next;
-    prefetch_singles(row + row_step);
-    prefetch_packs(row + (kStages - 1) * row_step, (stage == 0 ? kStages : stage) - 1);
+  In* grad_input = static_cast<In*>(args.grad_input.data) + team.offset;
+  for (int round = 0, stage = 0; round < rounds; ++round) {
+    prefetch(round + kStages - 1 < rows, (stage == 0 ? kStages : stage) - 1);
     await_copies<kStages - 1>();
+    const uint32_t singles = singles_slot(stage);
+    const RowMoments row_moments = read_slot<1, RowMoments>(singles)[0];
 
     const auto for_each_of_row = [&](const auto& body) {
-      if (row >= layout.rows) return;
+      if (round >= rows) return;
       for_each([&]<int M>(Position<M> at, Columns<M>& columns) {
         if constexpr (M == 1) {
-          body(at, columns, widen(singles.dy), normalised(widen(singles.x), singles.moments));
+          const uint32_t x = singles + offsetof(Singles, x) + offset_in_word(input + at.column);
+          const uint32_t dy = singles + offsetof(Singles, dy) + offset_in_word(grad_output + at.column);
+          body(at, columns, widen(read_slot<1, Out>(dy)), widen(read_slot<1, In>(x)));
         } else {
           body(at, columns, widen(read_slot<N, Out>(x_slot(at, stage) + matrix_bytes)),
-               normalised(widen(read_slot<N, In>(x_slot(at, stage))), singles.moments));
+               widen(read_slot<N, In>(x_slot(at, stage))));
         }
       });
     };
     RowSums sums{};
-    for_each_of_row([&](auto /*at*/, auto& columns, const auto& dy, const auto& x_hat) {
-      columns.add(dy, x_hat, sums);
+    for_each_of_row([&](auto /*at*/, auto& columns, const auto& dy, const auto& x) {
+      columns.add(dy, x, row_moments, sums);
     });
-    sums = row_sums == nullptr ? reducer.reduce<Sum>(sums) : row_sums[row];
+    sums = row_sums == nullptr ? reducer.reduce<Sum>(sums) : row_sums[team.row + int64_t{round} * row_step];
 
     const RowSums means{sums[0] * inverse_width, sums[1] * inverse_width};
-    In* grad_input = static_cast<In*>(args.grad_input.data) + row * width;
-    for_each_of_row([&](auto at, auto& columns, const auto& dy, const auto& x_hat) {
-      store(grad_input + at.column,
-            columns.grad_input(dy, x_hat, means, singles.moments.inverse_deviation));
+    for_each_of_row([&](auto at, auto& columns, const auto& dy, const auto& x) {
+      store(grad_input + at.column, columns.grad_input(dy, x, row_moments, means));
     });
     stage = stage == kStages - 1 ? 0 : stage + 1;
+    grad_input += step;
   }
 
   if (partials == nullptr) return;
+  // A sliced row has one team a block, and its ends go straight to memory.
+  const bool sliced = layout.slices > 1;
+  const int teams = min(int64_t{blockDim.y}, layout.rows - team.first_row_of_block);
+  const int begin = sliced ? span.pack(0).column - static_cast<int>(threadIdx.x) * N : 0;
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     float* partial = partials + (int64_t{2} * (blockIdx.x / layout.slices) + which) * width;
-    write_partial_row(layout, team, partial, [&](float* values) {
+    write_partial_row(begin, sliced ? span.end() : width, teams, partial, [&](float* shared) {
       for_each([&]<int M>(Position<M> at, Columns<M>& columns) {
+        float* values = M == 1 && sliced ? partial : shared;
 #pragma unroll
         for (int i = 0; i < M; ++i) values[at.column + i] = columns.gradients[which][i];
       });
@@ -228,12 +237,13 @@ __global__ void sum_partials_kernel(const float* partials, int partial_rows, int
 
 RowPlan plan_persistent(const void* kernel, const RowWork& work) {
   const DeviceFacts device = device_facts();
-  const int fitting = device.shared_bytes_per_block / (kPacks * work.slots_per_pack * kSlotBytes);
+  const int fitting = device.shared_bytes_per_block / ((kPacks * work.slots_per_pack + kStages) * kSlotBytes);
   const int max_threads =
       std::min(tuning("T_BMAX", kMaxTeamBlock), fitting / kWarpSize * kWarpSize);
   const int slices = ceil_div(work.packs(), kPacks * max_threads);
-  RowPlan plan = plan_slices(work, slices, tuning("T_BPACKS", kPacks), max_threads,
+  RowPlan plan = plan_slices(work, slices, kPacks, max_threads,
                              std::min(kBlockThreads, max_threads));
+  plan.shape.shared_bytes += kStages * plan.shape.block.x * plan.shape.block.y * sizeof(Singles);
   if (device.clusters && slices <= kMaxCluster) plan.shape.cluster = plan.layout.cluster = slices;
 
   // A team's rows must all be equally aligned, or its columns would move.

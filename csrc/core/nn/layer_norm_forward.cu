@@ -1,12 +1,21 @@
 // Layer norm forward: each row is read once, kept on chip for three passes, and written once.
+#include "core/common/parameter.cuh"
 #include "core/common/row_team.cuh"
 #include "core/nn/layer_norm.h"
 
 namespace hotops::nn {
 namespace {
 
-template <class In, class Out, bool kStaged>
-__global__ void __launch_bounds__(kMaxTeamBlock)
+// Caps the registers: the more rows a multiprocessor holds, the more loads are in flight.
+#if __CUDA_ARCH__ >= 800
+constexpr int kMinBlocks = 3;
+#else
+constexpr int kMinBlocks = 2;
+#endif
+constexpr int kPacksPerThread = 4;
+
+template <class In, class Out, class Parameter, bool kStaged>
+__global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
     layer_norm_forward_kernel(LayerNormForward args, RowLayout layout, float inverse_width) {
   constexpr int N = kPackSize<In, Out>;
   const RowTeam team(layout);
@@ -41,44 +50,47 @@ __global__ void __launch_bounds__(kMaxTeamBlock)
 
   const float shift = -correction * inverse_deviation;
   Out* output = static_cast<Out*>(args.output.data) + team.offset;
-  const auto write_row = [&]<class Parameter, bool kShifted>() {
-    span.for_each([&]<int M>(Position<M> at) {
-      const auto parameter = [&](ConstBuffer buffer, float absent) {
-        const auto* vector = static_cast<const Parameter*>(buffer.data);
-        if (vector == nullptr) return filled<M>(absent);
-        return kShifted ? load_shifted<M>(vector, at.column, layout.width)
-                        : load<M>(vector + at.column);
-      };
-      const Floats<M> weight = parameter(args.weight, 1.f);
-      const Floats<M> bias = parameter(args.bias, 0.f);
-      const Floats<M> x = row[at];
-      store(output + at.column, generate<M>([&](int i) {
-              return ((x[i] - rough_mean) * inverse_deviation + shift) * weight[i] + bias[i];
-            }));
-    });
+  const auto write = [&]<int M>(auto reader, Position<M> at) {
+    const auto parameter = [&](ConstBuffer vector, float absent) {
+      return reader.template load<M>(static_cast<const Parameter*>(vector.data), at.column, absent);
+    };
+    const Floats<M> weight = parameter(args.weight, 1.f);
+    const Floats<M> bias = parameter(args.bias, 0.f);
+    const Floats<M> x = row[at];
+    store(output + at.column, generate<M>([&](int i) {
+            return ((x[i] - rough_mean) * inverse_deviation + shift) * weight[i] + bias[i];
+          }));
   };
-  const auto write_row_with = [&]<class Parameter>() {
-    if (layout.width % N == 0) return write_row.template operator()<Parameter, false>();
-    write_row.template operator()<Parameter, true>();
-  };
-  const DType parameter_type = args.weight.data != nullptr ? args.weight.type : args.bias.type;
-  if (std::is_same_v<In, float> || parameter_type == DType::kFloat32) {
-    write_row_with.template operator()<float>();
-  } else {
-    write_row_with.template operator()<In>();
+  if (layout.width % N == 0) {
+    return span.for_each_pack([&](auto at) { write(PackReader<false>{}, at); });
   }
+  Position<N> at = span.pack(0);
+  const int end = min(span.end(), (layout.width & -N) - N);
+  with_shifted_reader<N, Parameter>(at.column, [&](auto reader) {
+#pragma unroll 1
+    for (; at.column < end; at = span.after(at, 1)) write(reader, at);
+  });
+  // A shifted read of the row's last pack could pass the parameters' end.
+  if (span.has(at)) write(SingleReader{}, at);
+  if (span.has_edge()) write(SingleReader{}, span.edge());
+}
+
+template <class In, class Out, class Parameter>
+void launch_forward(const LayerNormForward& args, Stream stream) {
+  const RowPlan plan = plan_row_reduction({args.rows, args.width, kPackSize<In, Out>, 1}, kPacksPerThread);
+  launch(plan.staged ? layer_norm_forward_kernel<In, Out, Parameter, true>
+                     : layer_norm_forward_kernel<In, Out, Parameter, false>,
+         plan.shape, stream, args, plan.layout, 1.f / static_cast<float>(args.width));
 }
 
 }  // namespace
 
 void layer_norm_forward_cuda(const LayerNormForward& args, Stream stream) {
+  const DType parameters = args.weight.data != nullptr ? args.weight.type : args.bias.type;
   dispatch<Conversion::kWidenOrNarrow>(
       args.input.type, args.output.type, [&]<class In, class Out>() {
-        constexpr int N = kPackSize<In, Out>;
-        const RowPlan plan = plan_row_reduction({args.rows, args.width, N, 1});
-        launch(plan.staged ? layer_norm_forward_kernel<In, Out, true>
-                           : layer_norm_forward_kernel<In, Out, false>,
-               plan.shape, stream, args, plan.layout, 1.f / static_cast<float>(args.width));
+        if (parameters == DType::kFloat32) return launch_forward<In, Out, float>(args, stream);
+        launch_forward<In, Out, In>(args, stream);
       });
 }
 

@@ -1,4 +1,5 @@
 // The public cross-entropy ops: torch's shapes and arguments, and autograd.
+#include <ATen/SavedTensorHooks.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/graph_task.h>
 
@@ -109,6 +110,16 @@ void check_shapes(const at::Tensor& classes_last, const at::Tensor& target,
   check_same_device(kOp, "weight", weight, classes_last);
 }
 
+// An op that saved the logits learns of the write from their version counter, with two exceptions.
+bool may_overwrite(const at::Tensor& input) {
+  // Saved-tensor hooks, and so activation checkpointing, skip the version check.
+  if (at::SavedTensorDefaultHooks::get_hooks()) return false;
+  // A compiled graph may have saved an alias with a counter of its own.
+  const at::TensorBase& base = input.is_view() ? input._base() : input;
+  const bool compiled = base.grad_fn() && base.grad_fn()->name() == "CompiledFunctionBackward";
+  return !compiled || input.storage().use_count() <= (input.is_view() ? 2U : 1U);
+}
+
 template <bool kOverwrite>
 at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
                          const OptionalTensor& optional_weight, std::string_view reduction,
@@ -130,11 +141,12 @@ at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
     return aten_cross_entropy(input, labels, weight, options);
   }
 
+  const bool overwrites = kOverwrite && needs_gradient({input}) && may_overwrite(input);
   const at::Tensor classes_last = input.dim() <= 2 ? input : input.movedim(1, -1);
   check_shapes(classes_last, labels, weight);
   const at::Tensor logits = input.dim() == 1 ? input.unsqueeze(0) : classes_last.flatten(0, -2);
   const OptionalTensor class_weights = weight.defined() ? weight.to(at::kFloat) : OptionalTensor();
-  at::Tensor loss = kOverwrite && needs_gradient({input})
+  at::Tensor loss = overwrites
                         ? OverwritingCrossEntropy::apply(logits.contiguous(), labels.flatten(),
                                                          class_weights, options)
                         : CrossEntropy::apply(logits, labels.flatten(), class_weights, options);
