@@ -114,8 +114,9 @@ int resident_blocks(const void* kernel, const LaunchShape& shape) {
     check_cuda(cudaOccupancyMaxActiveClusters(&count, kernel, config.get()), "sizing a grid");
     return blocks = count * shape.cluster;
   }
-  check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, threads, shape.shared_bytes),
-             "sizing a grid");
+  check_cuda(
+      cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, threads, shape.shared_bytes),
+      "sizing a grid");
   return blocks = count * device_facts().multiprocessors;
 }
 

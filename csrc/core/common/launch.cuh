@@ -33,7 +33,7 @@ struct LaunchShape {
   dim3 grid;
   dim3 block;
   size_t shared_bytes = 0;
-  unsigned cluster = 1;     // blocks a cluster, along x
+  unsigned cluster = 1;  // blocks a cluster, along x
 };
 
 void launch_erased(const void* kernel, const LaunchShape& shape, Stream stream, void** arguments);

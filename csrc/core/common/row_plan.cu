@@ -43,7 +43,8 @@ RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int m
 
 RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread) {
   const DeviceFacts device = device_facts();
-  const int slices = std::min<int>(std::bit_ceil<unsigned>(wanted_slices(work)), device.clusters ? kMaxCluster : 1);
+  const int slices = std::min<int>(std::bit_ceil<unsigned>(wanted_slices(work)),
+                                   device.clusters ? kMaxCluster : 1);
   RowPlan plan = plan_slices(work, slices, packs_per_thread, kMaxTeamBlock, kBlockThreads);
   plan.shape.cluster = plan.layout.cluster = slices;
   // A block that had a multiprocessor to itself would leave the memory idle while it computes.

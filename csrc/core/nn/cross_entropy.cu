@@ -55,7 +55,8 @@ class Token {
 
   template <int M>
   __device__ Floats<M> q(Position<M> at) const {
-    const Floats<M> weights = SingleReader::load<M>(kPlain ? nullptr : problem_.class_weights, at.column, 1.f);
+    const Floats<M> weights =
+        SingleReader::load<M>(kPlain ? nullptr : problem_.class_weights, at.column, 1.f);
     const int hit = static_cast<int>(target_) - at.column;
     return generate<M>([&](int i) { return spread() * weights[i] + (i == hit ? peak() : 0.f); });
   }
@@ -210,8 +211,8 @@ bool is_plain(const CrossEntropy& problem) {
 void launch_forward(const CrossEntropy& problem, CrossEntropyTotals totals, float* losses,
                     RowGradient* gradients, float* pending, Stream stream) {
   dispatch(problem.logits.type, [&]<class T>() {
-    const RowPlan plan =
-        plan_row_reduction(row_work<T>(problem.logits.data, problem.rows, problem.classes), kPacksPerThread);
+    const RowPlan plan = plan_row_reduction(
+        row_work<T>(problem.logits.data, problem.rows, problem.classes), kPacksPerThread);
     const auto kernel = !plan.staged        ? cross_entropy_forward_kernel<T, false, false>
                         : is_plain(problem) ? cross_entropy_forward_kernel<T, true, true>
                                             : cross_entropy_forward_kernel<T, true, false>;

@@ -13,7 +13,10 @@ namespace {
 constexpr int kPacks = 2;   // a thread's share of a row: more would spill registers
 constexpr int kStages = 3;  // the row in work, and two on their way
 constexpr int kBlockThreads = 256;
-int tuning(const char* n, int v) { auto t = getenv(n); return t ? atoi(t) : v; }
+int tuning(const char* n, int v) {
+  auto t = getenv(n);
+  return t ? atoi(t) : v;
+}
 
 // Over a row: the weighted gradient, and its product with the centred input.
 using RowSums = Floats<2>;
@@ -167,7 +170,8 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
       for_each([&]<int M>(Position<M> at, Columns<M>& columns) {
         if constexpr (M == 1) {
           const uint32_t x = singles + offsetof(Singles, x) + offset_in_word(input + at.column);
-          const uint32_t dy = singles + offsetof(Singles, dy) + offset_in_word(grad_output + at.column);
+          const uint32_t dy =
+              singles + offsetof(Singles, dy) + offset_in_word(grad_output + at.column);
           body(at, columns, widen(read_slot<1, Out>(dy)), widen(read_slot<1, In>(x)));
         } else {
           body(at, columns, widen(read_slot<N, Out>(x_slot(at, stage) + matrix_bytes)),
@@ -179,7 +183,8 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
     for_each_of_row([&](auto /*at*/, auto& columns, const auto& dy, const auto& x) {
       columns.add(dy, x, row_moments, sums);
     });
-    sums = row_sums == nullptr ? reducer.reduce<Sum>(sums) : row_sums[team.row + int64_t{round} * row_step];
+    sums = row_sums == nullptr ? reducer.reduce<Sum>(sums)
+                               : row_sums[team.row + int64_t{round} * row_step];
 
     const RowSums means{sums[0] * inverse_width, sums[1] * inverse_width};
     for_each_of_row([&](auto at, auto& columns, const auto& dy, const auto& x) {
@@ -237,12 +242,13 @@ __global__ void sum_partials_kernel(const float* partials, int partial_rows, int
 
 RowPlan plan_persistent(const void* kernel, const RowWork& work) {
   const DeviceFacts device = device_facts();
-  const int fitting = device.shared_bytes_per_block / ((kPacks * work.slots_per_pack + kStages) * kSlotBytes);
+  const int fitting =
+      device.shared_bytes_per_block / ((kPacks * work.slots_per_pack + kStages) * kSlotBytes);
   const int max_threads =
       std::min(tuning("T_BMAX", kMaxTeamBlock), fitting / kWarpSize * kWarpSize);
   const int slices = ceil_div(work.packs(), kPacks * max_threads);
-  RowPlan plan = plan_slices(work, slices, kPacks, max_threads,
-                             std::min(kBlockThreads, max_threads));
+  RowPlan plan =
+      plan_slices(work, slices, kPacks, max_threads, std::min(kBlockThreads, max_threads));
   plan.shape.shared_bytes += kStages * plan.shape.block.x * plan.shape.block.y * sizeof(Singles);
   if (device.clusters && slices <= kMaxCluster) plan.shape.cluster = plan.layout.cluster = slices;
 

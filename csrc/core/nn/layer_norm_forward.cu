@@ -77,7 +77,8 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
 
 template <class In, class Out, class Parameter>
 void launch_forward(const LayerNormForward& args, Stream stream) {
-  const RowPlan plan = plan_row_reduction({args.rows, args.width, kPackSize<In, Out>, 1}, kPacksPerThread);
+  const RowPlan plan =
+      plan_row_reduction({args.rows, args.width, kPackSize<In, Out>, 1}, kPacksPerThread);
   launch(plan.staged ? layer_norm_forward_kernel<In, Out, Parameter, true>
                      : layer_norm_forward_kernel<In, Out, Parameter, false>,
          plan.shape, stream, args, plan.layout, 1.f / static_cast<float>(args.width));
@@ -87,11 +88,12 @@ void launch_forward(const LayerNormForward& args, Stream stream) {
 
 void layer_norm_forward_cuda(const LayerNormForward& args, Stream stream) {
   const DType parameters = args.weight.data != nullptr ? args.weight.type : args.bias.type;
-  dispatch<Conversion::kWidenOrNarrow>(
-      args.input.type, args.output.type, [&]<class In, class Out>() {
-        if (parameters == DType::kFloat32) return launch_forward<In, Out, float>(args, stream);
-        launch_forward<In, Out, In>(args, stream);
-      });
+  dispatch<Conversion::kWidenOrNarrow>(args.input.type, args.output.type,
+                                       [&]<class In, class Out>() {
+                                         if (parameters == DType::kFloat32)
+                                           return launch_forward<In, Out, float>(args, stream);
+                                         launch_forward<In, Out, In>(args, stream);
+                                       });
 }
 
 }  // namespace hotops::nn

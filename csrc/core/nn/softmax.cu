@@ -85,8 +85,8 @@ void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer o
   if (shape.inner > 1) return softmax_columns_forward_cuda(shape, input, output, stream);
   dispatch<Conversion::kWiden>(input.type, output.type, [&]<class In, class Out>() {
     constexpr int N = kPackSize<In, Out>;
-    const RowPlan plan =
-        plan_row_reduction({shape.outer, shape.width, N, 1, shape.causal_queries > 0}, kPacksPerThread);
+    const RowPlan plan = plan_row_reduction(
+        {shape.outer, shape.width, N, 1, shape.causal_queries > 0}, kPacksPerThread);
     launch(plan.staged ? softmax_forward_kernel<In, Out, true>
                        : softmax_forward_kernel<In, Out, false>,
            plan.shape, stream, shape, plan.layout, static_cast<const In*>(input.data),
@@ -101,8 +101,8 @@ void softmax_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output, C
   }
   dispatch<Conversion::kWiden>(grad_input.type, output.type, [&]<class In, class Out>() {
     constexpr int N = kPackSize<In, Out>;
-    const RowPlan plan =
-        plan_row_reduction({shape.outer, shape.width, N, 2, shape.causal_queries > 0}, kPacksPerThread);
+    const RowPlan plan = plan_row_reduction(
+        {shape.outer, shape.width, N, 2, shape.causal_queries > 0}, kPacksPerThread);
     launch(plan.staged ? softmax_backward_kernel<In, Out, true>
                        : softmax_backward_kernel<In, Out, false>,
            plan.shape, stream, shape, plan.layout, static_cast<const Out*>(grad_output.data),
