@@ -1,0 +1,7 @@
+"""Product quantisation and PQk-means."""
+
+from hotops.pq._encoder import PQEncoder
+from hotops.pq._kmeans import PQKMeans
+from hotops.pq._select_k import select_k
+
+__all__ = ["PQEncoder", "PQKMeans", "select_k"]

@@ -1,0 +1,79 @@
+"""Checks of the estimators' settings and arrays."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+MAX_CODEWORDS = 256
+MAX_CENTERS = 1_000_000
+MAX_SEED = 2**63 - 1
+
+
+def checked_int(name: str, value: object, low: int, high: int | None = None) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
+        raise TypeError(f"expected {name} to be an integer, but got {value!r}")
+    number = int(value)
+    if number < low or (high is not None and number > high):
+        allowed = f"at least {low}" if high is None else f"from {low} to {high:,}"
+        raise ValueError(f"expected {name} to be {allowed}, but got {number}")
+    return number
+
+
+def checked_share(name: str, value: object) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"expected {name} to be a number, but got {value!r}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"expected {name} to be from 0 to 1, but got {value}")
+    return float(value)
+
+
+def checked_choice(name: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        raise ValueError(f"expected {name} to be one of {choices}, but got {value!r}")
+    return value
+
+
+def checked_codewords(codewords: object) -> NDArray[np.float32]:
+    """A float32 copy of finite codewords of shape [m, k, piece width]."""
+    given = _as_numpy(codewords)
+    if given.dtype.kind not in "biuf":
+        raise TypeError(f"expected codewords to hold real numbers, but got {given.dtype}")
+    if given.ndim != 3 or given.size == 0 or given.shape[1] > MAX_CODEWORDS:
+        raise ValueError(
+            f"expected codewords of shape [m, k, piece width] with k from 1 to {MAX_CODEWORDS}, "
+            f"but got {list(given.shape)}"
+        )
+    usable = np.abs(given) <= np.finfo(np.float32).max
+    if not usable.all():
+        subspace, index, _ = np.argwhere(~usable)[0]
+        raise ValueError(f"codeword {index} of subspace {subspace} holds NaN or infinity")
+    return np.array(given, dtype=np.float32, order="C")
+
+
+def checked_centers(centers: object, count: int, m: int, k: int) -> NDArray[np.uint8]:
+    """A uint8 copy of `count` codes."""
+    given = _as_numpy(centers)
+    if given.dtype.kind not in "iu":
+        raise TypeError(f"expected cluster_centers_ to hold integers, but got {given.dtype}")
+    if given.shape != (count, m):
+        raise ValueError(
+            f"expected cluster_centers_ of shape [k, m] = [{count}, {m}], "
+            f"but got {list(given.shape)}"
+        )
+    if given.min() < 0 or given.max() >= k:
+        row, column = np.argwhere((given < 0) | (given >= k))[0]
+        raise ValueError(
+            f"expected codes from 0 to {k - 1}, "
+            f"but row {row} of cluster_centers_ holds {given[row, column]}"
+        )
+    return np.array(given, dtype=np.uint8, order="C")
+
+
+def _as_numpy(values: object) -> NDArray[Any]:
+    if isinstance(values, Tensor):
+        # NumPy has no bfloat16.
+        return (values.float() if values.is_floating_point() else values).numpy(force=True)
+    return np.asarray(values)

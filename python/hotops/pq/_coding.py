@@ -1,0 +1,60 @@
+"""Encodes and decodes a whole source."""
+
+import torch
+from torch import Tensor
+
+from hotops.pq._output import Output
+from hotops.pq._run import Run
+from hotops.pq._source import Array, Source
+from hotops.pq._stream import Stream
+from hotops.pq._transfer import Downloader
+
+_BINARY_THRESHOLD = 0.6
+
+
+def encode(source: Source, run: Run, codewords: Tensor, out: Array | None) -> Array:
+    m, k, piece_width = codewords.shape
+    if source.width != m * piece_width:
+        raise ValueError(
+            f"expected X with the {m * piece_width} columns that the encoder was trained on, "
+            f"but got {source.width}"
+        )
+    output = Output(source, out, torch.uint8, m)
+    stream = Stream(
+        source, run, row_work=k * source.width, row_scratch=12 * m, row_download=output.row_download
+    )
+    bad_rows = Downloader(_raise_for_bad_row)
+    for first_row, rows in stream.chunks("Encoding"):
+        codes, errors = torch.ops.hotops._pq_encode(rows, codewords)
+        largest, piece = errors.flatten().max(0)
+        bad_rows.put(first_row, torch.where(largest.isinf(), piece // m, -1))
+        output.put(first_row, codes)
+    bad_rows.flush()
+    return output.finish()
+
+
+def _raise_for_bad_row(first_row: int, row: Tensor) -> None:
+    if row >= 0:
+        raise ValueError(
+            f"row {first_row + int(row)} of X holds NaN, infinity or a value so large that its "
+            "squared distance overflows float32"
+        )
+
+
+def decode(
+    source: Source, run: Run, codewords: Tensor, out: Array | None, *, binary: bool, rounded: bool
+) -> Array:
+    m, _, piece_width = codewords.shape
+    width = m * piece_width
+    dtype = torch.int8 if binary else torch.int64 if rounded else torch.float32
+    if binary:
+        codewords = (codewords >= _BINARY_THRESHOLD).float()
+    elif rounded:
+        codewords = codewords.round()
+    output = Output(source, out, dtype, width)
+    stream = Stream(
+        source, run, row_work=width, row_scratch=28 * width, row_download=output.row_download
+    )
+    for first_row, codes in stream.chunks("Decoding"):
+        output.put(first_row, torch.ops.hotops.pq_decode(codes, codewords).to(dtype))
+    return output.finish()

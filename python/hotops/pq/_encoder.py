@@ -1,0 +1,210 @@
+"""PQEncoder: vectors in, short codes out."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from hotops.pq import _file
+from hotops.pq._arguments import MAX_CODEWORDS, MAX_SEED, checked_codewords, checked_int
+from hotops.pq._chelombus import KMEANS_OPTIONS, chelombus_call
+from hotops.pq._coding import decode, encode
+from hotops.pq._estimator import Estimator
+from hotops.pq._file import Arrays, Fields, FilePath
+from hotops.pq._modules import EncoderModule
+from hotops.pq._run import Device, plan_run
+from hotops.pq._source import Array, CodeSource, Data, Source
+from hotops.pq._train_encoder import train_encoder
+
+
+class PQEncoder(Estimator):
+    """Cuts a vector into `m` pieces, and replaces each by the index of its nearest codeword.
+
+    Args:
+        k: How many codewords each piece chooses from, at most 256.
+        m: How many pieces there are. It must divide the vectors' width.
+        iterations: The most k-means iterations to train for.
+        seed: Seeds the sample and the k-means++ start.
+
+    Data is a tensor, a NumPy array or a source of such chunks, and results are of the same kind.
+    The methods share these arguments, none of which changes a result:
+        device: Where to compute: "auto", "cpu", "gpu" or a torch device.
+        memory_budget: The bytes of working memory on that device.
+        batch_size: The most rows in one step; 0 chooses.
+        verbose: Whether to show a progress bar.
+        out: An array, memmap or tensor to fill and return.
+        checkpoint: A file that is written after each iteration, and resumed from if it exists.
+    """
+
+    codebook_dtype = np.uint8
+    codewords: NDArray[np.float32]
+
+    def __init__(self, k: int = 256, m: int = 8, iterations: int = 20, *, seed: int = 0) -> None:
+        self.k = k
+        self.m = m
+        self.iterations = iterations
+        self.seed = seed
+        self._checked_settings()
+        self.encoder_is_trained = False
+        self.n_iter_: int | None = None
+        self._fitted_on_integers = False
+
+    @classmethod
+    def from_codewords(cls, codewords: Tensor | ArrayLike) -> "PQEncoder":
+        """A trained encoder with a copy of `codewords`, of shape [m, k, piece width]."""
+        checked = checked_codewords(codewords)
+        encoder = cls(k=checked.shape[1], m=checked.shape[0])
+        encoder._adopt(checked, None, fitted_on_integers=False)
+        return encoder
+
+    @property
+    def is_trained(self) -> bool:
+        return self.encoder_is_trained
+
+    @chelombus_call("X_train", "verbose", "device", ignored=KMEANS_OPTIONS)
+    def fit(
+        self,
+        X: Data,
+        y: object = None,
+        *,
+        verbose: int = 1,
+        device: Device = "auto",
+        memory_budget: int | None = None,
+        batch_size: int = 0,
+        checkpoint: FilePath | None = None,
+    ) -> "PQEncoder":
+        """Trains the codewords on all rows of `X`. `y` is ignored."""
+        settings = self._checked_settings()
+        source = Source("X", X, rereads=True)
+        if source.width % self.m != 0:
+            raise ValueError(
+                f"expected m = {self.m} to divide the width of X, but that is {source.width}"
+            )
+        run = plan_run(source, device, memory_budget, batch_size, verbose)
+        codewords, iterations = train_encoder(source, run, **settings, path=checkpoint)
+        self._adopt(checked_codewords(codewords), iterations, source.holds_integers)
+        return self
+
+    @chelombus_call("X", "verbose", "device", ignored=KMEANS_OPTIONS)
+    def transform(
+        self,
+        X: Data,
+        *,
+        verbose: int = 1,
+        device: Device = "auto",
+        memory_budget: int | None = None,
+        batch_size: int = 0,
+        out: Array | None = None,
+    ) -> Any:
+        """The uint8 codes of `X`, of shape [rows, m]."""
+        codewords = self._codeword_tensor()
+        source = Source("X", X, rereads=False)
+        run = plan_run(source, device, memory_budget, batch_size, verbose)
+        return encode(source, run, codewords.to(run.device), out)
+
+    @chelombus_call("X", "verbose", "device", ignored=KMEANS_OPTIONS)
+    def fit_transform(
+        self,
+        X: Data,
+        y: object = None,
+        *,
+        checkpoint: FilePath | None = None,
+        out: Array | None = None,
+        **options: Any,
+    ) -> Any:
+        """`fit`, then `transform`, with the options that both take."""
+        return self.fit(X, checkpoint=checkpoint, **options).transform(X, out=out, **options)
+
+    @chelombus_call("pq_codes")
+    def inverse_transform(
+        self,
+        codes: Data,
+        binary: bool = False,
+        round: bool | None = None,
+        *,
+        verbose: int = 0,
+        device: Device = "auto",
+        memory_budget: int | None = None,
+        batch_size: int = 0,
+        out: Array | None = None,
+    ) -> Any:
+        """The vectors that `codes` stand for, in float32.
+
+        Args:
+            binary: Gives int8: 1 where a value is at least 0.6, else 0.
+            round: Gives the nearest integers in int64. By default, only after a fit on integers.
+        """
+        codewords = self._codeword_tensor()
+        m, k, _ = codewords.shape
+        source = CodeSource(codes, m, k, rereads=False)
+        run = plan_run(source, device, memory_budget, batch_size, verbose)
+        rounded = self._fitted_on_integers if round is None else round
+        return decode(source, run, codewords.to(run.device), out, binary=binary, rounded=rounded)
+
+    def as_module(self) -> EncoderModule:
+        """A module from rows to codes, with a copy of the codewords. It also has `decode`."""
+        return EncoderModule(self._codeword_tensor())
+
+    def save(self, path: FilePath) -> None:
+        """Replaces `path` in one step by a safetensors file of the trained encoder."""
+        _file.save(path, "PQEncoder", *self._stored())
+
+    @classmethod
+    def load(cls, path: FilePath) -> "PQEncoder":
+        """Reads what `save` wrote. It runs no pickle and needs no GPU."""
+        return _file.load(path, "PQEncoder", cls._restored)
+
+    def _checked_settings(self) -> dict[str, int]:
+        return {
+            "k": checked_int("k", self.k, 1, MAX_CODEWORDS),
+            "m": checked_int("m", self.m, 1),
+            "iterations": checked_int("iterations", self.iterations, 0),
+            "seed": checked_int("seed", self.seed, 0, MAX_SEED),
+        }
+
+    def _adopt(
+        self, codewords: NDArray[np.float32], iterations: int | None, fitted_on_integers: bool
+    ) -> None:
+        self.codewords = codewords
+        self.D_subvector: int = codewords.shape[2]
+        self.og_D: int = len(codewords) * self.D_subvector
+        self.n_iter_ = iterations
+        self._fitted_on_integers = fitted_on_integers
+        self.encoder_is_trained = True
+
+    def _codeword_tensor(self) -> Tensor:
+        """A checked copy, made at each use because `codewords` may be changed in place."""
+        if not self.is_trained:
+            raise ValueError("the encoder must be trained first: call its fit")
+        return torch.from_numpy(checked_codewords(self.codewords))
+
+    def _stored(self) -> tuple[Fields, Arrays]:
+        codewords = self._codeword_tensor().numpy()
+        m, k, _ = codewords.shape
+        fields = {
+            **self._checked_settings(),
+            "m": m,
+            "k": k,
+            "n_iter": self.n_iter_,
+            "fitted_on_integers": self._fitted_on_integers,
+        }
+        return fields, {"codewords": codewords}
+
+    @classmethod
+    def _restored(cls, fields: Fields, arrays: Arrays) -> "PQEncoder":
+        encoder = cls(fields["k"], fields["m"], fields["iterations"], seed=fields["seed"])
+        codewords = checked_codewords(_file.stored_array(arrays, "codewords", "float32"))
+        if codewords.shape[:2] != (encoder.m, encoder.k):
+            raise ValueError(
+                f"expected codewords for m = {encoder.m} and k = {encoder.k}, "
+                f"but their shape is {list(codewords.shape)}"
+            )
+        iterations, on_integers = fields["n_iter"], fields["fitted_on_integers"]
+        if iterations is not None:
+            checked_int("n_iter", iterations, 0)
+        if not isinstance(on_integers, bool):
+            raise TypeError(f"expected fitted_on_integers to be a bool, but got {on_integers!r}")
+        encoder._adopt(codewords, iterations, on_integers)
+        return encoder

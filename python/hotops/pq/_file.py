@@ -1,0 +1,101 @@
+"""Reads and writes versioned safetensors files: models and checkpoints."""
+
+import json
+import os
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+FilePath: TypeAlias = str | os.PathLike[str]
+Fields: TypeAlias = dict[str, Any]
+Arrays: TypeAlias = dict[str, NDArray[Any]]
+Loaded = TypeVar("Loaded")
+
+_HEADER_KEY = "hotops.pq"
+_VERSION = 1
+# A pickle, then joblib's compressors: zlib, gzip, bz2, xz, lzma and lz4.
+_PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
+_COMPRESSED_STARTS = (b"x\x01", b"x^", b"x\x9c", b"x\xda", b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
+_JOBLIB_STARTS = (*_PICKLE_STARTS, *_COMPRESSED_STARTS, b"]\x00\x00", b'\x04"M\x18')
+
+
+@contextmanager
+def replacing(path: FilePath) -> Iterator[Path]:
+    """Gives a new file that takes the place of `path` in one step, once the block has filled it."""
+    check_destination(path)
+    partial = Path(f"{os.fspath(path)}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_destination(path: FilePath) -> None:
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path}: expected a file's name, but this is a folder")
+    if not Path(path).parent.is_dir():
+        raise FileNotFoundError(f"{path}: the folder {Path(path).parent} does not exist")
+
+
+def save(path: FilePath, kind: str, fields: Fields, arrays: Arrays) -> None:
+    header = json.dumps({"version": _VERSION, "kind": kind, "fields": fields})
+    with replacing(path) as partial:
+        partial.write_bytes(safetensors.numpy.save(arrays, {_HEADER_KEY: header}))
+
+
+def load(path: FilePath, kind: str, build: Callable[[Fields, Arrays], Loaded]) -> Loaded:
+    """Builds an object from the file, and puts its path in any complaint about it."""
+    with open(path, "rb") as file:
+        start = file.read(9)
+    try:
+        # A safetensors file has a length, which may look like anything, and then a brace.
+        if start.startswith(_JOBLIB_STARTS) and not start.endswith(b"\0{"):
+            raise ValueError(
+                "this is a joblib or pickle file, which hotops never loads as it can run code. "
+                "Open it with chelombus, pass its codewords to PQEncoder.from_codewords and set "
+                "PQKMeans.cluster_centers_"
+            )
+        return build(*_read(path, kind))
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path}: not a whole safetensors file ({error})") from None
+    except KeyError as error:
+        raise ValueError(f"{path}: {error} is missing") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _read(path: FilePath, kind: str) -> tuple[Fields, Arrays]:
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata() or {}
+        if _HEADER_KEY not in metadata:
+            raise ValueError("this safetensors file was not written by hotops.pq")
+        header = json.loads(metadata[_HEADER_KEY])
+        if header["version"] != _VERSION:
+            raise ValueError(
+                f"expected format version {_VERSION}, but got {header['version']!r}: "
+                "a newer hotops may read it"
+            )
+        if header["kind"] != kind:
+            raise ValueError(f"expected a {kind}, but the file holds a {header['kind']}")
+        names = file.keys()
+        return header["fields"], {name: file.get_tensor(name) for name in names}
+
+
+def stored_array(
+    arrays: Arrays, name: str, dtype: str, shape: tuple[int, ...] | None = None
+) -> NDArray[Any]:
+    array = arrays[name]
+    if array.dtype != dtype:
+        raise ValueError(f"expected {name} to have the dtype {dtype}, but got {array.dtype}")
+    if shape not in (None, array.shape):
+        raise ValueError(f"expected {name} to have the shape {shape}, but got {array.shape}")
+    return array

@@ -1,0 +1,270 @@
+"""PQKMeans: codes in, cluster labels out."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from hotops.pq import _file
+from hotops.pq._arguments import (
+    MAX_CENTERS,
+    MAX_SEED,
+    checked_centers,
+    checked_choice,
+    checked_int,
+    checked_share,
+)
+from hotops.pq._assign import METHODS, assignments, code_stream
+from hotops.pq._chelombus import chelombus_call
+from hotops.pq._encoder import PQEncoder
+from hotops.pq._estimator import Estimator
+from hotops.pq._file import Arrays, Fields, FilePath
+from hotops.pq._history import STOP_REASONS, Iteration, checked_history, checked_inertia
+from hotops.pq._modules import KMeansModule
+from hotops.pq._output import Output
+from hotops.pq._run import Device, plan_run
+from hotops.pq._source import Array, CodeSource, Data
+from hotops.pq._train_kmeans import Settings, Trainer
+
+
+class PQKMeans(Estimator):
+    """Clusters PQ codes by the squared distance of the vectors that they stand for.
+
+    Args:
+        encoder: The encoder of the codes. It must be trained by the time of `fit`.
+        k: How many clusters there are, at most 1,000,000.
+        iteration: The most iterations to run.
+        tol: Stops once an iteration changes at most this share of the centres' coordinates.
+        verbose: Whether to show progress bars and a line for each iteration.
+        seed: Seeds the choice of centres.
+        empty_clusters: "keep" leaves an empty cluster's centre; "reseed" moves it to a random code.
+
+    The methods take `device`, `memory_budget`, `batch_size`, `out` and `checkpoint` as PQEncoder's
+    do, and `method`: "auto", "tree" or "dense". All three searches are exact.
+
+    A fit sets `cluster_centers_`, `inertia_`, `cluster_sizes_`, `n_iter_`, `history_` and
+    `stop_reason_`.
+    """
+
+    def __init__(
+        self,
+        encoder: PQEncoder,
+        k: int,
+        iteration: int = 20,
+        tol: float = 1e-3,
+        verbose: int = False,
+        *,
+        seed: int = 0,
+        empty_clusters: str = "keep",
+    ) -> None:
+        self.encoder = encoder
+        self.k = k
+        self.iteration = iteration
+        self.tol = tol
+        self.verbose = verbose
+        self.seed = seed
+        self.empty_clusters = empty_clusters
+        self._checked_settings()
+        self._adopt(None)
+
+    @property
+    def is_trained(self) -> bool:
+        return self._centers is not None
+
+    trained = is_trained
+
+    @property
+    def cluster_centers_(self) -> NDArray[np.uint8]:
+        """The centres as codes, of shape [k, m]. Setting them makes the estimator trained."""
+        if self._centers is None:
+            raise AttributeError("PQKMeans has no cluster_centers_ until it is fitted")
+        return self._centers
+
+    @cluster_centers_.setter
+    def cluster_centers_(self, centers: Tensor | ArrayLike) -> None:
+        m, k, _ = self.encoder._codeword_tensor().shape
+        self._adopt(checked_centers(centers, self.k, m, k))
+
+    @chelombus_call("X_train", "device")
+    def fit(
+        self,
+        codes: Data,
+        y: object = None,
+        *,
+        device: Device = "auto",
+        memory_budget: int | None = None,
+        batch_size: int = 0,
+        method: str = "auto",
+        checkpoint: FilePath | None = None,
+    ) -> "PQKMeans":
+        """Finds the centres of `codes`. `y` is ignored."""
+        source = self._source(codes, rereads=True)
+        self._fit(source, None, device, memory_budget, batch_size, method, checkpoint)
+        return self
+
+    @chelombus_call("X", "device")
+    def fit_predict(
+        self,
+        codes: Data,
+        y: object = None,
+        *,
+        device: Device = "auto",
+        memory_budget: int | None = None,
+        batch_size: int = 0,
+        method: str = "auto",
+        checkpoint: FilePath | None = None,
+        out: Array | None = None,
+    ) -> Any:
+        """`fit`, then `predict`, in one pass less."""
+        source = self._source(codes, rereads=True)
+        output = Output(source, out, torch.int32)
+        self._fit(source, output, device, memory_budget, batch_size, method, checkpoint)
+        return output.finish()
+
+    @chelombus_call("X", "device")
+    def predict(
+        self,
+        codes: Data,
+        *,
+        batch_size: int = 0,
+        device: Device = "auto",
+        memory_budget: int | None = None,
+        method: str = "auto",
+        return_distances: bool = False,
+        out: Array | tuple[Array, Array] | None = None,
+    ) -> Any:
+        """The int32 label of each code's nearest centre; the lowest, if several are as near.
+
+        With `return_distances`, the labels and their float32 squared distances; `out` is then a
+        pair too.
+        """
+        checked_choice("method", method, *METHODS)
+        codewords, centers = self._model_tensors()
+        source = self._source(codes, rereads=False)
+        run = plan_run(source, device, memory_budget, batch_size, self.verbose)
+
+        dtypes = (torch.int32, torch.float32) if return_distances else (torch.int32,)
+        given = (None,) * len(dtypes) if out is None else out if isinstance(out, tuple) else (out,)
+        if len(given) != len(dtypes):
+            raise ValueError("expected out to be a pair with return_distances, else one array")
+        outputs = [Output(source, array, dtype) for array, dtype in zip(given, dtypes, strict=True)]
+
+        row_download = max(output.row_download for output in outputs)
+        stream = code_stream(source, run, len(centers), row_download)
+        for first_row, _, *results in assignments(
+            stream, codewords.to(run.device), centers.to(run.device), method, "Assigning"
+        ):
+            for output, result in zip(outputs, results, strict=False):
+                output.put(first_row, result)
+        finished = tuple(output.finish() for output in outputs)
+        return finished if return_distances else finished[0]
+
+    def as_module(self) -> KMeansModule:
+        """A module from codes to labels, with a copy of the codewords and the centres."""
+        return KMeansModule(*self._model_tensors())
+
+    def save(self, path: FilePath) -> None:
+        """Replaces `path` in one step by a safetensors file of the centres and the encoder."""
+        centers = self._model_tensors()[1].numpy()
+        encoder_fields, arrays = self.encoder._stored()
+        arrays["centers"] = centers
+        fit = None
+        if self.cluster_sizes_ is not None:
+            arrays["cluster_sizes"] = self.cluster_sizes_
+            fit = {
+                "inertia": self.inertia_,
+                "history": self.history_,
+                "stop_reason": self.stop_reason_,
+            }
+        settings = {
+            **vars(self._checked_settings()),
+            "k": len(centers),
+            "verbose": bool(self.verbose),
+        }
+        fields = {"encoder": encoder_fields, "settings": settings, "fit": fit}
+        _file.save(path, "PQKMeans", fields, arrays)
+
+    @classmethod
+    def load(cls, path: FilePath) -> "PQKMeans":
+        """Reads what `save` wrote. It runs no pickle and needs no GPU."""
+        return _file.load(path, "PQKMeans", cls._restored)
+
+    @classmethod
+    def _restored(cls, fields: Fields, arrays: Arrays) -> "PQKMeans":
+        kmeans = cls(PQEncoder._restored(fields["encoder"], arrays), **fields["settings"])
+        kmeans.cluster_centers_ = _file.stored_array(arrays, "centers", "uint8")
+        if (fit := fields["fit"]) is not None:
+            sizes = _file.stored_array(arrays, "cluster_sizes", "int64", (kmeans.k,))
+            checked_int("the smallest cluster size", sizes.min(), 0)
+            kmeans._adopt(
+                kmeans.cluster_centers_,
+                checked_inertia(fit["inertia"]),
+                sizes,
+                checked_history(fit["history"], kmeans.k),
+                checked_choice("stop_reason", fit["stop_reason"], *STOP_REASONS),
+            )
+        return kmeans
+
+    def _fit(
+        self,
+        source: CodeSource,
+        output: Output | None,
+        device: Device,
+        memory_budget: int | None,
+        batch_size: int,
+        method: str,
+        checkpoint: FilePath | None,
+    ) -> None:
+        settings = self._checked_settings()
+        checked_choice("method", method, *METHODS)
+        run = plan_run(source, device, memory_budget, batch_size, self.verbose)
+        codewords = self.encoder._codeword_tensor().to(run.device)
+        trainer = Trainer(source, run, codewords, settings, method)
+        state = trainer.train(checkpoint)
+        inertia, sizes = trainer.measure(state.centers, output)
+        centers = state.centers.numpy(force=True)
+        self._adopt(centers, inertia, sizes.numpy(force=True), state.history, state.stop_reason)
+
+    def _adopt(
+        self,
+        centers: NDArray[np.uint8] | None,
+        inertia: float | None = None,
+        sizes: NDArray[np.int64] | None = None,
+        history: list[Iteration] | None = None,
+        stop_reason: str | None = None,
+    ) -> None:
+        self._centers = centers
+        self.inertia_ = inertia
+        self.cluster_sizes_ = sizes
+        self.history_ = history or []
+        self.n_iter_ = None if history is None else len(history)
+        self.stop_reason_ = stop_reason
+
+    def _checked_settings(self) -> Settings:
+        if not isinstance(self.encoder, PQEncoder):
+            kind = type(self.encoder)
+            raise TypeError(
+                f"expected encoder to be a hotops.pq.PQEncoder, but got {kind.__module__}."
+                f"{kind.__name__}: PQEncoder.from_codewords makes one from another's codewords"
+            )
+        return Settings(
+            checked_int("k", self.k, 1, MAX_CENTERS),
+            checked_int("iteration", self.iteration, 0),
+            checked_share("tol", self.tol),
+            checked_int("seed", self.seed, 0, MAX_SEED),
+            checked_choice("empty_clusters", self.empty_clusters, "keep", "reseed"),
+        )
+
+    def _source(self, codes: Data, *, rereads: bool) -> CodeSource:
+        m, k, _ = self.encoder._codeword_tensor().shape
+        return CodeSource(codes, m, k, rereads=rereads)
+
+    def _model_tensors(self) -> tuple[Tensor, Tensor]:
+        """Checked copies of the codewords and the centres, which may be changed in place."""
+        if self._centers is None:
+            raise ValueError("PQKMeans must be trained first: call fit, or set cluster_centers_")
+        codewords = self.encoder._codeword_tensor()
+        m, k, _ = codewords.shape
+        return codewords, torch.from_numpy(checked_centers(self._centers, len(self._centers), m, k))

@@ -1,0 +1,171 @@
+"""An input table, whether an array, a tensor or a source of chunks, read in slices."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Array: TypeAlias = Tensor | NDArray[Any]
+Data: TypeAlias = Array | Iterable[Any] | Callable[[], Iterable[Any]]
+
+_KERNEL_DTYPES = (
+    torch.uint8,
+    torch.int16,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+)
+_WIDENED_DTYPES = {torch.bool: torch.uint8, torch.int8: torch.int16}
+
+
+class Source:
+    """Rows of numbers. `count` is None until a source of chunks has been read once."""
+
+    def __init__(self, name: str, data: Data, *, rereads: bool) -> None:
+        self.name = name
+        self.count: int | None = None
+        if isinstance(data, str | bytes | os.PathLike):
+            raise TypeError(
+                f"expected {name} to be an array, but got the path {data!r}: "
+                "open it with numpy.load(path, mmap_mode='r')"
+            )
+        if _is_one_table(data):
+            table = self._checked_table(data)
+            self._open: Callable[[], Iterable[Any]] = lambda: [table]
+            self.count = len(table)
+        elif isinstance(data, Iterator) and rereads:
+            raise TypeError(
+                f"fitting reads {name} many times, but got a one-shot iterator: "
+                "pass a list of chunks, or a function that returns a new iterator"
+            )
+        elif isinstance(data, Iterable):
+            self._open = lambda: data
+        elif callable(data):
+            self._open = data
+        else:
+            raise TypeError(
+                f"expected {name} to be an array, a tensor or a source of chunks, "
+                f"but got {type(data).__name__}"
+            )
+
+        chunks = iter(self._open())
+        peeked = list(itertools.islice(chunks, 1))
+        if not peeked:
+            raise ValueError(f"expected {name} to give at least one chunk, but it gave none")
+        first = self._checked_table(peeked[0])
+        self._started: Iterable[Any] | None = itertools.chain([first], chunks)
+        no_rows = _as_tensor(first[:0])
+        self.width: int = first.shape[1]
+        self.device = no_rows.device
+        self.is_numpy = not isinstance(first, Tensor)
+        self.holds_integers = not no_rows.is_floating_point()
+        self.row_bytes = self.width * self.kernel_dtype(no_rows.dtype).itemsize
+
+    def slices(self, most_rows: int) -> Iterator[tuple[int, Tensor]]:
+        """Each slice with the index of its first row. A slice is valid until the next is read."""
+        chunks, self._started = self._started or self._open(), None
+        first_row = 0
+        for chunk in map(self._checked_table, chunks):
+            if chunk.shape[1] != self.width:
+                raise ValueError(
+                    f"expected every chunk of {self.name} to have {self.width} columns, "
+                    f"but the one at row {first_row} has {chunk.shape[1]}"
+                )
+            if self.count is not None and first_row + len(chunk) > self.count:
+                raise self._changed("more")
+            for start in range(0, len(chunk), most_rows):
+                rows = _as_tensor(chunk[start : start + most_rows])
+                self._inspect(first_row + start, rows)
+                yield first_row + start, rows
+            first_row += len(chunk)
+        if self.count not in (None, first_row):
+            raise self._changed(str(first_row))
+        self.count = first_row
+
+    def kernel_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The dtype in which the kernels read a slice of `dtype`."""
+        return dtype if dtype in _KERNEL_DTYPES else _WIDENED_DTYPES.get(dtype, torch.float32)
+
+    def _inspect(self, first_row: int, rows: Tensor) -> None:
+        self.holds_integers &= not rows.is_floating_point()
+
+    def _changed(self, now: str) -> ValueError:
+        return ValueError(
+            f"expected {self.name} to give the same rows each time that it is read, "
+            f"but it gave {self.count} rows and then {now}"
+        )
+
+    def _checked_table(self, values: Any) -> Array:
+        table = values.detach() if isinstance(values, Tensor) else np.asarray(values)
+        if isinstance(table, Tensor):
+            usable = table.layout == torch.strided and not table.is_complex()
+        else:
+            usable = table.dtype.kind in "biuf"
+        if not usable:
+            raise TypeError(
+                f"expected {self.name} to be a dense array of real numbers, "
+                f"but got {type(values).__name__} of {table.dtype}"
+            )
+        if table.ndim != 2 or table.shape[1] == 0:
+            raise ValueError(
+                f"expected {self.name}, or each of its chunks, to have the shape [rows, columns], "
+                f"but got {list(table.shape)}"
+            )
+        return table
+
+
+class CodeSource(Source):
+    """Rows of m codes below k, checked before they reach a kernel's device assertion."""
+
+    def __init__(self, data: Data, m: int, k: int, *, rereads: bool) -> None:
+        super().__init__("codes", data, rereads=rereads)
+        self._k = k
+        if self.width != m:
+            raise ValueError(
+                f"expected codes with the encoder's m = {m} columns, but got {self.width}"
+            )
+
+    def kernel_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return torch.uint8
+
+    def _inspect(self, first_row: int, rows: Tensor) -> None:
+        if rows.is_floating_point():
+            raise TypeError(f"expected codes to hold integers, but got {rows.dtype}")
+        if rows.dtype == torch.uint8 and self._k == 256:
+            return
+        # torch has no reductions for the wider unsigned types.
+        values = rows if rows.dtype == torch.uint8 or rows.dtype.is_signed else rows.long()
+        low, high = torch.aminmax(values)
+        if int(low) < 0 or int(high) >= self._k:
+            values = values.long()
+            row, column = ((values < 0) | (values >= self._k)).nonzero()[0].tolist()
+            raise ValueError(
+                f"expected codes from 0 to {self._k - 1}, "
+                f"but row {first_row + row} holds {rows[row, column].item()}"
+            )
+
+
+def _is_one_table(data: object) -> bool:
+    if isinstance(data, list | tuple):
+        return not data or (data[0].ndim if hasattr(data[0], "ndim") else np.ndim(data[0])) < 2
+    return hasattr(data, "__array__")
+
+
+def _as_tensor(rows: Array) -> Tensor:
+    """Shares the array's memory wherever torch can."""
+    if isinstance(rows, Tensor):
+        return rows
+    native = np.dtype(f"{rows.dtype.kind}{min(rows.itemsize, 8)}")
+    whole_steps = all(step >= 0 and step % rows.itemsize == 0 for step in rows.strides)
+    if rows.dtype != native or not whole_steps or not rows.flags.aligned:
+        rows = np.array(rows, dtype=native, order="C")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(rows.view(native))

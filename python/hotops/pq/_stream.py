@@ -1,0 +1,90 @@
+"""Passes over a source, in chunks on the computing device."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from hotops.pq._run import Run
+from hotops.pq._source import Source
+from hotops.pq._transfer import STAGING_BYTES, Uploader
+
+# One being computed, one being sent, and one that the allocator has yet to take back.
+_CHUNKS_IN_FLIGHT = 3
+# The work limits keep a chunk near a second at worst, as Ctrl-C is seen only between chunks.
+_GPU_ROWS, _GPU_BYTES, _GPU_WORK = 1 << 24, 256 << 20, 1 << 43
+_CPU_ROWS, _CPU_BYTES, _CPU_THREAD_WORK = 1 << 18, 32 << 20, 1 << 32
+
+
+class Stream:
+    """Cuts a source into chunks that suit the device and the budget.
+
+    Args:
+        row_work: The most table look-ups or multiplications that one row costs.
+        row_scratch: The bytes of temporaries that one row needs.
+        row_download: The bytes of one row's largest result that goes to the host.
+    """
+
+    def __init__(
+        self, source: Source, run: Run, *, row_work: int, row_scratch: int, row_download: int = 0
+    ) -> None:
+        self.source = source
+        self.run = run
+        self.upload = Uploader(run.device)
+        self._resident: list[tuple[int, Tensor]] = []
+        self._resident_budget = 0
+
+        row_cost = _CHUNKS_IN_FLIGHT * source.row_bytes + row_scratch
+        if run.chunk_budget < row_cost:
+            raise ValueError(f"a memory_budget of {run.budget} bytes is too small for one row")
+        limits = [run.chunk_budget // row_cost, run.batch_size or _GPU_ROWS]
+        if run.device.type == "cuda":
+            limits += [_GPU_ROWS, _GPU_BYTES // source.row_bytes, _GPU_WORK // row_work]
+            limits.append(STAGING_BYTES // max(1, row_download))
+        else:
+            work = _CPU_THREAD_WORK * torch.get_num_threads()
+            limits += [_CPU_ROWS, _CPU_BYTES // source.row_bytes, work // row_work]
+        self._chunk_rows = max(1, min(limits))
+        self._working_bytes = self._chunk_rows * row_cost
+
+    def keep_resident(self, reserved_bytes: int) -> None:
+        """Lets the next pass leave its uploads on the GPU, if they fit beside `reserved_bytes`."""
+        room = self.run.budget - self._working_bytes - reserved_bytes
+        uploads = self.run.device.type == "cuda" and self.source.device.type == "cpu"
+        if uploads and (self.source.count or 0) * self.source.row_bytes <= room:
+            self._resident_budget = room
+
+    def chunks(self, description: str) -> Iterator[tuple[int, Tensor]]:
+        """One pass: each chunk, after the index of its first row."""
+        with tqdm(
+            desc=description,
+            total=self.source.count,
+            unit=" rows",
+            unit_scale=True,
+            leave=False,
+            disable=not self.run.verbose,
+        ) as bar:
+            previous = None
+            for first_row, chunk in self._resident or self._read():
+                yield first_row, chunk
+                if chunk.is_cuda:
+                    # Staying one chunk ahead of the GPU bounds the memory and the queued work.
+                    queued = torch.cuda.current_stream(chunk.device).record_event()
+                    if previous is not None:
+                        previous.synchronize()
+                    previous = queued
+                bar.update(len(chunk))
+
+    def _read(self) -> Iterator[tuple[int, Tensor]]:
+        room, self._resident_budget = self._resident_budget, 0
+        kept = []
+        for first_row, rows in self.source.slices(self._chunk_rows):
+            chunk = self.upload(rows, self.source.kernel_dtype(rows.dtype))
+            room -= chunk.nbytes
+            if room >= 0:
+                kept.append((first_row, chunk))
+            else:
+                kept.clear()
+            yield first_row, chunk
+        self._resident = kept

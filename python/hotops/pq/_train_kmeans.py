@@ -1,0 +1,231 @@
+"""PQk-means: assignment and centre update in turn, on integer sums and counts."""
+
+import math
+import sys
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from hotops.pq._arguments import checked_centers, checked_choice
+from hotops.pq._assign import assignments, code_stream
+from hotops.pq._checkpoint import Checkpoint
+from hotops.pq._draw import STARTING_CENTERS, DistinctCodeDraw
+from hotops.pq._file import Arrays, Fields, FilePath
+from hotops.pq._history import (
+    ITERATION_LIMIT,
+    OSCILLATION,
+    STOP_REASONS,
+    TOLERANCE,
+    Iteration,
+    checked_history,
+)
+from hotops.pq._output import Output, allocate
+from hotops.pq._run import Run
+from hotops.pq._source import Source
+from hotops.pq._stream import Stream
+from hotops.pq._transfer import Downloader
+
+
+@dataclass(frozen=True)
+class Settings:
+    k: int
+    iteration: int
+    tol: float
+    seed: int
+    empty_clusters: str
+
+
+@dataclass(frozen=True)
+class State:
+    """`stop_reason` is the iteration limit for as long as nothing else has ended the fit."""
+
+    centers: Tensor
+    previous_centers: Tensor
+    history: list[Iteration]
+    stop_reason: str
+
+
+class Trainer:
+    def __init__(
+        self, source: Source, run: Run, codewords: Tensor, settings: Settings, method: str
+    ) -> None:
+        self._run = run
+        self._codewords = codewords
+        self._settings = settings
+        self._method = method
+        self._tables = torch.ops.hotops._pq_tables(codewords)
+        self._largest_distance = math.fsum(self._tables.amax((1, 2)).tolist())
+        if self._largest_distance > torch.finfo(torch.float32).max:
+            raise ValueError("the squared distances between the codewords overflow float32")
+        self._stream: Stream = code_stream(source, run, settings.k, torch.int32.itemsize)
+        m, k, _ = codewords.shape
+        histogram_bytes = min(run.histogram_budget, settings.k * m * k * torch.int64.itemsize)
+        self._stream.keep_resident(run.index_budget + histogram_bytes + self._tables.nbytes)
+
+    def train(self, path: FilePath | None) -> State:
+        settings = self._settings
+        centers = self._starting_centers()
+        state, checkpoint = State(centers, centers, [], ITERATION_LIMIT), None
+        if path is not None:
+            fixed = {**vars(settings), "rows": self._count}
+            del fixed["iteration"]
+            checkpoint = Checkpoint(path, "PQKMeans", fixed, self._codewords, centers)
+            state = checkpoint.load(self._restored) or state
+
+        while len(state.history) < settings.iteration and state.stop_reason == ITERATION_LIMIT:
+            state = self._iterate(state)
+            if checkpoint is not None:
+                checkpoint.save(
+                    {"history": state.history, "stop_reason": state.stop_reason},
+                    {
+                        "centers": state.centers.numpy(force=True),
+                        "previous_centers": state.previous_centers.numpy(force=True),
+                    },
+                )
+            if self._run.verbose:
+                self._report(state)
+        return state
+
+    def measure(self, centers: Tensor, output: Output | None) -> tuple[float, Tensor]:
+        """The inertia and the cluster sizes under `centers`. The labels go to `output`."""
+        inertia = _Inertia(self._largest_distance, self._count, self._run.device)
+        sizes = centers.new_zeros(len(centers), dtype=torch.int64)
+        for first_row, _, labels, distances in assignments(
+            self._stream, self._codewords, centers, self._method, "Assigning"
+        ):
+            inertia.add(distances)
+            sizes.index_add_(0, labels, torch.ones_like(labels, dtype=torch.int64))
+            if output is not None:
+                output.put(first_row, labels)
+        return inertia.total(), sizes
+
+    @property
+    def _count(self) -> int:
+        return self._stream.source.count or 0
+
+    def _starting_centers(self) -> Tensor:
+        k = self._settings.k
+        none_taken = self._codewords.new_empty((0, len(self._codewords)), dtype=torch.uint8)
+        distinct = self._draw(STARTING_CENTERS, none_taken, "Choosing centres")
+        return distinct[torch.arange(k, device=distinct.device) % len(distinct)]
+
+    def _draw(self, draw: int, taken: Tensor, description: str) -> Tensor:
+        k = self._settings.k
+        drawn = DistinctCodeDraw(k, self._settings.seed, draw, taken)
+        for first_row, codes in self._stream.chunks(description):
+            drawn.offer(first_row, codes)
+        if self._count < k:
+            raise ValueError(f"expected at least k = {k} rows to fit on, but got {self._count}")
+        return drawn.rows()
+
+    def _iterate(self, state: State) -> State:
+        number = len(state.history) + 1
+        centers, empty, inertia = self._update(
+            state.centers, f"Clustering, {number}/{self._settings.iteration}"
+        )
+        (vacant,) = torch.where(empty)
+        if self._settings.empty_clusters == "reseed" and len(vacant) > 0:
+            fresh = self._draw(STARTING_CENTERS + number, centers[~empty], "Re-seeding")
+            centers[vacant[: len(fresh)]] = fresh[: len(vacant)]
+
+        changed_share = int((centers != state.centers).sum()) / centers.numel()
+        stop_reason = ITERATION_LIMIT
+        if changed_share <= self._settings.tol:
+            stop_reason = TOLERANCE
+        elif torch.equal(centers, state.previous_centers):
+            stop_reason = OSCILLATION
+        history = [*state.history, Iteration(inertia, changed_share, len(vacant))]
+        return State(centers, state.centers, history, stop_reason)
+
+    def _update(self, centers: Tensor, description: str) -> tuple[Tensor, Tensor, float]:
+        """The new centres, which clusters are empty, and the inertia under the old centres."""
+        m, k, _ = self._codewords.shape
+        dtype = torch.int32 if self._count < 2**31 else torch.int64
+        block = min(len(centers), max(1, self._run.histogram_budget // (m * k * dtype.itemsize)))
+        histogram = centers.new_zeros((block, m, k), dtype=dtype)
+        # The first block is counted during the search; the others need its labels again.
+        kept_labels = _HostLabels(self._count) if block < len(centers) else None
+
+        inertia = _Inertia(self._largest_distance, self._count, self._run.device)
+        for first_row, codes, labels, distances in assignments(
+            self._stream, self._codewords, centers, self._method, description
+        ):
+            torch.ops.hotops._pq_count_codes(codes, labels, 0, histogram)
+            inertia.add(distances)
+            if kept_labels is not None:
+                kept_labels.put(first_row, labels)
+
+        updated, empty = [], []
+        for first_center in range(0, len(centers), block):
+            old = centers[first_center : first_center + block]
+            counts = histogram[: len(old)]
+            if kept_labels is not None and first_center > 0:
+                counts.zero_()
+                for first_row, codes in self._stream.chunks(f"{description}, counting"):
+                    host_labels = kept_labels.get(first_row, len(codes))
+                    labels = self._stream.upload(host_labels[:, None], torch.int32)[:, 0]
+                    torch.ops.hotops._pq_count_codes(codes, labels, first_center, counts)
+            updated.append(torch.ops.hotops._pq_update_centers(counts, self._tables, old))
+            empty.append(counts[:, 0].amax(-1) == 0)
+        return torch.cat(updated), torch.cat(empty), inertia.total()
+
+    def _restored(self, state: Fields, arrays: Arrays) -> State:
+        settings = self._settings
+        m, k, _ = self._codewords.shape
+        centers, previous_centers = (
+            torch.from_numpy(checked_centers(arrays[name], settings.k, m, k)).to(self._run.device)
+            for name in ("centers", "previous_centers")
+        )
+        history = checked_history(state["history"], settings.k)
+        if len(history) > settings.iteration:
+            raise ValueError(
+                f"the checkpoint is at iteration {len(history)}, "
+                f"past this fit's limit of {settings.iteration}"
+            )
+        stop_reason = checked_choice("stop_reason", state["stop_reason"], *STOP_REASONS)
+        return State(centers, previous_centers, history, stop_reason)
+
+    def _report(self, state: State) -> None:
+        last = state.history[-1]
+        stop = "" if state.stop_reason == ITERATION_LIMIT else f"; stopped by {state.stop_reason}"
+        tqdm.write(
+            f"Iteration {len(state.history)}/{self._settings.iteration}: "
+            f"inertia {last.inertia:.6g}, {last.changed_share:.2%} changed, "
+            f"{last.empty_clusters} empty{stop}",
+            file=sys.stderr,
+        )
+
+
+class _Inertia:
+    """A sum of distances in fixed point, the same in any order."""
+
+    def __init__(self, largest_distance: float, count: int, device: torch.device) -> None:
+        _, distance_bits = math.frexp(largest_distance)
+        self._scale = math.ldexp(1.0, 62 - distance_bits - count.bit_length())
+        self._sum = torch.zeros((), dtype=torch.int64, device=device)
+
+    def add(self, distances: Tensor) -> None:
+        self._sum += distances.double().mul_(self._scale).round_().long().sum()
+
+    def total(self) -> float:
+        return int(self._sum) / self._scale
+
+
+class _HostLabels:
+    def __init__(self, count: int) -> None:
+        labels = allocate((count,), torch.int32, torch.device("cpu"))
+
+        def store(first_row: int, chunk: Tensor) -> None:
+            labels[first_row : first_row + len(chunk)].copy_(chunk)
+
+        self._labels = labels
+        self._downloader = Downloader(store)
+
+    def put(self, first_row: int, labels: Tensor) -> None:
+        self._downloader.put(first_row, labels)
+
+    def get(self, first_row: int, count: int) -> Tensor:
+        self._downloader.flush()
+        return self._labels[first_row : first_row + count]

@@ -1,0 +1,85 @@
+"""Copies between host and GPU that overlap the kernels of the current stream."""
+
+import functools
+import itertools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+STAGING_BYTES = 32 << 20
+
+
+@functools.cache
+def _side_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
+    # The allocator caches memory by stream, so a new stream at each call would find none.
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+
+
+class Uploader:
+    """Moves tables to a device. From host to GPU, one pinned buffer fills while another is sent."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._slots = itertools.cycle(range(2))
+        self._in_flight: dict[int, tuple[Tensor, torch.cuda.Event]] = {}
+
+    def __call__(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
+        if self._device.type != "cuda" or rows.device.type != "cpu":
+            return rows.to(self._device, dtype)
+        compute = torch.cuda.current_stream(self._device)
+        side = _side_stream(self._device, "to the GPU")
+        with torch.cuda.stream(side):
+            uploaded = torch.empty(rows.shape, dtype=dtype, device=self._device)
+            if rows.is_pinned() and rows.is_contiguous() and rows.dtype == dtype:
+                # Blocking, as the caller may refill its buffer; it waits for the side stream only.
+                uploaded.copy_(rows)
+            else:
+                step = max(1, STAGING_BYTES // (rows.shape[1] * dtype.itemsize))
+                for part, target in zip(rows.split(step), uploaded.split(step), strict=True):
+                    self._send(part, target, side)
+        compute.wait_stream(side)
+        uploaded.record_stream(compute)
+        return uploaded
+
+    def _send(self, part: Tensor, target: Tensor, side: torch.cuda.Stream) -> None:
+        slot = next(self._slots)
+        buffer = None
+        if slot in self._in_flight:
+            buffer, sent = self._in_flight[slot]
+            sent.synchronize()
+        if buffer is None or len(buffer) < target.nbytes:
+            buffer = torch.empty(target.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        staged = buffer[: target.nbytes].view(target.dtype).view(target.shape)
+        staged.copy_(part)
+        target.copy_(staged, non_blocking=True)
+        self._in_flight[slot] = buffer, side.record_event()
+
+
+class Downloader:
+    """Hands each result to `deliver` on the host; a GPU's one step late, so that nothing waits."""
+
+    def __init__(self, deliver: Callable[[int, Tensor], None]) -> None:
+        self._deliver = deliver
+        self._pending: list[tuple[int, Tensor, torch.cuda.Event]] = []
+
+    def put(self, first_row: int, result: Tensor) -> None:
+        if not result.is_cuda:
+            self._deliver(first_row, result)
+            return
+        side = _side_stream(result.device, "to the host")
+        side.wait_stream(torch.cuda.current_stream(result.device))
+        with torch.cuda.stream(side):
+            # torch's pinned allocator caches, so the same two buffers take turns.
+            staged = torch.empty(result.shape, dtype=result.dtype, device="cpu", pin_memory=True)
+            staged.copy_(result, non_blocking=True)
+        result.record_stream(side)
+        arrived = side.record_event()
+        self.flush()
+        self._pending.append((first_row, staged, arrived))
+
+    def flush(self) -> None:
+        if self._pending:
+            first_row, staged, arrived = self._pending.pop()
+            arrived.synchronize()
+            self._deliver(first_row, staged)
