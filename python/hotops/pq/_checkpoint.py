@@ -7,6 +7,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from hotops.pq import _file
+from hotops.pq._arguments import checked_int
 from hotops.pq._file import Arrays, Fields, FilePath, Loaded
 
 
@@ -42,3 +43,10 @@ class Checkpoint:
         if not os.path.exists(self._path):
             return None
         return _file.load(self._path, self._kind, build_if_ours)
+
+
+def checked_iterations_done(saved: object, limit: int) -> int:
+    done = checked_int("the checkpoint's iteration", saved, 1)
+    if done > limit:
+        raise ValueError(f"the checkpoint is at iteration {done}, past this fit's limit of {limit}")
+    return done

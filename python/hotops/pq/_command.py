@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotops.pq._arguments import checked_int
+from hotops.pq._arguments import MAX_CENTERS, MAX_CODEWORDS, checked_int
 from hotops.pq._encoder import PQEncoder
 from hotops.pq._file import check_destination, replacing
 from hotops.pq._kmeans import PQKMeans
@@ -34,7 +34,12 @@ def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--iterations", type=int, default=20, help="the clustering's iteration limit (20)")
     add("--tol", type=float, default=1e-3, help="stop at this share of changed centres (0.001)")
-    add("--empty-clusters", choices=["keep", "reseed"], default="keep", help="their fate (keep)")
+    add(
+        "--empty-clusters",
+        choices=["keep", "reseed"],
+        default="keep",
+        help="reseed moves an empty cluster to a random code (keep)",
+    )
     add("--seed", type=int, default=0, help="seeds every random choice (0)")
     add("--device", default="auto", help="auto, cpu, gpu or cuda:N (auto)")
     add("--memory-budget", type=int, metavar="BYTES", help="working memory on the device")
@@ -56,14 +61,14 @@ def _cluster(options: argparse.Namespace) -> str:
     verbose = not options.quiet
     run = {"device": options.device, "memory_budget": options.memory_budget}
     encoder = PQEncoder(
-        checked_int("--codewords", options.codewords, 1, 256),
+        checked_int("--codewords", options.codewords, 1, MAX_CODEWORDS),
         options.m,
         options.encoder_iterations,
         seed=options.seed,
     )
     kmeans = PQKMeans(
         encoder,
-        options.clusters,
+        checked_int("--clusters", options.clusters, 1, MAX_CENTERS),
         options.iterations,
         options.tol,
         verbose,
@@ -71,7 +76,9 @@ def _cluster(options: argparse.Namespace) -> str:
         empty_clusters=options.empty_clusters,
     )
     tables = _open_tables(options.files)
-    count = sum(map(len, tables))
+    count, width = sum(map(len, tables)), tables[0].shape[1]
+    if width % options.m != 0:
+        raise ValueError(f"expected --m to divide the vectors' width, {width}, but got {options.m}")
     if count < max(options.clusters, options.codewords):
         raise ValueError(
             f"expected at least as many rows as --clusters {options.clusters} and "

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotops.pq._arguments import checked_codewords, checked_int
-from hotops.pq._checkpoint import Checkpoint
+from hotops.pq._arguments import checked_codewords
+from hotops.pq._checkpoint import Checkpoint, checked_iterations_done
 from hotops.pq._draw import ENCODER_SAMPLE, RowDraw
 from hotops.pq._file import Arrays, Fields, FilePath, stored_array
 from hotops.pq._run import Run
@@ -29,7 +29,7 @@ def train_encoder(
 
     def restore(state: Fields, arrays: Arrays) -> tuple[Tensor, int, bool]:
         saved = checked_codewords(stored_array(arrays, "codewords", "float32", codewords.shape))
-        done = checked_int("the checkpoint's iteration", state["done"], 1, iterations)
+        done = checked_iterations_done(state["done"], iterations)
         return torch.from_numpy(saved).to(run.device), done, bool(state["settled"])
 
     done, settled, checkpoint = 0, False, None
@@ -66,7 +66,7 @@ def _start(stream: Stream, m: int, k: int, seed: int) -> tuple[Tensor, Tensor]:
     if count < k:
         raise ValueError(f"expected at least k = {k} rows to fit on, but got {count}")
 
-    pieces = sample.rows().unflatten(1, (m, -1)).transpose(0, 1).contiguous()
+    pieces = sample.rows().reshape(-1, m, width // m).transpose(0, 1).contiguous()
     none_live = pieces.new_zeros((m, k), dtype=torch.bool)
     blank = pieces.new_zeros((m, k, width // m))
     codewords = torch.ops.hotops._pq_seed(pieces, blank, none_live, seed, 0)

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from hotops.pq._arguments import checked_centers, checked_choice
 from hotops.pq._assign import assignments, code_stream
-from hotops.pq._checkpoint import Checkpoint
+from hotops.pq._checkpoint import Checkpoint, checked_iterations_done
 from hotops.pq._draw import STARTING_CENTERS, DistinctCodeDraw
 from hotops.pq._file import Arrays, Fields, FilePath
 from hotops.pq._history import (
@@ -24,8 +24,6 @@ from hotops.pq._history import (
 from hotops.pq._output import Output, allocate
 from hotops.pq._run import Run
 from hotops.pq._source import Source
-from hotops.pq._stream import Stream
-from hotops.pq._transfer import Downloader
 
 
 @dataclass(frozen=True)
@@ -59,7 +57,7 @@ class Trainer:
         self._largest_distance = math.fsum(self._tables.amax((1, 2)).tolist())
         if self._largest_distance > torch.finfo(torch.float32).max:
             raise ValueError("the squared distances between the codewords overflow float32")
-        self._stream: Stream = code_stream(source, run, settings.k, torch.int32.itemsize)
+        self._stream = code_stream(source, run, settings.k, torch.int32.itemsize)
         m, k, _ = codewords.shape
         histogram_bytes = min(run.histogram_budget, settings.k * m * k * torch.int64.itemsize)
         self._stream.keep_resident(run.index_budget + histogram_bytes + self._tables.nbytes)
@@ -146,7 +144,10 @@ class Trainer:
         block = min(len(centers), max(1, self._run.histogram_budget // (m * k * dtype.itemsize)))
         histogram = centers.new_zeros((block, m, k), dtype=dtype)
         # The first block is counted during the search; the others need its labels again.
-        kept_labels = _HostLabels(self._count) if block < len(centers) else None
+        kept_labels = None
+        if block < len(centers):
+            on_host = allocate((self._count,), torch.int32, torch.device("cpu"))
+            kept_labels = Output(self._stream.source, on_host, torch.int32)
 
         inertia = _Inertia(self._largest_distance, self._count, self._run.device)
         for first_row, codes, labels, distances in assignments(
@@ -156,20 +157,25 @@ class Trainer:
             inertia.add(distances)
             if kept_labels is not None:
                 kept_labels.put(first_row, labels)
+        if kept_labels is not None:
+            kept_labels.finish()
 
         updated, empty = [], []
         for first_center in range(0, len(centers), block):
             old = centers[first_center : first_center + block]
             counts = histogram[: len(old)]
-            if kept_labels is not None and first_center > 0:
-                counts.zero_()
-                for first_row, codes in self._stream.chunks(f"{description}, counting"):
-                    host_labels = kept_labels.get(first_row, len(codes))
-                    labels = self._stream.upload(host_labels[:, None], torch.int32)[:, 0]
-                    torch.ops.hotops._pq_count_codes(codes, labels, first_center, counts)
+            if first_center > 0:
+                self._recount(on_host, first_center, counts)
             updated.append(torch.ops.hotops._pq_update_centers(counts, self._tables, old))
             empty.append(counts[:, 0].amax(-1) == 0)
         return torch.cat(updated), torch.cat(empty), inertia.total()
+
+    def _recount(self, host_labels: Tensor, first_center: int, histogram: Tensor) -> None:
+        histogram.zero_()
+        for first_row, codes in self._stream.chunks("Updating centres"):
+            column = host_labels[first_row : first_row + len(codes), None]
+            labels = self._stream.upload(column, torch.int32).flatten()
+            torch.ops.hotops._pq_count_codes(codes, labels, first_center, histogram)
 
     def _restored(self, state: Fields, arrays: Arrays) -> State:
         settings = self._settings
@@ -179,11 +185,7 @@ class Trainer:
             for name in ("centers", "previous_centers")
         )
         history = checked_history(state["history"], settings.k)
-        if len(history) > settings.iteration:
-            raise ValueError(
-                f"the checkpoint is at iteration {len(history)}, "
-                f"past this fit's limit of {settings.iteration}"
-            )
+        checked_iterations_done(len(history), settings.iteration)
         stop_reason = checked_choice("stop_reason", state["stop_reason"], *STOP_REASONS)
         return State(centers, previous_centers, history, stop_reason)
 
@@ -211,21 +213,3 @@ class _Inertia:
 
     def total(self) -> float:
         return int(self._sum) / self._scale
-
-
-class _HostLabels:
-    def __init__(self, count: int) -> None:
-        labels = allocate((count,), torch.int32, torch.device("cpu"))
-
-        def store(first_row: int, chunk: Tensor) -> None:
-            labels[first_row : first_row + len(chunk)].copy_(chunk)
-
-        self._labels = labels
-        self._downloader = Downloader(store)
-
-    def put(self, first_row: int, labels: Tensor) -> None:
-        self._downloader.put(first_row, labels)
-
-    def get(self, first_row: int, count: int) -> Tensor:
-        self._downloader.flush()
-        return self._labels[first_row : first_row + count]

@@ -36,8 +36,8 @@ class Uploader:
                 uploaded.copy_(rows)
             else:
                 step = max(1, STAGING_BYTES // (rows.shape[1] * dtype.itemsize))
-                for part, target in zip(rows.split(step), uploaded.split(step), strict=True):
-                    self._send(part, target, side)
+                for start in range(0, len(rows), step):
+                    self._send(rows[start : start + step], uploaded[start : start + step], side)
         compute.wait_stream(side)
         uploaded.record_stream(compute)
         return uploaded
