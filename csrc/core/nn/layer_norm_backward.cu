@@ -13,10 +13,6 @@ namespace {
 constexpr int kPacks = 2;   // a thread's share of a row: more would spill registers
 constexpr int kStages = 3;  // the row in work, and two on their way
 constexpr int kBlockThreads = 256;
-int tuning(const char* n, int v) {
-  auto t = getenv(n);
-  return t ? atoi(t) : v;
-}
 
 // Over a row: the weighted gradient, and its product with the centred input.
 using RowSums = Floats<2>;
@@ -128,6 +124,9 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
     if (span.has_edge()) body(span.edge(), edge_columns);
   };
 
+  const int x_edge = offsetof(Singles, x) + offset_in_word(input + span.edge().column);
+  const int dy_edge = offsetof(Singles, dy) + offset_in_word(grad_output + span.edge().column);
+
   // `input`, `grad_output` and `moments` run ahead, at the next row to fetch.
   const int64_t step = int64_t{row_step} * width;
   const RowMoments* moments = args.moments + team.row;
@@ -169,10 +168,8 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
       if (round >= rows) return;
       for_each([&]<int M>(Position<M> at, Columns<M>& columns) {
         if constexpr (M == 1) {
-          const uint32_t x = singles + offsetof(Singles, x) + offset_in_word(input + at.column);
-          const uint32_t dy =
-              singles + offsetof(Singles, dy) + offset_in_word(grad_output + at.column);
-          body(at, columns, widen(read_slot<1, Out>(dy)), widen(read_slot<1, In>(x)));
+          body(at, columns, widen(read_slot<1, Out>(singles + dy_edge)),
+               widen(read_slot<1, In>(singles + x_edge)));
         } else {
           body(at, columns, widen(read_slot<N, Out>(x_slot(at, stage) + matrix_bytes)),
                widen(read_slot<N, In>(x_slot(at, stage))));
@@ -248,7 +245,7 @@ RowPlan plan_persistent(const void* kernel, const RowWork& work) {
       std::min(tuning("T_BMAX", kMaxTeamBlock), fitting / kWarpSize * kWarpSize);
   const int slices = ceil_div(work.packs(), kPacks * max_threads);
   RowPlan plan =
-      plan_slices(work, slices, kPacks, max_threads, std::min(kBlockThreads, max_threads));
+      plan_slices(work, slices, kPacks, max_threads, std::min(tuning("T_BBLOCK", kBlockThreads), max_threads));
   plan.shape.shared_bytes += kStages * plan.shape.block.x * plan.shape.block.y * sizeof(Singles);
   if (device.clusters && slices <= kMaxCluster) plan.shape.cluster = plan.layout.cluster = slices;
 
