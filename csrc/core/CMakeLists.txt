@@ -3,6 +3,8 @@ add_library(hotops_core STATIC ${sources})
 add_library(hotops::core ALIAS hotops_core)
 target_include_directories(hotops_core PUBLIC ${PROJECT_SOURCE_DIR}/csrc)
 target_compile_features(hotops_core PUBLIC cxx_std_20)
+# A fused multiply-add would round differently from one processor to the next.
+target_compile_options(hotops_core PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
 target_link_libraries(hotops_core PUBLIC Threads::Threads system::xxhash system::utf8proc system::json)
 
 if(HOTOPS_WITH_CUDA)

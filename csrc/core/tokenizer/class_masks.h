@@ -9,7 +9,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "core/tokenizer/avx2.h"
+#include "core/common/simd.h"
 #include "core/tokenizer/stages.h"
 #include "core/tokenizer/unicode.h"
 

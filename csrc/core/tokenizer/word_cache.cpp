@@ -10,7 +10,7 @@
 #include <cstring>
 
 #include "core/common/portability.h"
-#include "core/tokenizer/avx2.h"
+#include "core/common/simd.h"
 
 namespace hotops::tokenizer {
 namespace {

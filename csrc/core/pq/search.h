@@ -1,0 +1,55 @@
+// What all searches for the nearest centre share: the centres in leaves, and the results.
+#pragma once
+
+#include <type_traits>
+#include <vector>
+
+#include "core/pq/views.h"
+
+namespace hotops::pq {
+
+// The centres in a leaf, and the children of a node.
+inline constexpr int kFanOut = 32;
+// The last centre is repeated until the number of slots is a multiple of this.
+inline constexpr int kSlotMultiple = 256;
+
+// The centres, with similar ones in the same leaf. A slot is a place in that order.
+struct Leaves {
+  int m;
+  int k;
+  int centers;
+  // [m, k, k]: from a query's code to a centre's rank. Similar codewords have near ranks, so the
+  // look-ups for a leaf fall in few cache lines.
+  const float* tables;
+  const uint32_t* ranks;  // [leaf, word, kFanOut]: four subspaces in a word
+  const int32_t* labels;  // [slots]
+
+  HOTOPS_HOST_DEVICE int slots() const { return ceil_div(centers, kSlotMultiple) * kSlotMultiple; }
+  HOTOPS_HOST_DEVICE static constexpr int words(int m) { return ceil_div(m, 4); }
+};
+
+struct Search {
+  Codes queries;
+  int32_t* labels;
+  float* distances;
+};
+
+// The host's copy of what Leaves points to, but for the tables.
+struct LeafLayout {
+  std::vector<int32_t> codeword_order;  // [m, k]: the code of each rank
+  std::vector<int32_t> labels;
+  std::vector<uint32_t> ranks;
+};
+
+LeafLayout lay_out_leaves(const Codewords& codewords, const Codes& centers, int threads);
+
+// Calls body(m) with m as a compile-time constant, or with the constant 0 if it is large.
+template <int kM = 16, class Body>
+void with_constant_m(int m, const Body& body) {
+  if constexpr (kM > 0) {
+    if (m != kM) return with_constant_m<kM - 1>(m, body);
+  }
+  body(std::integral_constant<int, kM>{});
+}
+
+}  // namespace hotops::pq

@@ -1,0 +1,105 @@
+// One query, held by a warp whose lanes are the centres of a leaf or the children of a node.
+#pragma once
+
+#include "core/common/launch.cuh"
+#include "core/pq/search.h"
+
+namespace hotops::pq {
+
+static_assert(kFanOut == kWarpSize);
+
+__device__ __forceinline__ uint32_t warp_min(uint32_t value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_min_sync(~0u, value);
+#else
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    value = min(value, __shfl_xor_sync(~0u, value, step));
+  }
+  return value;
+#endif
+}
+
+// With a constant kM the query stays in registers; with 0 it is read again at every visit.
+template <int kM>
+class WarpQuery {
+ public:
+  __device__ WarpQuery(const Leaves& leaves, const uint8_t* code) : leaves_(leaves), code_(code) {
+#pragma unroll
+    for (int subspace = 0; subspace < kM; ++subspace) rows_[subspace] = read_row(subspace);
+  }
+
+  __device__ int m() const { return kM > 0 ? kM : leaves_.m; }
+
+  // Counts through the m * k rows of the tables.
+  __device__ uint32_t row(int subspace) const {
+    if constexpr (kM > 0) return rows_[subspace];
+    return read_row(subspace);
+  }
+
+  // The bits of the smallest distance so far.
+  __device__ uint32_t best() const { return best_; }
+
+  __device__ void visit_leaf(int leaf) {
+    const uint32_t distance = bits_of(distance_in(leaf));
+    best_ = min(best_, warp_min(distance));
+    if (distance != best_) return;
+    // Labels are read only to break a tie, and at the end.
+    const int slot = leaf * kFanOut + threadIdx.x;
+    if (distance != own_distance_ || leaves_.labels[slot] < leaves_.labels[own_slot_]) {
+      own_slot_ = slot;
+    }
+    own_distance_ = distance;
+  }
+
+  __device__ void write(const Search& search, int64_t index) const {
+    const uint32_t label = warp_min(own_distance_ == best_ ? leaves_.labels[own_slot_] : ~0u);
+    if (threadIdx.x != 0) return;
+    search.labels[index] = static_cast<int32_t>(label);
+    search.distances[index] = from_bits(best_);
+  }
+
+ private:
+  static constexpr int kUnrolledWords = kM > 0 ? Leaves::words(kM) : 2;
+
+  __device__ uint32_t read_row(int subspace) const {
+    return subspace * leaves_.k + __ldg(code_ + subspace);
+  }
+
+  __device__ float distance_in(int leaf) const {
+    const int words = Leaves::words(m());
+    const uint32_t* ranks = leaves_.ranks + (int64_t{leaf} * words * kFanOut + threadIdx.x);
+    float sum = -0.f;  // which the compiler may drop from the first addition
+#pragma unroll kUnrolledWords
+    for (int word = 0; word < words; ++word) {
+      const uint32_t four = __ldg(ranks + word * kFanOut);
+#pragma unroll
+      for (int byte = 0; byte < 4; ++byte) {
+        const int subspace = 4 * word + byte;
+        if (subspace >= m()) break;
+        const uint32_t rank = __byte_perm(four, 0, 0x4440 + byte);
+        sum += __ldg(leaves_.tables + (row(subspace) * leaves_.k + rank));
+      }
+    }
+    return sum;
+  }
+
+  const Leaves& leaves_;
+  const uint8_t* code_;
+  uint32_t rows_[kM > 0 ? kM : 1];
+  uint32_t best_ = bits_of(kInfinity);
+  uint32_t own_distance_ = ~0u;  // the last best distance that this lane found
+  int own_slot_ = 0;
+};
+
+// Warps are independent. A small block leaves few of them idle behind its slowest query.
+inline constexpr int kQueryWarps = 2;
+
+inline LaunchShape query_launch_shape(int64_t warps) {
+  return {grid_extent(ceil_div<int64_t>(warps, kQueryWarps)), dim3(kWarpSize, kQueryWarps)};
+}
+
+__device__ __forceinline__ int64_t warp_in_grid() {
+  return int64_t{blockIdx.x} * kQueryWarps + threadIdx.y;
+}
+
+}  // namespace hotops::pq
