@@ -11,6 +11,8 @@ MAX_CODEWORDS = 256
 MAX_CENTERS = 1_000_000
 MAX_SEED = 2**63 - 1
 
+_FLOAT32_MAX = np.finfo(np.float32).max
+
 
 def checked_int(name: str, value: object, low: int, high: int | None = None) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
@@ -30,6 +32,12 @@ def checked_share(name: str, value: object) -> float:
     return float(value)
 
 
+def checked_bool(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"expected {name} to be a bool, but got {value!r}")
+    return value
+
+
 def checked_choice(name: str, value: str, *choices: str) -> str:
     if value not in choices:
         raise ValueError(f"expected {name} to be one of {choices}, but got {value!r}")
@@ -46,11 +54,15 @@ def checked_codewords(codewords: object) -> NDArray[np.float32]:
             f"expected codewords of shape [m, k, piece width] with k from 1 to {MAX_CODEWORDS}, "
             f"but got {list(given.shape)}"
         )
-    usable = np.abs(given) <= np.finfo(np.float32).max
+    usable = np.abs(given) <= _FLOAT32_MAX
     if not usable.all():
         subspace, index, _ = np.argwhere(~usable)[0]
         raise ValueError(f"codeword {index} of subspace {subspace} holds NaN or infinity")
-    return np.array(given, dtype=np.float32, order="C")
+    checked = np.array(given, dtype=np.float32, order="C")
+    # Half of float32's range leaves room for rounding.
+    if np.square(np.ptp(checked.astype(np.float64), axis=1)).sum() > _FLOAT32_MAX / 2:
+        raise ValueError("the squared distances between the codewords would overflow float32")
+    return checked
 
 
 def checked_centers(centers: object, count: int, m: int, k: int) -> NDArray[np.uint8]:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hotops.pq._output import Output
 from hotops.pq._run import Run
-from hotops.pq._source import Array, Source
+from hotops.pq._source import Array, Source, UnusableRowError
 from hotops.pq._stream import Stream
 from hotops.pq._transfer import Downloader
 
@@ -35,9 +35,9 @@ def encode(source: Source, run: Run, codewords: Tensor, out: Array | None) -> Ar
 
 def _raise_for_bad_row(first_row: int, row: Tensor) -> None:
     if row >= 0:
-        raise ValueError(
-            f"row {first_row + int(row)} of X holds NaN, infinity or a value so large that its "
-            "squared distance overflows float32"
+        raise UnusableRowError(
+            first_row + int(row),
+            "NaN, infinity or a value so large that its squared distance overflows float32",
         )
 
 

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from hotops.pq._arguments import MAX_CENTERS, MAX_CODEWORDS, checked_int
 from hotops.pq._encoder import PQEncoder
 from hotops.pq._file import check_destination, replacing
 from hotops.pq._kmeans import PQKMeans
+from hotops.pq._source import UnusableRowError
 from hotops.pq._vector_files import open_vectors
 
 _INTERRUPTED = 130
@@ -30,7 +33,7 @@ def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
         "--encoder-rows",
         type=int,
         default=10_000_000,
-        help="train the encoder on about this many evenly spaced rows at most (10000000)",
+        help="train the encoder on every nth row, leaving at least this many (10000000)",
     )
     add("--iterations", type=int, default=20, help="the clustering's iteration limit (20)")
     add("--tol", type=float, default=1e-3, help="stop at this share of changed centres (0.001)")
@@ -86,15 +89,11 @@ def _cluster(options: argparse.Namespace) -> str:
         )
 
     step = max(1, count // checked_int("--encoder-rows", options.encoder_rows, options.codewords))
-    try:
+    with _naming_bad_rows(options.files, tables, step):
         encoder.fit(_every_nth_row(tables, step), verbose=verbose, **run)
-    except ValueError as error:
-        if step == 1:
-            raise
-        raise ValueError(f"{error} (X is one in every {step} rows of the files)") from None
-    codes = encoder.transform(
-        tables, out=np.empty((count, options.m), np.uint8), verbose=verbose, **run
-    )
+    codes = np.empty((count, options.m), np.uint8)
+    with _naming_bad_rows(options.files, tables, 1):
+        encoder.transform(tables, out=codes, verbose=verbose, **run)
     with replacing(options.labels) as partial:
         labels = np.lib.format.open_memmap(partial, "w+", np.int32, (count,))
         kmeans.fit_predict(codes, out=labels, checkpoint=options.checkpoint, **run)
@@ -125,6 +124,17 @@ def _open_tables(paths: list[Path]) -> list[NDArray[Any]]:
                 f"but got {table.shape[1]}"
             )
     return tables
+
+
+@contextmanager
+def _naming_bad_rows(paths: list[Path], tables: list[NDArray[Any]], step: int) -> Iterator[None]:
+    try:
+        yield
+    except UnusableRowError as error:
+        starts = np.cumsum([0, *map(len, tables)])
+        row = error.row * step
+        file = starts.searchsorted(row, side="right") - 1
+        raise ValueError(f"{paths[file]}: row {row - starts[file]} holds {error.content}") from None
 
 
 def _every_nth_row(tables: list[NDArray[Any]], step: int) -> list[NDArray[Any]]:

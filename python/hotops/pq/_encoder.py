@@ -8,7 +8,13 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from hotops.pq import _file
-from hotops.pq._arguments import MAX_CODEWORDS, MAX_SEED, checked_codewords, checked_int
+from hotops.pq._arguments import (
+    MAX_CODEWORDS,
+    MAX_SEED,
+    checked_bool,
+    checked_codewords,
+    checked_int,
+)
 from hotops.pq._chelombus import KMEANS_OPTIONS, chelombus_call
 from hotops.pq._coding import decode, encode
 from hotops.pq._estimator import Estimator
@@ -201,10 +207,8 @@ class PQEncoder(Estimator):
                 f"expected codewords for m = {encoder.m} and k = {encoder.k}, "
                 f"but their shape is {list(codewords.shape)}"
             )
-        iterations, on_integers = fields["n_iter"], fields["fitted_on_integers"]
-        if iterations is not None:
+        if (iterations := fields["n_iter"]) is not None:
             checked_int("n_iter", iterations, 0)
-        if not isinstance(on_integers, bool):
-            raise TypeError(f"expected fitted_on_integers to be a bool, but got {on_integers!r}")
+        on_integers = checked_bool("fitted_on_integers", fields["fitted_on_integers"])
         encoder._adopt(codewords, iterations, on_integers)
         return encoder

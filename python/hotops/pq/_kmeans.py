@@ -1,5 +1,6 @@
 """PQKMeans: codes in, cluster labels out."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from hotops.pq import _file
 from hotops.pq._arguments import (
     MAX_CENTERS,
     MAX_SEED,
+    checked_bool,
     checked_centers,
     checked_choice,
     checked_int,
@@ -193,7 +195,12 @@ class PQKMeans(Estimator):
 
     @classmethod
     def _restored(cls, fields: Fields, arrays: Arrays) -> "PQKMeans":
-        kmeans = cls(PQEncoder._restored(fields["encoder"], arrays), **fields["settings"])
+        settings = fields["settings"]
+        kmeans = cls(
+            PQEncoder._restored(fields["encoder"], arrays),
+            verbose=checked_bool("verbose", settings["verbose"]),
+            **{field.name: settings[field.name] for field in dataclasses.fields(Settings)},
+        )
         kmeans.cluster_centers_ = _file.stored_array(arrays, "centers", "uint8")
         if (fit := fields["fit"]) is not None:
             sizes = _file.stored_array(arrays, "cluster_sizes", "int64", (kmeans.k,))

@@ -25,6 +25,18 @@ _KERNEL_DTYPES = (
 _WIDENED_DTYPES = {torch.bool: torch.uint8, torch.int8: torch.int16}
 
 
+class UnusableRowError(ValueError):
+    """Keeps the row's number apart, for a caller that knows which file the row is from."""
+
+    def __init__(self, row: int, content: str) -> None:
+        super().__init__(row, content)
+        self.row = row
+        self.content = content
+
+    def __str__(self) -> str:
+        return f"row {self.row} of X holds {self.content}"
+
+
 class Source:
     """Rows of numbers. `count` is None until a source of chunks has been read once."""
 

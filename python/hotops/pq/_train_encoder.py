@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotops.pq._arguments import checked_codewords
+from hotops.pq._arguments import checked_bool, checked_codewords
 from hotops.pq._checkpoint import Checkpoint, checked_iterations_done
 from hotops.pq._draw import ENCODER_SAMPLE, RowDraw
 from hotops.pq._file import Arrays, Fields, FilePath, stored_array
 from hotops.pq._run import Run
-from hotops.pq._source import Source
+from hotops.pq._source import Source, UnusableRowError
 from hotops.pq._stream import Stream
 
 _SAMPLE_ROWS = 65_536
@@ -30,7 +30,11 @@ def train_encoder(
     def restore(state: Fields, arrays: Arrays) -> tuple[Tensor, int, bool]:
         saved = checked_codewords(stored_array(arrays, "codewords", "float32", codewords.shape))
         done = checked_iterations_done(state["done"], iterations)
-        return torch.from_numpy(saved).to(run.device), done, bool(state["settled"])
+        return (
+            torch.from_numpy(saved).to(run.device),
+            done,
+            checked_bool("settled", state["settled"]),
+        )
 
     done, settled, checkpoint = 0, False, None
     if path is not None:
@@ -76,11 +80,10 @@ def _start(stream: Stream, m: int, k: int, seed: int) -> tuple[Tensor, Tensor]:
     return codewords, torch.from_numpy(scales).to(stream.run.device)
 
 
-def _unusable_row(first_row: int, rows: Tensor, limit: float) -> ValueError:
+def _unusable_row(first_row: int, rows: Tensor, limit: float) -> UnusableRowError:
     row, column = (~(rows.float().abs() <= limit)).nonzero()[0].tolist()
-    return ValueError(
-        f"expected X to hold no NaN, infinity or value beyond ±{limit:.1e}, "
-        f"but row {first_row + row} holds {rows[row, column].item()}"
+    return UnusableRowError(
+        first_row + row, f"{rows[row, column].item()}, but expected a number within ±{limit:.1e}"
     )
 
 

@@ -55,8 +55,6 @@ class Trainer:
         self._method = method
         self._tables = torch.ops.hotops._pq_tables(codewords)
         self._largest_distance = math.fsum(self._tables.amax((1, 2)).tolist())
-        if self._largest_distance > torch.finfo(torch.float32).max:
-            raise ValueError("the squared distances between the codewords overflow float32")
         self._stream = code_stream(source, run, settings.k, torch.int32.itemsize)
         m, k, _ = codewords.shape
         histogram_bytes = min(run.histogram_budget, settings.k * m * k * torch.int64.itemsize)
@@ -201,15 +199,22 @@ class Trainer:
 
 
 class _Inertia:
-    """A sum of distances in fixed point, the same in any order."""
+    """A sum of distances in fixed point, the same in any order.
+
+    It has two words, as one far codeword would round all ordinary distances away in the first.
+    """
 
     def __init__(self, largest_distance: float, count: int, device: torch.device) -> None:
         _, distance_bits = math.frexp(largest_distance)
-        self._scale = math.ldexp(1.0, 62 - distance_bits - count.bit_length())
-        self._sum = torch.zeros((), dtype=torch.int64, device=device)
+        self._word = 1 << (62 - count.bit_length())
+        self._scale = math.ldexp(self._word, -distance_bits)
+        self._sums = torch.zeros(2, dtype=torch.int64, device=device)
 
     def add(self, distances: Tensor) -> None:
-        self._sum += distances.double().mul_(self._scale).round_().long().sum()
+        scaled = distances.double().mul_(self._scale)
+        self._sums[0].add_(scaled.long().sum())
+        self._sums[1].add_(scaled.frac_().mul_(self._word).long().sum())
 
     def total(self) -> float:
-        return int(self._sum) / self._scale
+        whole, fraction = map(int, self._sums.tolist())
+        return (whole + fraction / self._word) / self._scale

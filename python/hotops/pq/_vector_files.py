@@ -1,6 +1,7 @@
 """Maps .npy and .fvecs files into memory as tables of vectors."""
 
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ def open_vectors(path: Path) -> NDArray[Any]:
 def _open_npy(path: Path) -> NDArray[Any]:
     try:
         vectors: NDArray[Any] = np.lib.format.open_memmap(path, mode="r")
-    except ValueError as error:
+    except (ValueError, TokenError) as error:
         raise ValueError(f"not a whole .npy file of numbers ({error})") from None
     if vectors.ndim != 2 or vectors.dtype.kind not in "biuf":
         raise ValueError(
