@@ -1,8 +1,8 @@
 """Exact, fast ops for the hot loops of language-model training."""
 
-from hotops import ngram, nn
+from hotops import ngram, nn, pq
 from hotops._build_facts import VERSION as __version__
 from hotops._native import build_info
 from hotops.tokenizer import Tokenizer
 
-__all__ = ["Tokenizer", "__version__", "build_info", "ngram", "nn"]
+__all__ = ["Tokenizer", "__version__", "build_info", "ngram", "nn", "pq"]

@@ -3,9 +3,10 @@
 import argparse
 
 from hotops import build_info
+from hotops.pq._command import add_cluster_arguments, run_cluster
 
 
-def _print_info() -> None:
+def _print_info(_: argparse.Namespace) -> None:
     for name, value in build_info().items():
         text = " ".join(value) if isinstance(value, list) else value
         print(f"{name.replace('_', ' '):<20}{text or 'none'}")
@@ -15,7 +16,11 @@ def _main() -> None:
     parser = argparse.ArgumentParser(prog="python -m hotops")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="print the build's facts").set_defaults(run=_print_info)
-    parser.parse_args().run()
+    cluster = commands.add_parser("cluster", help="cluster the vectors of .npy or .fvecs files")
+    add_cluster_arguments(cluster)
+    cluster.set_defaults(run=run_cluster)
+    options = parser.parse_args()
+    options.run(options)
 
 
 if __name__ == "__main__":
