@@ -1,0 +1,135 @@
+"""python -m hotops cluster."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pq_samples import assert_same, assert_same_fit, counts
+
+from hotops.pq import PQEncoder, PQKMeans
+from hotops.pq._checkpoint import Checkpoint
+
+SMALL = "-k 40 -m 4 --codewords 16 --encoder-iterations 3 --iterations 4"
+
+
+@pytest.fixture
+def cluster(tmp_path, monkeypatch):
+    """Runs the command in a folder that holds rows.npy."""
+    monkeypatch.chdir(tmp_path)
+    np.save("rows.npy", counts())
+
+    def run(arguments):
+        line = f"hotops cluster --labels labels.npy --model model {SMALL} {arguments}"
+        monkeypatch.setattr(sys, "argv", line.split())
+        runpy.run_module("hotops", run_name="__main__")
+
+    return run
+
+
+def fvecs(rows):
+    widths = np.full((len(rows), 1), rows.shape[1], "<i4")
+    return np.hstack([widths, rows.astype("<f4").view("<i4")]).tobytes()
+
+
+def assert_wrote(encoder_rows, seed=0):
+    encoder = PQEncoder(16, 4, 3, seed=seed).fit(encoder_rows)
+    kmeans = PQKMeans(encoder, 40, 4, seed=seed)
+    assert_same(np.load("labels.npy"), kmeans.fit_predict(encoder.transform(counts())))
+    saved = PQKMeans.load("model")
+    assert_same_fit(saved, kmeans)
+    assert_same(saved.encoder.codewords, encoder.codewords)
+
+
+def files():
+    return sorted(path.name for path in Path().iterdir())
+
+
+def test_it_writes_the_estimators_results(cluster, device, capsys):
+    cluster(f"rows.npy --device {device} --seed 3 --quiet")
+    out, err = capsys.readouterr()
+    assert out.startswith("2,000 rows in 40 clusters") and err == ""
+    assert_wrote(counts(), seed=3)
+    assert files() == ["labels.npy", "model", "rows.npy"]
+
+
+def test_several_files_are_one_table(cluster, device):
+    first, second, third = np.split(counts(), [301, 1203])
+    Path("first.FVECS").write_bytes(fvecs(first))
+    np.save("none.npy", counts(0))
+    np.save("second.npy", np.asfortranarray(second, ">f8"))
+    np.save("third.npy", third)
+    cluster(f"first.FVECS none.npy second.npy third.npy --encoder-rows 500 --device {device}")
+    assert_wrote(counts()[::4])
+
+
+def test_ctrl_c_leaves_only_a_checkpoint_to_resume_from(cluster, monkeypatch, capsys):
+    save = Checkpoint.save
+
+    def save_and_stop(*arguments):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr(Checkpoint, "save", save_and_stop)
+        cluster("rows.npy --checkpoint checkpoint --quiet")
+    assert files() == ["checkpoint", "rows.npy"]
+    cluster("rows.npy --checkpoint checkpoint")
+    progress = capsys.readouterr().err
+    assert "Iteration 2/4" in progress and "Iteration 1/4" not in progress
+    assert_wrote(counts())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("missing.npy", "No such file.*missing.npy"),
+        ("rows.npy -m 5", "--m to divide the vectors' width, 12, but got 5"),
+        ("rows.npy -k 2001", "--clusters 2001 .* but got 2000"),
+        ("rows.npy --codewords 257", "--codewords to be from 1 to 256"),
+        ("rows.npy --labels rows.npy", "a file of its own"),
+        ("rows.npy --model labels.npy", "a file of its own"),
+        ("rows.npy --model missing/model", "the folder missing does not exist"),
+        ("rows.npy --model .", "this is a folder"),
+        ("rows.npy --device tpu --encoder-rows 100", "but got 'tpu'$"),
+    ],
+)
+def test_bad_options_write_nothing(cluster, arguments, message):
+    with pytest.raises(SystemExit, match=f"hotops cluster: .*{message}"):
+        cluster(arguments)
+    assert files() == ["rows.npy"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("bad.csv", b"1,2\n", "ends in .npy or .fvecs"),
+        ("bad.npy", b"", "the file is empty"),
+        ("bad.npy", b"1,2\n3,4\n5,6\n", "not a whole .npy file"),
+        ("bad.npy", b"\x93NUMPY\x01\x00\x10\x00{'descr': '<i2',", "not a whole .npy file"),
+        ("bad.npy", np.array([[None]]), "not a whole .npy file of numbers"),
+        ("bad.npy", np.ones(12), r"float64 of shape \[12\]"),
+        ("bad.npy", np.ones((5, 8)), "12 columns as in rows.npy, but got 8"),
+        ("bad.fvecs", fvecs(counts(5))[:-1], "not a whole .fvecs file"),
+        ("bad.fvecs", fvecs(counts(2)) + fvecs(counts(1, 25)), "row 2 has 25"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_file_is_named(cluster, name, content, message):
+    if isinstance(content, bytes):
+        Path(name).write_bytes(content)
+    else:
+        np.save(name, content)
+    with pytest.raises(SystemExit, match=f"hotops cluster: {name}: .*{message}"):
+        cluster(f"rows.npy {name}")
+
+
+@pytest.mark.parametrize("options", ["", "--encoder-rows 500"])
+@pytest.mark.parametrize("row", [8, 9])
+def test_nan_is_named_by_its_file_and_row(cluster, options, row):
+    rows = counts(50).astype(np.float32)
+    rows[row, 3] = np.nan
+    np.save("bad.npy", rows)
+    with pytest.raises(SystemExit, match=f"hotops cluster: bad.npy: row {row} holds"):
+        cluster(f"rows.npy bad.npy {options}")
