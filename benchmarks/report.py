@@ -16,7 +16,7 @@ from harness import copy_rate
 
 OURS = "hotops"
 CEILING = "ceiling"
-PEER_PACKAGES = ("triton", "liger-kernel", "tokenizers")
+PEER_PACKAGES = ("triton", "liger-kernel", "tokenizers", "chelombus", "faiss-cpu", "scikit-learn")
 
 
 @dataclasses.dataclass
@@ -57,11 +57,15 @@ class Table:
 
 
 class Report:
-    """Writes `name`.json after every row, so that an interrupted run keeps its results."""
+    """Writes `name`.json after every row, so that an interrupted run keeps its results.
 
-    def __init__(self, name: str, out: Path) -> None:
+    With `echo`, each row is also printed as it comes.
+    """
+
+    def __init__(self, name: str, out: Path, *, echo: bool = False) -> None:
         out.mkdir(parents=True, exist_ok=True)
         self._stem = out / name
+        self._echo = echo
         self._machine = machine_facts()
         self._tables: dict[str, Table] = {}
 
@@ -73,6 +77,9 @@ class Report:
         tables = [dataclasses.asdict(table) for table in self._tables.values()]
         text = json.dumps({"machine": self._machine, "tables": tables}, indent=1)
         self._stem.with_suffix(".json").write_text(text + "\n")
+        if self._echo:
+            cells = (f"{name} {_format_result(result)}" for name, result in results.items())
+            print(f"{table}, {unit}: {case}: {', '.join(cells)}", flush=True)
 
     def finish(self) -> None:
         """Prints the tables and draws `name`.png."""
@@ -132,7 +139,7 @@ def format_table(table: Table) -> str:
 def _format_result(result: float | str) -> str:
     if isinstance(result, str):
         return result.partition(":")[0]  # The JSON keeps the detail after the colon.
-    return f"{result:.0f}" if result >= 100 else f"{result:.1f}"
+    return format(result, ".0f" if result >= 100 else ".1f" if result >= 10 else "#.3g")
 
 
 def _cpu_name() -> str:
