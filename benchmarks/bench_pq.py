@@ -35,6 +35,9 @@ def assign(bench: Bench) -> None:
     cycled = distinct.repeat(len(codes) // len(distinct), 1)
     bench.assign(f"Enamine, {short(len(distinct))} distinct", kmeans, cycled, peer_rows=500_000)
     bench.assign("Enamine, with repeats", kmeans, codes)
+    real = without_repeats(kmeans.encoder.transform(bench.enamine, verbose=0))
+    cycled = real.repeat(max(1, len(codes) // len(real)), 1)
+    bench.assign(f"Enamine without noise, {short(len(real))} distinct", kmeans, cycled)
     uniform = torch.randint_like(codes[: bench.rows(10_000_000)], 256)
     bench.assign("uniform", kmeans, uniform, peer_rows=300_000)
 
@@ -148,6 +151,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="the sections to run")
     add("--peers", nargs="*", choices=PEERS, help="also time these peers; all, if none is named")
     add("--scale", type=float, default=1.0, help="multiplies the row and cluster counts")
+    add("--rounds", type=int, default=3, help="the timed calls that each median is taken from")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     return parser.parse_args()
 
@@ -161,6 +165,7 @@ def main() -> None:
         torch.device(arguments.device),
         [] if arguments.peers is None else arguments.peers or PEERS,
         arguments.scale,
+        arguments.rounds,
     )
     failed = []
     for name in arguments.only:

@@ -58,8 +58,6 @@ def _pipeline(
         with stage(f"{ITERATIONS} iterations and assignment"):
             labels = kmeans.fit_predict(codes, **run)
         bench.report.add(title, f"{case}: total", {OURS: sum(stage_seconds)}, unit="s")
-        with stage("assignment again, not in the total"):
-            kmeans.predict(codes, **run)
 
     check_codes(encoder, rows, codes, bench.device)
     checked = check_labels(kmeans, codes, labels, bench.device)

@@ -29,6 +29,11 @@ class Bench:
     device: torch.device
     peers: list[str]
     scale: float
+    rounds: int
+
+    def seconds(self, call: Call) -> float:
+        """The median wall time of `rounds` calls, after one more."""
+        return wall_times_us({OURS: call}, calls=1, rounds=self.rounds)[OURS] / 1e6
 
     def rows(self, full_size: int) -> int:
         return max(FEWEST_ROWS, round(full_size * self.scale))
@@ -79,7 +84,7 @@ class Bench:
     ) -> PQEncoder:
         """Records the time and the held-out error of training on the same rows."""
         encoder = PQEncoder(pq_peers.CODEWORDS, m, pq_peers.ITERATIONS)
-        ours = seconds(lambda: encoder.fit(rows, device=self.device, verbose=0))
+        ours = self.seconds(lambda: encoder.fit(rows, device=self.device, verbose=0))
         errors = {OURS: squared_error(encoder.codewords, held_out)}
         trainers = {
             "chelombus": functools.partial(pq_peers.chelombus_train, device=self.chelombus_device),
@@ -106,7 +111,7 @@ class Bench:
         def our_rate(source: Tensor | NDArray) -> float:
             call = functools.partial(encoder.transform, source, device=self.device, verbose=0)
             check_codes(encoder, source, call(), self.device)
-            return len(rows) / seconds(call) / 1e6
+            return len(rows) / self.seconds(call) / 1e6
 
         case = f"{case}, {short(len(rows))} rows"
         self.report.add("Encode on the device", case, {OURS: our_rate(rows)}, unit="M rows/s")
@@ -128,7 +133,7 @@ class Bench:
         """Codes a second on their own device. Each call also builds its index."""
         call = functools.partial(kmeans.predict, codes, device=codes.device, method=method)
         check_labels(kmeans, codes, call(), self.device)
-        return len(codes) / seconds(call, rounds=3 if codes.is_cuda else 1)
+        return len(codes) / self.seconds(call)
 
     def assign(self, case: str, kmeans: PQKMeans, codes: Tensor, peer_rows: int = 0) -> None:
         def chelombus_rate() -> float:
@@ -139,8 +144,3 @@ class Bench:
         rates |= self.ask_peers({"chelombus": chelombus_rate} if peer_rows else {})
         case = f"{case}, {short(len(codes))} codes, {short(kmeans.k)} centres"
         self.report.add("Assign on the device", case, rates, unit="M codes/s")
-
-
-def seconds(call: Call, rounds: int = 3) -> float:
-    """The median wall time of `rounds` calls, after one more."""
-    return wall_times_us({OURS: call}, calls=1, rounds=rounds)[OURS] / 1e6

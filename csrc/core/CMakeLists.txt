@@ -5,6 +5,9 @@ target_include_directories(hotops_core PUBLIC ${PROJECT_SOURCE_DIR}/csrc)
 target_compile_features(hotops_core PUBLIC cxx_std_20)
 # A fused multiply-add would round differently from one processor to the next.
 target_compile_options(hotops_core PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
+# GCC merges iterations of an outer loop and then fails to vectorise the inner one.
+target_compile_options(hotops_core PRIVATE
+                       "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-loop-unroll-and-jam>")
 target_link_libraries(hotops_core PUBLIC Threads::Threads system::xxhash system::utf8proc system::json)
 
 if(HOTOPS_WITH_CUDA)

@@ -12,7 +12,6 @@
 namespace hotops {
 
 inline constexpr int kWarpSize = 32;
-inline int tuning(const char* n, int v) { auto t = getenv(n); return t ? atoi(t) : v; }
 
 // Throws std::runtime_error, naming `action`, unless `status` is success.
 void check_cuda(cudaError_t status, const char* action);

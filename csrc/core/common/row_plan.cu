@@ -14,7 +14,7 @@ constexpr int kBlockThreads = 128;
 
 int wanted_slices(const RowWork& work) {
   const int64_t row_bytes = int64_t{work.packs()} * (work.slots_per_pack * kSlotBytes);
-  return static_cast<int>(ceil_div<int64_t>(row_bytes, tuning("T_SLICE", kSliceBytes)));
+  return static_cast<int>(ceil_div<int64_t>(row_bytes, kSliceBytes));
 }
 
 }  // namespace
@@ -45,9 +45,7 @@ RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread) {
   const DeviceFacts device = device_facts();
   const int slices = std::min<int>(std::bit_ceil<unsigned>(wanted_slices(work)),
                                    device.clusters ? kMaxCluster : 1);
-  RowPlan plan = plan_slices(work, slices, tuning("T_PACKS", packs_per_thread), kMaxTeamBlock, tuning("T_BLOCK", kBlockThreads));
-  if (int kb = tuning("T_FLIGHT", 0)) { int blocks = std::max<int>(2, kb * 1024 / plan.shape.shared_bytes); plan.shape.shared_bytes = std::max<size_t>(plan.shape.shared_bytes, 228 * 1024 / blocks - 3200); }
-  if (tuning("T_UNSTAGED", 0)) { plan.staged = false; plan.shape.shared_bytes = 0; }
+  RowPlan plan = plan_slices(work, slices, packs_per_thread, kMaxTeamBlock, kBlockThreads);
   plan.shape.cluster = plan.layout.cluster = slices;
   // A block that had a multiprocessor to itself would leave the memory idle while it computes.
   if (plan.shape.shared_bytes > static_cast<size_t>(device.shared_bytes_per_multiprocessor / 2)) {

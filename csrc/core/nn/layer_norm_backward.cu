@@ -13,6 +13,8 @@ namespace {
 constexpr int kPacks = 2;   // a thread's share of a row: more would spill registers
 constexpr int kStages = 3;  // the row in work, and two on their way
 constexpr int kBlockThreads = 256;
+// Ragged rows wait longer at barriers, so they do better with two blocks on a multiprocessor.
+constexpr int kRaggedSliceThreads = 256;
 
 // Over a row: the weighted gradient, and its product with the centred input.
 using RowSums = Floats<2>;
@@ -241,11 +243,14 @@ RowPlan plan_persistent(const void* kernel, const RowWork& work) {
   const DeviceFacts device = device_facts();
   const int fitting =
       device.shared_bytes_per_block / ((kPacks * work.slots_per_pack + kStages) * kSlotBytes);
+  const bool small_slices =
+      work.width % work.pack_size != 0 &&
+      work.packs() <= kPacks * kRaggedSliceThreads * (device.clusters ? kMaxCluster : 1);
   const int max_threads =
-      std::min(tuning("T_BMAX", kMaxTeamBlock), fitting / kWarpSize * kWarpSize);
+      std::min(small_slices ? kRaggedSliceThreads : kMaxTeamBlock, fitting / kWarpSize * kWarpSize);
   const int slices = ceil_div(work.packs(), kPacks * max_threads);
   RowPlan plan =
-      plan_slices(work, slices, kPacks, max_threads, std::min(tuning("T_BBLOCK", kBlockThreads), max_threads));
+      plan_slices(work, slices, kPacks, max_threads, std::min(kBlockThreads, max_threads));
   plan.shape.shared_bytes += kStages * plan.shape.block.x * plan.shape.block.y * sizeof(Singles);
   if (device.clusters && slices <= kMaxCluster) plan.shape.cluster = plan.layout.cluster = slices;
 

@@ -7,7 +7,8 @@
 namespace hotops::nn {
 namespace {
 
-constexpr int kPacksPerThread = 4;
+constexpr int kForwardPacks = 4;  // a thread's share of a row
+constexpr int kBackwardPacks = 3;
 
 __device__ int visible_keys(const SoftmaxShape& shape, int64_t row) {
   if (shape.causal_queries == 0) return static_cast<int>(shape.width);
@@ -86,7 +87,7 @@ void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer o
   dispatch<Conversion::kWiden>(input.type, output.type, [&]<class In, class Out>() {
     constexpr int N = kPackSize<In, Out>;
     const RowPlan plan = plan_row_reduction(
-        {shape.outer, shape.width, N, 1, shape.causal_queries > 0}, kPacksPerThread);
+        {shape.outer, shape.width, N, 1, shape.causal_queries > 0}, kForwardPacks);
     launch(plan.staged ? softmax_forward_kernel<In, Out, true>
                        : softmax_forward_kernel<In, Out, false>,
            plan.shape, stream, shape, plan.layout, static_cast<const In*>(input.data),
@@ -102,7 +103,7 @@ void softmax_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output, C
   dispatch<Conversion::kWiden>(grad_input.type, output.type, [&]<class In, class Out>() {
     constexpr int N = kPackSize<In, Out>;
     const RowPlan plan = plan_row_reduction(
-        {shape.outer, shape.width, N, 2, shape.causal_queries > 0}, kPacksPerThread);
+        {shape.outer, shape.width, N, 2, shape.causal_queries > 0}, kBackwardPacks);
     launch(plan.staged ? softmax_backward_kernel<In, Out, true>
                        : softmax_backward_kernel<In, Out, false>,
            plan.shape, stream, shape, plan.layout, static_cast<const Out*>(grad_output.data),

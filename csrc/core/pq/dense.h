@@ -30,7 +30,7 @@ struct HalfCodewords : Shape {
 // Decoded codes, in the order in which the tensor cores take them.
 struct HalfVectors {
   uint16_t* values;  // [vectors, steps * kStepWidth]
-  float* norms;      // [vectors]
+  float* norms;      // [vectors, 2]: of a query, the first; a pair of centres stores theirs twice
 };
 
 struct DenseCenters {
@@ -63,6 +63,10 @@ HOTOPS_HOST_DEVICE double score_limit(const HalfCodewords& codewords, double que
 }
 
 void decode_centers_cuda(const DenseCenters& centers, const Codes& slot_codes, Stream stream);
+
+// Fills the scratch.
+void score_groups_cuda(const DenseCenters& centers, const DenseScratch& scratch,
+                       const Codes& queries, Stream stream);
 
 void search_dense_cuda(const DenseCenters& centers, const DenseScratch& scratch,
                        const Search& search, Stream stream);

@@ -8,6 +8,7 @@ namespace hotops::pq {
 inline constexpr int kLanes = 8;
 
 using FloatLanes [[gnu::vector_size(kLanes * 4), gnu::aligned(4), gnu::may_alias]] = float;
+using BitLanes [[gnu::vector_size(kLanes * 4), gnu::aligned(2), gnu::may_alias]] = uint32_t;
 using IntLanes [[gnu::vector_size(kLanes * 4), gnu::aligned(4)]] = int32_t;
 
 inline const FloatLanes& lanes_at(const float* values) {

@@ -1,6 +1,7 @@
 // What all searches for the nearest centre share: the centres in leaves, and the results.
 #pragma once
 
+#include <algorithm>
 #include <type_traits>
 #include <vector>
 
@@ -18,11 +19,18 @@ struct Leaves {
   int m;
   int k;
   int centers;
-  // [m, k, k]: from a query's code to a centre's rank. Similar codewords have near ranks, so the
-  // look-ups for a leaf fall in few cache lines.
-  const float* tables;
+  // A row for each subspace and code of a query, which starts with its distance to each rank.
+  // Similar codewords have near ranks, so the look-ups for a leaf fall in few cache lines.
+  float* tables;
+  int row_stride;
   const uint32_t* ranks;  // [leaf, word, kFanOut]: four subspaces in a word
   const int32_t* labels;  // [slots]
+
+  HOTOPS_HOST_DEVICE float* row(int subspace, int code) const {
+    const int64_t row_bytes = row_stride * int{sizeof(float)};
+    return reinterpret_cast<float*>(reinterpret_cast<std::byte*>(tables) +
+                                    (subspace * k + code) * row_bytes);
+  }
 
   HOTOPS_HOST_DEVICE int slots() const { return ceil_div(centers, kSlotMultiple) * kSlotMultiple; }
   HOTOPS_HOST_DEVICE static constexpr int words(int m) { return ceil_div(m, 4); }
@@ -32,6 +40,14 @@ struct Search {
   Codes queries;
   int32_t* labels;
   float* distances;
+
+  template <class Body>
+  void for_each_part(int64_t most_queries, const Body& body) const {
+    for (int64_t first = 0; first < queries.count; first += most_queries) {
+      const Codes part{queries[first], std::min(most_queries, queries.count - first), queries.m};
+      body(Search{part, labels + first, distances + first});
+    }
+  }
 };
 
 // The host's copy of what Leaves points to, but for the tables.

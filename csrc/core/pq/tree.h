@@ -3,6 +3,8 @@
 // to every one of them exactly.
 #pragma once
 
+#include <algorithm>
+
 #include "core/pq/search.h"
 
 namespace hotops::pq {
@@ -30,33 +32,45 @@ HOTOPS_HOST_DEVICE bool is_worth_a_visit(uint32_t key, uint32_t best_bits) {
   return key <= (best_bits | kChildMask);
 }
 
-struct Tree {
-  // Level 0 holds the leaves' parents. Levels above the root have no bounds.
-  Tree(const Leaves& leaves, Bound* bounds) : leaves(leaves) {
-    int count = ceil_div(leaves.centers, kFanOut);
-    for (; count > 1; ++levels) {
+// Level 0 holds the leaves' parents. A node's bounds for one subspace and code follow the distances
+// in that row of the tables, so one pointer reaches all that a query needs of a subspace.
+struct TreeLayout {
+  TreeLayout(int centers, int k) {
+    constexpr int kLineFloats = 32;
+    constexpr int kBoundsPerFloat = sizeof(float) / sizeof(Bound);
+    int end = ceil_div(k, kLineFloats) * kLineFloats * kBoundsPerFloat;
+    for (int count = ceil_div(centers, kFanOut); count > 1; ++levels) {
       children[levels] = count;
-      first_node[levels] = nodes;
+      first_bound[levels] = end;
       count = ceil_div(count, kFanOut);
-      nodes += count;
+      end += count * kFanOut;
     }
-    this->bounds = bounds;
+    row_stride = ceil_div(end, kLineFloats * kBoundsPerFloat) * kLineFloats;
   }
 
-  HOTOPS_HOST_DEVICE int64_t node_size() const { return int64_t{leaves.m} * leaves.k * kFanOut; }
-  int64_t size() const { return nodes * node_size(); }
+  int levels = 0;
+  int children[kTreeLevels] = {};     // of all the level's nodes
+  int first_bound[kTreeLevels] = {};  // in a row, read as bounds
+  int row_stride = 0;
+};
 
-  // [m, k, kFanOut]
-  HOTOPS_HOST_DEVICE Bound* bounds_of(int level, int node) const {
-    return bounds + (first_node[level] + node) * node_size();
+struct Tree : TreeLayout {
+  // The leaves' tables must have the layout's row stride.
+  explicit Tree(const Leaves& leaves) : TreeLayout(leaves.centers, leaves.k), leaves(leaves) {}
+
+  // [children, padded to whole nodes]
+  HOTOPS_HOST_DEVICE Bound* bounds(int level, int subspace, int code) const {
+    return reinterpret_cast<Bound*>(leaves.row(subspace, code)) + first_bound[level];
+  }
+
+  HOTOPS_HOST_DEVICE Bound least_in_node(int level, int node, int subspace, int code) const {
+    const Bound* of_children = bounds(level, subspace, code) + node * kFanOut;
+    Bound least = kMissingChild;
+    for (int child = 0; child < kFanOut; ++child) least = std::min(least, of_children[child]);
+    return least;
   }
 
   Leaves leaves;
-  Bound* bounds;
-  int levels = 0;
-  int nodes = 0;
-  int children[kTreeLevels] = {};  // of all the level's nodes
-  int first_node[kTreeLevels] = {};
 };
 
 // What the bounds are made from.

@@ -4,40 +4,40 @@
 
 #include "core/common/parallel_for.h"
 #include "core/common/simd.h"
+#include "core/pq/lanes.h"
 #include "core/pq/tree.h"
 
 namespace hotops::pq {
 namespace {
 
 constexpr int64_t kQueriesPerTask = 256;
+constexpr int kLineWords = 16;
 
-// `bounds` is the node's [k, kFanOut] for `subspace`.
-void bound_leaf(const Tree& tree, const TreeSource& source, int leaf, int subspace, Bound* bounds) {
-  const int k = tree.leaves.k;
-  std::array<float, kMaxCodewords> least;
-  least.fill(kInfinity);
+// For each code, the smallest distance to a leaf's centres.
+void bound_leaf(const TreeSource& source, int k, int leaf, int subspace,
+                std::array<uint32_t, kMaxCodewords>& least) {
+  least.fill(bits_of(kInfinity));
   for (int slot = leaf * kFanOut; slot < (leaf + 1) * kFanOut; ++slot) {
     const float* row =
         source.tables + (int64_t{subspace} * k + source.slot_codes[slot][subspace]) * k;
-    for (int code = 0; code < k; ++code) least[code] = std::min(least[code], row[code]);
+    for (int code = 0; code < k; ++code) least[code] = std::min(least[code], bits_of(row[code]));
   }
-  for (int code = 0; code < k; ++code) bounds[code * kFanOut] = bound_below(least[code]);
 }
 
 void bound_children(const Tree& tree, const TreeSource& source, int level, int node, int subspace) {
   const int k = tree.leaves.k;
-  const int64_t offset = int64_t{subspace} * k * kFanOut;
-  Bound* bounds = tree.bounds_of(level, node) + offset;
-  std::fill_n(bounds, k * kFanOut, kMissingChild);
-  const int end = std::min(tree.children[level], (node + 1) * kFanOut);
-  for (int child = node * kFanOut; child < end; ++child, ++bounds) {
-    if (level == 0) {
-      bound_leaf(tree, source, child, subspace, bounds);
-      continue;
-    }
-    const Bound* below = tree.bounds_of(level - 1, child) + offset;
-    for (int code = 0; code < k; ++code, below += kFanOut) {
-      bounds[code * kFanOut] = *std::min_element(below, below + kFanOut);
+  const int first = node * kFanOut;
+  const int children = std::min(kFanOut, tree.children[level] - first);
+  std::array<std::array<uint32_t, kMaxCodewords>, kFanOut> of_leaves;
+  for (int child = 0; level == 0 && child < children; ++child) {
+    bound_leaf(source, k, first + child, subspace, of_leaves[child]);
+  }
+  for (int code = 0; code < k; ++code) {
+    Bound* bounds = tree.bounds(level, subspace, code) + first;
+    std::fill_n(bounds, kFanOut, kMissingChild);
+    for (int child = 0; child < children; ++child) {
+      bounds[child] = level == 0 ? bound_below(from_bits(of_leaves[child][code]))
+                                 : tree.least_in_node(level - 1, first + child, subspace, code);
     }
   }
 }
@@ -46,12 +46,11 @@ template <int kM>
 class Walk {
  public:
   Walk(const Tree& tree, int visit_limit)
-      : tree_(tree), visit_limit_(visit_limit), rows_(tree.leaves.m), row_indices_(tree.leaves.m) {}
+      : tree_(tree), visit_limit_(visit_limit), rows_(tree.leaves.m) {}
 
   void run(const uint8_t* query) {
     for (int subspace = 0; subspace < m(); ++subspace) {
-      row_indices_[subspace] = subspace * tree_.leaves.k + query[subspace];
-      rows_[subspace] = tree_.leaves.tables + row_indices_[subspace] * tree_.leaves.k;
+      rows_[subspace] = tree_.leaves.row(subspace, query[subspace]);
     }
     best = bits_of(kInfinity);
     label = std::numeric_limits<int32_t>::max();
@@ -76,15 +75,32 @@ class Walk {
 
   template <int kLevel>
   void visit_node(int node) {
-    Keys keys = kLevel < tree_.levels ? child_keys(tree_.bounds_of(kLevel, node)) : only_child();
+    Keys keys = kLevel < tree_.levels ? child_keys(tree_.first_bound[kLevel] + node * kFanOut)
+                                      : only_child();
     for (uint32_t key = smallest(keys); is_worth_a_visit(key, best) && visits < visit_limit_;) {
       const int child = node * kFanOut + (key & kChildMask);
       for (uint32_t& other : keys) other = other == key ? kVisited : other;
       key = smallest(keys);
+      if (is_worth_a_visit(key, best)) prefetch_child<kLevel>(node * kFanOut + (key & kChildMask));
       if constexpr (kLevel > 0) {
         visit_node<kLevel - 1>(child);
       } else {
         visit_leaf(child);
+      }
+    }
+  }
+
+  template <int kLevel>
+  void prefetch_child(int child) const {
+    if constexpr (kLevel > 0) {
+      const int first_bound = tree_.first_bound[kLevel - 1] + child * kFanOut;
+      for (int subspace = 0; subspace < m(); ++subspace) {
+        __builtin_prefetch(rows_[subspace] + first_bound / 2);
+      }
+    } else {
+      const int words = Leaves::words(m()) * kFanOut;
+      for (int word = 0; word < words; word += kLineWords) {
+        __builtin_prefetch(tree_.leaves.ranks + int64_t{child} * words + word);
       }
     }
   }
@@ -96,15 +112,26 @@ class Walk {
     return keys;
   }
 
-  Keys child_keys(const Bound* bounds) {
+  Keys child_keys(int first_bound) {
     ++visits;
-    std::array<float, kFanOut> sums{};
+    // A word holds two bounds. Keys name their child, so their order is free.
+    constexpr int kHalves = kFanOut / (2 * kLanes);
+    FloatLanes sums[kHalves][2] = {};
     for (int subspace = 0; subspace < m(); ++subspace) {
-      const Bound* row = bounds + row_indices_[subspace] * kFanOut;
-      for (int child = 0; child < kFanOut; ++child) sums[child] += value_of(row[child]);
+      // `auto` would drop the alias's alignment.
+      const BitLanes* pairs = reinterpret_cast<const BitLanes*>(rows_[subspace] + first_bound / 2);
+      for (int half = 0; half < kHalves; ++half) {
+        sums[half][0] += reinterpret_cast<FloatLanes>(pairs[half] << 16);
+        sums[half][1] += reinterpret_cast<FloatLanes>(pairs[half] & 0xffff0000);
+      }
     }
     Keys keys;
-    for (int child = 0; child < kFanOut; ++child) keys[child] = child_key(sums[child], child);
+    for (uint32_t part = 0; part < 2 * kHalves; ++part) {
+      const BitLanes children =
+          2 * (BitLanes{0, 1, 2, 3, 4, 5, 6, 7} + part / 2 * kLanes) + part % 2;
+      reinterpret_cast<BitLanes*>(keys.data())[part] =
+          (reinterpret_cast<BitLanes>(sums[part / 2][part % 2]) & ~kChildMask) | children;
+    }
     return keys;
   }
 
@@ -136,7 +163,6 @@ class Walk {
   const Tree& tree_;
   int visit_limit_;
   std::vector<const float*> rows_;
-  std::vector<int64_t> row_indices_;
 };
 
 // Calls record(row, walk) after each query's walk.

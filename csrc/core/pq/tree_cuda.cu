@@ -13,21 +13,23 @@ __global__ void bounds_kernel(const __grid_constant__ Tree tree, TreeSource sour
   const int k = tree.leaves.k;
   const int node = blockIdx.x / tree.leaves.m;
   const int subspace = blockIdx.x % tree.leaves.m;
-  const int64_t offset = (int64_t{subspace} * k + threadIdx.x) * kFanOut;
-  const float* column = source.tables + int64_t{subspace} * k * k + threadIdx.x;
-  for (int lane = 0; lane < kFanOut; ++lane) {
-    const int child = node * kFanOut + lane;
+  const int code = threadIdx.x;
+  const float* column = source.tables + int64_t{subspace} * k * k + code;
+  const auto least_in_leaf = [&](int leaf) {
+    float least = kInfinity;
+#pragma unroll 8
+    for (int slot = leaf * kFanOut; slot < (leaf + 1) * kFanOut; ++slot) {
+      least = fminf(least, column[source.slot_codes[slot][subspace] * k]);
+    }
+    return bound_below(least);
+  };
+  for (int child = node * kFanOut; child < (node + 1) * kFanOut; ++child) {
     Bound least = kMissingChild;
     if (child < tree.children[level]) {
-#pragma unroll 8
-      for (int i = 0; i < kFanOut; ++i) {
-        least = min(
-            least, level > 0
-                       ? tree.bounds_of(level - 1, child)[offset + i]
-                       : bound_below(column[source.slot_codes[child * kFanOut + i][subspace] * k]));
-      }
+      least =
+          level == 0 ? least_in_leaf(child) : tree.least_in_node(level - 1, child, subspace, code);
     }
-    tree.bounds_of(level, node)[offset + lane] = least;
+    tree.bounds(level, subspace, code)[child] = least;
   }
 }
 
@@ -36,13 +38,14 @@ struct Walk {
   template <int kLevel = kTreeLevels - 1>
   __device__ void visit_node(int node = 0) {
     uint32_t key = threadIdx.x == 0 ? 0 : kVisited;
-    if (kLevel < tree.levels) key = child_key(bound(tree.bounds_of(kLevel, node)), threadIdx.x);
+    if (kLevel < tree.levels)
+      key = child_key(bound(tree.first_bound[kLevel] + node * kFanOut + threadIdx.x), threadIdx.x);
 #pragma unroll 1
-    for (uint32_t next = warp_min(key); is_worth_a_visit(next, query.best());) {
+    while (__any_sync(~0u, is_worth_a_visit(key, query.best()))) {
       if (kCounting && visits >= visit_limit) return;
+      const uint32_t next = warp_min(key);
       const int child = node * kFanOut + (next & kChildMask);
       if (key == next) key = kVisited;
-      next = warp_min(key);
       if constexpr (kLevel > 0) {
         visit_node<kLevel - 1>(child);
       } else {
@@ -52,14 +55,13 @@ struct Walk {
     }
   }
 
-  __device__ float bound(const Bound* bounds) {
+  __device__ float bound(uint32_t place) {
     constexpr int kUnrolled = kM > 0 ? kM : 8;
     ++visits;
-    bounds += threadIdx.x;
     float sum = -0.f;
 #pragma unroll kUnrolled
     for (int subspace = 0; subspace < query.m(); ++subspace) {
-      sum += value_of(__ldg(bounds + size_t{query.row(subspace)} * kFanOut));
+      sum += value_of(__ldg(reinterpret_cast<const Bound*>(query.row(subspace)) + place));
     }
     return sum;
   }
@@ -70,14 +72,23 @@ struct Walk {
   int visits = 0;
 };
 
+// 32-bit indices save a tenth of the instructions.
+constexpr int64_t kQueriesPerLaunch = int64_t{1} << 30;
+// Leaves a thread 64 registers. More resident warps are no faster.
+constexpr int kMinBlocks = 16;
+
 template <int kM>
-__global__ void __launch_bounds__(kQueryWarps* kWarpSize)
-    search_kernel(const __grid_constant__ Tree tree, Search search, int queries_per_warp) {
-  const int64_t first = warp_in_grid() * queries_per_warp;
-  const int64_t end = min(first + queries_per_warp, search.queries.count);
+__global__ void __launch_bounds__(kQueryWarps* kWarpSize, kMinBlocks)
+    search_kernel(const __grid_constant__ Tree tree, Search search, uint32_t queries_per_warp) {
+  const uint32_t last = search.queries.count - 1;
+  const uint32_t first = blockIdx.x * queries_per_warp;
 #pragma unroll 1
-  for (int64_t index = first; index < end; ++index) {
-    Walk<kM, false> walk{tree, {tree.leaves, search.queries[index]}};
+  for (uint32_t round = first; round < first + queries_per_warp; ++round) {
+    // Spare warps repeat the last query. A branch on threadIdx would cost every reduction a check
+    // for divergence.
+    const uint32_t index = min(round * kQueryWarps + threadIdx.y, last);
+    const uint32_t m = kM > 0 ? kM : search.queries.m;
+    Walk<kM, false> walk{tree, {tree.leaves, search.queries.data + size_t{index} * m}};
     walk.visit_node();
     walk.query.write(search, index);
   }
@@ -103,13 +114,15 @@ void fill_bounds_cuda(const Tree& tree, const TreeSource& source, Stream stream)
 }
 
 void search_tree_cuda(const Tree& tree, const Search& search, Stream stream) {
-  // Several queries a warp even out their costs, once there are enough to fill the device.
-  const int64_t count = search.queries.count;
-  const int queries_per_warp = std::clamp<int64_t>(count >> 16, 1, tuning("T_QPW", 16));
-  with_constant_m(tree.leaves.m, [&](auto m) {
-    launch(search_kernel<decltype(m)::value>,
-           query_launch_shape(ceil_div<int64_t>(count, queries_per_warp)), stream, tree, search,
-           queries_per_warp);
+  search.for_each_part(kQueriesPerLaunch, [&](const Search& part) {
+    // Several queries a warp even out their costs, once there are enough to fill the device.
+    const int64_t count = part.queries.count;
+    const int queries_per_warp = std::clamp<int64_t>(count >> 16, 1, 16);
+    with_constant_m(tree.leaves.m, [&](auto m) {
+      launch(search_kernel<decltype(m)::value>,
+             query_launch_shape(ceil_div<int64_t>(count, queries_per_warp)), stream, tree, part,
+             queries_per_warp);
+    });
   });
 }
 

@@ -19,19 +19,29 @@ __device__ __forceinline__ uint32_t warp_min(uint32_t value) {
 #endif
 }
 
+// Hides how a value was made. Otherwise the compiler saves registers by making it again at each
+// use.
+template <class T>
+__device__ __forceinline__ const T* kept_in_registers(const T* pointer) {
+  asm("" : "+l"(pointer));
+  return pointer;
+}
+
 // With a constant kM the query stays in registers; with 0 it is read again at every visit.
 template <int kM>
 class WarpQuery {
  public:
-  __device__ WarpQuery(const Leaves& leaves, const uint8_t* code) : leaves_(leaves), code_(code) {
+  __device__ WarpQuery(const Leaves& leaves, const uint8_t* code)
+      : leaves_(leaves), code_(code), ranks_(kept_in_registers(leaves.ranks + threadIdx.x)) {
 #pragma unroll
-    for (int subspace = 0; subspace < kM; ++subspace) rows_[subspace] = read_row(subspace);
+    for (int subspace = 0; subspace < kM; ++subspace) {
+      rows_[subspace] = kept_in_registers(read_row(subspace));
+    }
   }
 
   __device__ int m() const { return kM > 0 ? kM : leaves_.m; }
 
-  // Counts through the m * k rows of the tables.
-  __device__ uint32_t row(int subspace) const {
+  __device__ const float* row(int subspace) const {
     if constexpr (kM > 0) return rows_[subspace];
     return read_row(subspace);
   }
@@ -39,12 +49,13 @@ class WarpQuery {
   // The bits of the smallest distance so far.
   __device__ uint32_t best() const { return best_; }
 
-  __device__ void visit_leaf(int leaf) {
+  __device__ void visit_leaf(uint32_t leaf) {
     const uint32_t distance = bits_of(distance_in(leaf));
-    best_ = min(best_, warp_min(distance));
+    if (!__any_sync(~0u, distance <= best_)) return;
+    best_ = warp_min(distance);
     if (distance != best_) return;
     // Labels are read only to break a tie, and at the end.
-    const int slot = leaf * kFanOut + threadIdx.x;
+    const uint32_t slot = leaf * kFanOut + threadIdx.x;
     if (distance != own_distance_ || leaves_.labels[slot] < leaves_.labels[own_slot_]) {
       own_slot_ = slot;
     }
@@ -61,13 +72,13 @@ class WarpQuery {
  private:
   static constexpr int kUnrolledWords = kM > 0 ? Leaves::words(kM) : 2;
 
-  __device__ uint32_t read_row(int subspace) const {
-    return subspace * leaves_.k + __ldg(code_ + subspace);
+  __device__ const float* read_row(int subspace) const {
+    return leaves_.row(subspace, __ldg(code_ + subspace));
   }
 
-  __device__ float distance_in(int leaf) const {
-    const int words = Leaves::words(m());
-    const uint32_t* ranks = leaves_.ranks + (int64_t{leaf} * words * kFanOut + threadIdx.x);
+  __device__ float distance_in(uint32_t leaf) const {
+    const uint32_t words = Leaves::words(m());
+    const uint32_t* ranks = ranks_ + size_t{leaf} * (words * kFanOut);
     float sum = -0.f;  // which the compiler may drop from the first addition
 #pragma unroll kUnrolledWords
     for (int word = 0; word < words; ++word) {
@@ -76,8 +87,7 @@ class WarpQuery {
       for (int byte = 0; byte < 4; ++byte) {
         const int subspace = 4 * word + byte;
         if (subspace >= m()) break;
-        const uint32_t rank = __byte_perm(four, 0, 0x4440 + byte);
-        sum += __ldg(leaves_.tables + (row(subspace) * leaves_.k + rank));
+        sum += __ldg(row(subspace) + __byte_perm(four, 0, 0x4440 + byte));
       }
     }
     return sum;
@@ -85,10 +95,11 @@ class WarpQuery {
 
   const Leaves& leaves_;
   const uint8_t* code_;
-  uint32_t rows_[kM > 0 ? kM : 1];
+  const uint32_t* ranks_;  // this lane's
+  const float* rows_[kM > 0 ? kM : 1];
   uint32_t best_ = bits_of(kInfinity);
   uint32_t own_distance_ = ~0u;  // the last best distance that this lane found
-  int own_slot_ = 0;
+  uint32_t own_slot_ = 0;
 };
 
 // Warps are independent. A small block leaves few of them idle behind its slowest query.

@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "core/tokenizer/huge_pages.h"
+#include "core/common/huge_pages.h"
 
 namespace hotops::tokenizer {
 

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/tokenizer/huge_pages.h"
+#include "core/common/huge_pages.h"
 #include "core/tokenizer/stages.h"
 
 namespace hotops::tokenizer {

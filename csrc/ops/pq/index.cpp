@@ -2,6 +2,7 @@
 
 #include <ATen/ops/from_blob.h>
 
+#include "core/common/huge_pages.h"
 #include "ops/common/buffers.h"
 #include "ops/pq/arguments.h"
 
@@ -27,12 +28,12 @@ Tensor copied_to(const Tensor& neighbour, std::vector<Word>& words) {
 int break_even_visits(const pq::Shape& shape, int64_t centers, bool on_cpu) {
   const int64_t m = shape.m;
   if (on_cpu) return static_cast<int>((centers * (m + 2) / 12 + m * shape.k) / (32 * (m + 2)));
-  return static_cast<int>(6 + centers * (shape.columns() + 32) / (2900 * (m + 2)));
+  return static_cast<int>((50 + centers * (shape.columns() + 8) / 2700) / (m + 2));
 }
 
 int64_t decoded_bytes(const pq::Shape& shape) {
   return ceil_div(shape.columns(), pq::kStepWidth) * pq::kStepWidth * sizeof(uint16_t) +
-         sizeof(float);
+         2 * sizeof(float);
 }
 
 pq::HalfVectors half_vectors(const Tensor& values, const Tensor& norms) {
@@ -105,27 +106,29 @@ pq::Leaves PqIndex::leaves() {
   return {shape_.m,
           shape_.k,
           static_cast<int>(host_centers_.size(0)),
-          ranked_tables_.const_data_ptr<float>(),
+          ranked_tables_.mutable_data_ptr<float>(),
+          static_cast<int>(ranked_tables_.size(2)),
           static_cast<const uint32_t*>(ranks_.const_data_ptr()),
           labels_.const_data_ptr<int32_t>()};
 }
 
 int64_t PqIndex::tree_bytes() const {
-  const auto centers = static_cast<int>(host_centers_.size(0));
-  const pq::Tree tree({shape_.m, shape_.k, centers, nullptr, nullptr, nullptr}, nullptr);
-  return tree.size() * static_cast<int64_t>(sizeof(pq::Bound));
+  const pq::TreeLayout layout(static_cast<int>(host_centers_.size(0)), shape_.k);
+  if (layout.levels == 0) return 0;
+  return int64_t{shape_.m} * shape_.k * (layout.row_stride - shape_.k) * tables_.element_size();
 }
 
 pq::Tree PqIndex::tree() {
-  const bool built = bounds_.defined();
-  const pq::Leaves bottom = leaves();
-  if (!built) {
-    half_centers_.reset();
-    bounds_ = empty_on(tables_, {tree_bytes()}, at::kByte);
-  }
-  const pq::Tree tree(bottom, static_cast<pq::Bound*>(bounds_.mutable_data_ptr()));
-  if (built) return tree;
+  if (has_bounds_) return pq::Tree(leaves());
+  half_centers_.reset();
+  const pq::TreeLayout layout(leaves().centers, shape_.k);
+  const Tensor rows = empty_on(tables_, {shape_.m, shape_.k, layout.row_stride}, at::kFloat);
+  if (rows.is_cpu()) prefer_huge_pages(rows.mutable_data_ptr(), rows.nbytes());
+  rows.narrow(2, 0, shape_.k).copy_(ranked_tables_);
+  ranked_tables_ = rows;
+  has_bounds_ = true;
 
+  const pq::Tree tree(leaves());
   const pq::TreeSource source{tables_.const_data_ptr<float>(), codes_view(slot_codes_)};
   if (tables_.is_cpu()) {
     pq::fill_bounds_cpu(tree, source, at::get_num_threads());
@@ -174,7 +177,7 @@ pq::DenseCenters PqIndex::dense_centers() {
   const pq::Leaves bottom = leaves();
   const bool built = half_centers_.defined();
   if (!built) {
-    center_norms_ = empty_on(tables_, {bottom.slots()}, at::kFloat);
+    center_norms_ = empty_on(tables_, {bottom.slots(), 2}, at::kFloat);
     half_centers_ =
         empty_on(tables_, {bottom.slots(), codewords.steps(), pq::kStepWidth}, at::kHalf);
   }
@@ -187,7 +190,9 @@ pq::DenseCenters PqIndex::dense_centers() {
 }
 
 void PqIndex::search_dense(const pq::Search& search) {
-  bounds_.reset();
+  if (std::exchange(has_bounds_, false)) {
+    ranked_tables_ = ranked_tables_.narrow(2, 0, shape_.k).clone(at::MemoryFormat::Contiguous);
+  }
   if (tables_.is_cpu()) {
     return pq::search_dense_cpu(tables_.const_data_ptr<float>(), shape_.k,
                                 codes_view(host_centers_), search, at::get_num_threads());
@@ -206,16 +211,12 @@ void PqIndex::search_dense(const pq::Search& search) {
   const int64_t batch = blocks * pq::kVectorBlock;
   const Tensor values =
       empty_on(tables_, {batch, centers.codewords.steps(), pq::kStepWidth}, at::kHalf);
-  const Tensor norms = empty_on(tables_, {batch}, at::kFloat);
+  const Tensor norms = empty_on(tables_, {batch, 2}, at::kFloat);
   const Tensor scores = empty_on(tables_, {batch, centers.groups()}, at::kFloat);
   const pq::DenseScratch scratch{half_vectors(values, norms), scores.mutable_data_ptr<float>()};
-  for (int64_t first = 0; first < search.queries.count; first += batch) {
-    const pq::Search part{
-        {search.queries[first], std::min(batch, search.queries.count - first), shape_.m},
-        search.labels + first,
-        search.distances + first};
+  search.for_each_part(batch, [&](const pq::Search& part) {
     on_gpu(tables_, [&](auto stream) { pq::search_dense_cuda(centers, scratch, part, stream); });
-  }
+  });
 }
 
 }  // namespace hotops::ops

@@ -43,7 +43,7 @@ class PqIndex : public torch::CustomClassHolder {
 
   // Each of these groups is made when a search first needs it.
   at::Tensor ranked_tables_, ranks_, labels_, slot_codes_;
-  at::Tensor bounds_;
+  bool has_bounds_ = false;  // in `ranked_tables_`
   at::Tensor half_codewords_, codeword_norms_, half_centers_, center_norms_;
   double half_scale_ = 1;
 };

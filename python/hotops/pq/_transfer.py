@@ -51,7 +51,7 @@ class Uploader:
         if buffer is None or len(buffer) < target.nbytes:
             buffer = torch.empty(target.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         staged = buffer[: target.nbytes].view(target.dtype).view(target.shape)
-        staged.copy_(part)
+        torch.ops.hotops._pq_stage(staged, part)
         target.copy_(staged, non_blocking=True)
         self._in_flight[slot] = buffer, side.record_event()
 

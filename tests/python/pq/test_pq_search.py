@@ -43,7 +43,7 @@ def test_any_number_of_centres(device, code_path, centers, tied):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
     ("m", "k", "width"),
-    [*((m, 11, 2) for m in range(1, 19)), (1, 1, 1), (2, 256, 77), (96, 256, 8), (301, 2, 1)],
+    [*((m, 11, 2) for m in range(1, 19)), (1, 1, 1), (2, 256, 77), (8, 50, 8), (5, 9, 16), (96, 256, 8), (301, 2, 1)],
 )
 def test_any_shape_of_code(device, m, k, width, tied):
     check_search(device, *random_problem(m, k, width, 1500, tied=tied))
@@ -73,7 +73,7 @@ def test_values_that_float16_cannot_tell_apart(device, distort):
 def test_a_small_budget_gives_the_same_result(device, max_bytes):
     problem = random_problem(8, 256, 3, 3000, queries=2000)
     check_search(device, *problem, methods=("auto", "dense"), max_bytes=max_bytes)
-    with pytest.raises(ValueError, match=f"needs 524288 bytes.* {max_bytes}"):
+    with pytest.raises(ValueError, match=rf"needs \d+ bytes.* {max_bytes}"):
         make_index(device, *problem[:2], "tree", max_bytes)
 
 

@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <new>
 
-namespace hotops::tokenizer {
+namespace hotops {
 
 inline constexpr size_t kHugePageBytes = 2 << 20;
 
@@ -28,4 +28,4 @@ struct HugePageAllocator {
   bool operator==(const HugePageAllocator&) const = default;
 };
 
-}  // namespace hotops::tokenizer
+}  // namespace hotops

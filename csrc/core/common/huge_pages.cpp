@@ -1,4 +1,4 @@
-#include "core/tokenizer/huge_pages.h"
+#include "core/common/huge_pages.h"
 
 #include <cstdint>
 
@@ -7,7 +7,7 @@
 #include <unistd.h>
 #endif
 
-namespace hotops::tokenizer {
+namespace hotops {
 
 void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
 #ifdef __linux__
@@ -18,4 +18,4 @@ void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t by
 #endif
 }
 
-}  // namespace hotops::tokenizer
+}  // namespace hotops
