@@ -21,14 +21,15 @@ struct Seeding {
   const bool* live;     // [m, k]: the codewords to keep
   uint64_t seed;
   uint32_t round;
-  float* codewords;  // [m, k, width]
-  float* nearest;    // [m, count]: scratch
-  float* trials;     // [m, width, kSeedTrials]: scratch
+  int first_subspace;  // for the draws, when a call takes only some of the subspaces
+  float* codewords;    // [m, k, width]
+  float* nearest;      // [m, count]: scratch
+  float* trials;       // [m, width, kSeedTrials]: scratch
 
   // A number below `total`, which must be positive.
   HOTOPS_HOST_DEVICE uint64_t draw(int subspace, int code, int trial, uint64_t total) const {
     // The top bit keeps these draws apart from those of rows.
-    const uint64_t series = uint64_t{1} << 63 | uint64_t{round} << 32 | subspace;
+    const uint64_t series = uint64_t{1} << 63 | uint64_t{round} << 32 | (first_subspace + subspace);
     const PhiloxBits bits = philox(seed, code * kSeedTrials + trial, series);
     return (uint64_t{bits.words[0]} << 32 | bits.words[1]) % total;
   }

@@ -80,7 +80,7 @@ void add_residuals(const Tensor& rows, const Tensor& any_codes, const Tensor& an
 }
 
 Tensor seed_codewords(const Tensor& pieces, const Tensor& old_codewords, const Tensor& any_live,
-                      int64_t seed, int64_t round) {
+                      int64_t seed, int64_t round, int64_t first_subspace) {
   constexpr const char* kOp = "_pq_seed";
   Tensor codewords = checked_codewords(kOp, old_codewords).clone();
   const pq::Shape shape = codewords_view(codewords);
@@ -100,6 +100,7 @@ Tensor seed_codewords(const Tensor& pieces, const Tensor& old_codewords, const T
                             .live = live.const_data_ptr<bool>(),
                             .seed = static_cast<uint64_t>(seed),
                             .round = static_cast<uint32_t>(round),
+                            .first_subspace = static_cast<int>(first_subspace),
                             .codewords = codewords.mutable_data_ptr<float>(),
                             .nearest = nearest.mutable_data_ptr<float>(),
                             .trials = trials.mutable_data_ptr<float>()};
@@ -131,10 +132,10 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
                "_pq_add_residuals(Tensor rows, Tensor codes, Tensor codewords, Tensor scales, "
                "Tensor(a!) sums) -> ()",
                add_residuals);
-  define_pq_op(
-      library,
-      "_pq_seed(Tensor pieces, Tensor codewords, Tensor live, int seed, int round) -> Tensor",
-      seed_codewords);
+  define_pq_op(library,
+               "_pq_seed(Tensor pieces, Tensor codewords, Tensor live, int seed, int round, "
+               "int first_subspace=0) -> Tensor",
+               seed_codewords);
   define_pq_op(
       library,
       "_pq_row_keys(Tensor neighbour, int first_row, int count, int seed, int draw) -> Tensor",

@@ -6,16 +6,17 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from hotops._atomic import FilePath, check_destination
 from hotops.pq import _file
 from hotops.pq._arguments import checked_int
-from hotops.pq._file import Arrays, Fields, FilePath, Loaded
+from hotops.pq._file import Arrays, Fields, Loaded
 
 
 class Checkpoint:
     """A fit's state, tied to its `settings` and to `evidence`: tensors that stand for its data."""
 
     def __init__(self, path: FilePath, estimator: str, settings: Fields, *evidence: Tensor) -> None:
-        _file.check_destination(path)
+        check_destination(path)
         digest = hashlib.sha256()
         for tensor in evidence:
             digest.update(tensor.numpy(force=True).tobytes())

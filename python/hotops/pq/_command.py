@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hotops._atomic import check_destination, replacing
 from hotops.pq._arguments import MAX_CENTERS, MAX_CODEWORDS, checked_int
 from hotops.pq._encoder import PQEncoder
-from hotops.pq._file import check_destination, replacing
 from hotops.pq._kmeans import PQKMeans
 from hotops.pq._source import UnusableRowError
 from hotops.pq._vector_files import open_vectors
@@ -66,13 +66,13 @@ def _cluster(options: argparse.Namespace) -> str:
     encoder = PQEncoder(
         checked_int("--codewords", options.codewords, 1, MAX_CODEWORDS),
         options.m,
-        options.encoder_iterations,
+        checked_int("--encoder-iterations", options.encoder_iterations, 0),
         seed=options.seed,
     )
     kmeans = PQKMeans(
         encoder,
         checked_int("--clusters", options.clusters, 1, MAX_CENTERS),
-        options.iterations,
+        checked_int("--iterations", options.iterations, 0),
         options.tol,
         verbose,
         seed=options.seed,

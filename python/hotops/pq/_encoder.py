@@ -1,5 +1,7 @@
 """PQEncoder: vectors in, short codes out."""
 
+import hashlib
+import warnings
 from typing import Any
 
 import numpy as np
@@ -7,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from hotops._atomic import FilePath
 from hotops.pq import _file
 from hotops.pq._arguments import (
     MAX_CODEWORDS,
@@ -18,8 +21,9 @@ from hotops.pq._arguments import (
 from hotops.pq._chelombus import KMEANS_OPTIONS, chelombus_call
 from hotops.pq._coding import decode, encode
 from hotops.pq._estimator import Estimator
-from hotops.pq._file import Arrays, Fields, FilePath
+from hotops.pq._file import Arrays, Fields
 from hotops.pq._modules import EncoderModule
+from hotops.pq._output import Output
 from hotops.pq._run import Device, plan_run
 from hotops.pq._source import Array, CodeSource, Data, Source
 from hotops.pq._train_encoder import train_encoder
@@ -56,6 +60,7 @@ class PQEncoder(Estimator):
         self.encoder_is_trained = False
         self.n_iter_: int | None = None
         self._fitted_on_integers = False
+        self._training = b""
 
     @classmethod
     def from_codewords(cls, codewords: Tensor | ArrayLike) -> "PQEncoder":
@@ -121,6 +126,8 @@ class PQEncoder(Estimator):
         **options: Any,
     ) -> Any:
         """`fit`, then `transform`, with the options that both take."""
+        if out is not None:
+            Output(Source("X", X, rereads=True), out, torch.uint8, self.m)  # fails before the fit
         return self.fit(X, checkpoint=checkpoint, **options).transform(X, out=out, **options)
 
     @chelombus_call("pq_codes")
@@ -162,6 +169,15 @@ class PQEncoder(Estimator):
         """Reads what `save` wrote. It runs no pickle and needs no GPU."""
         return _file.load(path, "PQEncoder", cls._restored)
 
+    def __sklearn_clone__(self) -> "PQEncoder":
+        if self.is_trained:
+            warnings.warn(
+                "the clone of a trained PQEncoder is untrained, and a cloned PQKMeans keeps the "
+                "original. If they share a pipeline, wrap the encoder in FrozenEstimator",
+                stacklevel=3,
+            )
+        return super().__sklearn_clone__()
+
     def _checked_settings(self) -> dict[str, int]:
         return {
             "k": checked_int("k", self.k, 1, MAX_CODEWORDS),
@@ -174,6 +190,8 @@ class PQEncoder(Estimator):
         self, codewords: NDArray[np.float32], iterations: int | None, fitted_on_integers: bool
     ) -> None:
         self.codewords = codewords
+        # Tells a PQKMeans whether its centres are still codes of this encoder.
+        self._training = hashlib.sha256(codewords.tobytes()).digest()
         self.D_subvector: int = codewords.shape[2]
         self.og_D: int = len(codewords) * self.D_subvector
         self.n_iter_ = iterations

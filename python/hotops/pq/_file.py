@@ -1,18 +1,15 @@
 """Reads and writes versioned safetensors files: models and checkpoints."""
 
 import json
-import os
-import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-FilePath: TypeAlias = str | os.PathLike[str]
+from hotops._atomic import FilePath, replacing
+
 Fields: TypeAlias = dict[str, Any]
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 Loaded = TypeVar("Loaded")
@@ -23,27 +20,6 @@ _VERSION = 1
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _COMPRESSED_STARTS = (b"x\x01", b"x^", b"x\x9c", b"x\xda", b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
 _JOBLIB_STARTS = (*_PICKLE_STARTS, *_COMPRESSED_STARTS, b"]\x00\x00", b'\x04"M\x18')
-
-
-@contextmanager
-def replacing(path: FilePath) -> Iterator[Path]:
-    """Gives a new file that takes the place of `path` in one step, once the block has filled it."""
-    check_destination(path)
-    partial = Path(f"{os.fspath(path)}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def check_destination(path: FilePath) -> None:
-    if Path(path).is_dir():
-        raise IsADirectoryError(f"{path}: expected a file's name, but this is a folder")
-    if not Path(path).parent.is_dir():
-        raise FileNotFoundError(f"{path}: the folder {Path(path).parent} does not exist")
 
 
 def save(path: FilePath, kind: str, fields: Fields, arrays: Arrays) -> None:

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from hotops._atomic import FilePath
 from hotops.pq import _file
 from hotops.pq._arguments import (
     MAX_CENTERS,
@@ -22,7 +23,7 @@ from hotops.pq._assign import METHODS, assignments, code_stream
 from hotops.pq._chelombus import chelombus_call
 from hotops.pq._encoder import PQEncoder
 from hotops.pq._estimator import Estimator
-from hotops.pq._file import Arrays, Fields, FilePath
+from hotops.pq._file import Arrays, Fields
 from hotops.pq._history import STOP_REASONS, Iteration, checked_history, checked_inertia
 from hotops.pq._modules import KMeansModule
 from hotops.pq._output import Output
@@ -243,6 +244,7 @@ class PQKMeans(Estimator):
         stop_reason: str | None = None,
     ) -> None:
         self._centers = centers
+        self._encoder_training = self.encoder._training
         self.inertia_ = inertia
         self.cluster_sizes_ = sizes
         self.history_ = history or []
@@ -272,6 +274,11 @@ class PQKMeans(Estimator):
         """Checked copies of the codewords and the centres, which may be changed in place."""
         if self._centers is None:
             raise ValueError("PQKMeans must be trained first: call fit, or set cluster_centers_")
+        if self._encoder_training != self.encoder._training:
+            raise ValueError(
+                "the encoder was trained again or replaced, so the centres are no longer its "
+                "codes: fit again, or set cluster_centers_"
+            )
         codewords = self.encoder._codeword_tensor()
         m, k, _ = codewords.shape
         return codewords, torch.from_numpy(checked_centers(self._centers, len(self._centers), m, k))

@@ -1,21 +1,36 @@
 """The trained steps as torch modules, over their ATen ops."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from hotops.pq import _fake  # noqa: F401  (registers the fake kernels)
+from hotops.pq._source import row_dtype
 
 
-class EncoderModule(torch.nn.Module):
+class _CodewordModule(torch.nn.Module):
+    """Its codewords stay float32 when a model is cast, as rounding them would change codes."""
+
     codewords: Tensor
 
     def __init__(self, codewords: Tensor) -> None:
         super().__init__()
         self.register_buffer("codewords", codewords)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> torch.nn.Module:
+        def keeping_dtype(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            return result if result.dtype == tensor.dtype else tensor.to(result.device)
+
+        super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
+        return self
+
+
+class EncoderModule(_CodewordModule):
     def forward(self, rows: Tensor) -> Tensor:
         """The uint8 codes [n, m] of rows [n, width]."""
-        codes: Tensor = torch.ops.hotops.pq_encode(rows, self.codewords)
+        codes: Tensor = torch.ops.hotops.pq_encode(rows.to(row_dtype(rows.dtype)), self.codewords)
         return codes
 
     def decode(self, codes: Tensor) -> Tensor:
@@ -24,13 +39,11 @@ class EncoderModule(torch.nn.Module):
         return rows
 
 
-class KMeansModule(torch.nn.Module):
-    codewords: Tensor
+class KMeansModule(_CodewordModule):
     centers: Tensor
 
     def __init__(self, codewords: Tensor, centers: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("codewords", codewords)
+        super().__init__(codewords)
         self.register_buffer("centers", centers)
 
     def forward(self, codes: Tensor) -> Tensor:

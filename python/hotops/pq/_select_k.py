@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from hotops._atomic import FilePath
 from hotops.pq._encoder import PQEncoder
-from hotops.pq._file import FilePath
 from hotops.pq._kmeans import PQKMeans
 from hotops.pq._run import Device
 from hotops.pq._source import Data
@@ -104,12 +104,13 @@ def select_k(
     ]
     if not models:
         raise ValueError("expected ks to hold at least one cluster count, but it is empty")
-    trials = []
-    for model in models:
+    trials = {}
+    # The largest first, so that too few rows are found before any work.
+    for model in sorted(models, key=lambda model: -model.k):
         start = time.perf_counter()
         model.fit(codes, device=device, memory_budget=memory_budget, batch_size=batch_size)
-        trials.append(_trial(model, time.perf_counter() - start))
-    return Selection(trials)
+        trials[model] = _trial(model, time.perf_counter() - start)
+    return Selection([trials[model] for model in models])
 
 
 def _trial(model: PQKMeans, seconds: float) -> Trial:

@@ -48,7 +48,8 @@ class Source:
                 f"expected {name} to be an array, but got the path {data!r}: "
                 "open it with numpy.load(path, mmap_mode='r')"
             )
-        if _is_one_table(data):
+        self.is_one_table = _is_one_table(data)
+        if self.is_one_table:
             table = self._checked_table(data)
             self._open: Callable[[], Iterable[Any]] = lambda: [table]
             self.count = len(table)
@@ -103,7 +104,7 @@ class Source:
 
     def kernel_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which the kernels read a slice of `dtype`."""
-        return dtype if dtype in _KERNEL_DTYPES else _WIDENED_DTYPES.get(dtype, torch.float32)
+        return row_dtype(dtype)
 
     def _inspect(self, first_row: int, rows: Tensor) -> None:
         self.holds_integers &= not rows.is_floating_point()
@@ -162,6 +163,10 @@ class CodeSource(Source):
                 f"expected codes from 0 to {self._k - 1}, "
                 f"but row {first_row + row} holds {rows[row, column].item()}"
             )
+
+
+def row_dtype(dtype: torch.dtype) -> torch.dtype:
+    return dtype if dtype in _KERNEL_DTYPES else _WIDENED_DTYPES.get(dtype, torch.float32)
 
 
 def _is_one_table(data: object) -> bool:

@@ -5,11 +5,13 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
+from hotops._atomic import FilePath
 from hotops.pq._arguments import checked_bool, checked_codewords
 from hotops.pq._checkpoint import Checkpoint, checked_iterations_done
 from hotops.pq._draw import ENCODER_SAMPLE, RowDraw
-from hotops.pq._file import Arrays, Fields, FilePath, stored_array
+from hotops.pq._file import Arrays, Fields, stored_array
 from hotops.pq._run import Run
 from hotops.pq._source import Source, UnusableRowError
 from hotops.pq._stream import Stream
@@ -73,11 +75,22 @@ def _start(stream: Stream, m: int, k: int, seed: int) -> tuple[Tensor, Tensor]:
     pieces = sample.rows().reshape(-1, m, width // m).transpose(0, 1).contiguous()
     none_live = pieces.new_zeros((m, k), dtype=torch.bool)
     blank = pieces.new_zeros((m, k, width // m))
-    codewords = torch.ops.hotops._pq_seed(pieces, blank, none_live, seed, 0)
+    codewords = _seed(stream.run, pieces, blank, none_live, seed, 0)
     # No residual exceeds its column's range, so `count` of them sum to less than 2^61.
     _, range_bits = np.frexp((high.double() - low.double()).numpy(force=True))
     scales = np.ldexp(1.0, 61 - count.bit_length() - range_bits)
     return codewords, torch.from_numpy(scales).to(stream.run.device)
+
+
+def _seed(run: Run, pieces: Tensor, old: Tensor, live: Tensor, seed: int, iteration: int) -> Tensor:
+    """Draws the codewords that aren't live. A CPU goes in steps, so that it sees Ctrl-C."""
+    step = len(pieces) if pieces.is_cuda else torch.get_num_threads()
+    starts = range(0, len(pieces), step)
+    seeded = []
+    for first in tqdm(starts, "Choosing codewords", leave=False, disable=not run.verbose):
+        group = (tensor[first : first + step] for tensor in (pieces, old, live))
+        seeded.append(torch.ops.hotops._pq_seed(*group, seed, iteration, first))
+    return torch.cat(seeded)
 
 
 def _unusable_row(first_row: int, rows: Tensor, limit: float) -> UnusableRowError:
@@ -106,8 +119,8 @@ def _iterate(
     (wanting,) = torch.where(~live.all(1) & (largest_errors > 0))
     if len(wanting) > 0:
         pieces = _worst_pieces(stream, codewords, wanting)
-        updated[wanting] = torch.ops.hotops._pq_seed(
-            pieces, updated[wanting], live[wanting], seed, iteration
+        updated[wanting] = _seed(
+            stream.run, pieces, updated[wanting], live[wanting], seed, iteration
         )
     return updated
 

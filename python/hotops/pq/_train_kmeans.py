@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from hotops._atomic import FilePath
 from hotops.pq._arguments import checked_centers, checked_choice
 from hotops.pq._assign import assignments, code_stream
 from hotops.pq._checkpoint import Checkpoint, checked_iterations_done
 from hotops.pq._draw import STARTING_CENTERS, DistinctCodeDraw
-from hotops.pq._file import Arrays, Fields, FilePath
+from hotops.pq._file import Arrays, Fields
 from hotops.pq._history import (
     ITERATION_LIMIT,
     OSCILLATION,
@@ -24,6 +25,7 @@ from hotops.pq._history import (
 from hotops.pq._output import Output, allocate
 from hotops.pq._run import Run
 from hotops.pq._source import Source
+from hotops.pq._totals import Checksum, Inertia
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,13 @@ class Trainer:
 
     def train(self, path: FilePath | None) -> State:
         settings = self._settings
-        centers = self._starting_centers()
+        checksum = Checksum(self._run.device, skip=path is None)
+        centers = self._starting_centers(checksum)
         state, checkpoint = State(centers, centers, [], ITERATION_LIMIT), None
         if path is not None:
             fixed = {**vars(settings), "rows": self._count}
             del fixed["iteration"]
-            checkpoint = Checkpoint(path, "PQKMeans", fixed, self._codewords, centers)
+            checkpoint = Checkpoint(path, "PQKMeans", fixed, self._codewords, checksum.total)
             state = checkpoint.load(self._restored) or state
 
         while len(state.history) < settings.iteration and state.stop_reason == ITERATION_LIMIT:
@@ -86,7 +89,7 @@ class Trainer:
 
     def measure(self, centers: Tensor, output: Output | None) -> tuple[float, Tensor]:
         """The inertia and the cluster sizes under `centers`. The labels go to `output`."""
-        inertia = _Inertia(self._largest_distance, self._count, self._run.device)
+        inertia = Inertia(self._largest_distance, self._count, self._run.device)
         sizes = centers.new_zeros(len(centers), dtype=torch.int64)
         for first_row, _, labels, distances in assignments(
             self._stream, self._codewords, centers, self._method, "Assigning"
@@ -101,17 +104,21 @@ class Trainer:
     def _count(self) -> int:
         return self._stream.source.count or 0
 
-    def _starting_centers(self) -> Tensor:
+    def _starting_centers(self, checksum: Checksum) -> Tensor:
         k = self._settings.k
         none_taken = self._codewords.new_empty((0, len(self._codewords)), dtype=torch.uint8)
-        distinct = self._draw(STARTING_CENTERS, none_taken, "Choosing centres")
+        distinct = self._draw(STARTING_CENTERS, none_taken, "Choosing centres", checksum)
         return distinct[torch.arange(k, device=distinct.device) % len(distinct)]
 
-    def _draw(self, draw: int, taken: Tensor, description: str) -> Tensor:
+    def _draw(
+        self, draw: int, taken: Tensor, description: str, checksum: Checksum | None = None
+    ) -> Tensor:
         k = self._settings.k
         drawn = DistinctCodeDraw(k, self._settings.seed, draw, taken)
         for first_row, codes in self._stream.chunks(description):
             drawn.offer(first_row, codes)
+            if checksum is not None:
+                checksum.add(first_row, codes)
         if self._count < k:
             raise ValueError(f"expected at least k = {k} rows to fit on, but got {self._count}")
         return drawn.rows()
@@ -143,11 +150,12 @@ class Trainer:
         histogram = centers.new_zeros((block, m, k), dtype=dtype)
         # The first block is counted during the search; the others need its labels again.
         kept_labels = None
+        checksum = Checksum(self._run.device, skip=self._stream.source.is_one_table)
         if block < len(centers):
             on_host = allocate((self._count,), torch.int32, torch.device("cpu"))
             kept_labels = Output(self._stream.source, on_host, torch.int32)
 
-        inertia = _Inertia(self._largest_distance, self._count, self._run.device)
+        inertia = Inertia(self._largest_distance, self._count, self._run.device)
         for first_row, codes, labels, distances in assignments(
             self._stream, self._codewords, centers, self._method, description
         ):
@@ -155,6 +163,7 @@ class Trainer:
             inertia.add(distances)
             if kept_labels is not None:
                 kept_labels.put(first_row, labels)
+                checksum.add(first_row, codes)
         if kept_labels is not None:
             kept_labels.finish()
 
@@ -163,17 +172,26 @@ class Trainer:
             old = centers[first_center : first_center + block]
             counts = histogram[: len(old)]
             if first_center > 0:
-                self._recount(on_host, first_center, counts)
+                self._recount(on_host, first_center, counts, checksum)
             updated.append(torch.ops.hotops._pq_update_centers(counts, self._tables, old))
             empty.append(counts[:, 0].amax(-1) == 0)
         return torch.cat(updated), torch.cat(empty), inertia.total()
 
-    def _recount(self, host_labels: Tensor, first_center: int, histogram: Tensor) -> None:
+    def _recount(
+        self, host_labels: Tensor, first_center: int, histogram: Tensor, expected: Checksum
+    ) -> None:
         histogram.zero_()
+        checksum = Checksum(self._run.device, skip=expected.skip)
         for first_row, codes in self._stream.chunks("Updating centres"):
             column = host_labels[first_row : first_row + len(codes), None]
             labels = self._stream.upload(column, torch.int32).flatten()
             torch.ops.hotops._pq_count_codes(codes, labels, first_center, histogram)
+            checksum.add(first_row, codes)
+        if checksum.total != expected.total:
+            raise ValueError(
+                "expected codes to give the same rows in the same order each time that it is "
+                "read, but they changed: turn off any shuffling"
+            )
 
     def _restored(self, state: Fields, arrays: Arrays) -> State:
         settings = self._settings
@@ -196,25 +214,3 @@ class Trainer:
             f"{last.empty_clusters} empty{stop}",
             file=sys.stderr,
         )
-
-
-class _Inertia:
-    """A sum of distances in fixed point, the same in any order.
-
-    It has two words, as one far codeword would round all ordinary distances away in the first.
-    """
-
-    def __init__(self, largest_distance: float, count: int, device: torch.device) -> None:
-        _, distance_bits = math.frexp(largest_distance)
-        self._word = 1 << (62 - count.bit_length())
-        self._scale = math.ldexp(self._word, -distance_bits)
-        self._sums = torch.zeros(2, dtype=torch.int64, device=device)
-
-    def add(self, distances: Tensor) -> None:
-        scaled = distances.double().mul_(self._scale)
-        self._sums[0].add_(scaled.long().sum())
-        self._sums[1].add_(scaled.frac_().mul_(self._word).long().sum())
-
-    def total(self) -> float:
-        whole, fraction = map(int, self._sums.tolist())
-        return (whole + fraction / self._word) / self._scale

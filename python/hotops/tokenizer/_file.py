@@ -1,10 +1,11 @@
 """Reads and writes tokenizer.json files."""
 
 import os
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
+
+from hotops._atomic import replacing
 
 Loaded = TypeVar("Loaded")
 
@@ -18,13 +19,5 @@ def load(path: str | os.PathLike[str], parse: Callable[[str], Loaded]) -> Loaded
 
 
 def save(path: str | os.PathLike[str], text: str) -> None:
-    """Replaces the file in one step: a reader sees all of the old one, or all of the new."""
-    partial = Path(f"{os.fspath(path)}.{uuid.uuid4().hex[:8]}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.write(text.encode())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial:
+        partial.write_bytes(text.encode())

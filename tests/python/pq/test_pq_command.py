@@ -90,7 +90,7 @@ def test_ctrl_c_leaves_only_a_checkpoint_to_resume_from(cluster, monkeypatch, ca
         ("rows.npy --codewords 257", "--codewords to be from 1 to 256"),
         ("rows.npy --labels rows.npy", "a file of its own"),
         ("rows.npy --model labels.npy", "a file of its own"),
-        ("rows.npy --model missing/model", "the folder missing does not exist"),
+        ("rows.npy --model missing/model", "the folder .*missing does not exist"),
         ("rows.npy --model .", "this is a folder"),
         ("rows.npy --device tpu --encoder-rows 100", "but got 'tpu'$"),
     ],

@@ -40,7 +40,8 @@ def test_a_pipeline_trains_both_steps():
 
 
 def test_a_clone_is_untrained_but_keeps_a_trained_encoder():
-    assert not clone(small_encoder()).is_trained
+    with pytest.warns(UserWarning, match="FrozenEstimator"):
+        assert not clone(small_encoder()).is_trained
     kmeans = small_kmeans(tol=0.01, seed=3).fit(small_codes())
     twin = clone(kmeans)
     assert not twin.is_trained and twin.encoder.is_trained
@@ -139,3 +140,31 @@ def test_chelombus_positions_are_not_taken_for_y(capsys):
         small_kmeans().fit(small_codes(), "tpu")
     with pytest.raises(TypeError, match="memory_budgit"):
         PQEncoder(16, 4).fit(counts(), memory_budgit=1)
+
+
+def test_modules_stay_exact_under_a_cast(device):
+    encoder = PQEncoder(16, 4, 2).fit(counts())
+    kmeans = PQKMeans(encoder, 40, 2).fit(encoder.transform(counts()))
+    model = torch.nn.Sequential(encoder.as_module(), kmeans.as_module()).to(device, torch.bfloat16)
+    labels = model(torch.from_numpy(counts()).to(device, torch.int64))
+    assert_same(labels, kmeans.predict(encoder.transform(counts())))
+
+
+def test_centres_of_an_earlier_training_are_refused(tmp_path):
+    encoder = PQEncoder(16, 4, 2)
+    codes = encoder.fit_transform(counts())
+    kmeans = PQKMeans(encoder, 40, 2)
+    labels = kmeans.fit_predict(codes)
+    encoder.fit(counts(seed=1))
+    for call in (lambda: kmeans.predict(codes), lambda: kmeans.save(tmp_path / "model")):
+        with pytest.raises(ValueError, match="trained again"):
+            call()
+    encoder.fit(counts())
+    assert_same(kmeans.predict(codes), labels)
+
+
+def test_fit_transform_checks_out_before_it_trains():
+    encoder = PQEncoder(16, 4, 2)
+    with pytest.raises(ValueError, match="out has 5 rows"):
+        encoder.fit_transform(counts(), out=np.empty((5, 4), np.uint8))
+    assert not encoder.is_trained

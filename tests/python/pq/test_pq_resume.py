@@ -155,3 +155,11 @@ def test_a_checkpoint_that_cannot_be_written_fails_before_any_iteration(tmp_path
         with pytest.raises(FileNotFoundError, match="missing does not exist"):
             estimator.fit(source, device="cpu", checkpoint=tmp_path / "missing" / "checkpoint")
         assert source.count == 1
+
+
+def test_a_checkpoint_notices_one_changed_code(tmp_path):
+    codes = small_codes()
+    small_kmeans(3, iteration=1).fit(codes, checkpoint=tmp_path / "checkpoint")
+    codes[1234, 2] ^= 1
+    with pytest.raises(ValueError, match="other data"):
+        small_kmeans(3, iteration=2).fit(codes, checkpoint=tmp_path / "checkpoint")

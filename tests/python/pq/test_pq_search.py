@@ -43,7 +43,15 @@ def test_any_number_of_centres(device, code_path, centers, tied):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
     ("m", "k", "width"),
-    [*((m, 11, 2) for m in range(1, 19)), (1, 1, 1), (2, 256, 77), (8, 50, 8), (5, 9, 16), (96, 256, 8), (301, 2, 1)],
+    [
+        *((m, 11, 2) for m in range(1, 19)),
+        (1, 1, 1),
+        (2, 256, 77),
+        (8, 50, 8),
+        (5, 9, 16),
+        (96, 256, 8),
+        (301, 2, 1),
+    ],
 )
 def test_any_shape_of_code(device, m, k, width, tied):
     check_search(device, *random_problem(m, k, width, 1500, tied=tied))

@@ -160,3 +160,23 @@ def test_progress_goes_to_standard_error_when_asked_for(capsys):
     assert out == ""
     for text in ("Training the encoder, 2/2", "Encoding", "Clustering, 1/2", "Iteration 2/2"):
         assert text in err
+
+
+def test_a_shuffling_source_is_refused_where_its_order_matters(device):
+    random = np.random.default_rng(0)
+    codes = small_codes()
+    kmeans = small_kmeans(200, iteration=1)
+    with pytest.raises(ValueError, match="same order"):
+        kmeans.fit(lambda: [random.permutation(codes)], device=device, memory_budget=50_000)
+    kmeans.fit(np.array_split(codes, 3), device=device, memory_budget=50_000)
+    assert_same_fit(kmeans, small_kmeans(200, iteration=1).fit(codes))
+
+
+def test_staging_copies_every_byte():
+    source = torch.randint(256, (200_000,), dtype=torch.uint8)
+    for start, length in [(0, 0), (1, 5), (3, 1000), (16, 199_000)]:
+        target = torch.zeros_like(source)
+        torch.ops.hotops._pq_stage(target[start : start + length], source[:length])
+        assert_same(
+            target, torch.nn.functional.pad(source[:length], (start, 200_000 - start - length))
+        )
