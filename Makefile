@@ -17,7 +17,7 @@ demo:
 test:
 	@scripts/install.sh $(BUILD) test --with-tests
 	$(BUILD)/tests/cpp/hotops_tests --gtest_brief=1
-	$(BIN)/python -m pytest -q
+	OMP_NUM_THREADS=2 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint:
 	@scripts/install.sh $(BUILD) test,lint --with-tests

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import math
 from pathlib import Path
 
 import torch
@@ -56,8 +57,8 @@ def parse_arguments(
         if (value := getattr(arguments, field.name, None)) is not None
     }
     config = dataclasses.replace(SIZES[arguments.size], **overrides)
-    if not config.learning_rate > 0:
-        parser.error(f"--learning-rate must be positive, but is {config.learning_rate}")
+    if not 0 < config.learning_rate < math.inf:
+        parser.error(f"--learning-rate must be positive and finite, but is {config.learning_rate}")
     if not 0 <= config.dropout < 1:
         parser.error(f"--dropout must be from 0 to below 1, but is {config.dropout}")
     if not 0 <= config.seed < 2**64:

@@ -33,7 +33,10 @@ STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 10}
 def download_gpt2_tokenizer() -> Path:
     from huggingface_hub import hf_hub_download  # Not needed with --tokenizer.
 
-    return Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
+    try:
+        return Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
+    except OSError as error:
+        raise OSError(f"cannot download GPT-2's tokenizer, so pass --tokenizer: {error}") from error
 
 
 def fingerprint(content: bytes) -> str:
@@ -99,8 +102,8 @@ def train(trainer: Trainer, folder: RunFolder, arguments: argparse.Namespace) ->
     return trainer.steps_done >= last_step
 
 
-def print_sample(trainer: Trainer, tokenizer: hotops.Tokenizer, prompt: str | None) -> None:
-    start = tokenizer.encode(prompt or "") or trainer.tokens[:4].tolist()
+def print_sample(trainer: Trainer, tokenizer: hotops.Tokenizer, prompt: list[int]) -> None:
+    start = prompt or trainer.tokens[:4].tolist()
     torch.manual_seed(trainer.config.seed)
     sample = tokenizer.decode(trainer.model.eval().generate(start, SAMPLE_TOKENS))
     print(f"\nSample:\n{sample}\n")
@@ -112,6 +115,7 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
     text = read_text(arguments.text, arguments.encoding)
     tokenizer_path = arguments.tokenizer or download_gpt2_tokenizer()
     tokenizer = hotops.Tokenizer.from_file(tokenizer_path)
+    prompt = tokenizer.encode(arguments.prompt or "")
     tokens = tokenize(text, tokenizer, config.context)
     print(f"Text: {len(text):,} characters, {len(tokens):,} tokens")
 
@@ -135,7 +139,7 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
 
     uninterrupted = train(trainer, folder, arguments)
     if uninterrupted:
-        print_sample(trainer, tokenizer, arguments.prompt)
+        print_sample(trainer, tokenizer, prompt)
     print(f"Step {trainer.steps_done} is saved in {folder.checkpoint}, its losses in {folder.log}")
     if trainer.steps_done < config.steps:
         print("To continue, run the same command" + " without --stop-at" * uninterrupted)

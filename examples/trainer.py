@@ -47,6 +47,8 @@ class Trainer:
         self.losses += losses.tolist()
 
     def state_dict(self) -> dict[str, Any]:
+        if not all(weights.isfinite().all() for weights in self.model.parameters()):
+            raise ValueError("the weights are no longer finite. Try a lower --learning-rate")
         return {
             "model": self.model.state_dict(),
             "optimizer": self._optimizer.state_dict(),

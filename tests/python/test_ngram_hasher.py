@@ -336,3 +336,25 @@ def test_writes_more_than_2_to_the_31_rows(cuda):
         pytest.skip("needs 20 GiB of GPU memory")
     hasher, ids = make_hasher(cuda), random_ids(1, 1025, device=cuda)
     assert torch.equal(hasher(ids.expand(2**17, -1))[-1:], hasher(ids))
+
+
+def test_a_hasher_from_the_meta_device_needs_no_checkpoint(device):
+    settings = {"token_map": [3, 1, 2, 1], "seed": 5}
+    with torch.device("meta"):
+        hasher = NGramHasher(**settings)
+    assert all(buffer.is_meta for buffer in hasher.buffers())
+    ids = torch.randint(4, (2, 9), device=device)
+    expected = NGramHasher(**settings).to(device)(ids)
+    assert torch.equal(hasher.to_empty(device=device)(ids), expected)
+
+
+def test_loading_refuses_averaged_multipliers():
+    saved = NGramHasher(VOCAB).state_dict()
+    saved["multipliers"] = saved["multipliers"].float().long()
+    with pytest.raises(RuntimeError, match="averaging"):
+        NGramHasher(VOCAB).load_state_dict(saved)
+
+
+def test_an_argument_that_is_no_tensor_is_named():
+    with pytest.raises(RuntimeError, match="argument 'cu_seqlens'"):
+        NGramHasher(VOCAB)(torch.zeros(1, 8, dtype=torch.int64), cu_seqlens=[0, 8])

@@ -79,6 +79,7 @@ struct OverwritingCrossEntropy : torch::autograd::Function<OverwritingCrossEntro
 
 LossOptions parse_options(std::string_view reduction, int64_t ignore_index, double label_smoothing,
                           double z_loss, std::optional<double> softcap) {
+  if (reduction == "elementwise_mean") reduction = "mean";  // torch's old name
   TORCH_CHECK_VALUE(reduction == "mean" || reduction == "sum" || reduction == "none", kOp,
                     ": expected reduction to be 'mean', 'sum' or 'none', but got '", reduction,
                     "'");
@@ -108,6 +109,14 @@ void check_shapes(const at::Tensor& classes_last, const at::Tensor& target,
               ": expected a weight for each of ", classes_last.sym_size(-1),
               " classes, but got shape ", weight.sym_sizes());
   check_same_device(kOp, "weight", weight, classes_last);
+}
+
+// Parts of one tensor share a version counter, so a write to one fails the losses of the others.
+bool is_one_of_several_parts(const at::Tensor& input) {
+  if (!input.is_view()) return false;
+  const auto made_by = torch::autograd::impl::get_view_autograd_meta(input)->get_creation_meta();
+  return made_by == torch::autograd::CreationMeta::MULTI_OUTPUT_NODE ||
+         input.sym_numel() * 2 <= input._base().sym_numel();
 }
 
 // An op that saved the logits learns of the write from their version counter, with two exceptions.
@@ -141,7 +150,8 @@ at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
     return aten_cross_entropy(input, labels, weight, options);
   }
 
-  const bool overwrites = kOverwrite && needs_gradient({input}) && may_overwrite(input);
+  const bool overwrites = kOverwrite && needs_gradient({input}) && may_overwrite(input) &&
+                          !is_one_of_several_parts(input);
   const at::Tensor classes_last = input.dim() <= 2 ? input : input.movedim(1, -1);
   check_shapes(classes_last, labels, weight);
   const at::Tensor logits = input.dim() == 1 ? input.unsqueeze(0) : classes_last.flatten(0, -2);

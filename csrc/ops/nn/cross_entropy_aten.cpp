@@ -6,11 +6,25 @@
 #include <ATen/ops/ones.h>
 #include <ATen/ops/where.h>
 
+#include "ops/common/routing.h"
+
 namespace hotops::ops {
 namespace {
 
 at::Tensor soft_capped(const at::Tensor& logits, double cap) {
   return cap == 0 ? logits : (logits / cap).tanh() * cap;
+}
+
+at::Tensor widened(const at::Tensor& any) {
+  return any.defined() && c10::isReducedFloatingType(any.scalar_type()) ? any.to(at::kFloat) : any;
+}
+
+// As in torch, probabilities and their class weights promote the loss.
+at::ScalarType loss_type(const at::Tensor& input, const at::Tensor& target,
+                         const at::Tensor& weight) {
+  if (!target.is_floating_point()) return input.scalar_type();
+  const at::ScalarType type = c10::promoteTypes(input.scalar_type(), target.scalar_type());
+  return weight.defined() ? c10::promoteTypes(type, weight.scalar_type()) : type;
 }
 
 // Each token's squared log-sum-exp, weighted and reduced as its loss is.
@@ -32,6 +46,11 @@ at::Tensor squared_normaliser(const at::Tensor& z, const at::Tensor& target,
 
 at::Tensor aten_cross_entropy(const at::Tensor& input, const at::Tensor& target,
                               const at::Tensor& weight, const LossOptions& options) {
+  if (c10::isReducedFloatingType(input.scalar_type())) {
+    const at::Tensor loss =
+        aten_cross_entropy(input.to(at::kFloat), widened(target), widened(weight), options);
+    return autocast_enabled(input) ? loss : loss.to(loss_type(input, target, weight));
+  }
   const at::Tensor z = soft_capped(input, options.softcap);
   at::Tensor loss = at::cross_entropy_loss(z, target, weight, options.reduction,
                                            options.ignore_index, options.label_smoothing);

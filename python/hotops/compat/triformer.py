@@ -55,6 +55,11 @@ class TritonCrossEntropyLoss(nn.Module):
         self.n_chunks = n_chunks
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if targets.dim() > 1 and logits.dim() > 2 and targets.shape != logits.shape[:-1]:
+            raise ValueError(
+                f"TritonCrossEntropyLoss: expected targets of shape {list(logits.shape[:-1])}, "
+                f"but got {list(targets.shape)}"
+            )
         loss = functional.cross_entropy(
             logits.flatten(0, -2),
             targets.flatten(),

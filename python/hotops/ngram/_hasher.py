@@ -2,9 +2,10 @@
 
 import json
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
@@ -91,16 +92,25 @@ class NGramHasher(torch.nn.Module):
             draw_multipliers(seed, layer_id, max(self.orders), id_bound)
             for layer_id in self.layer_ids
         ]
-        primes = torch.tensor(choose_primes(table_sizes, self.heads, len(self.layer_ids)))
-        if token_map is not None:
-            token_map = token_map.to(primes.device, torch.int64, copy=True)
-        self.register_buffer("multipliers", torch.tensor(multipliers))
-        self.register_buffer("primes", primes)
-        self.register_buffer("offsets", primes.cumsum(1) - primes)
+        primes = np.array(choose_primes(table_sizes, self.heads, len(self.layer_ids)), np.int64)
         self.register_buffer("token_map", token_map)
-        # JSON, as bytes, because formats such as safetensors hold nothing but tensors.
-        settings = json.dumps(self._settings()).encode()
-        self.register_buffer("_settings_json", torch.tensor(list(settings), dtype=torch.uint8))
+        # Kept outside torch, so that they outlive a start on the meta device.
+        self._initial = {
+            "multipliers": np.array(multipliers, np.int64),
+            "primes": primes,
+            "offsets": primes.cumsum(1) - primes,
+            # JSON, as bytes, because formats such as safetensors hold nothing but tensors.
+            "_settings_json": np.frombuffer(json.dumps(self._settings()).encode(), np.uint8),
+        }
+        if token_map is not None:
+            self._initial["token_map"] = token_map.numpy().astype(np.int64)
+        for name, values in self._initial.items():
+            self.register_buffer(name, torch.tensor(values))
+
+    def reset_parameters(self) -> None:
+        """Puts back the constants that the constructor chose."""
+        for name, values in self._initial.items():
+            self.get_buffer(name).copy_(torch.tensor(values, device="cpu"))
 
     def forward(
         self,
@@ -121,8 +131,7 @@ class NGramHasher(torch.nn.Module):
         """
         # A call is mostly overhead, so it avoids Module.__getattr__ and, where it can, torch.ops.
         buffers: dict[str, Any] = self._buffers
-        traced = is_compiling() or has_torch_function_variadic(input_ids, cu_seqlens, mask, history)
-        table_rows: Tensor = (torch.ops.hotops.ngram_hash.default if traced else _C.ngram_hash)(
+        arguments = (
             input_ids,
             buffers["multipliers"],
             buffers["primes"],
@@ -135,10 +144,25 @@ class NGramHasher(torch.nn.Module):
             mask,
             history,
         )
+        if not (
+            is_compiling() or has_torch_function_variadic(input_ids, cu_seqlens, mask, history)
+        ):
+            try:
+                return _C.ngram_hash(*arguments)
+            except TypeError:
+                pass  # The op's error names the argument.
+        table_rows: Tensor = torch.ops.hotops.ngram_hash.default(*arguments)
         return table_rows
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NGramHasher":
+        was_meta = self.multipliers.is_meta
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if was_meta:
+            self.reset_parameters()
+        return self
 
     def _settings(self) -> dict[str, object]:
         """All that shapes the hash and that a checkpoint cannot replace."""
@@ -183,6 +207,11 @@ class NGramHasher(torch.nn.Module):
         missing = [key for key in dtypes if key not in state_dict]
         if 0 < len(missing) < len(dtypes):
             conflicts.append(f"the checkpoint holds only part of the hash: it lacks {missing}")
+        multipliers = state_dict.get(prefix + "multipliers")
+        if multipliers is not None and not multipliers.is_meta and not (multipliers % 2).all():
+            conflicts.append(
+                f"{prefix}multipliers must be odd: averaging the model's buffers has rounded them"
+            )
         encoded = state_dict.get(prefix + "_settings_json")
         if encoded is not None and not encoded.is_meta:
             saved = json.loads(bytes(encoded.tolist()))
@@ -195,7 +224,7 @@ class NGramHasher(torch.nn.Module):
 
 
 def _checked_int(name: str, value: int, low: int, high: int = _MAX_INT64) -> int:
-    if not hasattr(value, "__index__"):
+    if not hasattr(value, "__index__") or getattr(value, "ndim", 0) > 0:
         raise TypeError(f"expected {name} to be an integer, but got {value!r}")
     value = operator.index(value)
     if not low <= value <= high:

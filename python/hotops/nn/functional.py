@@ -28,12 +28,13 @@ def layer_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Layer norm. `out_dtype` is the result's dtype, converted in the same kernel."""
-    if is_compiling() or _is_tracing() or has_torch_function_variadic(input, weight, bias):
-        output: Tensor = _ops.layer_norm.default(
-            input, normalized_shape, weight, bias, eps, out_dtype
-        )
-        return output
-    return _C.layer_norm(input, normalized_shape, weight, bias, eps, out_dtype)
+    if not (is_compiling() or _is_tracing() or has_torch_function_variadic(input, weight, bias)):
+        try:
+            return _C.layer_norm(input, normalized_shape, weight, bias, eps, out_dtype)
+        except TypeError:
+            pass  # The op's error names the argument.
+    output: Tensor = _ops.layer_norm.default(input, normalized_shape, weight, bias, eps, out_dtype)
+    return output
 
 
 def softmax(
@@ -50,8 +51,12 @@ def softmax(
     With `is_causal` the input is [..., queries, keys]. The last query sees every key, and each
     query before it one key fewer.
     """
-    if dim is None:
-        dim = -1 if is_causal else _get_softmax_dim("softmax", input.dim(), _stacklevel)
+    if dim is None and is_causal:
+        dim = -1
+    elif dim is None and is_compiling():  # The compiler cannot trace torch's warning.
+        dim = 0 if input.dim() in (0, 1, 3) else 1
+    elif dim is None:
+        dim = _get_softmax_dim("softmax", input.dim(), _stacklevel)
     output: Tensor = _ops.softmax.default(input, dim, dtype, is_causal, scale)
     return output
 
@@ -96,6 +101,14 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return output
 
 
+def _legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
+    if not is_compiling():
+        return _reduction.legacy_get_string(size_average, reduce)
+    if reduce is None or reduce:
+        return "mean" if size_average is None or size_average else "sum"
+    return "none"
+
+
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -117,7 +130,7 @@ def cross_entropy(
     the gradient in `input`, whose values are then undefined; without a gradient it does nothing.
     """
     if size_average is not None or reduce is not None:
-        reduction = _reduction.legacy_get_string(size_average, reduce)
+        reduction = _legacy_reduction(size_average, reduce)
     overwrites = overwrite_logits and torch.is_grad_enabled() and input.requires_grad
     op = _ops.cross_entropy_overwrite.default if overwrites else _ops.cross_entropy.default
     loss: Tensor = op(

@@ -32,6 +32,8 @@ class Tokenizer:
 
     def __init__(self, json: str, /, *, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         """Builds the tokenizer from the text of a tokenizer.json."""
+        if not isinstance(json, str) or json.endswith(".json"):
+            raise TypeError(f"expected JSON text, but got {json!r:.80}: use Tokenizer.from_file")
         self._json = json
         self._cache_bytes = _checked_count("cache_bytes", cache_bytes, 0, 2**62)
         self._engine = _C.Tokenizer(json, self._cache_bytes)

@@ -278,3 +278,27 @@ torch.cuda.synchronize()
     assert "device-side assert" in result.stderr
     lines = (result.stdout + result.stderr).splitlines()
     assert any("Assertion" in line and "target" in line for line in lines)
+
+
+def test_the_aten_route_also_computes_in_float32(device):
+    logits = torch.randn(4096, 100, device=device).half()
+    target = torch.randint(100, (4096,), device=device)
+    weight = torch.rand(100, device=device)
+    expected = H.cross_entropy(logits.double(), target, weight.double(), z_loss=1e-4).half()
+    _, loss = torch.func.grad_and_value(H.cross_entropy)(logits, target, weight, z_loss=1e-4)
+    torch.testing.assert_close(loss, expected)
+    probabilities = torch.eye(100, device=device)[target].half()
+    total = H.cross_entropy(logits, probabilities, z_loss=1e-4, reduction="sum")
+    exact = H.cross_entropy(logits.double(), target, z_loss=1e-4, reduction="sum")
+    torch.testing.assert_close(total, exact.half())
+
+
+@pytest.mark.filterwarnings("ignore:Implicit dimension", "ignore:size_average", "ignore:reduction=")
+@pytest.mark.parametrize("legacy", [{"size_average": False}, {"reduction": "elementwise_mean"}])
+def test_torchs_old_spellings_compile(legacy):
+    def loss(functional, x, target):
+        return functional.cross_entropy(functional.softmax(x), target, **legacy)
+
+    x, target = torch.randn(5, 19), torch.randint(19, (5,))
+    compiled = torch.compile(loss, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(H, x, target), loss(torch.nn.functional, x, target))

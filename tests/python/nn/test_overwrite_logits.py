@@ -218,3 +218,19 @@ def test_extra_memory_is_under_one_percent(cuda, dtype, scale, autocast):
         loss = overwriting_loss(logits, target)
     (scale * loss).backward()
     assert torch.cuda.max_memory_allocated() - before < 0.01 * logits.nbytes
+
+
+PARTS = {"split": lambda x: x.flatten(0, 1).split(7), "indexed": lambda x: [x[0], x[1]]}
+
+
+@pytest.mark.parametrize("parts", PARTS.values(), ids=PARTS)
+def test_a_loss_for_each_part_of_one_tensor(device, parts):
+    def total(loss, x, target):
+        return sum(loss(part, target[: len(part)]) for part in parts(2 * x))
+
+    assert_matches(
+        functools.partial(total, overwriting_loss),
+        functools.partial(total, F.cross_entropy),
+        torch.randn(2, 5, 19, device=device),
+        torch.randint(19, (7,), device=device),
+    )
