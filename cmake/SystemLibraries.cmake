@@ -21,4 +21,5 @@ find_package(Threads REQUIRED)
 hotops_system_library(xxhash HEADER xxhash.h LIBRARY xxhash DEBIAN libxxhash-dev CONDA xxhash)
 hotops_system_library(utf8proc HEADER utf8proc.h LIBRARY utf8proc
                       DEBIAN libutf8proc-dev CONDA libutf8proc)
+hotops_system_library(pcre2 HEADER pcre2.h LIBRARY pcre2-8 DEBIAN libpcre2-dev CONDA pcre2)
 hotops_system_library(json HEADER nlohmann/json.hpp DEBIAN nlohmann-json3-dev CONDA nlohmann_json)

@@ -8,7 +8,7 @@ if ! command -v apt-get >/dev/null; then
 fi
 
 missing=()
-for package in g++ libxxhash-dev libutf8proc-dev nlohmann-json3-dev "$@"; do
+for package in g++ libxxhash-dev libutf8proc-dev libpcre2-dev nlohmann-json3-dev "$@"; do
   status=$(dpkg-query --show --showformat='${db:Status-Status}' "$package" 2>/dev/null || true)
   [[ $status == *installed* && $status != *-installed* ]] || missing+=("$package")
 done

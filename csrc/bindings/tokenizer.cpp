@@ -5,7 +5,7 @@
 
 #include "bindings/bindings.h"
 #include "core/ngram/compress_vocab.h"
-#include "core/tokenizer/tokenizer_json.h"
+#include "core/tokenizer/loader/tokenizer_json.h"
 
 namespace hotops::bindings {
 namespace {

@@ -8,7 +8,8 @@ target_compile_options(hotops_core PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contr
 # GCC merges iterations of an outer loop and then fails to vectorise the inner one.
 target_compile_options(hotops_core PRIVATE
                        "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-loop-unroll-and-jam>")
-target_link_libraries(hotops_core PUBLIC Threads::Threads system::xxhash system::utf8proc system::json)
+target_link_libraries(hotops_core PUBLIC Threads::Threads
+                      system::xxhash system::utf8proc system::pcre2 system::json)
 
 if(HOTOPS_WITH_CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.cu)

@@ -7,8 +7,8 @@
 
 #include "core/common/portability.h"
 #include "core/tokenizer/byte_level.h"
-#include "core/tokenizer/gpt2_splitter.h"
-#include "core/tokenizer/tokenizer_json.h"
+#include "core/tokenizer/splitters/gpt2_splitter.h"
+#include "core/tokenizer/loader/tokenizer_json.h"
 
 namespace hotops::tokenizer {
 namespace {

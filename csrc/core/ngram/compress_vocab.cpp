@@ -6,8 +6,8 @@
 #include <string>
 #include <unordered_map>
 
-#include "core/tokenizer/unicode.h"
-#include "core/tokenizer/utf8.h"
+#include "core/tokenizer/unicode/unicode.h"
+#include "core/tokenizer/unicode/utf8.h"
 
 namespace hotops::ngram {
 namespace {

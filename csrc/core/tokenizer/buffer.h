@@ -51,6 +51,9 @@ class Buffer {
     *make_room(1) = item;
     ++size_;
   }
+  void append(std::span<const Item> items) {
+    commit(std::copy(items.begin(), items.end(), make_room(items.size())));
+  }
   void clear() { size_ = 0; }
   void shrink_to_fit() { reallocate(std::max<size_t>(size_, 1)); }
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "core/tokenizer/byte_level.h"
-#include "core/tokenizer/utf8.h"
+#include "core/tokenizer/unicode/utf8.h"
 
 namespace hotops::tokenizer::decoders {
 namespace {

@@ -7,25 +7,10 @@
 #include <string_view>
 
 #include "core/tokenizer/buffer.h"
+#include "core/tokenizer/splitters/splitter.h"
 #include "core/tokenizer/vocabulary.h"
 
 namespace hotops::tokenizer {
-
-// A bit for each byte of a segment, set where a word starts.
-using WordStarts = std::span<uint64_t>;
-inline constexpr size_t kBlockBytes = 64;
-
-inline void mark(WordStarts starts, size_t position) {
-  starts[position / kBlockBytes] |= uint64_t{1} << position % kBlockBytes;
-}
-
-class Splitter {
- public:
-  virtual ~Splitter() = default;
-
-  // `segment` is valid UTF-8, and `starts` comes zeroed.
-  virtual void split(std::string_view segment, WordStarts starts) const = 0;
-};
 
 class Model {
  public:

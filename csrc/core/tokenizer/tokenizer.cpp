@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/common/parallel_for.h"
-#include "core/tokenizer/tokenizer_json.h"
+#include "core/tokenizer/loader/tokenizer_json.h"
 
 namespace hotops::tokenizer {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/tokenizer/utf8.h"
+#include "core/tokenizer/unicode/utf8.h"
 
 #include <algorithm>
 #include <array>

@@ -11,6 +11,10 @@ inline constexpr std::string_view kReplacementCharacter = "\xEF\xBF\xBD";
 
 inline bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
 
+inline size_t utf8_length(char lead) {
+  return static_cast<uint8_t>(lead) < 0x80 ? 1 : std::countl_one(static_cast<uint8_t>(lead));
+}
+
 // Reads the character at `position` of valid UTF-8, and steps past it.
 inline char32_t read_utf8(std::string_view text, size_t& position) {
   const auto lead = static_cast<uint8_t>(text[position++]);

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/tokenizer/stages.h"
-#include "core/tokenizer/unicode.h"
+#include "core/tokenizer/unicode/unicode.h"
 
 namespace hotops::tokenizer {
 

@@ -1,4 +1,4 @@
-#include "core/tokenizer/merge_ranks.h"
+#include "core/tokenizer/models/merge_ranks.h"
 
 #include <algorithm>
 #include <bit>

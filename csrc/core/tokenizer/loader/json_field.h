@@ -3,6 +3,9 @@
 #include <nlohmann/json.hpp>
 #include <stdexcept>
 #include <string>
+#include <vector>
+
+#include "core/tokenizer/unicode/utf8.h"
 
 namespace hotops::tokenizer {
 
@@ -33,6 +36,28 @@ class JsonField {
   const std::string& string() const { return as<std::string>("a string"); }
   uint64_t natural() const { return as<Json::number_unsigned_t>("a whole number of 0 or more"); }
   bool flag(bool if_absent) const { return is_null() ? if_absent : as<bool>("true or false"); }
+
+  const std::string& character() const {
+    const std::string& text = string();
+    if (text.empty() || utf8_length(text[0]) != text.size()) {
+      fail("expected one character, got \"" + text + "\"");
+    }
+    return text;
+  }
+
+  // A component, or those in it if it is a Sequence, whose list is `member`. Null holds none.
+  std::vector<JsonField> components(const std::string& member, int depth = 0) const {
+    constexpr int kDeepestSequence = 16;
+    if (is_null() && depth == 0) return {};
+    if ((*this)["type"].json() != "Sequence") return {*this};
+    if (depth == kDeepestSequence) fail("sequences are nested too deeply");
+    std::vector<JsonField> all;
+    const JsonField list = (*this)[member];
+    for (size_t i = 0; i < list.array().size(); ++i) {
+      for (const JsonField& each : list[i].components(member, depth + 1)) all.push_back(each);
+    }
+    return all;
+  }
 
   [[noreturn]] void fail(const std::string& problem) const {
     throw std::invalid_argument((place_.empty() ? "the top level" : place_) + ": " + problem);

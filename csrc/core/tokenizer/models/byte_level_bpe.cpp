@@ -1,4 +1,4 @@
-#include "core/tokenizer/byte_level_bpe.h"
+#include "core/tokenizer/models/byte_level_bpe.h"
 
 #include <algorithm>
 #include <bit>
@@ -8,7 +8,7 @@
 #include <stdexcept>
 
 #include "core/tokenizer/byte_level.h"
-#include "core/tokenizer/utf8.h"
+#include "core/tokenizer/unicode/utf8.h"
 
 namespace hotops::tokenizer {
 namespace {

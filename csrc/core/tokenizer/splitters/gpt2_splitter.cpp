@@ -1,13 +1,13 @@
 // The portable splitter walks the pattern word by word. The AVX2 one finds all the starts in 64
 // bytes at once, from masks of the bytes' classes: but for contractions, whether a word starts at
 // a character depends only on its two neighbours.
-#include "core/tokenizer/gpt2_splitter.h"
+#include "core/tokenizer/splitters/gpt2_splitter.h"
 
 #include <utility>
 
 #include "core/common/portability.h"
-#include "core/tokenizer/class_masks.h"
-#include "core/tokenizer/utf8.h"
+#include "core/tokenizer/splitters/class_masks.h"
+#include "core/tokenizer/unicode/utf8.h"
 
 namespace hotops::tokenizer {
 namespace {

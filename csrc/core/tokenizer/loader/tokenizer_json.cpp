@@ -1,12 +1,12 @@
-#include "core/tokenizer/tokenizer_json.h"
+#include "core/tokenizer/loader/tokenizer_json.h"
 
 #include <algorithm>
 #include <functional>
 
-#include "core/tokenizer/byte_level_bpe.h"
-#include "core/tokenizer/gpt2_splitter.h"
-#include "core/tokenizer/json_field.h"
-#include "core/tokenizer/utf8.h"
+#include "core/tokenizer/models/byte_level_bpe.h"
+#include "core/tokenizer/splitters/gpt2_splitter.h"
+#include "core/tokenizer/loader/json_field.h"
+#include "core/tokenizer/unicode/utf8.h"
 
 namespace hotops::tokenizer {
 namespace {

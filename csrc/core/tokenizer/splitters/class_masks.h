@@ -11,7 +11,7 @@
 
 #include "core/common/simd.h"
 #include "core/tokenizer/stages.h"
-#include "core/tokenizer/unicode.h"
+#include "core/tokenizer/unicode/unicode.h"
 
 namespace hotops::tokenizer {
 

@@ -1,4 +1,4 @@
-#include "core/tokenizer/unicode.h"
+#include "core/tokenizer/unicode/unicode.h"
 
 #include <utf8proc.h>
 
@@ -18,7 +18,7 @@ struct Mapping {
   char32_t to;
 };
 
-#include "core/tokenizer/unicode_tables.inc"
+#include "core/tokenizer/unicode/unicode_tables.inc"
 
 bool contains(std::span<const Range> ranges, char32_t code) {
   const auto range = std::partition_point(ranges.begin(), ranges.end(),

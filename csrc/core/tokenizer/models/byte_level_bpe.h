@@ -3,7 +3,7 @@
 #include <array>
 #include <vector>
 
-#include "core/tokenizer/merge_ranks.h"
+#include "core/tokenizer/models/merge_ranks.h"
 #include "core/tokenizer/stages.h"
 
 namespace hotops::tokenizer {

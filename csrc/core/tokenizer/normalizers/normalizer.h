@@ -1,0 +1,17 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "core/tokenizer/piece.h"
+
+namespace hotops::tokenizer {
+
+// One step of normalization. Its input is never empty, and its caller calls finish().
+using Normalizer = std::function<void(Rewriter& rewriter)>;
+
+class JsonField;
+// A null field gives no steps.
+std::vector<Normalizer> read_normalizers(const JsonField& field);
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+namespace hotops::tokenizer {
+
+// A bit for each byte of a text and for its end, set where a word starts.
+using WordStarts = std::span<uint64_t>;
+inline constexpr size_t kBlockBytes = 64;
+
+inline void mark(WordStarts starts, size_t position) {
+  starts[position / kBlockBytes] |= uint64_t{1} << position % kBlockBytes;
+}
+
+// Cuts a text into adjoining words, a block of bytes at a time.
+class Splitter {
+ public:
+  virtual ~Splitter() = default;
+
+  // `text` is valid UTF-8 and not empty, and `starts` comes zeroed.
+  virtual void split(std::string_view text, WordStarts starts) const = 0;
+
+  // The first place after `from` at which the two sides can be split apart, or the text's size.
+  virtual size_t next_seam(std::string_view text, size_t from) const;
+};
+
+using SharedSplitter = std::shared_ptr<const Splitter>;
+
+namespace splitters {
+
+SharedSplitter gpt2();
+
+// If a hand-written splitter does the work of the first few of `patterns`, each applied in turn
+// with its matches isolated: that splitter, and how many they are. Otherwise null and 0.
+std::pair<SharedSplitter, size_t> for_patterns(std::span<const std::string> patterns);
+
+// Cuts before each ASCII white space and, with `punctuation`, around each ASCII punctuation mark.
+// A single space stays with the mark that it precedes.
+SharedSplitter before_spaces(bool punctuation);
+
+// Cuts before each `marker`, one character, unless it comes after one of `joiners`.
+SharedSplitter before_marker(std::string marker, std::u32string joiners = {});
+
+}  // namespace splitters
+}  // namespace hotops::tokenizer
