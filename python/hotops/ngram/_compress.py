@@ -27,7 +27,7 @@ def compress_vocab(
     if not isinstance(bits, int) or not 1 <= bits <= 63:
         raise ValueError(f"bits: expected an integer from 1 to 63, got {bits!r}")
 
-    def compress(json: str) -> torch.Tensor:
+    def compress(json: str | bytes) -> torch.Tensor:
         ids = _C.dense_token_map(json) if method == "dense" else _C.hashed_token_map(json, bits)
         return torch.tensor(ids, dtype=torch.int64, device="cpu")
 

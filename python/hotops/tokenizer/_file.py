@@ -1,5 +1,6 @@
 """Reads and writes tokenizer.json files."""
 
+import codecs
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -10,14 +11,14 @@ from hotops._atomic import replacing
 Loaded = TypeVar("Loaded")
 
 
-def load(path: str | os.PathLike[str], parse: Callable[[str], Loaded]) -> Loaded:
-    """Parses the file's text, and puts its path in any complaint about it."""
+def load(path: str | os.PathLike[str], parse: Callable[[bytes], Loaded]) -> Loaded:
+    """Parses the file's bytes, and puts its path in any complaint about it."""
     try:
-        return parse(Path(path).read_text(encoding="utf-8-sig"))
+        return parse(Path(path).read_bytes().removeprefix(codecs.BOM_UTF8))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
-def save(path: str | os.PathLike[str], text: str) -> None:
+def save(path: str | os.PathLike[str], json: bytes) -> None:
     with replacing(path) as partial:
-        partial.write_bytes(text.encode())
+        partial.write_bytes(json)

@@ -36,7 +36,7 @@ torch.library.register_fake("hotops::tokenize", _fake_tokenize)
 
 
 class TokenizerModule(torch.nn.Module):
-    def __init__(self, json: str, cache_bytes: int) -> None:
+    def __init__(self, json: bytes, cache_bytes: int) -> None:
         super().__init__()
         self._engine = torch.classes.hotops._Tokenizer(json, cache_bytes)
 

@@ -1,10 +1,10 @@
 """The Python face of the C++ tokenizer."""
 
+import codecs
 import operator
 import os
 import re
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -30,13 +30,15 @@ class Tokenizer:
 
     __slots__ = ("__weakref__", "_cache_bytes", "_engine", "_json")
 
-    def __init__(self, json: str, /, *, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
+    def __init__(self, json: str | bytes, /, *, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         """Builds the tokenizer from the text of a tokenizer.json."""
-        if not isinstance(json, str) or json.endswith(".json"):
+        content = json.encode() if isinstance(json, str) else json
+        if not isinstance(content, bytes) or content.endswith(b".json"):
             raise TypeError(f"expected JSON text, but got {json!r:.80}: use Tokenizer.from_file")
-        self._json = json
+        # As a str, one emoji in the vocabulary would make the file four times as large.
+        self._json = content.removeprefix(codecs.BOM_UTF8)
         self._cache_bytes = _checked_count("cache_bytes", cache_bytes, 0, 2**62)
-        self._engine = _C.Tokenizer(json, self._cache_bytes)
+        self._engine = _C.Tokenizer(self._json, self._cache_bytes)
 
     @classmethod
     def from_file(
@@ -47,6 +49,32 @@ class Tokenizer:
         `cache_bytes` bounds the word cache of each thread that encodes; 0 turns it off.
         """
         return _file.load(path, lambda json: cls(json, cache_bytes=cache_bytes))
+
+    @classmethod
+    def train(
+        cls,
+        texts: Iterable[str | bytes],
+        vocab_size: int,
+        *,
+        special_tokens: Sequence[str] = (),
+        min_frequency: int = 0,
+        num_threads: int | None = None,
+        verbose: bool = False,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> "Tokenizer":
+        """Learns a byte-level BPE of at most `vocab_size` tokens, the same on any thread count."""
+        from hotops.tokenizer import _train
+
+        _checked_count("cache_bytes", cache_bytes, 0, 2**62)
+        json = _train.train_json(
+            texts,
+            vocab_size,
+            special_tokens=special_tokens,
+            min_frequency=min_frequency,
+            num_threads=num_threads,
+            verbose=verbose,
+        )
+        return cls(json, cache_bytes=cache_bytes)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the tokenizer.json, atomically."""
@@ -71,8 +99,9 @@ class Tokenizer:
         split_special_tokens: bool = False,
     ) -> list[list[int]]:
         """Each text's ids, computed on `num_threads` threads (by default torch's count)."""
-        ids, offsets = self._pack(texts, num_threads, add_special_tokens, split_special_tokens)
-        return [ids[begin:end].tolist() for begin, end in pairwise(offsets.tolist())]
+        return self._engine.encode_lists(
+            _batch(texts), _threads(num_threads), add_special_tokens, split_special_tokens, True
+        )
 
     def encode_packed(
         self,
@@ -86,7 +115,9 @@ class Tokenizer:
 
         Text `i` has `ids[offsets[i] : offsets[i + 1]]`.
         """
-        ids, offsets = self._pack(texts, num_threads, add_special_tokens, split_special_tokens)
+        ids, offsets = self._engine.encode_packed(
+            _batch(texts), _threads(num_threads), add_special_tokens, split_special_tokens, True
+        )
         return torch.from_numpy(ids), torch.from_numpy(offsets)
 
     def decode(self, ids: Ids, *, skip_special_tokens: bool = False) -> str:
@@ -137,22 +168,16 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"Tokenizer(vocab_size={self.vocab_size})"
 
-    def _pack(
-        self,
-        texts: Iterable[str | bytes],
-        num_threads: int | None,
-        add_special_tokens: bool,
-        split_special_tokens: bool,
-    ) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
-        if isinstance(texts, str | bytes):
-            raise TypeError("texts: expected a list of texts, got one text; pass [text]")
-        threads = torch.get_num_threads() if num_threads is None else num_threads
-        return self._engine.encode_packed(
-            tuple(texts),
-            _checked_count("num_threads", threads, 1, 4096),
-            add_special_tokens,
-            split_special_tokens,
-        )
+
+def _batch(texts: Iterable[str | bytes]) -> tuple[str | bytes, ...]:
+    if isinstance(texts, str | bytes):
+        raise TypeError("texts: expected a list of texts, got one text; pass [text]")
+    return tuple(texts)
+
+
+def _threads(num_threads: int | None) -> int:
+    threads = torch.get_num_threads() if num_threads is None else num_threads
+    return _checked_count("num_threads", threads, 1, 4096)
 
 
 def _checked_count(name: str, value: int, lowest: int, highest: int) -> int:
