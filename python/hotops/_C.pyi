@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -68,3 +68,13 @@ class Tokenizer:
     # The keys are words, misses, entries, bytes and scratches; summed over the idle scratches.
     def cache_stats(self) -> dict[str, int]: ...
     def drop_scratches(self) -> None: ...
+
+class BpeTrainer:
+    # Not for use from several threads at once.
+    def __init__(
+        self, vocab_size: int, special_tokens: Sequence[bytes], min_frequency: int, threads: int, /
+    ) -> None: ...
+    def add(self, texts: tuple[str | bytes, ...], /) -> None: ...
+    def max_merges(self) -> int: ...
+    # The tokenizer.json. `show` is called at times with the number of merges so far.
+    def finish(self, show: Callable[[int], object], /) -> str: ...
