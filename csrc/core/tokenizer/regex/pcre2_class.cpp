@@ -1,0 +1,106 @@
+// PCRE2 tries a class's ranges one by one, but looks a category up in a table. So a large set is
+// written as those of the library's categories that lie within it, and ranges for the remainder.
+#include "core/tokenizer/regex/pcre2_class.h"
+
+#include <array>
+#include <charconv>
+#include <map>
+
+#include "core/tokenizer/regex/pcre2_pattern.h"
+
+namespace hotops::tokenizer {
+namespace {
+
+constexpr size_t kFewRanges = 32;
+
+constexpr std::string_view kCategories[] = {
+    "Cn", "Co", "Lo", "Lu", "Ll", "Lt", "Lm", "Mn", "Mc", "Me", "Nd", "Nl", "No", "Pc", "Pd",
+    "Ps", "Pe", "Pi", "Pf", "Po", "Sm", "Sc", "Sk", "So", "Zs", "Zl", "Zp", "Cc", "Cf"};
+
+std::string property(std::string_view name) { return "\\p{" + std::string(name) + "}"; }
+
+// Asks the linked library about every code point. Sorted by name, L comes before its parts.
+std::map<std::string_view, CodeSet> probe_categories() {
+  std::string any_run;
+  std::vector<std::shared_ptr<const Pattern>> patterns;
+  for (const std::string_view name : kCategories) {
+    any_run += (any_run.empty() ? "" : "|") + property(name) + "++";
+    patterns.push_back(compile_pcre2(property(name), "a category"));
+  }
+  const auto runs = compile_pcre2(any_run, "a category");
+
+  std::map<std::string_view, std::vector<CodeRange>> ranges;
+  const auto classify = [&](std::string_view run) {
+    size_t first_end = 0;
+    size_t last_start = run.size() - 1;
+    while (is_continuation(run[last_start])) --last_start;
+    const CodeRange range{read_utf8(run, first_end), read_utf8(run, last_start)};
+    bool is_found = false;
+    for (size_t i = 0; i < patterns.size() && !is_found; ++i) {
+      patterns[i]->for_each_match(run.substr(0, first_end), [&](Span) {
+        is_found = true;
+        ranges[kCategories[i]].push_back(range);
+        ranges[kCategories[i].substr(0, 1)].push_back(range);
+      });
+    }
+  };
+  constexpr char32_t kBlock = 0x800;  // The surrogates fill exactly one.
+  std::array<char, 4 * kBlock> bytes{};
+  for (char32_t first = 0; first <= kLastCode; first += kBlock) {
+    if (first == 0xD800) continue;
+    char* end = bytes.data();
+    for (char32_t code = first; code < first + kBlock; ++code) end = write_utf8(code, end);
+    const std::string_view text(bytes.data(), end);
+    runs->for_each_match(text,
+                         [&](Span run) { classify(text.substr(run.begin, run.end - run.begin)); });
+  }
+
+  std::map<std::string_view, CodeSet> categories;
+  for (auto& [name, members] : ranges) categories.emplace(name, CodeSet(std::move(members)));
+  return categories;
+}
+
+std::string escape(char32_t code) {
+  std::array<char, 8> digits{};
+  char* end = std::to_chars(digits.data(), digits.data() + digits.size(), uint32_t{code}, 16).ptr;
+  return "\\x{" + std::string(digits.data(), end) + "}";
+}
+
+std::string list_ranges(const CodeSet& set) {
+  std::string list;
+  for (const auto [first, last] : set.ranges()) {
+    list += first == last ? escape(first) : escape(first) + "-" + escape(last);
+  }
+  return list;
+}
+
+std::string list_members(const CodeSet& set) {
+  if (set.ranges().size() <= kFewRanges) return list_ranges(set);
+  static const std::map<std::string_view, CodeSet> categories = probe_categories();
+  std::string list;
+  CodeSet covered;
+  for (const auto& [name, members] : categories) {
+    if (!set.includes(members) || covered.includes(members)) continue;
+    list += property(name);
+    covered = covered | members;
+  }
+  // A range that is partly covered may be written whole, which never takes more ranges.
+  std::vector<CodeRange> remainder;
+  for (const CodeRange& range : set.ranges()) {
+    if (!covered.includes(CodeSet({range}))) remainder.push_back(range);
+  }
+  return list + list_ranges(CodeSet(std::move(remainder)));
+}
+
+}  // namespace
+
+std::string pcre2_class(const CodeSet& set) {
+  const auto ranges = set.ranges();
+  if (ranges.size() == 1 && ranges[0].first == ranges[0].last) return escape(ranges[0].first);
+  const std::string inside = list_members(set);
+  const std::string outside = list_members(~set);
+  const bool negates = inside.empty() || (!outside.empty() && outside.size() < inside.size());
+  return negates ? "[^" + outside + "]" : "[" + inside + "]";
+}
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+namespace hotops::tokenizer {
+
+inline constexpr char32_t kLastCode = 0x10FFFF;
+
+struct CodeRange {
+  char32_t first;
+  char32_t last;
+
+  bool operator==(const CodeRange&) const = default;
+};
+
+// A set of the code points that UTF-8 can hold, as sorted ranges that don't touch.
+class CodeSet {
+ public:
+  CodeSet() = default;
+  // The ranges may overlap, come in any order, and cover surrogates or numbers above Unicode.
+  explicit CodeSet(std::vector<CodeRange> ranges);
+  static CodeSet of(char32_t code) { return CodeSet(std::vector<CodeRange>{{code, code}}); }
+
+  std::span<const CodeRange> ranges() const { return ranges_; }
+  bool empty() const { return ranges_.empty(); }
+  bool contains(char32_t code) const;
+  bool includes(const CodeSet& other) const;
+
+  bool operator==(const CodeSet&) const = default;
+  CodeSet operator~() const;
+  CodeSet operator|(const CodeSet& other) const;
+  CodeSet operator&(const CodeSet& other) const { return ~(~*this | ~other); }
+  CodeSet operator-(const CodeSet& other) const { return ~(~*this | other); }
+
+ private:
+  // No range so far may start after it.
+  void append(CodeRange range);
+  const CodeRange* range_with(char32_t code) const;
+
+  std::vector<CodeRange> ranges_;
+};
+
+}  // namespace hotops::tokenizer
