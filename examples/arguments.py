@@ -24,7 +24,9 @@ def parse_arguments(
     add = parser.add_argument
     add("text", nargs="?", type=Path, help="a plain or .xz file (default: Python's own manual)")
     add("--encoding", default="utf-8-sig", help="of the text (default: UTF-8)")
-    add("--tokenizer", type=Path, help="a tokenizer.json (default: GPT-2's, from Hugging Face)")
+    add(
+        "--tokenizer", type=Path, help="a tokenizer.json (default: GPT-2's, or the demo trains one)"
+    )
     add("--out", type=Path, help="the run's folder (default: runs/TEXT-SIZE-OPS)")
     add("--device", choices=["cpu", "cuda"], help="default: cuda, if it can be used")
     add("--compile", action="store_true", help="compile the model and its loss as one graph")

@@ -8,6 +8,7 @@ import os
 import signal
 import statistics
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -24,6 +25,7 @@ from gpt2 import GPT2
 from run_folder import RunFolder
 from trainer import Trainer
 
+DEMO_VOCAB_SIZE = 4096
 LOG_LINES = 10
 SAMPLE_TOKENS = 60
 # Reading the loss waits for the GPU, which then idles until the next step is queued.
@@ -31,12 +33,26 @@ STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 10}
 
 
 def download_gpt2_tokenizer() -> Path:
-    from huggingface_hub import hf_hub_download  # Not needed with --tokenizer.
+    from huggingface_hub import hf_hub_download  # Not needed by the demo, or with --tokenizer.
 
     try:
         return Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
     except OSError as error:
         raise OSError(f"cannot download GPT-2's tokenizer, so pass --tokenizer: {error}") from error
+
+
+def load_tokenizer(arguments: argparse.Namespace, text: str) -> tuple[hotops.Tokenizer, bytes]:
+    """The tokenizer and its tokenizer.json. Only the demo trains its own."""
+    if arguments.tokenizer or arguments.text:
+        path = arguments.tokenizer or download_gpt2_tokenizer()
+        return hotops.Tokenizer.from_file(path), path.read_bytes()
+    # Training is deterministic, so a resumed run gets the same tokenizer again.
+    tokenizer = hotops.Tokenizer.train([text], DEMO_VOCAB_SIZE)
+    print(f"Tokenizer: {tokenizer.vocab_size:,} tokens, learned from the text")
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "tokenizer.json")
+        tokenizer.save(path)
+        return tokenizer, path.read_bytes()
 
 
 def fingerprint(content: bytes) -> str:
@@ -113,8 +129,7 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
     if arguments.deterministic:
         make_deterministic()
     text = read_text(arguments.text, arguments.encoding)
-    tokenizer_path = arguments.tokenizer or download_gpt2_tokenizer()
-    tokenizer = hotops.Tokenizer.from_file(tokenizer_path)
+    tokenizer, tokenizer_json = load_tokenizer(arguments, text)
     prompt = tokenizer.encode(arguments.prompt or "")
     tokens = tokenize(text, tokenizer, config.context)
     print(f"Text: {len(text):,} characters, {len(tokens):,} tokens")
@@ -128,7 +143,7 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
     )
 
     trainer = Trainer(model, config, tokens, compiled=arguments.compile)
-    inputs = {"text": text.encode(), "tokenizer": tokenizer_path.read_bytes()}
+    inputs = {"text": text.encode(), "tokenizer": tokenizer_json}
     identity = dataclasses.asdict(config) | {
         name: fingerprint(data) for name, data in inputs.items()
     }

@@ -7,6 +7,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_features", &hotops::cpu_features);
   module.def("set_portable_only", &hotops::set_portable_only);
   hotops::bindings::bind_tokenizer(module);
+  hotops::bindings::bind_trainer(module);
   hotops::bindings::bind_ngram(module);
   hotops::bindings::bind_nn(module);
 }

@@ -4,6 +4,7 @@
 #include <pybind11/stl.h>
 
 #include "bindings/bindings.h"
+#include "bindings/text.h"
 #include "core/ngram/compress_vocab.h"
 #include "core/tokenizer/loader/tokenizer_json.h"
 
@@ -11,34 +12,19 @@ namespace hotops::bindings {
 namespace {
 
 namespace py = pybind11;
+using tokenizer::EncodeOptions;
 using tokenizer::PackedIds;
 using tokenizer::Text;
 using tokenizer::TokenId;
 using tokenizer::Tokenizer;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-// Both types are immutable, so their storage can be read without the GIL.
-Text borrow_text(py::handle handle, std::optional<size_t> index = std::nullopt) {
-  PyObject* object = handle.ptr();
-  if (PyBytes_Check(object)) {
-    return std::string_view(PyBytes_AS_STRING(object), PyBytes_GET_SIZE(object));
+py::list list_of(std::span<const TokenId> ids) {
+  py::list list(ids.size());
+  for (size_t i = 0; i < ids.size(); ++i) {
+    PyList_SET_ITEM(list.ptr(), i, py::int_(ids[i]).release().ptr());
   }
-  if (!PyUnicode_Check(object)) {
-    throw py::type_error((index ? "text " + std::to_string(*index) : "text") +
-                         ": expected str or bytes, got " + Py_TYPE(object)->tp_name);
-  }
-  // Before Python 3.12 this call also lays out a string that was made with the legacy API.
-  const auto size = static_cast<size_t>(PyUnicode_GetLength(object));
-  const void* data = PyUnicode_DATA(object);
-  if (PyUnicode_IS_ASCII(object)) return std::string_view(static_cast<const char*>(data), size);
-  switch (PyUnicode_KIND(object)) {
-    case PyUnicode_1BYTE_KIND:
-      return std::span(static_cast<const uint8_t*>(data), size);
-    case PyUnicode_2BYTE_KIND:
-      return std::span(static_cast<const uint16_t*>(data), size);
-    default:
-      return std::span(static_cast<const uint32_t*>(data), size);
-  }
+  return list;
 }
 
 py::list encode(const Tokenizer& self, py::handle text, bool add_special_tokens,
@@ -49,28 +35,60 @@ py::list encode(const Tokenizer& self, py::handle text, bool add_special_tokens,
     const py::gil_scoped_release release;
     ids = self.encode(borrowed, {add_special_tokens, split_special_tokens});
   }
-  py::list list(ids.size());
-  for (size_t i = 0; i < ids.size(); ++i) {
-    PyList_SET_ITEM(list.ptr(), i, py::int_(ids.data()[i]).release().ptr());
-  }
-  return list;
+  return list_of(ids.items());
 }
 
 // A tuple, because another thread could drop a string from a list while we read it.
-py::tuple encode_packed(const Tokenizer& self, const py::tuple& texts, int threads,
-                        bool add_special_tokens, bool split_special_tokens) {
+PackedIds pack(const Tokenizer& self, const py::tuple& texts, int threads, const EncodeOptions& options) {
   std::vector<Text> borrowed;
   borrowed.reserve(texts.size());
   for (const py::handle text : texts) borrowed.push_back(borrow_text(text, borrowed.size()));
-  auto packed = std::make_unique<PackedIds>();
-  {
-    const py::gil_scoped_release release;
-    *packed = self.encode_packed(borrowed, threads, {add_special_tokens, split_special_tokens});
+  const py::gil_scoped_release release;
+  return self.encode_packed(borrowed, threads, options);
+}
+
+py::list encode_lists(const Tokenizer& self, const py::tuple& texts, int threads,
+                      bool add_special_tokens, bool split_special_tokens, bool file_lengths) {
+  const auto [ids, offsets] = pack(self, texts, threads, {add_special_tokens, split_special_tokens, file_lengths});
+  py::list lists(texts.size());
+  for (size_t i = 0; i < texts.size(); ++i) {
+    lists[i] = list_of(ids.items().subspan(offsets[i], offsets[i + 1] - offsets[i]));
   }
+  return lists;
+}
+
+py::tuple encode_packed(const Tokenizer& self, const py::tuple& texts, int threads,
+                        bool add_special_tokens, bool split_special_tokens, bool file_lengths) {
+  auto packed = std::make_unique<PackedIds>(pack(self, texts, threads, {add_special_tokens, split_special_tokens, file_lengths}));
   const py::capsule owner(packed.get(), [](void* each) { delete static_cast<PackedIds*>(each); });
   const auto& [ids, offsets] = *packed.release();
   return py::make_tuple(py::array_t<TokenId>(std::ssize(ids), ids.data(), owner),
                         py::array_t<int64_t>(std::ssize(offsets), offsets.data(), owner));
+}
+
+py::tuple trace(const Tokenizer& self, py::handle text, bool split_special_tokens) {
+  const Text borrowed = borrow_text(text);
+  tokenizer::Trace trace;
+  {
+    const py::gil_scoped_release release;
+    trace = self.trace(borrowed, split_special_tokens);
+  }
+  return py::make_tuple(trace.ids, trace.tokens, trace.offsets, trace.words);
+}
+
+py::dict vocab(const Tokenizer& self, bool with_added) {
+  py::dict ids;
+  const auto add = [&](std::string_view token, TokenId id) { ids[py::str(token)] = id; };
+  self.detokenizer().model_tokens->for_each(add);
+  if (with_added) self.detokenizer().added_tokens.for_each(add);
+  return ids;
+}
+
+py::dict cache_stats(const Tokenizer& self) {
+  using py::literals::operator""_a;
+  const auto [words, misses, entries, bytes, scratches] = self.cache_stats();
+  return py::dict("words"_a = words, "misses"_a = misses, "entries"_a = entries, "bytes"_a = bytes,
+                  "scratches"_a = scratches);
 }
 
 }  // namespace
@@ -83,6 +101,12 @@ void bind_tokenizer(py::module_& module) {
       }))
       .def("encode", &encode)
       .def("encode_packed", &encode_packed)
+      .def("encode_lists", &encode_lists)
+      .def("trace", &trace)
+      .def("vocab", &vocab)
+      .def("settings", &Tokenizer::settings)
+      .def("cache_stats", &cache_stats)
+      .def("drop_scratches", &Tokenizer::drop_scratches)
       .def("decode",
            [](const Tokenizer& self, const py::array_t<int64_t, py::array::c_style>& ids,
               bool skip_special_tokens) {
@@ -90,13 +114,13 @@ void bind_tokenizer(py::module_& module) {
              const py::gil_scoped_release release;
              return self.detokenizer().decode(copy, skip_special_tokens);
            })
-      .def("vocab_size", [](const Tokenizer& self) { return self.detokenizer().vocabulary.size(); })
+      .def("vocab_size", [](const Tokenizer& self) { return self.detokenizer().size(); })
       .def("token_to_id",
            [](const Tokenizer& self, const std::string& token) {
-             return self.detokenizer().vocabulary.id_of(token);
+             return self.detokenizer().id_of(token);
            })
       .def("id_to_token", [](const Tokenizer& self, int64_t id) {
-        return self.detokenizer().vocabulary.token_of(id);
+        return self.detokenizer().token_of(id);
       });
 
   module.def(

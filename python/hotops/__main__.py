@@ -4,6 +4,7 @@ import argparse
 
 from hotops import build_info
 from hotops.pq._command import add_cluster_arguments, run_cluster
+from hotops.tokenizer._command import add_tokenize_arguments, run_tokenize
 
 
 def _print_info(_: argparse.Namespace) -> None:
@@ -19,6 +20,11 @@ def _main() -> None:
     cluster = commands.add_parser("cluster", help="cluster the vectors of .npy or .fvecs files")
     add_cluster_arguments(cluster)
     cluster.set_defaults(run=run_cluster)
+    tokenize = commands.add_parser(
+        "tokenize", help="turn text, JSON Lines or Parquet files into .npy token shards"
+    )
+    add_tokenize_arguments(tokenize)
+    tokenize.set_defaults(run=run_tokenize)
     options = parser.parse_args()
     options.run(options)
 

@@ -2,38 +2,14 @@
 
 #include <gtest/gtest.h>
 
-#include <nlohmann/json.hpp>
-#include <random>
-
-#include "core/common/portability.h"
-#include "core/tokenizer/byte_level.h"
-#include "core/tokenizer/splitters/gpt2_splitter.h"
-#include "core/tokenizer/loader/tokenizer_json.h"
+#include "core/tokenizer/scratch_pool.h"
+#include "tokenizer_samples.h"
 
 namespace hotops::tokenizer {
 namespace {
 
-// Each byte is its own id; then come "ab", "abc" and "<end>".
-std::string tiny_json() {
-  auto json = nlohmann::json::parse(R"({
-    "added_tokens": [{"id": 258, "content": "<end>", "special": true}],
-    "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
-    "decoder": {"type": "ByteLevel"},
-    "model": {"vocab": {"ab": 256, "abc": 257}, "merges": ["a b", "ab c"]}})");
-  for (int byte = 0; byte < 256; ++byte) json["model"]["vocab"][spell_byte(byte)] = byte;
-  return json.dump();
-}
-
 std::vector<int64_t> widened(const Buffer<TokenId>& ids) {
   return {ids.data(), ids.data() + ids.size()};
-}
-
-std::string random_text(std::mt19937& random, size_t fragments) {
-  const std::vector<std::string> choices = {"a", "b", "c",      "'",      "s",  "ll",   " ", "\n",
-                                            "1", "é", "\u00A0", "\u3000", "中", "🙂", "!"};
-  std::string text;
-  for (size_t i = 0; i < fragments; ++i) text += choices[random() % choices.size()];
-  return text;
 }
 
 TEST(Tokenizer, EncodesAndDecodesWithoutTorch) {
@@ -62,35 +38,36 @@ TEST(Tokenizer, ThreadsAndCachesChangeNoId) {
   }
 }
 
-TEST(Gpt2Splitter, SimdEqualsItsPortableTwin) {
+TEST(Tokenizer, ThreadsShareAHugeText) {
   std::mt19937 random(0);
-  for (int round = 0; round < 20000; ++round) {
-    const std::string text = random_text(random, random() % 150);
-    const auto split = [&](bool portable) {
-      set_portable_only(portable);
-      std::vector<uint64_t> starts(text.size() / kBlockBytes + 1);
-      Gpt2Splitter().split(text, starts);
-      return starts;
-    };
-    const std::vector<uint64_t> expected = split(true);
-    ASSERT_EQ(split(false), expected) << text;
+  std::string text;
+  while (text.size() < 3'000'000) text += random_text(random, 100);
+  const Tokenizer tokenizer(tiny_json(), 1 << 20);
+  const std::vector<TokenId> traced = tokenizer.trace(std::string_view(text)).ids;
+  const std::vector<int64_t> expected(traced.begin(), traced.end());
+  for (const int threads : {1, 2, 5}) {
+    EXPECT_EQ(widened(tokenizer.encode(std::string_view(text), {}, threads)), expected);
   }
 }
 
 TEST(WordCache, StaysWithinItsBudgetOnEndlessDistinctWords) {
   constexpr size_t kBudget = 600'000;
-  const Pipeline pipeline = read_pipeline(tiny_json());
-  Scratch scratch(kBudget);
+  WordCache cache(kBudget);
   Buffer<TokenId> ids;
+  CacheStats stats;
   for (size_t i = 0; i < 200'000; ++i) {
     const std::string word = std::to_string(i) + std::string(i % 20, 'x');
     uint64_t starts = uint64_t{1} << word.size();
     ids.clear();
-    scratch.cache.encode(word, {&starts, 1}, *pipeline.model, scratch.model_workspace, ids);
+    cache.encode(word, {&starts, 1}, ids, [&](std::string_view missed) {
+      for (const char byte : missed) ids.push_back(byte);
+    });
     ASSERT_EQ(std::string(ids.data(), ids.data() + ids.size()), word);
-    ASSERT_LE(scratch.cache.bytes(), kBudget);
+    cache.add_to(stats = {});
+    ASSERT_LE(stats.bytes, kBudget);
   }
-  EXPECT_GT(scratch.cache.bytes(), kBudget / 2);
+  EXPECT_GT(stats.bytes, kBudget / 2);
+  EXPECT_EQ(stats.misses, 200'000);
 }
 
 TEST(ScratchPool, LendsAScratchAgainAfterAnException) {

@@ -2,15 +2,16 @@ import json
 import lzma
 import signal
 import statistics
+import sys
 
 import pytest
 import torch
-from tokenizers import ByteLevelBPETokenizer
 
 import corpus
 import train
 from config import SIZES
 from gpt2 import GPT2
+from hotops import Tokenizer
 from run_folder import write_atomically
 from trainer import Trainer
 
@@ -21,9 +22,7 @@ TEXT = corpus.read_text(None, "utf-8")[:20_000] + "naïve café"
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
     (folder / "text.txt").write_text(TEXT, encoding="utf-8")
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([TEXT], vocab_size=400, show_progress=False)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    Tokenizer.train([TEXT], 400).save(folder / "tokenizer.json")
     return folder
 
 
@@ -59,6 +58,23 @@ def test_the_loss_falls_and_a_sample_is_printed(device, run, tmp_path, capsys):
     output = capsys.readouterr().out
     assert "tokens/s" in output
     assert "Sample:\nThe object" in output
+
+
+def test_the_demo_trains_its_tokenizer_and_resumes(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    options = ["--out", str(tmp_path), "--steps", "4", "--device", "cpu"]
+    assert train.main([*options, "--stop-at", "2"]) == train.main(options) == 0
+    output = capsys.readouterr().out
+    assert "Tokenizer: 4,096 tokens" in output
+    assert "Resuming from step 2" in output
+
+
+def test_a_text_file_gets_gpt2s_tokenizer(inputs, tmp_path, monkeypatch):
+    stand_in = inputs / "tokenizer.json"
+    monkeypatch.setattr(train, "download_gpt2_tokenizer", lambda: stand_in)
+    assert train.main([str(inputs / "text.txt"), "--out", str(tmp_path), "--steps", "1"]) == 0
+    identity = json.loads((tmp_path / "losses.json").read_text())["run"]
+    assert identity["tokenizer"] == train.fingerprint(stand_in.read_bytes())
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ std::u32string fold(std::string_view text) {
 
 void trim(std::u32string& text) {
   const auto is_visible = [classes = tokenizer::CharClasses()](char32_t code) {
-    return classes[code] != tokenizer::CharClass::kSpace;
+    return (classes[code] & tokenizer::kWhite) == 0;
   };
   text.erase(std::find_if(text.rbegin(), text.rend(), is_visible).base(), text.end());
   text.erase(text.begin(), std::find_if(text.begin(), text.end(), is_visible));
@@ -40,7 +40,7 @@ void trim(std::u32string& text) {
 std::string token_key(const tokenizer::Detokenizer& detokenizer, int64_t id) {
   const std::string text = detokenizer.decode({&id, 1}, /*skip_special_tokens=*/false);
   if (text.find(tokenizer::kReplacementCharacter) != std::string::npos) {
-    return std::string(detokenizer.vocabulary.token_of(id).value_or(""));
+    return std::string(detokenizer.token_of(id).value_or(""));
   }
   std::u32string key = fold(text);
   if (key != U" ") trim(key);
@@ -53,7 +53,7 @@ std::string token_key(const tokenizer::Detokenizer& detokenizer, int64_t id) {
 
 std::vector<int64_t> dense_token_map(const tokenizer::Detokenizer& detokenizer) {
   std::unordered_map<std::string, int64_t> numbers;
-  std::vector<int64_t> map(detokenizer.vocabulary.size());
+  std::vector<int64_t> map(detokenizer.size());
   for (int64_t id = 0; id < std::ssize(map); ++id) {
     map[id] = numbers.try_emplace(token_key(detokenizer, id), std::ssize(numbers)).first->second;
   }
@@ -62,7 +62,7 @@ std::vector<int64_t> dense_token_map(const tokenizer::Detokenizer& detokenizer) 
 
 std::vector<int64_t> hashed_token_map(const tokenizer::Detokenizer& detokenizer, int bits) {
   const uint64_t mask = (uint64_t{1} << bits) - 1;
-  std::vector<int64_t> map(detokenizer.vocabulary.size());
+  std::vector<int64_t> map(detokenizer.size());
   for (int64_t id = 0; id < std::ssize(map); ++id) {
     const std::string key = token_key(detokenizer, id);
     map[id] = static_cast<int64_t>(XXH3_64bits(key.data(), key.size()) & mask);

@@ -1,44 +1,68 @@
 #include "core/tokenizer/added_tokens.h"
 
-#include <utility>
+#include "core/tokenizer/unicode/unicode.h"
 
 namespace hotops::tokenizer {
+namespace {
 
-void AddedTokens::add(std::string_view content, TokenId id) {
-  size_t node = 0;
-  for (const char byte : content) {
-    const auto [edge, is_new] =
-        children_.try_emplace(node * 256 + static_cast<uint8_t>(byte), ids_.size());
-    if (is_new) ids_.push_back(kNoToken);
-    node = edge->second;
-  }
-  ids_[node] = id;
-  if (!std::exchange(is_first_byte_[static_cast<uint8_t>(content[0])], true)) {
-    first_bytes_.push_back(content[0]);
-  }
+char32_t character_at(std::string_view text, size_t position) {
+  position = character_start(text, position);
+  return read_utf8(text, position);
 }
 
-size_t AddedTokens::next_candidate(std::string_view text, size_t from) const {
-  if (first_bytes_.empty()) return text.size();
-  if (first_bytes_.size() == 1) return text.find(first_bytes_[0], from);
-  while (from < text.size() && !is_first_byte_[static_cast<uint8_t>(text[from])]) ++from;
-  return from;
+bool is_whole_word(std::string_view text, Span match) {
+  return (match.begin == 0 || !is_word_character(character_at(text, match.begin - 1))) &&
+         (match.end == text.size() || !is_word_character(character_at(text, match.end)));
 }
 
-AddedTokens::Match AddedTokens::find(std::string_view text, size_t from) const {
-  for (size_t begin = next_candidate(text, from); begin < text.size();
-       begin = next_candidate(text, begin + 1)) {
-    Match longest{begin, begin, kNoToken};
-    size_t node = 0;
-    for (size_t i = begin; i < text.size(); ++i) {
-      const auto edge = children_.find(node * 256 + static_cast<uint8_t>(text[i]));
-      if (edge == children_.end()) break;
-      node = edge->second;
-      if (ids_[node] != kNoToken) longest = {begin, i + 1, ids_[node]};
-    }
-    if (longest.id != kNoToken) return longest;
+// `done` is the end of the last token, which may have taken white space that `match` is part of.
+Span with_white_space(const AddedToken& token, std::string_view text, Span match, size_t done) {
+  const auto is_white = [&](size_t position) {
+    return (CharClasses()[character_at(text, position)] & kWhite) != 0;
+  };
+  if (token.lstrip) {
+    while (match.begin > done && is_white(match.begin - 1)) --match.begin;
+    match.begin = std::max(match.begin, done);
   }
-  return {text.size(), text.size(), kNoToken};
+  if (token.rstrip) {
+    match.end = std::max(match.end, done);
+    while (match.end < text.size() && is_white(match.end)) ++match.end;
+  }
+  return match;
+}
+
+}  // namespace
+
+AddedTokens::AddedTokens(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
+  std::vector<Trie::Key> keys;
+  for (size_t i = 0; i < tokens_.size(); ++i) {
+    if (tokens_[i].content.empty()) continue;
+    keys.push_back({tokens_[i].content, static_cast<TokenId>(i)});
+    filter_.add(tokens_[i].content);
+  }
+  contents_ = Trie(std::move(keys));
+}
+
+void AddedTokens::cut(const Piece& piece, bool skip_special,
+                      FunctionRef<void(TokenId, const Piece&)> on_token,
+                      FunctionRef<void(const Piece&)> on_rest) const {
+  const std::string_view text = piece.text;
+  size_t done = 0;
+  for (size_t at = filter_.next_candidate(text, 0); at < text.size();) {
+    const Trie::Prefix found = contents_.longest_prefix(text.substr(at));
+    const Span match{at, at + found.length};
+    at = filter_.next_candidate(text, std::max(match.end, at + 1));
+    if (found.length == 0) continue;
+    const AddedToken& token = tokens_[found.value];
+    if (skip_special && token.special) continue;
+    if (token.single_word && !is_whole_word(text, match)) continue;
+
+    const auto [begin, end] = with_white_space(token, text, match, done);
+    if (begin > done) on_rest(piece.slice(done, begin));
+    if (begin < end) on_token(token.id, piece.slice(begin, end));
+    done = end;
+  }
+  if (done < text.size()) on_rest(piece.slice(done, text.size()));
 }
 
 }  // namespace hotops::tokenizer

@@ -1,40 +1,37 @@
 #pragma once
 
-#include <array>
 #include <string>
-#include <string_view>
-#include <unordered_map>
 #include <vector>
 
-#include "core/tokenizer/vocabulary.h"
+#include "core/tokenizer/pair_filter.h"
+#include "core/tokenizer/piece.h"
+#include "core/tokenizer/trie.h"
 
 namespace hotops::tokenizer {
+
+struct AddedToken {
+  std::string content;  // Normalized, if it is matched in normalized text.
+  TokenId id;
+  bool special;
+  bool single_word;
+  bool lstrip;
+  bool rstrip;
+};
 
 // Finds the tokens that are matched in the text as they are, ahead of the splitter and the model.
 class AddedTokens {
  public:
-  struct Match {
-    size_t begin;
-    size_t end;
-    TokenId id;
-  };
+  // Of two with the same content, the first counts.
+  explicit AddedTokens(std::vector<AddedToken> tokens = {});
 
-  void add(std::string_view content, TokenId id);
-
-  // The leftmost match at or after `from`, and the longest there. Without one, begin is the
-  // text's size.
-  Match find(std::string_view text, size_t from) const;
+  // Goes through the leftmost, longest matches, and what lies between them.
+  void cut(const Piece& piece, bool skip_special, FunctionRef<void(TokenId, const Piece&)> on_token,
+           FunctionRef<void(const Piece&)> on_rest) const;
 
  private:
-  static constexpr TokenId kNoToken = -1;
-
-  size_t next_candidate(std::string_view text, size_t from) const;
-
-  // A trie: children_ maps node * 256 + byte to a node, and ids_ has the token that ends at each.
-  std::unordered_map<size_t, size_t> children_;
-  std::vector<TokenId> ids_{kNoToken};
-  std::string first_bytes_;
-  std::array<bool, 256> is_first_byte_{};
+  std::vector<AddedToken> tokens_;
+  Trie contents_;
+  PairFilter filter_;
 };
 
 }  // namespace hotops::tokenizer

@@ -54,6 +54,7 @@ class Buffer {
   void append(std::span<const Item> items) {
     commit(std::copy(items.begin(), items.end(), make_room(items.size())));
   }
+  void drop_last(size_t count) { size_ -= count; }
   void clear() { size_ = 0; }
   void shrink_to_fit() { reallocate(std::max<size_t>(size_, 1)); }
 

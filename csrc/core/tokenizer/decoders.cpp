@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/tokenizer/byte_level.h"
+#include "core/tokenizer/regex/pattern.h"
 #include "core/tokenizer/unicode/utf8.h"
 
 namespace hotops::tokenizer::decoders {
@@ -89,10 +90,17 @@ Decoder fuse(std::string separator) {
   };
 }
 
-Decoder replace(std::string pattern, std::string content) {
+Decoder replace(std::shared_ptr<const Pattern> pattern, std::string content) {
   return [pattern = std::move(pattern), content = std::move(content)](Tokens& tokens) {
     for (std::string& token : tokens) {
-      if (!token.empty()) replace_all(token, pattern, content);
+      if (token.empty()) continue;
+      std::string result;
+      size_t done = 0;
+      pattern->for_each_match(token, [&](Span match) {
+        result.append(token, done, match.begin - done).append(content);
+        done = match.end;
+      });
+      token = std::move(result.append(token, done));
     }
   };
 }

@@ -1,8 +1,22 @@
 #include "core/tokenizer/detokenizer.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 namespace hotops::tokenizer {
+
+TokenId Detokenizer::size() const { return std::max(model_tokens->size(), added_tokens.size()); }
+
+std::optional<TokenId> Detokenizer::id_of(std::string_view token) const {
+  const std::optional<TokenId> id = added_tokens.id_of(token);
+  return id ? id : model_tokens->id_of(token);
+}
+
+std::optional<std::string_view> Detokenizer::token_of(int64_t id) const {
+  if (const auto token = normalized_tokens.token_of(id)) return token;
+  if (const auto token = added_tokens.token_of(id)) return token;
+  return model_tokens->token_of(id);
+}
 
 std::string Detokenizer::decode(std::span<const int64_t> ids, bool skip_special_tokens) const {
   std::vector<std::string> tokens;
@@ -12,8 +26,8 @@ std::string Detokenizer::decode(std::span<const int64_t> ids, bool skip_special_
       throw std::invalid_argument("expected ids of 0 or more, but got " + std::to_string(ids[i]) +
                                   " at position " + std::to_string(i));
     }
-    const std::optional<std::string_view> token = vocabulary.token_of(ids[i]);
-    if (token && !(skip_special_tokens && vocabulary.is_special(static_cast<TokenId>(ids[i])))) {
+    const std::optional<std::string_view> token = token_of(ids[i]);
+    if (token && !(skip_special_tokens && special_tokens.id_of(*token))) {
       tokens.emplace_back(*token);
     }
   }

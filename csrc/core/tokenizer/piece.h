@@ -71,6 +71,12 @@ class Rewriter {
     write(text, position_);
   }
 
+  // Has the origin of the input's character at `source`.
+  void insert_from(size_t source, std::string_view text) {
+    flush();
+    write(text, source);
+  }
+
   // Without origins, a stage may write in bulk: append here, then drop what that replaces.
   Buffer<char>& output() {
     flush();

@@ -1,22 +1,45 @@
 #pragma once
 
-#include <array>
 #include <memory>
+#include <span>
 
 #include "core/tokenizer/added_tokens.h"
 #include "core/tokenizer/detokenizer.h"
-#include "core/tokenizer/stages.h"
+#include "core/tokenizer/framing.h"
+#include "core/tokenizer/models/model.h"
+#include "core/tokenizer/normalizers/normalizer.h"
+#include "core/tokenizer/pre_tokenizers/pre_tokenizer.h"
 
 namespace hotops::tokenizer {
 
 // The stages that a tokenizer.json describes, in the order in which text meets them.
 struct Pipeline {
-  // Those matched in the raw text, then those marked `normalized`, matched in what is left.
-  std::array<AddedTokens, 2> added_tokens;
-  bool add_prefix_space = false;
-  std::unique_ptr<const Splitter> splitter;
+  AddedTokens raw_tokens;
+  std::vector<Normalizer> normalizers;
+  AddedTokens normalized_tokens;
+  std::vector<PreTokenizer> pre_tokenizers;
   std::unique_ptr<const Model> model;
+  Framing framing;
   Detokenizer detokenizer;
+  std::string settings;  // The file without the model's vocabulary and merges.
 };
+
+// Where the word cache goes in a pipeline, when only ids are wanted. Each step treats its pieces
+// independently, so those after the cache need to run only for the words that it lacks.
+struct CachePlan {
+  explicit CachePlan(const Pipeline& pipeline);
+
+  size_t steps_before;  // Pre-tokenizers [0, steps_before) run on all text,
+  std::vector<SharedSplitter> splitters;
+  size_t first_on_miss;  // and [first_on_miss, end_on_miss) on a word that isn't cached.
+  size_t end_on_miss;
+  std::unique_ptr<const Model> byte_model;  // If set, it takes the place of the pipeline's.
+  // Whether a step must know where its text came from, so that nothing can be cached.
+  bool needs_origins = false;
+};
+
+// The result lies in `piece` or in `storage`, and may be empty.
+Piece normalize(std::span<const Normalizer> normalizers, Piece piece,
+                std::array<PieceStorage, 2>& storage);
 
 }  // namespace hotops::tokenizer

@@ -15,8 +15,21 @@ void drop_if_large(Buffer<Items>&... buffers) {
 
 }  // namespace
 
-ScratchPool::~ScratchPool() {
-  for (auto& slot : idle_) delete slot.load();
+CacheStats ScratchPool::stats() {
+  CacheStats stats;
+  std::vector<Loan> loans;
+  for (auto& slot : idle_) {
+    Loan loan(slot.exchange(nullptr), {this});
+    if (!loan) continue;
+    loan->cache.add_to(stats);
+    loans.push_back(std::move(loan));
+  }
+  stats.scratches = loans.size();
+  return stats;
+}
+
+void ScratchPool::clear() {
+  for (auto& slot : idle_) delete slot.exchange(nullptr);
 }
 
 ScratchPool::Loan ScratchPool::borrow() {
@@ -28,7 +41,11 @@ ScratchPool::Loan ScratchPool::borrow() {
 }
 
 void ScratchPool::GiveBack::operator()(Scratch* scratch) const noexcept {
-  drop_if_large(scratch->utf8, scratch->segment, scratch->word_starts, scratch->model_workspace);
+  drop_if_large(scratch->utf8, scratch->word_starts, scratch->model_workspace);
+  for (PieceStorage& storage : scratch->normalized) drop_if_large(storage.text, storage.origins);
+  for (StepScratch& step : scratch->steps) {
+    drop_if_large(step.storage.text, step.storage.origins, step.word_starts);
+  }
   for (auto& slot : pool->idle_) {
     Scratch* vacant = nullptr;
     if (slot.compare_exchange_strong(vacant, scratch)) return;

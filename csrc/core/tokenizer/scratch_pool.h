@@ -4,7 +4,7 @@
 #include <atomic>
 #include <memory>
 
-#include "core/tokenizer/buffer.h"
+#include "core/tokenizer/pre_tokenizers/pre_tokenizer.h"
 #include "core/tokenizer/word_cache.h"
 
 namespace hotops::tokenizer {
@@ -15,7 +15,8 @@ struct Scratch {
 
   WordCache cache;
   Buffer<char> utf8;
-  Buffer<char> segment;
+  std::array<PieceStorage, 2> normalized;
+  std::vector<StepScratch> steps;
   Buffer<uint64_t> word_starts;
   Buffer<uint64_t> model_workspace;
 };
@@ -33,9 +34,13 @@ class ScratchPool {
   explicit ScratchPool(size_t cache_bytes) : cache_bytes_(cache_bytes) {}
   ScratchPool(const ScratchPool&) = delete;
   ScratchPool& operator=(const ScratchPool&) = delete;
-  ~ScratchPool();
+  ~ScratchPool() { clear(); }
 
   Loan borrow();
+
+  // Both see only the scratches that are not on loan.
+  CacheStats stats();
+  void clear();
 
  private:
   size_t cache_bytes_;

@@ -1,26 +1,24 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <string_view>
-#include <vector>
 
-#include "core/tokenizer/pipeline.h"
-#include "core/tokenizer/scratch_pool.h"
+#include "core/tokenizer/cache_stats.h"
+#include "core/tokenizer/detokenizer.h"
+#include "core/tokenizer/framing.h"
 #include "core/tokenizer/text.h"
+#include "core/tokenizer/trace.h"
 
 namespace hotops::tokenizer {
 
 struct EncodeOptions {
-  // Whether the post-processor adds its tokens. ByteLevel has none.
+  // Whether the post-processor adds its tokens.
   bool add_special_tokens = true;
   // Whether special tokens in the text are encoded as ordinary text.
   bool split_special_tokens = false;
-};
-
-// The ids of text i are ids[offsets[i]] up to ids[offsets[i + 1]].
-struct PackedIds {
-  Buffer<TokenId> ids;
-  std::vector<int64_t> offsets;
+  // Whether the file's own truncation and padding apply.
+  bool file_lengths = true;
 };
 
 // Gives the ids and text that Hugging Face's tokenizers gives for the same tokenizer.json. It is
@@ -29,16 +27,25 @@ class Tokenizer {
  public:
   // Each thread that encodes at the same time as others has a word cache of up to `cache_bytes`.
   Tokenizer(std::string_view json, size_t cache_bytes);
+  ~Tokenizer();
 
-  Buffer<TokenId> encode(const Text& text, const EncodeOptions& options = {}) const;
+  Buffer<TokenId> encode(const Text& text, const EncodeOptions& options = {},
+                         int threads = 1) const;
   PackedIds encode_packed(std::span<const Text> texts, int threads,
                           const EncodeOptions& options = {}) const;
+  Trace trace(const Text& text, bool split_special_tokens = false) const;
 
-  const Detokenizer& detokenizer() const { return pipeline_.detokenizer; }
+  const Detokenizer& detokenizer() const;
+  // The file without the model's vocabulary and merges, and with the added tokens' true ids.
+  const std::string& settings() const;
+
+  // Both leave out the scratches that calls are using.
+  CacheStats cache_stats() const;
+  void drop_scratches() const;
 
  private:
-  Pipeline pipeline_;
-  mutable ScratchPool pool_;
+  class Engine;
+  std::unique_ptr<Engine> engine_;
 };
 
 }  // namespace hotops::tokenizer

@@ -4,34 +4,50 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
+
+#include "core/common/function_ref.h"
 
 namespace hotops::tokenizer {
 
 using TokenId = int32_t;
+inline constexpr TokenId kNoToken = -1;
 
 // Tokens by id and ids by token, spelled as in tokenizer.json. Ids may have gaps.
 class Vocabulary {
  public:
   // Takes the place of an earlier token with this id, and of an earlier id of this token.
-  void add(const std::string& token, TokenId id);
-  void mark_special(TokenId id) { entries_[id].special = true; }
+  void add(std::string_view token, TokenId id);
 
   // The highest id plus one.
-  TokenId size() const { return static_cast<TokenId>(entries_.size()); }
-  std::optional<TokenId> id_of(const std::string& token) const;
+  TokenId size() const { return static_cast<TokenId>(records_by_id_.size()); }
+  std::optional<TokenId> id_of(std::string_view token) const;
   std::optional<std::string_view> token_of(int64_t id) const;
-  bool is_special(TokenId id) const { return entries_[id].special; }
+
+  // Visits each distinct token, in no particular order.
+  void for_each(FunctionRef<void(std::string_view token, TokenId id)> visit) const;
 
  private:
-  struct Entry {
-    std::optional<std::string> token;
-    bool special = false;
+  // In the arena, before the token's bytes.
+  struct Header {
+    TokenId id;
+    uint32_t length;
   };
 
-  std::vector<Entry> entries_;
-  std::unordered_map<std::string, TokenId> ids_;
+  struct Slot {
+    uint32_t hash;
+    uint32_t record;  // Where the token's bytes start, so never 0.
+  };
+
+  Header header(uint32_t record) const;
+  std::string_view token_at(uint32_t record) const;
+  size_t find(std::string_view token, uint32_t hash) const;
+  void grow();
+
+  std::string arena_;
+  std::vector<uint32_t> records_by_id_;
+  std::vector<Slot> slots_ = std::vector<Slot>(16);
+  size_t count_ = 0;
 };
 
 }  // namespace hotops::tokenizer

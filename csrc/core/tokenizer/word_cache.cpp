@@ -56,9 +56,8 @@ constexpr auto kKeyMasks = [] {
 struct WordCache::Job {
   std::string_view segment;
   WordStarts starts;
-  const Model& model;
-  Buffer<uint64_t>& workspace;
   Buffer<TokenId>& ids;
+  FunctionRef<void(std::string_view)> on_miss;
 };
 
 WordCache::WordCache(size_t budget_bytes)
@@ -66,8 +65,11 @@ WordCache::WordCache(size_t budget_bytes)
       max_overflow_(std::min<size_t>(budget_bytes / 2 / sizeof(TokenId), INT32_MAX)),
       entries_(std::min(max_entries_, kFirstEntries)) {}
 
-size_t WordCache::bytes() const {
-  return entries_.capacity() * sizeof(Entry) + overflow_.capacity() * sizeof(TokenId);
+void WordCache::add_to(CacheStats& stats) const {
+  stats.words += words_;
+  stats.misses += misses_;
+  stats.entries += used_entries_;
+  stats.bytes += entries_.capacity() * sizeof(Entry) + overflow_.capacity() * sizeof(TokenId);
 }
 
 // Reads kKeyBytes bytes, whatever the length.
@@ -111,7 +113,9 @@ size_t WordCache::bytes() const {
       __builtin_prefetch(&entries[lookups[i].hash & mask]);
     }
 
-    TokenId* out = job.ids.make_room(edges[words] - edges[0] + kInlineIds);
+    words_ += words;
+    const size_t room = words * kInlineIds + 1;
+    TokenId* out = job.ids.make_room(room);
     for (size_t i = 0; i < words; ++i) {
       const Entry& entry = entries[lookups[i].hash & mask];
       if (entry.key == lookups[i].key && entry.count <= kInlineIds) [[likely]] {
@@ -119,7 +123,9 @@ size_t WordCache::bytes() const {
         std::memcpy(out, reinterpret_cast<const char*>(&entry) + sizeof(Key), 16);
         out += entry.count;
       } else {
-        out = encode_word({text + edges[i], edges[i + 1] - edges[i]}, lookups[i], job, out);
+        job.ids.commit(out);
+        encode_word({text + edges[i], edges[i + 1] - edges[i]}, lookups[i], job);
+        out = job.ids.make_room(room);
         entries = entries_.data();
         mask = entries_.size() - 1;
       }
@@ -133,19 +139,18 @@ size_t WordCache::bytes() const {
 HOTOPS_AVX2 void WordCache::encode_with_avx2(const Job& job) { encode_inline(job); }
 #endif
 
-void WordCache::encode(std::string_view segment, WordStarts starts, const Model& model,
-                       Buffer<uint64_t>& workspace, Buffer<TokenId>& ids) {
-  const Job job{segment, starts, model, workspace, ids};
+void WordCache::encode(std::string_view segment, WordStarts starts, Buffer<TokenId>& ids, FunctionRef<void(std::string_view)> on_miss) {
+  const Job job{segment, starts, ids, on_miss};
 #ifdef __x86_64__
   if (use_avx2()) return encode_with_avx2(job);
 #endif
   encode_inline(job);
 }
 
-TokenId* WordCache::encode_word(std::string_view word, Lookup lookup, const Job& job,
-                                TokenId* out) {
+void WordCache::encode_word(std::string_view word, Lookup lookup, const Job& job) {
   if (max_entries_ == 1 || word.size() > kLongestCachedWord) {
-    return job.model.encode(word, job.workspace, out);
+    ++misses_;
+    return job.on_miss(word);
   }
   const bool is_long = word.size() >= kKeyBytes;
   if (is_long) {
@@ -155,19 +160,20 @@ TokenId* WordCache::encode_word(std::string_view word, Lookup lookup, const Job&
 
   const size_t mask = entries_.size() - 1;
   Entry& home = entries_[lookup.hash & mask];
-  for (size_t i = lookup.hash & mask; entries_[i].count != 0; i = (i + 1) & mask) {
+  for (size_t i = lookup.hash & mask; entries_[i].is_used(); i = (i + 1) & mask) {
     if (entries_[i].key != lookup.key) continue;
     // Moving it to the front lets the commoner of two colliding words hit in the inner loop.
     std::swap(entries_[i], home);
     const TokenId* ids =
         is_long || home.count > kInlineIds ? &overflow_[home.ids[0]] : home.ids.data();
     if (is_long && std::memcmp(ids + home.count, word.data(), word.size()) != 0) break;
-    return std::copy_n(ids, home.count, out);
+    return job.ids.append({ids, home.count});
   }
 
-  TokenId* end = job.model.encode(word, job.workspace, out);
-  insert(word, lookup, {out, end});
-  return end;
+  ++misses_;
+  const size_t first = job.ids.size();
+  job.on_miss(word);
+  insert(word, lookup, job.ids.items().subspan(first));
 }
 
 void WordCache::insert(std::string_view word, const Lookup& lookup, std::span<const TokenId> ids) {
@@ -199,7 +205,7 @@ void WordCache::insert(std::string_view word, const Lookup& lookup, std::span<co
 
 WordCache::Entry& WordCache::vacancy(uint64_t hash) {
   const size_t mask = entries_.size() - 1;
-  while (entries_[hash & mask].count != 0) ++hash;
+  while (entries_[hash & mask].is_used()) ++hash;
   return entries_[hash & mask];
 }
 
@@ -207,7 +213,7 @@ void WordCache::grow() {
   Table old(std::min(4 * entries_.size(), max_entries_));
   old.swap(entries_);
   for (const Entry& entry : old) {
-    if (entry.count != 0) vacancy(XXH3_64bits(&entry.key, sizeof(Key))) = entry;
+    if (entry.is_used()) vacancy(XXH3_64bits(&entry.key, sizeof(Key))) = entry;
   }
 }
 

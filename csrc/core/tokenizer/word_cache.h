@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "core/common/huge_pages.h"
-#include "core/tokenizer/stages.h"
+#include "core/tokenizer/cache_stats.h"
+#include "core/tokenizer/splitters/splitter.h"
+#include "core/tokenizer/vocabulary.h"
 
 namespace hotops::tokenizer {
 
@@ -17,12 +19,12 @@ class WordCache {
   // A budget too small for one entry, such as 0, turns the cache off.
   explicit WordCache(size_t budget_bytes);
 
-  // Appends the ids of the segment's words, asking `model` for those that it doesn't know.
+  // Appends the ids of the segment's words. `on_miss` appends those of one that it doesn't know.
   // `starts` also has the bit after the segment's last byte set.
-  void encode(std::string_view segment, WordStarts starts, const Model& model,
-              Buffer<uint64_t>& workspace, Buffer<TokenId>& ids);
+  void encode(std::string_view segment, WordStarts starts, Buffer<TokenId>& ids,
+              FunctionRef<void(std::string_view word)> on_miss);
 
-  size_t bytes() const;
+  void add_to(CacheStats& stats) const;
 
  private:
   // A short word's bytes, with its length in the last one. For a longer word, its hash and length.
@@ -40,6 +42,8 @@ class WordCache {
     Key key;
     std::array<TokenId, 3> ids;
     uint32_t count;
+
+    bool is_used() const { return key.tail != 0; }
   };
 
   using Table = std::vector<Entry, HugePageAllocator<Entry>>;
@@ -54,7 +58,7 @@ class WordCache {
   static Lookup short_lookup(const char* bytes, size_t length);
   void encode_inline(const Job& job);
   void encode_with_avx2(const Job& job);
-  TokenId* encode_word(std::string_view word, Lookup lookup, const Job& job, TokenId* out);
+  void encode_word(std::string_view word, Lookup lookup, const Job& job);
   void insert(std::string_view word, const Lookup& lookup, std::span<const TokenId> ids);
   Entry& vacancy(uint64_t hash);
   void grow();
@@ -63,6 +67,8 @@ class WordCache {
   size_t max_entries_;
   size_t max_overflow_;
   size_t used_entries_ = 0;
+  size_t words_ = 0;
+  size_t misses_ = 0;
   Table entries_;
   std::vector<TokenId> overflow_;
 };

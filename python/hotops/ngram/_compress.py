@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 
 from hotops._native import _C
-from hotops.tokenizer import Tokenizer, _file
+from hotops.tokenizer import Tokenizer, _file, _hugging_face
 
 
 def compress_vocab(
@@ -35,10 +35,10 @@ def compress_vocab(
         return _file.load(tokenizer, compress)
     if isinstance(tokenizer, Tokenizer):
         return compress(tokenizer._json)
-    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-    if not hasattr(backend, "to_str"):
+    json = _hugging_face.live_json(tokenizer)
+    if json is None:
         raise TypeError(
             "tokenizer: expected a hotops.Tokenizer, a Hugging Face tokenizer that has a "
             f"tokenizer.json, or that file's path; got {type(tokenizer).__name__}"
         )
-    return compress(backend.to_str())
+    return compress(json)

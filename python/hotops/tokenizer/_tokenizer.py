@@ -1,21 +1,30 @@
 """The Python face of the C++ tokenizer."""
 
 import codecs
-import operator
 import os
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from hotops._native import _C
-from hotops.tokenizer import _file
+from hotops.tokenizer import _call, _file, _hugging_face, _train
+from hotops.tokenizer._arguments import (
+    Ids,
+    checked_batch,
+    checked_choice,
+    checked_count,
+    checked_ids,
+    thread_count,
+)
 from hotops.tokenizer._module import TokenizerModule
-
-Ids: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+from hotops.tokenizer._post_processor import Offsets
+from hotops.tokenizer._rows import Batch, Rows
+from hotops.tokenizer._settings import Settings
+from hotops.tokenizer._stream import DecodeStream
+from hotops.tokenizer._tiktoken import tiktoken_json
 
 DEFAULT_CACHE_BYTES = 32 << 20
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -28,7 +37,7 @@ class Tokenizer:
     pickle. A text is a `str`, or `bytes` of UTF-8.
     """
 
-    __slots__ = ("__weakref__", "_cache_bytes", "_engine", "_json")
+    __slots__ = ("__weakref__", "_cache_bytes", "_defaults", "_engine", "_json", "_parsed")
 
     def __init__(self, json: str | bytes, /, *, cache_bytes: int = DEFAULT_CACHE_BYTES) -> None:
         """Builds the tokenizer from the text of a tokenizer.json."""
@@ -37,8 +46,10 @@ class Tokenizer:
             raise TypeError(f"expected JSON text, but got {json!r:.80}: use Tokenizer.from_file")
         # As a str, one emoji in the vocabulary would make the file four times as large.
         self._json = content.removeprefix(codecs.BOM_UTF8)
-        self._cache_bytes = _checked_count("cache_bytes", cache_bytes, 0, 2**62)
+        self._cache_bytes = checked_count("cache_bytes", cache_bytes)
         self._engine = _C.Tokenizer(self._json, self._cache_bytes)
+        self._defaults = _call.CallDefaults()
+        self._parsed: Settings | None = None
 
     @classmethod
     def from_file(
@@ -49,6 +60,66 @@ class Tokenizer:
         `cache_bytes` bounds the word cache of each thread that encodes; 0 turns it off.
         """
         return _file.load(path, lambda json: cls(json, cache_bytes=cache_bytes))
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name_or_folder: str | os.PathLike[str],
+        *,
+        subfolder: str | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> "Tokenizer":
+        """Loads the tokenizer.json of a folder, or of a Hub repository through huggingface_hub.
+
+        The pad token, sides and length limit in its tokenizer_config.json become the defaults of
+        the call. The ids are the file's, even where transformers would rebuild the pipeline.
+        """
+        options = {
+            "subfolder": subfolder,
+            "revision": revision,
+            "token": token,
+            "cache_dir": cache_dir,
+            "local_files_only": local_files_only,
+        }
+        path = _hugging_face.pretrained_json(name_or_folder, **options)
+        tokenizer = cls.from_file(path, cache_bytes=cache_bytes)
+        tokenizer._defaults = _hugging_face.pretrained_defaults(name_or_folder, **options)
+        return tokenizer
+
+    @classmethod
+    def from_huggingface(
+        cls, tokenizer: Any, *, cache_bytes: int = DEFAULT_CACHE_BYTES
+    ) -> "Tokenizer":
+        """Copies a tokenizer of `tokenizers` or transformers, as it is now."""
+        json = _hugging_face.live_json(tokenizer)
+        if json is None:
+            raise TypeError(
+                "tokenizer: expected a Hugging Face tokenizer that has a tokenizer.json, "
+                f"got {type(tokenizer).__name__}"
+            )
+        copy = cls(json, cache_bytes=cache_bytes)
+        copy._defaults = _hugging_face.live_defaults(tokenizer)
+        return copy
+
+    @classmethod
+    def from_tiktoken(
+        cls,
+        encoding: Any,
+        pattern: str | None = None,
+        special_tokens: Mapping[str, int] | None = None,
+        *,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+    ) -> "Tokenizer":
+        """Converts a `tiktoken.Encoding`, or a rank file with its pattern and special tokens.
+
+        `encode` then gives the ids of tiktoken's `encode(text, allowed_special="all")`, and with
+        `split_special_tokens` those of its `encode_ordinary`.
+        """
+        return cls(tiktoken_json(encoding, pattern, special_tokens), cache_bytes=cache_bytes)
 
     @classmethod
     def train(
@@ -63,9 +134,7 @@ class Tokenizer:
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> "Tokenizer":
         """Learns a byte-level BPE of at most `vocab_size` tokens, the same on any thread count."""
-        from hotops.tokenizer import _train
-
-        _checked_count("cache_bytes", cache_bytes, 0, 2**62)
+        checked_count("cache_bytes", cache_bytes)
         json = _train.train_json(
             texts,
             vocab_size,
@@ -100,7 +169,11 @@ class Tokenizer:
     ) -> list[list[int]]:
         """Each text's ids, computed on `num_threads` threads (by default torch's count)."""
         return self._engine.encode_lists(
-            _batch(texts), _threads(num_threads), add_special_tokens, split_special_tokens, True
+            checked_batch("texts", texts),
+            thread_count(num_threads),
+            add_special_tokens,
+            split_special_tokens,
+            True,
         )
 
     def encode_packed(
@@ -116,24 +189,98 @@ class Tokenizer:
         Text `i` has `ids[offsets[i] : offsets[i + 1]]`.
         """
         ids, offsets = self._engine.encode_packed(
-            _batch(texts), _threads(num_threads), add_special_tokens, split_special_tokens, True
+            checked_batch("texts", texts),
+            thread_count(num_threads),
+            add_special_tokens,
+            split_special_tokens,
+            True,
         )
         return torch.from_numpy(ids), torch.from_numpy(offsets)
 
+    def __call__(
+        self,
+        texts: str | bytes | Iterable[str | bytes] | Iterable[tuple[str | bytes, str | bytes]],
+        text_pair: str | bytes | Iterable[str | bytes] | None = None,
+        *,
+        add_special_tokens: bool = True,
+        padding: bool | str = False,
+        truncation: bool | str | None = None,
+        max_length: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        pad_token: str | int | None = None,
+        padding_side: str | None = None,
+        truncation_side: str | None = None,
+        return_tensors: Literal["pt", "np"] | None = None,
+        return_attention_mask: bool = True,
+        return_token_type_ids: bool = False,
+        return_special_tokens_mask: bool = False,
+        return_offsets_mapping: bool = False,
+        split_special_tokens: bool = False,
+        num_threads: int | None = None,
+    ) -> Batch:
+        """A model's input for one text or a batch, with transformers' arguments and keys.
+
+        Rows are truncated and padded only as the arguments say. `pad_token` is a token or an id,
+        for a tokenizer that names none.
+        """
+        checked_choice("return_tensors", return_tensors, (None, "pt", "np"))
+        columns = _call.text_columns(texts, text_pair)
+        is_pair = len(columns) == 2
+        engine, settings, defaults = self._engine, self._settings, self._defaults
+        processor = settings.post_processor
+        if truncation is None:
+            truncation = max_length is not None and not padding
+        special_count = processor.special_count(is_pair, add_special_tokens)
+        cut = _call.call_truncation(
+            settings, defaults, truncation, max_length, truncation_side, special_count
+        )
+        pad = _call.call_padding(
+            engine, settings, defaults, padding, max_length, padding_side, pad_token,
+            pad_to_multiple_of,
+        )  # fmt: skip
+
+        all_texts = sum(columns, ())
+        ids, edges = engine.encode_packed(
+            all_texts, thread_count(num_threads), False, split_special_tokens, False
+        )
+        lengths = np.diff(edges).reshape(len(columns), len(columns[0]))
+        rows = Rows(lengths, processor.layout(is_pair, add_special_tokens), cut, pad)
+
+        def offsets_of(index: int, kept: slice) -> Offsets:
+            _, tokens, offsets, _ = engine.trace(all_texts[index], split_special_tokens)
+            return processor.trimmed(tokens[kept], offsets[kept])
+
+        flat = {"input_ids": rows.input_ids(ids)}
+        if return_token_type_ids:
+            flat["token_type_ids"] = rows.token_type_ids()
+        if return_attention_mask:
+            flat["attention_mask"] = rows.attention_mask()
+        if return_special_tokens_mask:
+            flat["special_tokens_mask"] = rows.special_tokens_mask()
+        if return_offsets_mapping:
+            flat["offset_mapping"] = rows.offset_mapping(offsets_of)
+        return rows.as_batch(flat, return_tensors, is_lone=isinstance(texts, str | bytes))
+
     def decode(self, ids: Ids, *, skip_special_tokens: bool = False) -> str:
         """The ids' text. Invalid UTF-8 becomes U+FFFD, and ids without a token are skipped."""
-        array = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
-        if array.ndim != 1 or (array.size > 0 and array.dtype.kind not in "iu"):
-            raise TypeError(
-                f"ids: expected one sequence of integers, got {array.dtype} of shape {array.shape}"
-            )
-        return self._engine.decode(array.astype(np.int64, copy=False), skip_special_tokens)
+        return self._engine.decode(checked_ids(ids), skip_special_tokens)
 
     def decode_batch(
         self, sequences: Iterable[Ids], *, skip_special_tokens: bool = False
     ) -> list[str]:
         """The text of each sequence of ids."""
         return [self.decode(ids, skip_special_tokens=skip_special_tokens) for ids in sequences]
+
+    def decode_stream(self, *, skip_special_tokens: bool = False) -> DecodeStream:
+        """A decoder for ids that come one at a time: `step(id)` for each, and `flush()` at last."""
+        return DecodeStream(self._engine, self._settings, skip_special_tokens)
+
+    def cache_stats(self) -> dict[str, int]:
+        """The word caches' counts, summed over the `scratches` that no call is using.
+
+        `words` were looked up and `misses` of them not found; `entries` are held, in `bytes`.
+        """
+        return self._engine.cache_stats()
 
     @property
     def vocab_size(self) -> int:
@@ -160,29 +307,18 @@ class Tokenizer:
         return TokenizerModule(self._json, self._cache_bytes)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"json": self._json, "cache_bytes": self._cache_bytes}
+        return {"json": self._json, "cache_bytes": self._cache_bytes, "defaults": self._defaults}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Tokenizer.__init__(self, state["json"], cache_bytes=state["cache_bytes"])
+        self._defaults = state["defaults"]
 
     def __repr__(self) -> str:
         return f"Tokenizer(vocab_size={self.vocab_size})"
 
-
-def _batch(texts: Iterable[str | bytes]) -> tuple[str | bytes, ...]:
-    if isinstance(texts, str | bytes):
-        raise TypeError("texts: expected a list of texts, got one text; pass [text]")
-    return tuple(texts)
-
-
-def _threads(num_threads: int | None) -> int:
-    threads = torch.get_num_threads() if num_threads is None else num_threads
-    return _checked_count("num_threads", threads, 1, 4096)
-
-
-def _checked_count(name: str, value: int, lowest: int, highest: int) -> int:
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"{name}: expected an integer, got {value!r}")
-    if not lowest <= value <= highest:
-        raise ValueError(f"{name}: expected {lowest} to {highest}, got {value}")
-    return operator.index(value)
+    @property
+    def _settings(self) -> Settings:
+        """Parsed on first use, which `encode` and `decode` never are."""
+        if self._parsed is None:
+            self._parsed = Settings(self._engine.settings())
+        return self._parsed

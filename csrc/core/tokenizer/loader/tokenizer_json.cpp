@@ -1,225 +1,103 @@
 #include "core/tokenizer/loader/tokenizer_json.h"
 
-#include <algorithm>
-#include <functional>
+#include <map>
 
-#include "core/tokenizer/models/byte_level_bpe.h"
-#include "core/tokenizer/splitters/gpt2_splitter.h"
-#include "core/tokenizer/loader/json_field.h"
-#include "core/tokenizer/unicode/utf8.h"
+#include "core/tokenizer/loader/framing_json.h"
+#include "core/tokenizer/loader/json_stream.h"
+#include "core/tokenizer/loader/model_json.h"
 
 namespace hotops::tokenizer {
 namespace {
 
-// Tables are indexed by id, so this bounds what a small file can make us allocate.
-constexpr size_t kMostUnusedIds = 1 << 20;
-constexpr int kDeepestSequence = 16;
+using Json = JsonField::Json;
 
-JsonField::Json parse(std::string_view json) {
-  try {
-    return JsonField::Json::parse(json);
-  } catch (const JsonField::Json::exception& error) {
-    const std::string message = error.what();  // It starts with a code in brackets.
-    throw std::invalid_argument("invalid JSON:" +
-                                replace_invalid_utf8(message.substr(message.find(']') + 1)));
-  }
+// Each step of a pre-tokenizer calls the next, so their number bounds the stack.
+constexpr size_t kMostPreTokenizers = 256;
+
+Json parse(std::string_view json, ModelReader& model) {
+  return parse_streaming(
+      json, [&](const std::string* key, const Json& element) { model.add_token(key, element); },
+      [&](const std::string* key, const Json& element) { model.add_merge(key, element); });
 }
 
-TokenId read_id(const JsonField& field, size_t token_count) {
-  if (field.natural() >= token_count + kMostUnusedIds) {
-    field.fail("id " + std::to_string(field.natural()) + " is too large for " +
-               std::to_string(token_count) + " tokens");
-  }
-  return static_cast<TokenId>(field.natural());
-}
-
-const std::string& read_character(const JsonField& field) {
-  const std::string& text = field.string();
-  if (std::count_if(text.begin(), text.end(), std::not_fn(is_continuation)) != 1) {
-    field.fail("expected one character, got \"" + text + "\"");
-  }
-  return text;
-}
-
-Vocabulary read_model_vocabulary(const JsonField& vocab) {
-  Vocabulary vocabulary;
-  if (vocab.json().is_array()) {  // Unigram lists [token, score] in the order of the ids.
-    for (size_t id = 0; id < vocab.array().size(); ++id) {
-      if (vocab[id].array().size() != 2) vocab[id].fail("expected a token and its score");
-      vocabulary.add(vocab[id][0].string(), static_cast<TokenId>(id));
-    }
-    return vocabulary;
-  }
-  for (const auto& [token, value] : vocab.object()) {
-    const JsonField field(value, "model.vocab[\"" + token + "\"]");
-    const TokenId id = read_id(field, vocab.object().size());
-    if (const auto other = vocabulary.token_of(id)) {
-      field.fail("id " + std::to_string(id) + " is also that of \"" + std::string(*other) + "\"");
-    }
-    vocabulary.add(token, id);
-  }
-  return vocabulary;
-}
-
-// Calls each(entry, id) for the added tokens as it puts them in the vocabulary. As in Hugging
-// Face's library, one that the model lacks takes the next free id, whichever id the file gives it.
-template <class Each>
-void read_added_tokens(const JsonField& root, Vocabulary& vocabulary, const Each& each) {
-  const JsonField list = root["added_tokens"];
-  if (list.is_null()) return;
-  const size_t model_tokens = root["model"]["vocab"].json().size();
+// As in the oracle, a token that the model lacks takes the next free id, whichever id the file
+// gives it. A later entry for an id replaces an earlier one.
+std::map<TokenId, size_t> number_added_tokens(Json& document, size_t model_tokens,
+                                              Detokenizer& detokenizer) {
+  std::map<TokenId, size_t> entries;
+  const JsonField list = JsonField(document)["added_tokens"];
   auto next_id = static_cast<TokenId>(model_tokens);
-  for (size_t i = 0; i < list.array().size(); ++i) {
-    const JsonField entry = list[i];
-    read_id(entry["id"], model_tokens + list.array().size());
-    const std::string content = entry["content"].string();
-    if (content.empty()) continue;
-    const std::optional<TokenId> known = vocabulary.id_of(content);
-    const TokenId id = known ? *known : next_id++;
-    vocabulary.add(content, id);
-    if (entry["special"].flag(false)) vocabulary.mark_special(id);
-    each(entry, id);
-  }
-}
-
-Decoder read_single_decoder(const JsonField& field) {
-  const std::string type = field["type"].string();
-  if (type == "ByteLevel") return decoders::byte_level();
-  if (type == "ByteFallback") return decoders::byte_fallback();
-  if (type == "Fuse") return decoders::fuse("");
-  if (type == "BPEDecoder") return decoders::word_suffix(field["suffix"].string());
-  if (type == "WordPiece") {
-    return decoders::word_piece(field["prefix"].string(), field["cleanup"].flag(true));
-  }
-  if (type == "CTC") {
-    return decoders::ctc(field["pad_token"].string(), field["word_delimiter_token"].string(),
-                         field["cleanup"].flag(true));
-  }
-  if (type == "Strip") {
-    return decoders::strip(read_character(field["content"]), field["start"].natural(),
-                           field["stop"].natural());
-  }
-  if (type == "Replace") {
-    if (!field["pattern"]["Regex"].is_null()) field["pattern"].fail("Regex is not supported");
-    return decoders::replace(field["pattern"]["String"].string(), field["content"].string());
-  }
-  if (type == "Metaspace") {
-    const JsonField scheme = field["prepend_scheme"];
-    const std::string when = scheme.is_null() ? "always" : scheme.string();
-    if (when != "always" && when != "first" && when != "never") scheme.unsupported();
-    return decoders::metaspace(read_character(field["replacement"]),
-                               when != "never" && field["add_prefix_space"].flag(true));
-  }
-  field.unsupported();
-}
-
-std::vector<Decoder> read_decoders(const JsonField& field, int depth = 0) {
-  if (field.is_null() && depth == 0) return {decoders::fuse(" ")};
-  if (field["type"].string() != "Sequence") return {read_single_decoder(field)};
-  if (depth == kDeepestSequence) field.fail("sequences are nested too deeply");
-  std::vector<Decoder> chain;
-  const JsonField list = field["decoders"];
-  for (size_t i = 0; i < list.array().size(); ++i) {
-    for (Decoder& decoder : read_decoders(list[i], depth + 1)) chain.push_back(std::move(decoder));
-  }
-  return chain;
-}
-
-// A merge is "left right" in older files, and ["left", "right"] in newer ones.
-std::pair<std::string, std::string> read_merge_pair(const JsonField& field) {
-  if (field.json().is_string()) {
-    const std::string& line = field.string();
-    const size_t space = line.find(' ');
-    if (space != std::string::npos && space == line.rfind(' ')) {
-      return {line.substr(0, space), line.substr(space + 1)};
+  for (size_t i = 0; !list.is_null() && i < list.array().size(); ++i) {
+    const size_t token_count = model_tokens + list.array().size();
+    if (const JsonField id = list[i]["id"]; id.natural() >= token_count + kMostUnusedIds) {
+      id.fail("id " + std::to_string(id.natural()) + " is too large for " +
+              std::to_string(token_count) + " tokens");
     }
-  } else if (field.array().size() == 2) {
-    return {field[0].string(), field[1].string()};
+    const std::string content = list[i]["content"].string();
+    if (content.empty()) continue;
+    const std::optional<TokenId> known = detokenizer.id_of(content);
+    const TokenId id = known ? *known : next_id++;
+    detokenizer.added_tokens.add(content, id);
+    if (list[i]["special"].flag(false)) detokenizer.special_tokens.add(content, id);
+    document["added_tokens"][i]["id"] = id;
+    entries[id] = i;
   }
-  field.fail("expected two tokens");
+  return entries;
 }
 
-std::vector<Merge> read_merges(const JsonField& list, const Vocabulary& vocabulary) {
-  std::vector<Merge> merges;
-  for (size_t i = 0; i < list.array().size(); ++i) {
-    const JsonField field = list[i];
-    if (field.json().is_string() && field.string().starts_with("#version")) continue;
-    const auto id_of = [&](const std::string& token) {
-      const std::optional<TokenId> id = vocabulary.id_of(token);
-      if (!id) field.fail("\"" + token + "\" is not in the vocabulary");
-      return *id;
-    };
-    const auto [left, right] = read_merge_pair(field);
-    merges.push_back({id_of(left), id_of(right), id_of(left + right)});
-  }
-  return merges;
-}
+// Fills all that decoding needs, and the added tokens.
+void read_tokens(Json& document, const ModelReader& model, Pipeline& pipeline) {
+  const JsonField root(document);
+  Detokenizer& detokenizer = pipeline.detokenizer;
+  detokenizer.model_tokens = model.vocabulary(root["model"]);
+  detokenizer.decoders = read_decoders(root["decoder"]);
+  pipeline.normalizers = read_normalizers(root["normalizer"]);
 
-// Older files leave the type to be told from the fields.
-std::string model_type(const JsonField& model) {
-  if (!model["type"].is_null()) return model["type"].string();
-  if (!model["merges"].is_null()) return "BPE";
-  if (model["vocab"].json().is_array()) return "Unigram";
-  return model["max_input_chars_per_word"].is_null() ? "WordLevel" : "WordPiece";
-}
-
-// unk_token, fuse_unk and byte_fallback need no check: they can't apply when every byte has a
-// token.
-void refuse_unsupported(const JsonField& root) {
-  const JsonField model = root["model"];
-  if (const std::string type = model_type(model); type != "BPE") {
-    model.fail(type + " is not supported");
+  std::vector<AddedToken> raw;
+  std::vector<AddedToken> normalized;
+  std::array<PieceStorage, 2> storage;
+  for (const auto& [id, index] : number_added_tokens(document, model.token_count(), detokenizer)) {
+    const JsonField entry = root["added_tokens"][index];
+    const std::string content = entry["content"].string();
+    AddedToken token{.content = content,
+                     .id = id,
+                     .special = detokenizer.special_tokens.id_of(content).has_value(),
+                     .single_word = entry["single_word"].flag(false),
+                     .lstrip = entry["lstrip"].flag(false),
+                     .rstrip = entry["rstrip"].flag(false)};
+    const bool is_normalized = entry["normalized"].flag(true);
+    if (is_normalized) token.content = normalize(pipeline.normalizers, {content}, storage).text;
+    if (token.content != content) detokenizer.normalized_tokens.add(token.content, id);
+    (is_normalized ? normalized : raw).push_back(std::move(token));
   }
-  for (const char* part : {"normalizer", "truncation", "padding"}) {
-    if (!root[part].is_null()) root[part].unsupported();
-  }
-  const JsonField pre_tokenizer = root["pre_tokenizer"];
-  if (pre_tokenizer.is_null() || pre_tokenizer["type"].string() != "ByteLevel") {
-    pre_tokenizer.unsupported();
-  }
-  if (!pre_tokenizer["use_regex"].flag(true)) pre_tokenizer["use_regex"].unsupported();
-  // As a post-processor, ByteLevel changes only character offsets.
-  const JsonField post_processor = root["post_processor"];
-  if (!post_processor.is_null() && post_processor["type"].string() != "ByteLevel") {
-    post_processor.unsupported();
-  }
-  if (!model["dropout"].is_null() && model["dropout"].json() != 0) model["dropout"].unsupported();
-  if (model["ignore_merges"].flag(false)) model["ignore_merges"].unsupported();
-  for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
-    if (!model[affix].is_null() && !model[affix].string().empty()) model[affix].unsupported();
-  }
+  pipeline.raw_tokens = AddedTokens(std::move(raw));
+  pipeline.normalized_tokens = AddedTokens(std::move(normalized));
 }
 
 }  // namespace
 
 Pipeline read_pipeline(std::string_view json) {
-  const JsonField::Json document = parse(json);
+  ModelReader model;
+  Json document = parse(json, model);
   const JsonField root(document);
-  refuse_unsupported(root);
-
   Pipeline pipeline;
-  Vocabulary vocabulary = read_model_vocabulary(root["model"]["vocab"]);
-  pipeline.add_prefix_space = root["pre_tokenizer"]["add_prefix_space"].flag(true);
-  pipeline.splitter = std::make_unique<Gpt2Splitter>();
-  pipeline.model =
-      std::make_unique<ByteLevelBpe>(vocabulary, read_merges(root["model"]["merges"], vocabulary));
-  read_added_tokens(root, vocabulary, [&](const JsonField& entry, TokenId id) {
-    for (const char* option : {"lstrip", "rstrip", "single_word"}) {
-      if (entry[option].flag(false)) entry[option].unsupported();
-    }
-    pipeline.added_tokens[entry["normalized"].flag(true) ? 1 : 0].add(entry["content"].string(),
-                                                                      id);
-  });
-  pipeline.detokenizer = {std::move(vocabulary), read_decoders(root["decoder"])};
+  read_tokens(document, model, pipeline);
+  pipeline.pre_tokenizers = read_pre_tokenizers(root["pre_tokenizer"]);
+  if (pipeline.pre_tokenizers.size() > kMostPreTokenizers) {
+    root["pre_tokenizer"].fail("the limit is " + std::to_string(kMostPreTokenizers) + " steps");
+  }
+  pipeline.framing = read_framing(root);
+  pipeline.model = model.model(root["model"], pipeline.detokenizer.model_tokens);
+  pipeline.settings = document.dump();
   return pipeline;
 }
 
 Detokenizer read_detokenizer(std::string_view json) {
-  const JsonField::Json document = parse(json);
-  const JsonField root(document);
-  Vocabulary vocabulary = read_model_vocabulary(root["model"]["vocab"]);
-  read_added_tokens(root, vocabulary, [](const JsonField& /*entry*/, TokenId /*id*/) {});
-  return {std::move(vocabulary), read_decoders(root["decoder"])};
+  ModelReader model;
+  Json document = parse(json, model);
+  Pipeline pipeline;
+  read_tokens(document, model, pipeline);
+  return std::move(pipeline.detokenizer);
 }
 
 }  // namespace hotops::tokenizer

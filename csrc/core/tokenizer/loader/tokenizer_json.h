@@ -10,7 +10,7 @@ namespace hotops::tokenizer {
 
 Pipeline read_pipeline(std::string_view json);
 
-// Reads only the vocabulary and the decoder, so it takes any model, normalizer and pre-tokenizer.
+// Reads only what decoding needs, which is quicker.
 Detokenizer read_detokenizer(std::string_view json);
 
 }  // namespace hotops::tokenizer

@@ -1,6 +1,5 @@
 #include "core/tokenizer/pre_tokenizers/cutting.h"
 
-#include <algorithm>
 #include <bit>
 
 #include "core/tokenizer/unicode/properties.h"
@@ -34,10 +33,14 @@ class Cutter {
 
   bool continues_part(bool is_delimiter) const {
     switch (behavior_) {
-      case Behavior::kMergedWithPrevious: return is_delimiter && !after_delimiter_;
-      case Behavior::kMergedWithNext: return after_delimiter_ && !is_delimiter;
-      case Behavior::kContiguous: return is_delimiter == after_delimiter_;
-      default: return false;
+      case Behavior::kMergedWithPrevious:
+        return is_delimiter && !after_delimiter_;
+      case Behavior::kMergedWithNext:
+        return after_delimiter_ && !is_delimiter;
+      case Behavior::kContiguous:
+        return is_delimiter == after_delimiter_;
+      default:
+        return false;
     }
   }
 
@@ -107,15 +110,12 @@ PreTokenizer by_pattern(std::shared_ptr<const Pattern> pattern, Behavior behavio
 
 PreTokenizer by_splitter(const SharedSplitter& splitter) {
   const auto run = [splitter](const Piece& piece, StepScratch& scratch, NextStage next) {
-    const size_t blocks = piece.text.size() / kBlockBytes + 1;
-    scratch.word_starts.clear();
-    const WordStarts starts(scratch.word_starts.make_room(blocks), blocks);
-    std::fill(starts.begin(), starts.end(), 0);
+    const WordStarts starts = cleared_starts(scratch.word_starts, piece.text.size());
     splitter->split(piece.text, starts);
     starts[0] &= ~uint64_t{1};
     mark(starts, piece.text.size());
     size_t begin = 0;
-    for (size_t block = 0; block < blocks; ++block) {
+    for (size_t block = 0; block < starts.size(); ++block) {
       for (uint64_t bits = starts[block]; bits != 0; bits &= bits - 1) {
         const size_t end = block * kBlockBytes + std::countr_zero(bits);
         next(piece.slice(begin, end));

@@ -8,7 +8,8 @@
 
 namespace hotops::tokenizer {
 
-// What Split and Replace look for: a string, or a regex as Oniguruma reads it. Threads may share it.
+// What Split and Replace look for: a string, or a regex as Oniguruma reads it. Threads may share
+// it.
 class Pattern {
  public:
   virtual ~Pattern() = default;

@@ -12,6 +12,7 @@ namespace hotops::tokenizer {
 namespace {
 
 constexpr size_t kFewRanges = 32;
+constexpr size_t kShortClassBytes = 2048;
 
 constexpr std::string_view kCategories[] = {
     "Cn", "Co", "Lo", "Lu", "Ll", "Lt", "Lm", "Mn", "Mc", "Me", "Nd", "Nl", "No", "Pc", "Pd",
@@ -74,22 +75,31 @@ std::string list_ranges(const CodeSet& set) {
   return list;
 }
 
-std::string list_members(const CodeSet& set) {
-  if (set.ranges().size() <= kFewRanges) return list_ranges(set);
+struct Listing {
+  std::string members;
+  // What the listed categories have beyond the set.
+  CodeSet excess;
+};
+
+// With `allows_excess`, a category is also listed if it saves many more ranges than it costs.
+Listing list_members(const CodeSet& set, bool allows_excess) {
+  if (set.ranges().size() <= kFewRanges) return {list_ranges(set), {}};
   static const std::map<std::string_view, CodeSet> categories = probe_categories();
   std::string list;
   CodeSet covered;
   for (const auto& [name, members] : categories) {
-    if (!set.includes(members) || covered.includes(members)) continue;
+    const bool fits =
+        allows_excess && (members - set).ranges().size() * 8 < (members & set).ranges().size();
+    if (!(fits || set.includes(members)) || covered.includes(members)) continue;
     list += property(name);
     covered = covered | members;
   }
   // A range that is partly covered may be written whole, which never takes more ranges.
   std::vector<CodeRange> remainder;
   for (const CodeRange& range : set.ranges()) {
-    if (!covered.includes(CodeSet({range}))) remainder.push_back(range);
+    if (!covered.includes(range)) remainder.push_back(range);
   }
-  return list + list_ranges(CodeSet(std::move(remainder)));
+  return {list + list_ranges(CodeSet(std::move(remainder))), covered - set};
 }
 
 }  // namespace
@@ -97,10 +107,15 @@ std::string list_members(const CodeSet& set) {
 std::string pcre2_class(const CodeSet& set) {
   const auto ranges = set.ranges();
   if (ranges.size() == 1 && ranges[0].first == ranges[0].last) return escape(ranges[0].first);
-  const std::string inside = list_members(set);
-  const std::string outside = list_members(~set);
+  const std::string inside = list_members(set, false).members;
+  const std::string outside = list_members(~set, false).members;
   const bool negates = inside.empty() || (!outside.empty() && outside.size() < inside.size());
-  return negates ? "[^" + outside + "]" : "[" + inside + "]";
+  std::string plain = negates ? "[^" + outside + "]" : "[" + inside + "]";
+  if (plain.size() <= kShortClassBytes) return plain;
+  // Such as the letters that aren't Han. Repeating a group is slower, but not than so many ranges.
+  const auto [members, excess] = list_members(set, true);
+  std::string guarded = "(?:(?![" + list_ranges(excess) + "])[" + members + "])";
+  return !excess.empty() && 2 * guarded.size() < plain.size() ? guarded : plain;
 }
 
 }  // namespace hotops::tokenizer

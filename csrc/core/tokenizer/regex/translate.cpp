@@ -16,8 +16,8 @@ namespace hotops::tokenizer {
 namespace {
 
 // PCRE2 compiles to at most 64 kB anyway. These bound the work done before it says so.
-constexpr size_t kLongestRegex = size_t{1} << 16;
-constexpr size_t kLongestTranslation = size_t{1} << 20;
+constexpr size_t kLongestRegex = size_t{1} << 15;
+constexpr size_t kLongestTranslation = size_t{1} << 18;
 constexpr size_t kMostQuantifiers = 4;
 
 struct Options {
@@ -27,11 +27,23 @@ struct Options {
   bool looks_behind = false;
 };
 
-// One item of a sequence: either PCRE2 that a quantifier may follow, or a caseless character.
-// Those are written a run at a time, since together they may equal one character.
-struct Item {
+// A part of the regex, as PCRE2 and then caseless characters. Those wait for their neighbours,
+// since together they may equal one character.
+struct Part {
   std::string regex;
-  std::optional<char32_t> caseless{};
+  bool can_be_empty = false;
+  std::u32string caseless{};
+
+  std::string written(Options options) const {
+    return regex + caseless_string(caseless, options.looks_behind);
+  }
+};
+
+struct Quantifier {
+  std::string regex;
+  bool allows_none;
+  // Whether it has a bound above 1.
+  bool counts = false;
 };
 
 std::optional<uint32_t> parse_count(std::string_view digits) {
@@ -39,6 +51,11 @@ std::optional<uint32_t> parse_count(std::string_view digits) {
   const char* end = digits.data() + digits.size();
   if (digits.empty() || std::from_chars(digits.data(), end, count).ptr != end) return std::nullopt;
   return count;
+}
+
+Quantifier between(uint32_t least, std::optional<uint32_t> most, const char* mode) {
+  return {"{" + std::to_string(least) + "," + (most ? std::to_string(*most) : "") + "}" + mode,
+          least == 0, most.value_or(least) > 1};
 }
 
 bool is_blank(char byte) { return std::string_view(" \t\n\r\f").find(byte) != std::string::npos; }
@@ -56,63 +73,72 @@ class Translator {
   explicit Translator(std::string_view regex) : reader_(regex) {}
 
   std::string translate() {
-    std::string regex = alternatives({});
+    const std::string regex = alternatives({}).written({});
     if (!reader_.at_end()) reader_.fail("a ) closes no group");
     if (has_references_ && has_named_groups_) {
       reader_.unsupported("a numbered reference beside named groups");
     }
+    // Around groups, two optimisations of PCRE2 10.42 lose or invent matches. Other regexes keep
+    // them, and with them linear time for the likes of \s+$.
+    const std::string start = has_groups_ ? "(*NO_START_OPT)(*NO_AUTO_POSSESS)" : "";
     // Capturing takes time, and only references need it.
-    return has_references_ ? regex : "(?n)" + regex;
+    return start + (has_references_ ? "" : "(?n)") + regex;
   }
 
  private:
-  std::string alternatives(Options options) {
+  Part alternatives(Options options) {
     const RegexReader::Nesting nesting(reader_);
-    std::string regex = sequence(options);
-    while (reader_.take("|")) append(regex, "|" + sequence(options));
-    return regex;
-  }
-
-  std::string sequence(Options options) {
-    std::string regex;
-    std::u32string caseless_run;
-    const auto end_run = [&] {
-      append(regex, caseless_string(std::exchange(caseless_run, {}), options.looks_behind));
-    };
-    for (skip_comments(options); !reader_.at_end() && !reader_.sees("|") && !reader_.sees(")");) {
-      const Item next = quantified(item(options), options);
-      if (next.caseless) {
-        caseless_run.push_back(*next.caseless);
-      } else {
-        end_run();
-        append(regex, next.regex);
-      }
+    Part all = sequence(options);
+    while (reader_.take("|")) {
+      const Part next = sequence(options);
+      write_caseless(all, options);
+      append(all.regex, "|" + next.written(options));
+      all.can_be_empty |= next.can_be_empty;
     }
-    end_run();
-    return regex;
+    return all;
   }
 
-  Item quantified(Item item, Options options) {
+  Part sequence(Options options) {
+    Part all{.regex = "", .can_be_empty = true};
+    for (skip_comments(options); !reader_.at_end() && !reader_.sees("|") && !reader_.sees(")");) {
+      const Part next = quantified(item(options), options);
+      if (!next.regex.empty()) write_caseless(all, options);
+      append(all.regex, next.regex);
+      all.caseless += next.caseless;
+      all.can_be_empty &= next.can_be_empty;
+    }
+    return all;
+  }
+
+  Part quantified(Part part, Options options) {
+    has_groups_ |= part.regex.starts_with("(?:") || part.regex.starts_with("(?>");
     for (size_t count = 0;; ++count) {
       skip_comments(options);
-      const std::optional<std::string> repeat = quantifier();
-      if (!repeat) return item;
+      const std::optional<Quantifier> repeat = quantifier();
+      if (!repeat) return part;
       if (count == kMostQuantifiers) reader_.fail("too many quantifiers in a row");
-      if (item.caseless) item = {caseless_string({&*item.caseless, 1}, options.looks_behind)};
-      item.regex = (count == 0 ? item.regex : "(?:" + item.regex + ")") + *repeat;
+      // Whether an empty turn ends such a loop depends on how Oniguruma happens to compile it.
+      if (repeat->counts && part.can_be_empty) {
+        reader_.unsupported("a counted repeat of what can match nothing");
+      }
+      const bool needs_group = count > 0 || part.caseless.size() > 1;
+      const std::string regex = part.written(options);
+      part = {(needs_group ? "(?:" + regex + ")" : regex) + repeat->regex,
+              part.can_be_empty || repeat->allows_none};
+      has_groups_ |= needs_group;
     }
   }
 
-  std::optional<std::string> quantifier() {
+  std::optional<Quantifier> quantifier() {
     for (const char* each : {"??", "?+", "?", "*?", "*+", "*", "+?", "++", "+"}) {
-      if (reader_.take(each)) return each;
+      if (reader_.take(each)) return Quantifier{each, each[0] != '+'};
     }
     return interval();
   }
 
   // A brace that opens no interval is a literal. A + after an interval, or a ? after {n}, is a
   // further quantifier; bounds in falling order make it possessive.
-  std::optional<std::string> interval() {
+  std::optional<Quantifier> interval() {
     if (!reader_.sees("{")) return std::nullopt;
     const std::string_view rest = reader_.rest().substr(1);
     const std::string_view inside = rest.substr(0, rest.find_first_not_of("0123456789,"));
@@ -123,36 +149,34 @@ class Translator {
     const std::optional<uint32_t> high = is_range ? parse_count(inside.substr(comma + 1)) : low;
     if (!high && !(low && comma + 1 == inside.size())) return std::nullopt;
     reader_.skip(inside.size() + 2);
-
-    const auto braces = [](uint32_t least, std::optional<uint32_t> most) {
-      return "{" + std::to_string(least) + "," + (most ? std::to_string(*most) : "") + "}";
-    };
-    if (low && high && *low > *high) return braces(*high, low) + "+";
-    return braces(low.value_or(0), high) + (is_range && reader_.take("?") ? "?" : "");
+    if (low && high && *low > *high) return between(*high, low, "+");
+    return between(low.value_or(0), high, is_range && reader_.take("?") ? "?" : "");
   }
 
-  Item item(Options options) {
+  // Either one item of PCRE2, which a quantifier may follow, or only caseless characters.
+  Part item(Options options) {
     if (quantifier()) reader_.fail("a quantifier has nothing to repeat");
-    if (reader_.take("(")) return {group(options)};
+    if (reader_.take("(")) return group(options);
     if (reader_.take("[")) {
       const auto [members, is_negated] = reader_.take_bracket();
       if (options.ignores_case) return {caseless_bracket(members, is_negated)};
       return {pcre2_class(is_negated ? ~members : members)};
     }
     for (const char* anchor : {"^", "$", "\\A", "\\Z", "\\z", "\\G"}) {
-      if (reader_.take(anchor)) return {anchor};
+      if (reader_.take(anchor)) return {anchor, true};
     }
-    if (reader_.take("\\b")) return {word_boundary(false)};
-    if (reader_.take("\\B")) return {word_boundary(true)};
+    if (reader_.take("\\b")) return {word_boundary(false), true};
+    if (reader_.take("\\B")) return {word_boundary(true), true};
     if (reader_.take("\\R")) return {R"((?>\r\n|[\n-\r\x{85}\x{2028}\x{2029}]))"};
     if (reader_.take("\\O") || (options.dot_takes_newline && reader_.take("."))) {
       return {pcre2_class(~CodeSet())};
     }
     if (reader_.take("\\N") || reader_.take(".")) return {"[^\\n]"};
     if (const auto members = reader_.take_class_escape(false)) return {pcre2_class(*members)};
-    if (auto regex = back_reference(options)) return {std::move(*regex)};
+    if (auto regex = back_reference(options)) return {std::move(*regex), true};
     const char32_t code = reader_.take_literal();
-    return options.ignores_case ? Item{"", code} : Item{pcre2_class(CodeSet::of(code))};
+    if (options.ignores_case) return {.regex = "", .caseless = {code}};
+    return {pcre2_class(CodeSet::of(code))};
   }
 
   std::optional<std::string> back_reference(Options options) {
@@ -171,44 +195,62 @@ class Translator {
     return "\\g{" + std::to_string(*number) + "}";
   }
 
-  std::string group(Options options) {
-    if (reader_.sees("*")) reader_.unsupported("the callout (*");
-    if (!reader_.take("?")) {
-      const size_t index = is_closed_.size();
-      is_closed_.push_back(false);
-      std::string regex = enclosed("(", options);
-      is_closed_[index] = true;
-      return regex;
-    }
-    for (const std::string kind : {":", "=", "!", ">", "<=", "<!"}) {
+  Part group(Options options) {
+    for (const std::string kind : {"?=", "?!", "?<=", "?<!"}) {
       if (!reader_.take(kind)) continue;
-      options.looks_behind |= kind[0] == '<';
-      return enclosed("(?" + kind, options);
+      options.looks_behind |= kind[1] == '<';
+      return {enclose("(" + kind, closed(options), options).regex, true};
     }
-    if (const bool is_angled = reader_.take("<"); is_angled || reader_.take("'")) {
+    has_groups_ = true;
+    if (reader_.sees("*")) reader_.unsupported("the callout (*");
+    if (reader_.take("?>")) return enclose("(?>", closed(options), options);
+    if (reader_.take("?:")) {
+      Part inside = closed(options);
+      const bool is_only_caseless = inside.regex.empty() && !inside.caseless.empty();
+      return is_only_caseless ? std::move(inside) : enclose("(?:", inside, options);
+    }
+    if (const bool is_angled = reader_.take("?<"); is_angled || reader_.take("?'")) {
       reader_.take_through(is_angled ? '>' : '\'');
       has_named_groups_ = true;
-      return enclosed("(?:", options);
+      return enclose("(?:", closed(options), options);
     }
+    if (reader_.take("?")) return group_with_options(options);
+    const size_t index = is_closed_.size();
+    is_closed_.push_back(false);
+    const Part inside = closed(options);
+    is_closed_[index] = true;
+    return enclose("(", inside, options);
+  }
+
+  Part group_with_options(Options options) {
     for (bool turns_on = true;;) {
       const char32_t letter = reader_.take_code();
-      switch (letter) {
-        case '-': turns_on = false; break;
-        case 'i': options.ignores_case = turns_on; break;
-        case 'm': options.dot_takes_newline = turns_on; break;
-        case 'x': options.ignores_spaces = turns_on; break;
-        case ':': return enclosed("(?:", options);
-        // Bare options group all that follows them: a(?i)b|c is a(?i:b|c).
-        case ')': return "(?:" + alternatives(options) + ")";
-        default: reader_.unsupported("(?" + to_utf8({&letter, 1}));
+      if (letter == ':') return enclose("(?:", closed(options), options);
+      // Bare options group all that follows them: a(?i)b|c is a(?i:b|c).
+      if (letter == ')') return enclose("(?:", alternatives(options), options);
+      if (letter == '-') {
+        turns_on = false;
+      } else if (letter == 'i') {
+        options.ignores_case = turns_on;
+      } else if (letter == 'm') {
+        options.dot_takes_newline = turns_on;
+      } else if (letter == 'x') {
+        options.ignores_spaces = turns_on;
+      } else {
+        reader_.unsupported("(?" + to_utf8({&letter, 1}));
       }
     }
   }
 
-  std::string enclosed(const std::string& opener, Options options) {
-    const std::string inside = alternatives(options);
+  // The inside of a group, and its ).
+  Part closed(Options options) {
+    Part inside = alternatives(options);
     if (!reader_.take(")")) reader_.fail("a ) is missing");
-    return opener + inside + ")";
+    return inside;
+  }
+
+  static Part enclose(const std::string& opener, const Part& inside, Options options) {
+    return {opener + inside.written(options) + ")", inside.can_be_empty};
   }
 
   void skip_comments(Options options) {
@@ -228,6 +270,10 @@ class Translator {
     }
   }
 
+  void write_caseless(Part& part, Options options) const {
+    append(part.regex, caseless_string(std::exchange(part.caseless, {}), options.looks_behind));
+  }
+
   void append(std::string& regex, std::string_view more) const {
     if (regex.size() + more.size() > kLongestTranslation) reader_.fail("the regex is too large");
     regex += more;
@@ -236,6 +282,8 @@ class Translator {
   RegexReader reader_;
   // For each capturing group so far.
   std::vector<bool> is_closed_;
+  // Other than look-arounds.
+  bool has_groups_ = false;
   bool has_references_ = false;
   bool has_named_groups_ = false;
 };

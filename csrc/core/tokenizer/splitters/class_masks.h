@@ -1,57 +1,84 @@
 // The character classes of 64 bytes of UTF-8 as bit masks, which SIMD splitters work from.
 #pragma once
 
-#ifdef __x86_64__
-#include <immintrin.h>
-
 #include <array>
 #include <bit>
 #include <cstring>
 #include <string_view>
 
 #include "core/common/simd.h"
-#include "core/tokenizer/stages.h"
+#include "core/tokenizer/splitters/splitter.h"
 #include "core/tokenizer/unicode/unicode.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
 
 namespace hotops::tokenizer {
 
 // Bit i describes the character that byte i is part of.
 struct ClassMasks {
-  uint64_t low;  // The two bits of its CharClass.
-  uint64_t high;
-  uint64_t wide;  // Not ASCII.
-  uint64_t space;
-  uint64_t apostrophe;
+  uint64_t upper, lower, mark, number, white, symbol, han;  // As in CharClass.
+  uint64_t wide;                                            // Not ASCII.
+  uint64_t continuation;
+  uint64_t space, newline, apostrophe, slash;
 
-  uint64_t white() const { return low & high; }
+  uint64_t letter() const { return upper | lower; }
 };
 
-// The bytes that come right after one in `mask`, given the previous block's mask.
-inline uint64_t follows(uint64_t mask, uint64_t mask_before) {
-  return mask << 1 | mask_before >> 63;
+// The bytes that come `distance` after one in `mask`, given the previous block's mask.
+inline uint64_t follows(uint64_t mask, uint64_t mask_before, size_t distance = 1) {
+  return mask << distance | mask_before >> (kBlockBytes - distance);
 }
 
+// The bytes that come right before one in `mask`, given the next block's mask.
+inline uint64_t precedes(uint64_t mask, uint64_t mask_after) { return mask >> 1 | mask_after << 63; }
+
+// The bits of the block at `base` that lie inside `text`.
+inline uint64_t inside(std::string_view text, size_t base) {
+  return text.size() - base < kBlockBytes ? (uint64_t{1} << (text.size() - base)) - 1 : ~uint64_t{0};
+}
+
+// Lets a block and the three bytes after it be read anywhere. Past the text's end lie newlines.
+class PaddedText {
+ public:
+  explicit PaddedText(std::string_view text) : text_(text) {}
+
+  const char* block_at(size_t base) {
+    if (base + padded_.size() <= text_.size()) [[likely]] return text_.data() + base;
+    padded_.fill('\n');
+    if (base < text_.size()) std::memcpy(padded_.data(), text_.data() + base, text_.size() - base);
+    return padded_.data();
+  }
+
+ private:
+  std::string_view text_;
+  std::array<char, kBlockBytes + 3> padded_;
+};
+
+#ifdef __x86_64__
 class ByteBlock {
  public:
   HOTOPS_AVX2 explicit ByteBlock(const char* bytes)
       : first_(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes))),
         second_(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(bytes + 32))) {}
 
-  HOTOPS_AVX2 uint64_t top_bits() const { return gather(first_, second_); }
+  HOTOPS_AVX2 uint64_t with_bit(uint8_t bit) const {
+    const int shift = std::countl_zero(bit);
+    return gather(_mm256_slli_epi16(first_, shift), _mm256_slli_epi16(second_, shift));
+  }
 
   HOTOPS_AVX2 uint64_t equal_to(char value) const {
     const __m256i wanted = _mm256_set1_epi8(value);
     return gather(_mm256_cmpeq_epi8(first_, wanted), _mm256_cmpeq_epi8(second_, wanted));
   }
 
-  // Bytes compare as signed numbers.
-  HOTOPS_AVX2 uint64_t above(char value) const {
-    const __m256i bound = _mm256_set1_epi8(value);
-    return gather(_mm256_cmpgt_epi8(first_, bound), _mm256_cmpgt_epi8(second_, bound));
-  }
-
-  HOTOPS_AVX2 uint64_t between(char lowest, char highest) const {
-    return above(static_cast<char>(lowest - 1)) & ~above(highest);
+  HOTOPS_AVX2 uint64_t between(uint8_t lowest, uint8_t highest) const {
+    // Moves the range to the top of the signed bytes, where one comparison finds it.
+    const __m256i shift = _mm256_set1_epi8(static_cast<char>(127 - highest));
+    const __m256i bound = _mm256_set1_epi8(static_cast<char>(126 - (highest - lowest)));
+    return gather(_mm256_cmpgt_epi8(_mm256_add_epi8(first_, shift), bound),
+                  _mm256_cmpgt_epi8(_mm256_add_epi8(second_, shift), bound));
   }
 
  private:
@@ -64,51 +91,68 @@ class ByteBlock {
   __m256i second_;
 };
 
-// Decodes a character of two to four bytes without a branch. Reads four.
-HOTOPS_AVX2 inline char32_t read_wide_character(const char* bytes) {
-  uint32_t word = 0;
-  std::memcpy(&word, bytes, sizeof(word));
-  word = __builtin_bswap32(word);
-  const int length = std::countl_one(word);
-  const uint32_t lead = word >> 24 & 0x7F >> length;
-  const uint32_t tail = (word >> 4 & 0x3F000) | (word >> 2 & 0xFC0) | (word & 0x3F);
-  return (lead << 18 | tail) >> (24 - 6 * length);
-}
-
-// Classifies the block at `base` of valid UTF-8. Bytes past the end read as newlines.
-HOTOPS_AVX2 inline ClassMasks classify_block(std::string_view text, size_t base,
-                                             const ClassMasks& before, CharClasses classes) {
-  std::array<char, kBlockBytes + 3> padded;
-  const char* bytes = text.data() + base;
-  if (text.size() - base < padded.size()) {
-    padded.fill('\n');
-    std::memcpy(padded.data(), bytes, text.size() - base);
-    bytes = padded.data();
-  }
-
-  const ByteBlock block(bytes);
-  const uint64_t space = block.equal_to(' ');
-  const uint64_t white = space | block.between('\t', '\r');
-  ClassMasks masks{.low = white | block.between('a', 'z') | block.between('A', 'Z'),
-                   .high = white | block.between('0', '9'),
-                   .wide = block.top_bits(),
-                   .space = space,
-                   .apostrophe = block.equal_to('\'')};
-  if (masks.wide == 0) return masks;
-
-  const uint64_t continuations = ~block.above('\xBF');
-  for (uint64_t leads = masks.wide ^ continuations; leads != 0; leads &= leads - 1) {
-    const int bit = std::countr_zero(leads);
-    const auto planes = static_cast<uint64_t>(classes[read_wide_character(bytes + bit)]);
-    masks.low |= (planes & 1) << bit;
-    masks.high |= (planes >> 1) << bit;
-  }
-  for (int step = 0; step < 3; ++step) {
-    masks.low |= follows(masks.low, before.low) & continuations;
-    masks.high |= follows(masks.high, before.high) & continuations;
-  }
+// Leaves the classes of wide characters empty. The compiler drops the masks that a caller ignores.
+HOTOPS_AVX2 inline ClassMasks classify_ascii(const ByteBlock& block) {
+  ClassMasks masks{};
+  masks.upper = block.between('A', 'Z');
+  masks.lower = block.between('a', 'z');
+  masks.number = block.between('0', '9');
+  masks.space = block.equal_to(' ');
+  masks.white = masks.space | block.between('\t', '\r');
+  masks.symbol = block.between('!', '~') & ~(masks.letter() | masks.number);
+  masks.wide = block.with_bit(0x80);
+  masks.newline = block.equal_to('\n') | block.equal_to('\r');
+  masks.apostrophe = block.equal_to('\'');
+  masks.slash = block.equal_to('/');
   return masks;
 }
 
-}  // namespace hotops::tokenizer
+// Classifies the blocks of valid UTF-8, which must be asked for in order.
+class BlockClassifier {
+ public:
+  explicit BlockClassifier(std::string_view text) : text_(text) {}
+
+  HOTOPS_AVX2 ClassMasks operator()(size_t base) {
+    const char* bytes = text_.block_at(base);
+    const ByteBlock block(bytes);
+    ClassMasks masks = classify_ascii(block);
+    if (masks.wide == 0) return masks;
+
+    masks.continuation = block.between(0x80, 0xBF);
+    // Each character writes its class four times, and the next one overwrites the excess.
+    std::memcpy(by_byte_.data(), &by_byte_[kBlockBytes], sizeof(uint32_t));
+    for (uint64_t leads = masks.wide ^ masks.continuation; leads != 0; leads &= leads - 1) {
+      const int at = std::countr_zero(leads);
+      const uint32_t four = classes_[read_wide_character(bytes + at)] * 0x01010101U;
+      std::memcpy(&by_byte_[at], &four, sizeof(four));
+    }
+    const ByteBlock wide(by_byte_.data());
+    masks.upper |= masks.wide & wide.with_bit(kUpper);
+    masks.lower |= masks.wide & wide.with_bit(kLower);
+    masks.mark = masks.wide & wide.with_bit(kMark);
+    masks.number |= masks.wide & wide.with_bit(kNumber);
+    masks.white |= masks.wide & wide.with_bit(kWhite);
+    masks.symbol |= masks.wide & wide.with_bit(kSymbol);
+    masks.han = masks.wide & wide.with_bit(kHan);
+    return masks;
+  }
+
+ private:
+  // Decodes a character of two to four bytes without a branch. Reads four.
+  HOTOPS_AVX2 static char32_t read_wide_character(const char* bytes) {
+    uint32_t word = 0;
+    std::memcpy(&word, bytes, sizeof(word));
+    word = __builtin_bswap32(word);
+    const int length = std::countl_one(word);
+    const uint32_t lead = word >> 24 & 0x7F >> length;
+    const uint32_t tail = (word >> 4 & 0x3F000) | (word >> 2 & 0xFC0) | (word & 0x3F);
+    return (lead << 18 | tail) >> (24 - 6 * length);
+  }
+
+  PaddedText text_;
+  CharClasses classes_;
+  std::array<char, kBlockBytes + sizeof(uint32_t)> by_byte_{};
+};
 #endif
+
+}  // namespace hotops::tokenizer

@@ -6,6 +6,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/tokenizer/buffer.h"
+
 namespace hotops::tokenizer {
 
 // A bit for each byte of a text and for its end, set where a word starts.
@@ -16,12 +18,19 @@ inline void mark(WordStarts starts, size_t position) {
   starts[position / kBlockBytes] |= uint64_t{1} << position % kBlockBytes;
 }
 
+inline WordStarts cleared_starts(Buffer<uint64_t>& storage, size_t bytes) {
+  const size_t blocks = bytes / kBlockBytes + 1;
+  const WordStarts starts(storage.make_room(blocks), blocks);
+  std::fill(starts.begin(), starts.end(), 0);
+  return starts;
+}
+
 // Cuts a text into adjoining words, a block of bytes at a time.
 class Splitter {
  public:
   virtual ~Splitter() = default;
 
-  // `text` is valid UTF-8 and not empty, and `starts` comes zeroed.
+  // `text` is valid UTF-8 and not empty, and `starts` comes zeroed, except for a model's safe cuts.
   virtual void split(std::string_view text, WordStarts starts) const = 0;
 
   // The first place after `from` at which the two sides can be split apart, or the text's size.
@@ -42,8 +51,9 @@ std::pair<SharedSplitter, size_t> for_patterns(std::span<const std::string> patt
 // A single space stays with the mark that it precedes.
 SharedSplitter before_spaces(bool punctuation);
 
-// Cuts before each `marker`, one character, unless it comes after one of `joiners`.
-SharedSplitter before_marker(std::string marker, std::u32string joiners = {});
+// Cuts before each `marker`, one character, unless it comes after one of `joiners` or a
+// character with the same last byte.
+SharedSplitter before_marker(std::string marker, const std::u32string& joiners = {});
 
 }  // namespace splitters
 }  // namespace hotops::tokenizer

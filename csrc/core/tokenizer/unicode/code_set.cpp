@@ -23,13 +23,16 @@ CodeSet::CodeSet(std::vector<CodeRange> ranges) {
   }
 }
 
-bool CodeSet::contains(char32_t code) const { return range_with(code) != nullptr; }
+bool CodeSet::includes(CodeRange range) const {
+  const auto ours =
+      std::partition_point(ranges_.begin(), ranges_.end(),
+                           [&](const CodeRange& each) { return each.last < range.last; });
+  return ours != ranges_.end() && ours->first <= range.first;
+}
 
 bool CodeSet::includes(const CodeSet& other) const {
-  return std::all_of(other.ranges_.begin(), other.ranges_.end(), [&](const CodeRange& range) {
-    const CodeRange* ours = range_with(range.first);
-    return ours != nullptr && range.last <= ours->last;
-  });
+  return std::all_of(other.ranges_.begin(), other.ranges_.end(),
+                     [&](CodeRange range) { return includes(range); });
 }
 
 CodeSet CodeSet::operator~() const {
@@ -61,12 +64,6 @@ void CodeSet::append(CodeRange range) {
   } else {
     ranges_.back().last = std::max(ranges_.back().last, range.last);
   }
-}
-
-const CodeRange* CodeSet::range_with(char32_t code) const {
-  const auto range = std::partition_point(ranges_.begin(), ranges_.end(),
-                                          [&](const CodeRange& each) { return each.last < code; });
-  return range != ranges_.end() && range->first <= code ? &*range : nullptr;
 }
 
 }  // namespace hotops::tokenizer

@@ -24,7 +24,8 @@ class CodeSet {
 
   std::span<const CodeRange> ranges() const { return ranges_; }
   bool empty() const { return ranges_.empty(); }
-  bool contains(char32_t code) const;
+  bool contains(char32_t code) const { return includes(CodeRange{code, code}); }
+  bool includes(CodeRange range) const;
   bool includes(const CodeSet& other) const;
 
   bool operator==(const CodeSet&) const = default;
@@ -36,7 +37,6 @@ class CodeSet {
  private:
   // No range so far may start after it.
   void append(CodeRange range);
-  const CodeRange* range_with(char32_t code) const;
 
   std::vector<CodeRange> ranges_;
 };

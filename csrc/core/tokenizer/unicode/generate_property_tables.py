@@ -50,7 +50,9 @@ def case_tables() -> list[str]:
         keep_equals = pre_tokenizers.Split(Regex(f"(?i)^{each}$"), "removed", invert=True)
         pairs += [(each, other) for other in pieces(keep_equals, lines) if other != each]
     # Python proposes the foldings to several characters; the tests try each on the oracle.
-    long_folds = sorted((len(fold), fold, each) for each in cased if len(fold := each.casefold()) > 1)
+    long_folds = sorted(
+        (len(fold), fold, each) for each in cased if len(fold := each.casefold()) > 1
+    )
     return [
         table("CasePair", "kCasePairs", (f"{{{ord(a):#x},{ord(b):#x}}}," for a, b in pairs)),
         table(

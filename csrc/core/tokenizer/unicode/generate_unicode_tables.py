@@ -23,6 +23,15 @@ def changes(normalizer: normalizers.Normalizer) -> dict[int, str]:
     return {ord(before): after for before, after in results if before != after}
 
 
+def word_characters() -> list[int]:
+    """Those after which a single-word token is not matched."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
+    tokenizer.add_tokens([tokenizers.AddedToken("<>", single_word=True)])
+    encodings = tokenizer.encode_batch_fast([f"{character}<>" for character in CHARACTERS])
+    pairs = zip(CHARACTERS, encodings, strict=True)
+    return [ord(character) for character, encoding in pairs if len(encoding) == 1]
+
+
 def table(kind: str, name: str, rows: Iterable[str]) -> str:
     body = textwrap.fill(" ".join(rows), 100, initial_indent="    ", subsequent_indent="    ")
     return f"constexpr {kind} {name}[] = {{\n{body}\n}};\n"
@@ -51,7 +60,11 @@ def main() -> None:
     parts = [
         f"// Written by {Path(__file__).name} from tokenizers {tokenizers.__version__}.\n"
         "// clang-format off\n",
-        range_table("kLetters", matching(r"\p{L}")),
+        range_table("kNotSmallLetters", matching(r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}")),
+        range_table("kNotCapitalLetters", matching(r"\p{Ll}\p{Lm}\p{Lo}")),
+        range_table("kRegexMarks", matching(r"\p{M}")),
+        range_table("kSymbols", matching(r"\p{P}\p{S}")),
+        range_table("kWordCharacters", word_characters()),
         range_table("kNumbers", matching(r"\p{N}")),
         range_table("kSpaces", spaces),
         range_table("kMarks", changes(normalizers.StripAccents())),

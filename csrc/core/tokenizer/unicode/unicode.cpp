@@ -26,18 +26,21 @@ bool contains(std::span<const Range> ranges, char32_t code) {
   return range != ranges.end() && range->first <= code;
 }
 
-// The last entry stands for all higher code points.
 std::vector<CharClass> build_class_table() {
-  std::vector<CharClass> table;
-  const auto paint = [&](std::span<const Range> ranges, CharClass value) {
-    table.resize(std::max<size_t>(table.size(), ranges.back().last + 2), CharClass::kOther);
+  std::vector<CharClass> table(0x110000);
+  const auto paint = [&](std::span<const Range> ranges, CharClass bit) {
     for (const Range& range : ranges) {
-      std::fill(&table[range.first], &table[range.last + 1], value);
+      for (char32_t code = range.first; code <= range.last; ++code) table[code] |= bit;
     }
   };
-  paint(kLetters, CharClass::kLetter);
-  paint(kNumbers, CharClass::kNumber);
-  paint(kSpaces, CharClass::kSpace);
+  constexpr Range kIdeographsAndKana[] = {{0x3040, 0x30FF}, {0x4E00, 0x9FA5}};
+  paint(kNotSmallLetters, kUpper);
+  paint(kNotCapitalLetters, kLower);
+  paint(kRegexMarks, kMark);
+  paint(kNumbers, kNumber);
+  paint(kSpaces, kWhite);
+  paint(kSymbols, kSymbol);
+  paint(kIdeographsAndKana, kHan);
   return table;
 }
 
@@ -45,8 +48,10 @@ std::vector<CharClass> build_class_table() {
 
 CharClasses::CharClasses() {
   static const std::vector<CharClass> table = build_class_table();
-  table_ = table;
+  table_ = table.data();
 }
+
+bool is_word_character(char32_t code) { return contains(kWordCharacters, code); }
 
 bool is_mark(char32_t code) { return contains(kMarks, code); }
 

@@ -8,8 +8,16 @@
 
 namespace hotops::tokenizer {
 
-// \p{L}, \p{N}, \s and the rest. The SIMD splitter reads the values as two bit planes.
-enum class CharClass : uint8_t { kOther = 0, kLetter = 1, kNumber = 2, kSpace = 3 };
+// The classes that the known patterns tell apart, as bits.
+using CharClass = uint8_t;
+inline constexpr CharClass kUpper = 1;  // A letter without case is both this and the next.
+inline constexpr CharClass kLower = 2;
+inline constexpr CharClass kLetter = kUpper | kLower;
+inline constexpr CharClass kMark = 4;
+inline constexpr CharClass kNumber = 8;
+inline constexpr CharClass kWhite = 16;
+inline constexpr CharClass kSymbol = 32;  // \p{P} or \p{S}
+inline constexpr CharClass kHan = 64;     // The ideographs and kana that DeepSeek sets apart.
 
 // A view of one shared table; hot loops keep a copy in registers.
 class CharClasses {
@@ -17,14 +25,17 @@ class CharClasses {
   CharClasses();
 
   CharClass operator[](char32_t code) const {
-    return table_[std::min<size_t>(code, table_.size() - 1)];
+    return table_[code];
   }
 
  private:
-  std::span<const CharClass> table_;
+  const CharClass* table_;
 };
 
-// Mn, Mc or Me.
+// What an added token with single_word must not touch.
+bool is_word_character(char32_t code);
+
+// What StripAccents removes.
 bool is_mark(char32_t code);
 
 // The simple mapping, one character to one.

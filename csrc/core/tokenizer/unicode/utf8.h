@@ -15,6 +15,12 @@ inline size_t utf8_length(char lead) {
   return static_cast<uint8_t>(lead) < 0x80 ? 1 : std::countl_one(static_cast<uint8_t>(lead));
 }
 
+// Where the character that holds the byte at `position` starts.
+inline size_t character_start(std::string_view text, size_t position) {
+  while (is_continuation(text[position])) --position;
+  return position;
+}
+
 // Reads the character at `position` of valid UTF-8, and steps past it.
 inline char32_t read_utf8(std::string_view text, size_t& position) {
   const auto lead = static_cast<uint8_t>(text[position++]);

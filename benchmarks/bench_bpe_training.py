@@ -1,0 +1,89 @@
+"""Times Tokenizer.train beside Hugging Face's BpeTrainer, and checks that both learn the same.
+
+The text comes from the folder that HOTOPS_TEST_DATA names.
+"""
+
+import json
+import lzma
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+import torch
+from tokenizers import models, pre_tokenizers, trainers
+
+import hotops
+from report import OURS, Report, argument_parser
+
+DOCUMENT_CHARACTERS = 10_000
+PEER = "tokenizers"
+
+
+def read_documents(path: Path) -> list[str]:
+    text = lzma.decompress(path.read_bytes()).decode()
+    starts = range(0, len(text), DOCUMENT_CHARACTERS)
+    return [text[start : start + DOCUMENT_CHARACTERS] for start in starts]
+
+
+def train_ours(documents: list[str], vocab_size: int, threads: int) -> hotops.Tokenizer:
+    return hotops.Tokenizer.train(documents, vocab_size, num_threads=threads)
+
+
+def train_peer(documents: list[str], vocab_size: int, threads: int) -> tokenizers.Tokenizer:
+    os.environ["TOKENIZERS_PARALLELISM"] = str(threads > 1).lower()
+    tokenizer = tokenizers.Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(documents, trainer)
+    return tokenizer
+
+
+def measure(train: Callable[..., Any], rounds: int, *arguments: object) -> tuple[float, object]:
+    """The median seconds from texts to a usable tokenizer, and the model that it saves."""
+    seconds = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        tokenizer = train(*arguments)
+        seconds.append(time.perf_counter() - start)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "tokenizer.json")
+        tokenizer.save(str(path))
+        return statistics.median(seconds), json.loads(path.read_bytes())["model"]
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--vocab-size", type=int, default=32_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    if not os.environ.get("HOTOPS_TEST_DATA"):
+        parser.error("set HOTOPS_TEST_DATA to the folder with text/")
+    os.environ["RAYON_NUM_THREADS"] = str(arguments.threads)
+
+    report = Report("bpe_training", arguments.out, echo=True)
+    for name in ("english", "multilingual"):
+        documents = read_documents(Path(os.environ["HOTOPS_TEST_DATA"], f"text/{name}.txt.xz"))
+        megabytes = sum(len(document.encode()) for document in documents) / 1e6
+        for threads in sorted({1, arguments.threads}):
+            job = arguments.rounds, documents, arguments.vocab_size, threads
+            ours, our_model = measure(train_ours, *job)
+            peer, peer_model = measure(train_peer, *job)
+            if our_model != peer_model:
+                raise SystemExit("hotops and tokenizers learned different models")
+            case = f"{name}, {megabytes:.0f} MB, {threads} thread{'s' * (threads > 1)}"
+            title = f"training {arguments.vocab_size:,} tokens"
+            report.add(title, case, {OURS: ours, PEER: peer}, unit="s")
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+#include "core/tokenizer/encoder.h"
+
+namespace hotops::tokenizer {
+namespace {
+
+// A passage of this size stays in the processor's cache between the splitter and the look-ups.
+constexpr size_t kPassageBytes = 32 << 10;
+
+std::vector<Span> character_of_each_byte(std::string_view text) {
+  std::vector<Span> origins(text.size());
+  size_t count = 0;
+  for (size_t i = 0; i < text.size(); ++i) {
+    count += is_continuation(text[i]) ? 0 : 1;
+    origins[i] = {count - 1, count};
+  }
+  return origins;
+}
+
+}  // namespace
+
+Encoder::Encoder(const Pipeline& pipeline, const CachePlan& plan, ScratchPool& pool,
+                 bool split_special)
+    : pipeline_(pipeline), plan_(plan), scratch_(pool.borrow()), split_special_(split_special) {
+  scratch_->steps.resize(pipeline.pre_tokenizers.size());
+}
+
+void Encoder::encode(std::string_view text, Buffer<TokenId>& ids) {
+  if (plan_.needs_origins) return ids.append(trace(text).ids);
+  find_passages(
+      text, [&](TokenId id) { ids.push_back(id); },
+      [&](std::string_view passage) { encode_passage(passage, ids); });
+}
+
+void Encoder::find_passages(std::string_view text, FunctionRef<void(TokenId)> on_token,
+                            FunctionRef<void(std::string_view)> on_passage) {
+  find_pieces(
+      {.text = text, .is_first = true}, plan_.steps_before,
+      [&](TokenId id, const Piece& /*piece*/) { on_token(id); },
+      [&](const Piece& piece) {
+        for (std::string_view rest = piece.text; !rest.empty();) {
+          const bool is_long = rest.size() > 2 * kPassageBytes && !plan_.splitters.empty();
+          const size_t end =
+              is_long ? plan_.splitters[0]->next_seam(rest, kPassageBytes) : rest.size();
+          on_passage(rest.substr(0, end));
+          rest.remove_prefix(end);
+        }
+      });
+}
+
+void Encoder::encode_passage(std::string_view passage, Buffer<TokenId>& ids) {
+  const WordStarts starts = cleared_starts(scratch_->word_starts, passage.size());
+  for (const SharedSplitter& splitter : plan_.splitters) splitter->split(passage, starts);
+  mark(starts, passage.size());
+
+  const Model& model = plan_.byte_model ? *plan_.byte_model : *pipeline_.model;
+  const TokenSink sink{ids, nullptr, scratch_->model_workspace};
+  scratch_->cache.encode(passage, starts, ids, [&](std::string_view word) {
+    pre_tokenize({word}, plan_.first_on_miss, plan_.end_on_miss,
+                 [&](const Piece& piece) { model.encode(piece.text, sink); });
+  });
+}
+
+Trace Encoder::trace(std::string_view text) {
+  Trace trace;
+  size_t word = 0;
+  const auto add = [&](TokenId id, std::string_view token, const Piece& piece, Span span) {
+    // A byte's token for a character with an affix covers more bytes than the word has.
+    const size_t last = piece.text.size() - 1;
+    trace.ids.push_back(id);
+    trace.tokens.emplace_back(token);
+    trace.offsets.emplace_back(piece.origins[std::min(span.begin, last)].begin,
+                               piece.origins[std::min(span.end - 1, last)].end);
+    trace.words.push_back(word);
+  };
+
+  const std::vector<Span> origins = character_of_each_byte(text);
+  const Model& model = *pipeline_.model;
+  Buffer<TokenId> ids;
+  Buffer<Span> spans;
+  find_pieces(
+      {text, origins.data()}, pipeline_.pre_tokenizers.size(),
+      [&](TokenId id, const Piece& piece) {
+        add(id, piece.text, piece, {0, piece.text.size()});
+        ++word;
+      },
+      [&](const Piece& piece) {
+        ids.clear();
+        spans.clear();
+        model.encode(piece.text, {ids, &spans, scratch_->model_workspace});
+        for (size_t i = 0; i < ids.size(); ++i) {
+          const TokenId id = ids.data()[i];
+          const Span span = spans.data()[i];
+          add(id,
+              model.shows_its_text(id) ? piece.slice(span.begin, span.end).text
+                                       : *pipeline_.detokenizer.model_tokens->token_of(id),
+              piece, span);
+        }
+        ++word;
+      });
+  return trace;
+}
+
+void Encoder::find_pieces(const Piece& text, size_t end_step, OnToken on_token,
+                          NextStage on_piece) {
+  pipeline_.raw_tokens.cut(text, split_special_, on_token, [&](const Piece& raw) {
+    pipeline_.normalized_tokens.cut(
+        normalize(pipeline_.normalizers, raw, scratch_->normalized), split_special_, on_token,
+        [&](const Piece& piece) { pre_tokenize(piece, 0, end_step, on_piece); });
+  });
+}
+
+void Encoder::pre_tokenize(const Piece& piece, size_t step, size_t end_step, NextStage on_piece) {
+  if (step == end_step) return on_piece(piece);
+  pipeline_.pre_tokenizers[step].run(piece, scratch_->steps[step], [&](const Piece& part) {
+    pre_tokenize(part, step + 1, end_step, on_piece);
+  });
+}
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,38 @@
+#pragma once
+
+#include "core/tokenizer/pipeline.h"
+#include "core/tokenizer/scratch_pool.h"
+#include "core/tokenizer/trace.h"
+
+namespace hotops::tokenizer {
+
+// Takes valid UTF-8 through the pipeline's stages up to the model, on one thread.
+class Encoder {
+ public:
+  Encoder(const Pipeline& pipeline, const CachePlan& plan, ScratchPool& pool, bool split_special);
+
+  Buffer<char>& utf8_storage() { return scratch_->utf8; }
+
+  void encode(std::string_view text, Buffer<TokenId>& ids);
+  Trace trace(std::string_view text);
+
+  // encode() in two halves. The first gives added tokens, and passages that are independent and
+  // seldom long. The second may take those on other threads. Neither tracks origins.
+  void find_passages(std::string_view text, FunctionRef<void(TokenId)> on_token,
+                     FunctionRef<void(std::string_view)> on_passage);
+  void encode_passage(std::string_view passage, Buffer<TokenId>& ids);
+
+ private:
+  using OnToken = FunctionRef<void(TokenId, const Piece&)>;
+
+  // Up to the pre-tokenizer `end_step`.
+  void find_pieces(const Piece& text, size_t end_step, OnToken on_token, NextStage on_piece);
+  void pre_tokenize(const Piece& piece, size_t step, size_t end_step, NextStage on_piece);
+
+  const Pipeline& pipeline_;
+  const CachePlan& plan_;
+  ScratchPool::Loan scratch_;
+  bool split_special_;
+};
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,158 @@
+// BPE that starts from a word's characters, with all of the file's options.
+#include "core/tokenizer/models/byte_bpe.h"
+#include "core/tokenizer/models/byte_fallback.h"
+#include "core/tokenizer/models/models.h"
+
+namespace hotops::tokenizer::models {
+namespace {
+
+constexpr char32_t kTabledCharacters = 0x10000;
+
+class Bpe final : public Model {
+ public:
+  Bpe(SharedVocabulary vocabulary, std::vector<Merge> merges, BpeOptions options)
+      : vocabulary_(std::move(vocabulary)),
+        merger_(std::make_shared<Merger>(std::move(merges))),
+        options_(std::move(options)),
+        unknown_(*vocabulary_, options_.unknown.value_or("")),
+        bytes_(*vocabulary_, options_.byte_fallback),
+        character_ids_(kTabledCharacters, kNoToken) {
+    vocabulary_->for_each([&](std::string_view token, TokenId id) {
+      size_t end = 0;
+      const char32_t code = token.empty() ? kTabledCharacters : read_utf8(token, end);
+      if (end == token.size() && code < kTabledCharacters) character_ids_[code] = id;
+    });
+  }
+
+  void encode(std::string_view word, const TokenSink& sink) const override {
+    if (options_.ignore_merges) {
+      if (const auto id = vocabulary_->id_of(word)) return sink.add(*id, {0, word.size()});
+    }
+    check_word_length(word);
+    const size_t first = sink.ids.size();
+    add_symbols(word, sink);
+    TokenId* ids = sink.ids.data() + first;
+    const size_t count = sink.ids.size() - first;
+    if (sink.spans != nullptr) return merge_with_spans(ids, count, sink);
+    sink.ids.commit(merger_->merge(ids, count, sink.workspace,
+                                   [&](size_t i) { return merger_->rank_of(ids[i], ids[i + 1]); }));
+  }
+
+  // SentencePiece's models have no pre-tokenizer, but few of their merges join a space to what
+  // comes before it.
+  SharedSplitter safe_cuts() const override {
+    if (has_affixes() || options_.ignore_merges) return nullptr;
+    for (const std::string marker : {"\u2581", "\u0120", " "}) {
+      if (!vocabulary_->id_of(marker) || marker_count(marker) < vocabulary_->size() / 16) continue;
+      if (const auto joiners = characters_before(marker)) {
+        return splitters::before_marker(marker, *joiners);
+      }
+    }
+    return nullptr;
+  }
+
+  std::unique_ptr<const Model> for_raw_bytes() const override {
+    return has_affixes() ? nullptr : byte_bpe(*vocabulary_, merger_, options_.ignore_merges);
+  }
+
+ private:
+  bool has_affixes() const { return !options_.prefix.empty() || !options_.suffix.empty(); }
+
+  TokenId marker_count(std::string_view marker) const {
+    TokenId count = 0;
+    vocabulary_->for_each(
+        [&](std::string_view token, TokenId /*id*/) { count += token.starts_with(marker); });
+    return count;
+  }
+
+  // The characters that `marker` follows inside a token. Nothing, if that token could instead start
+  // with a byte's token or the unknown one, which stand for other characters than they spell.
+  std::optional<std::u32string> characters_before(std::string_view marker) const {
+    std::u32string joiners;
+    bool is_exact = true;
+    for (const Merge& merge : merger_->merges()) {
+      if (!vocabulary_->token_of(merge.right)->starts_with(marker)) continue;
+      const std::string_view left = *vocabulary_->token_of(merge.left);
+      const bool ends_in_a_byte = left.size() >= 6 && left.substr(left.size() - 6, 3) == "<0x";
+      is_exact &= !left.empty() && !ends_in_a_byte &&
+                  !(options_.unknown && left.ends_with(*options_.unknown));
+      if (!is_exact) return std::nullopt;
+      size_t last = character_start(left, left.size() - 1);
+      joiners.push_back(read_utf8(left, last));
+    }
+    // A dropped character would bring two others together.
+    if (!options_.unknown && !joiners.empty()) return std::nullopt;
+    return joiners;
+  }
+
+  // The spans are sums of lengths, as in the oracle, so a dropped character shifts those after it.
+  void add_symbols(std::string_view word, const TokenSink& sink) const {
+    size_t covered = 0;
+    const auto add = [&](TokenId id, size_t length) {
+      sink.add(id, {covered, covered + length});
+      covered += length;
+    };
+    size_t unknown_bytes = 0;
+    const auto add_unknown = [&] {
+      if (unknown_bytes > 0) add(unknown_.id(), std::exchange(unknown_bytes, 0));
+    };
+    std::string affixed;
+    for (size_t begin = 0, end = 0; begin < word.size(); begin = end) {
+      const char32_t code = read_utf8(word, end);
+      std::string_view symbol(word.data() + begin, end - begin);
+      if (has_affixes()) {
+        affixed.assign(begin > 0 ? options_.prefix : "").append(symbol);
+        symbol = end == word.size() ? affixed.append(options_.suffix) : affixed;
+      }
+      const TokenId id = symbol.size() == end - begin && code < kTabledCharacters
+                             ? character_ids_[code]
+                             : vocabulary_->id_of(symbol).value_or(kNoToken);
+      if (id != kNoToken) {
+        add_unknown();
+        add(id, end - begin);
+      } else if (bytes_.covers(symbol)) {
+        for (const char byte : symbol) add(bytes_[byte], 1);
+      } else if (options_.unknown) {
+        if (!options_.fuse_unknown) add_unknown();
+        unknown_bytes += end - begin;
+      }
+    }
+    add_unknown();
+  }
+
+  void merge_with_spans(TokenId* ids, size_t count, const TokenSink& sink) const {
+    merger_->merge_by_heap(ids, count, sink.workspace);
+    Span* spans = sink.spans->data() + sink.spans->size() - count;
+    size_t kept = 0;
+    for (size_t i = 0; i < count; ++i) {
+      if (ids[i] == kNoToken) {
+        spans[kept - 1].end = spans[i].end;
+      } else {
+        ids[kept] = ids[i];
+        spans[kept++] = spans[i];
+      }
+    }
+    sink.ids.commit(ids + kept);
+    sink.spans->commit(spans + kept);
+  }
+
+  SharedVocabulary vocabulary_;
+  std::shared_ptr<const Merger> merger_;
+  BpeOptions options_;
+  UnknownToken unknown_;
+  ByteFallback bytes_;
+  std::vector<TokenId> character_ids_;
+};
+
+}  // namespace
+
+std::unique_ptr<const Model> bpe(SharedVocabulary vocabulary, std::vector<Merge> merges,
+                                 BpeOptions options) {
+  if (vocabulary->size() > MergeRanks::kNeverMerges) {
+    throw std::invalid_argument("model.vocab: ids must be below " +
+                                std::to_string(MergeRanks::kNeverMerges));
+  }
+  return std::make_unique<Bpe>(std::move(vocabulary), std::move(merges), std::move(options));
+}
+
+}  // namespace hotops::tokenizer::models

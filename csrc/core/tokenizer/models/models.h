@@ -1,0 +1,33 @@
+// The standard models of tokenizer.json.
+#pragma once
+
+#include <vector>
+
+#include "core/tokenizer/models/merge_ranks.h"
+#include "core/tokenizer/models/model.h"
+
+namespace hotops::tokenizer::models {
+
+struct BpeOptions {
+  std::optional<std::string> unknown;  // Without it, unknown characters are dropped.
+  std::string prefix;                  // Of each character but a word's first.
+  std::string suffix;                  // Of a word's last character.
+  bool fuse_unknown = false;
+  bool byte_fallback = false;
+  bool ignore_merges = false;  // Whether a word that is a token stays whole.
+};
+
+// `merges` is in order of rank.
+std::unique_ptr<const Model> bpe(SharedVocabulary vocabulary, std::vector<Merge> merges,
+                                 BpeOptions options);
+
+// `scores` has one for each id.
+std::unique_ptr<const Model> unigram(SharedVocabulary vocabulary, std::vector<double> scores,
+                                     std::optional<TokenId> unknown, bool byte_fallback);
+
+std::unique_ptr<const Model> word_piece(const Vocabulary& vocabulary, const std::string& unknown,
+                                        const std::string& prefix, size_t most_characters);
+
+std::unique_ptr<const Model> word_level(SharedVocabulary vocabulary, const std::string& unknown);
+
+}  // namespace hotops::tokenizer::models

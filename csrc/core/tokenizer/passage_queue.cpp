@@ -1,0 +1,45 @@
+#include "core/tokenizer/passage_queue.h"
+
+#include "core/common/parallel_for.h"
+
+namespace hotops::tokenizer {
+namespace {
+
+constexpr size_t kTaskBytes = 32 << 10;
+constexpr size_t kTasksPerThread = 32;
+
+}  // namespace
+
+void PassageQueue::add(TokenId token) { items_.push_back({text_.size(), token}); }
+
+void PassageQueue::add(std::string_view passage) {
+  text_.append(passage);
+  items_.push_back({text_.size(), kNoToken});
+  if (text_.size() - items_[task_starts_.back() - 1].end < kTaskBytes) return;
+  task_starts_.push_back(items_.size());
+  if (task_starts_.size() > kTasksPerThread * threads_) flush();
+}
+
+void PassageQueue::flush() {
+  task_starts_.push_back(items_.size());
+  std::vector<Buffer<TokenId>> results(task_starts_.size() - 1);
+  parallel_for(std::ssize(results), 1, threads_, [&](int64_t task, int64_t /*end*/) {
+    Encoder encoder(pipeline_, plan_, pool_, /*split_special=*/false);
+    Buffer<TokenId> ids;
+    for (size_t i = task_starts_[task]; i < task_starts_[task + 1]; ++i) {
+      const size_t begin = items_[i - 1].end;
+      if (items_[i].token != kNoToken) {
+        ids.push_back(items_[i].token);
+      } else {
+        encoder.encode_passage({text_.data() + begin, items_[i].end - begin}, ids);
+      }
+    }
+    results[task] = std::move(ids);
+  });
+  for (const Buffer<TokenId>& result : results) ids_.append(result.items());
+  text_.clear();
+  items_.resize(1);
+  task_starts_.resize(1);
+}
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,47 @@
+#include "core/tokenizer/pipeline.h"
+
+namespace hotops::tokenizer {
+
+CachePlan::CachePlan(const Pipeline& pipeline) : end_on_miss(pipeline.pre_tokenizers.size()) {
+  const std::vector<PreTokenizer>& steps = pipeline.pre_tokenizers;
+  for (size_t i = 0; i < steps.size(); ++i) {
+    needs_origins |= steps[i].looks_at_start && (i > 0 || !pipeline.normalizers.empty());
+  }
+  const bool spells_last = !steps.empty() && steps.back().spells_bytes;
+  if (spells_last) byte_model = pipeline.model->for_raw_bytes();
+
+  const auto lead = std::find_if(steps.begin(), steps.end(),
+                                 [](const PreTokenizer& step) { return step.splitter != nullptr; });
+  if (lead == steps.end()) {
+    steps_before = first_on_miss = steps.size() - (spells_last && steps.size() > 1 ? 1 : 0);
+  } else {
+    steps_before = lead - steps.begin();
+    first_on_miss = steps_before + (lead->splitter_is_all ? 1 : 0);
+    splitters.push_back(lead->splitter);
+  }
+  if (byte_model) {
+    --end_on_miss;
+    steps_before = std::min(steps_before, end_on_miss);
+    first_on_miss = std::min(first_on_miss, end_on_miss);
+  }
+  if (first_on_miss < end_on_miss) return;
+  if (SharedSplitter cuts = (byte_model ? byte_model : pipeline.model)->safe_cuts()) {
+    splitters.push_back(std::move(cuts));
+  }
+}
+
+Piece normalize(std::span<const Normalizer> normalizers, Piece piece,
+                std::array<PieceStorage, 2>& storage) {
+  size_t vacant = 0;
+  for (const Normalizer& normalizer : normalizers) {
+    if (piece.text.empty()) break;
+    Rewriter rewriter(piece, storage[vacant]);
+    normalizer(rewriter);
+    const Piece result = rewriter.finish();
+    if (result.text.data() != piece.text.data()) vacant ^= 1;
+    piece = result;
+  }
+  return piece;
+}
+
+}  // namespace hotops::tokenizer

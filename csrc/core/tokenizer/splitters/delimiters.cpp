@@ -1,0 +1,104 @@
+// Splitters that cut at fixed characters.
+#include "core/tokenizer/splitters/block_rules.h"
+#include "core/tokenizer/unicode/utf8.h"
+
+namespace hotops::tokenizer {
+namespace {
+
+class BeforeSpaces final : public Splitter {
+ public:
+  explicit BeforeSpaces(bool punctuation) : punctuation_(punctuation) {}
+
+  void split(std::string_view text, WordStarts starts) const override {
+#ifdef __x86_64__
+    if (use_avx2()) return split_with_avx2(text, starts);
+#endif
+    const auto is = [&, classes = CharClasses()](size_t i, CharClass any_of) {
+      return (text[i] & 0x80) == 0 && (classes[static_cast<uint8_t>(text[i])] & any_of) != 0;
+    };
+    for (size_t i = 1; i < text.size(); ++i) {
+      const bool beside_a_mark = is(i - 1, kSymbol) || (is(i, kSymbol) && text[i - 1] != ' ');
+      if (is(i, kWhite) || (punctuation_ && beside_a_mark)) mark(starts, i);
+    }
+  }
+
+ private:
+#ifdef __x86_64__
+  HOTOPS_AVX2 void split_with_avx2(std::string_view text, WordStarts starts) const {
+    PaddedText padded(text);
+    Trail symbol, space;
+    for (size_t base = 0; base < text.size(); base += kBlockBytes) {
+      const ClassMasks masks = classify_ascii(ByteBlock(padded.block_at(base)));
+      const uint64_t beside_a_mark = symbol(masks.symbol) | (masks.symbol & ~space(masks.space));
+      starts[base / kBlockBytes] =
+          (masks.white | (punctuation_ ? beside_a_mark : 0)) & inside(text, base);
+    }
+  }
+#endif
+
+  bool punctuation_;
+};
+
+class BeforeMarker final : public Splitter {
+ public:
+  BeforeMarker(std::string marker, const std::u32string& joiners) : marker_(std::move(marker)) {
+    for (const char32_t& code : joiners) {
+      const std::string joiner = to_utf8({&code, 1});
+      if (joiner == marker_) {
+        joins_itself_ = true;
+      } else if (joining_bytes_.find(joiner.back()) == std::string::npos) {
+        joining_bytes_.push_back(joiner.back());
+      }
+    }
+  }
+
+  void split(std::string_view text, WordStarts starts) const override {
+#ifdef __x86_64__
+    if (use_avx2()) return split_with_avx2(text, starts);
+#endif
+    for (size_t i = next_seam(text, 0); i < text.size(); i = next_seam(text, i)) mark(starts, i);
+  }
+
+  size_t next_seam(std::string_view text, size_t from) const override {
+    for (size_t i = text.find(marker_, from + 1); i < text.size(); i = text.find(marker_, i + 1)) {
+      const bool joins = (joins_itself_ && text.substr(0, i).ends_with(marker_)) ||
+                         joining_bytes_.find(text[i - 1]) != std::string::npos;
+      if (!joins) return i;
+    }
+    return text.size();
+  }
+
+ private:
+#ifdef __x86_64__
+  HOTOPS_AVX2 void split_with_avx2(std::string_view text, WordStarts starts) const {
+    PaddedText padded(text);
+    Trail joiner;
+    uint64_t markers_before = 0;
+    for (size_t base = 0; base < text.size(); base += kBlockBytes) {
+      const char* bytes = padded.block_at(base);
+      uint64_t markers = inside(text, base);
+      for (size_t i = 0; i < marker_.size(); ++i) markers &= ByteBlock(bytes + i).equal_to(marker_[i]);
+      uint64_t joiners = 0;
+      for (const char byte : joining_bytes_) joiners |= ByteBlock(bytes).equal_to(byte);
+      const uint64_t repeats = follows(markers, std::exchange(markers_before, markers), marker_.size());
+      starts[base / kBlockBytes] |= markers & ~joiner(joiners) & ~(joins_itself_ ? repeats : 0);
+    }
+  }
+#endif
+
+  std::string marker_;
+  bool joins_itself_ = false;
+  std::string joining_bytes_;  // The other joiners' last.
+};
+
+}  // namespace
+
+SharedSplitter splitters::before_spaces(bool punctuation) {
+  return std::make_shared<BeforeSpaces>(punctuation);
+}
+
+SharedSplitter splitters::before_marker(std::string marker, const std::u32string& joiners) {
+  return std::make_shared<BeforeMarker>(std::move(marker), joiners);
+}
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,144 @@
+// Splitters for the regexes that most models use. The portable one walks a pattern word by word.
+// The AVX2 one guesses a block at a time, and walks only from a doubt until the two agree again.
+#include "core/tokenizer/splitters/patterns.h"
+
+#include "core/tokenizer/splitters/block_rules.h"
+
+namespace hotops::tokenizer {
+namespace {
+
+template <class Rules>
+class Corrector {
+ public:
+  explicit Corrector(std::string_view text) : text_(text) {}
+
+  // The true starts of the block at `base`.
+  uint64_t operator()(Guess guess, size_t base) {
+    if (is_walking_ || guess.doubts != 0) guess.starts = walk(guess, base);
+    if (guess.starts != 0) last_start_ = base + std::bit_width(guess.starts) - 1;
+    return guess.starts;
+  }
+
+ private:
+  static uint64_t below(size_t bit) { return (uint64_t{1} << bit) - 1; }
+
+  [[gnu::noinline]] uint64_t walk(Guess guess, size_t base) {
+    auto [starts, doubts] = guess;
+    for (uint64_t settled = 0; is_walking_ || doubts != 0;) {
+      if (!is_walking_) {
+        doubt_ = base + std::countr_zero(doubts);
+        settled = below(doubt_ - base) | (doubt_ == 0 ? 1 : 0);
+        const uint64_t earlier = starts & settled;
+        next_ = Rules::word_end(text_, earlier != 0 ? base + std::bit_width(earlier) - 1 : last_start_);
+        is_walking_ = true;
+      }
+      if (next_ >= std::min(base + kBlockBytes, text_.size())) return starts & settled;
+
+      const uint64_t bit = uint64_t{1} << (next_ - base);
+      is_walking_ = next_ <= doubt_ || (starts & ~doubts & bit) == 0;
+      starts = (starts & (settled | ~(bit - 1))) | bit;
+      settled = bit | (bit - 1);
+      doubts &= ~settled;
+      if (is_walking_) next_ = Rules::word_end(text_, next_);
+    }
+    return starts;
+  }
+
+  std::string_view text_;
+  size_t last_start_ = 0;  // In earlier blocks.
+  bool is_walking_ = false;
+  size_t doubt_ = 0;
+  size_t next_ = 0;  // A true start that is yet to be marked.
+};
+
+template <class Rules>
+class PatternSplitter final : public Splitter {
+ public:
+  void split(std::string_view text, WordStarts starts) const override {
+#ifdef __x86_64__
+    if (use_avx2()) return split_with_avx2(text, starts);
+#endif
+    for (size_t begin = 0; begin < text.size(); begin = Rules::word_end(text, begin)) {
+      mark(starts, begin);
+    }
+  }
+
+ private:
+#ifdef __x86_64__
+  HOTOPS_AVX2 [[gnu::flatten]] static void split_with_avx2(std::string_view text,
+                                                           WordStarts starts) {
+    BlockClassifier classify(text);
+    Rules rules;
+    Corrector<Rules> correct(text);
+    ClassMasks now = classify(0);
+    for (size_t base = 0; base < text.size(); base += kBlockBytes) {
+      const ClassMasks next = classify(base + kBlockBytes);
+      const Guess guess = rules(now, next);
+      const uint64_t valid = inside(text, base);
+      starts[base / kBlockBytes] =
+          correct({(guess.starts & valid) | (base == 0 ? 1 : 0), guess.doubts & valid}, base);
+      now = next;
+    }
+  }
+#endif
+};
+
+template <class Rules>
+SharedSplitter make() {
+  return std::make_shared<PatternSplitter<Rules>>();
+}
+
+// Files spell the line breaks in a pattern either way.
+std::string with_escaped_newlines(std::string_view pattern) {
+  std::string escaped;
+  for (const char byte : pattern) {
+    escaped += byte == '\r' ? "\\r" : byte == '\n' ? "\\n" : std::string(1, byte);
+  }
+  return escaped;
+}
+
+}  // namespace
+
+std::vector<KnownPatterns> known_patterns() {
+  const std::string contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+  const std::string leader = R"([^\r\n\p{L}\p{N}]?)";
+  const std::string upper = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
+  const std::string lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
+  const std::string white = R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
+  const auto cl100k = [&](const std::string& digits) {
+    return contraction + "|" + leader + R"(\p{L}+|\p{N})" + digits +
+           R"(| ?[^\s\p{L}\p{N}]+[\r\n]*)" + white;
+  };
+  const auto o200k = [&](const std::string& digits, const std::string& ending) {
+    return leader + upper + "*" + lower + "+" + ending + "|" + leader + upper + "+" + lower + "*" +
+           ending + R"(|\p{N})" + digits + R"(| ?[^\s\p{L}\p{N}]+[\r\n/]*)" + white;
+  };
+  return {
+      {{R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)"},
+       make<Gpt2Rules>},
+      {{cl100k("{1,3}")}, make<Cl100kRules<3>>},
+      {{cl100k("")}, make<Cl100kRules<1>>},
+      {{o200k("{1,3}", contraction + "?")}, make<O200kRules<3, true>>},
+      {{o200k("", "")}, make<O200kRules<1, false>>},
+      {{R"(\p{N}{1,3})", "[\u4E00-\u9FA5\u3040-\u309F\u30A0-\u30FF]+",
+        R"([!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|)"
+        R"([^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*)" +
+            white},
+       make<DeepSeekRules>},
+  };
+}
+
+SharedSplitter splitters::gpt2() { return make<Gpt2Rules>(); }
+
+std::pair<SharedSplitter, size_t> splitters::for_patterns(std::span<const std::string> patterns) {
+  for (const KnownPatterns& known : known_patterns()) {
+    const size_t count = known.patterns.size();
+    if (count <= patterns.size() &&
+        std::ranges::equal(known.patterns, patterns.first(count), {}, {}, with_escaped_newlines)) {
+      return {known.splitter(), count};
+    }
+  }
+  return {nullptr, 0};
+}
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,22 @@
+#include "core/tokenizer/splitters/splitter.h"
+
+#include "core/tokenizer/unicode/unicode.h"
+#include "core/tokenizer/unicode/utf8.h"
+
+namespace hotops::tokenizer {
+
+// No known pattern looks past a lone space or newline. o200k's punctuation may go on to a slash.
+size_t Splitter::next_seam(std::string_view text, size_t from) const {
+  const auto is_white = [&, classes = CharClasses()](size_t position) {
+    position = character_start(text, position);
+    return (classes[read_utf8(text, position)] & kWhite) != 0;
+  };
+  for (size_t i = from + 1; i + 1 < text.size(); ++i) {
+    if ((text[i] != ' ' && text[i] != '\n') || is_white(i - 1) || is_white(i + 1)) continue;
+    if (text[i] == ' ') return i;
+    if (text[i + 1] != '/') return i + 1;
+  }
+  return text.size();
+}
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,177 @@
+"""Stands where a transformers tokenizer keeps its `tokenizers.Tokenizer`.
+
+transformers edits that object freely: it adds tokens, and some models swap the post-processor on
+every call. So the original stays and remains the truth for all but encoding and decoding, and the
+engine is rebuilt from it when it has changed.
+"""
+
+import json
+import threading
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from hotops.compat.tokenizers._encoder import Encoder, one_input
+from hotops.compat.tokenizers._encoding import Encoding
+from hotops.tokenizer import Tokenizer
+from hotops.tokenizer._arguments import Ids
+from hotops.tokenizer._lengths import Padding, Truncation
+from hotops.tokenizer._post_processor import PostProcessor
+
+_ENGINE_PARTS = ("normalizer", "pre_tokenizer", "decoder")
+# Whoever gets one of these may edit it in place.
+_PARTS = (*_ENGINE_PARTS, "model", "post_processor")
+_MODEL_OPTIONS = (
+    *("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk"),
+    *("byte_fallback", "ignore_merges", "max_input_chars_per_word", "alpha", "nbest_size"),
+)
+_VOCABULARY_EDITS = ("add_tokens", "add_special_tokens", "train", "train_from_iterator")
+
+
+class _CallOptions(threading.local):
+    """transformers sets these just before it encodes, so each thread needs its own."""
+
+    def __init__(self, original: Any) -> None:
+        truncation, padding = original.truncation, original.padding
+        self.truncation = Truncation(**truncation) if truncation else None
+        self.padding = Padding(**padding) if padding else None
+        self.split_special: bool = original.encode_special_tokens
+
+
+class Backend:
+    _original: Any
+    _options: _CallOptions
+    _core: Tokenizer
+    _processor: PostProcessor
+    # What the engine was built from, but for the vocabulary; None if it must be built anew.
+    _built_from: list[Any] | None
+    _is_suspect: bool
+
+    def __init__(self, original: Any, encode_special_tokens: bool | None = None) -> None:
+        if encode_special_tokens is not None:
+            original.encode_special_tokens = encode_special_tokens
+        self._original = original
+        self._options = _CallOptions(original)
+        self._built_from = None
+        self._is_suspect = True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name in _PARTS:
+            self._is_suspect = True
+        if name not in _VOCABULARY_EDITS:
+            return getattr(self._original, name)
+
+        def edit(*args: Any, **kwargs: Any) -> Any:
+            changed = getattr(self._original, name)(*args, **kwargs)
+            if changed != 0:
+                self._built_from, self._is_suspect = None, True
+            return changed
+
+        return edit
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            object.__setattr__(self, name, value)
+            return
+        setattr(self._original, name, value)
+        if name == "encode_special_tokens":
+            self._options.split_special = value
+        if name == "model":
+            self._built_from = None
+        if name in _PARTS:
+            self._is_suspect = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The original's own pickle loses `encode_special_tokens`.
+        return Backend, (self._original, self._original.encode_special_tokens)
+
+    def __repr__(self) -> str:
+        return f"hotops backend for {self._original}"
+
+    @property
+    def encode_special_tokens(self) -> bool:
+        return self._options.split_special
+
+    @property
+    def truncation(self) -> dict[str, Any] | None:
+        return asdict(self._options.truncation) if self._options.truncation else None
+
+    def enable_truncation(self, *args: Any, **kwargs: Any) -> None:
+        self._original.enable_truncation(*args, **kwargs)
+        self._options.truncation = Truncation(*args, **kwargs)
+
+    def no_truncation(self) -> None:
+        self._original.no_truncation()
+        self._options.truncation = None
+
+    @property
+    def padding(self) -> dict[str, Any] | None:
+        return asdict(self._options.padding) if self._options.padding else None
+
+    def enable_padding(self, **kwargs: Any) -> None:
+        self._original.enable_padding(**kwargs)
+        self._options.padding = Padding(**kwargs)
+
+    def no_padding(self) -> None:
+        self._original.no_padding()
+        self._options.padding = None
+
+    def encode(
+        self,
+        sequence: Any,
+        pair: Any = None,
+        is_pretokenized: bool = False,
+        add_special_tokens: bool = True,
+    ) -> Encoding:
+        input = one_input(sequence, pair, is_pretokenized)
+        return self.encode_batch([input], is_pretokenized, add_special_tokens)[0]
+
+    def encode_batch(
+        self, input: Iterable[Any], is_pretokenized: bool = False, add_special_tokens: bool = True
+    ) -> list[Encoding]:
+        return self._encoder(add_special_tokens).encode(input, is_pretokenized)
+
+    encode_batch_fast = encode_batch
+
+    def post_process(
+        self, encoding: Encoding, pair: Encoding | None = None, add_special_tokens: bool = True
+    ) -> Encoding:
+        row = [each._runs for each in (encoding, pair) if each is not None]
+        return self._encoder(add_special_tokens).post_process([row])[0]
+
+    def decode(self, ids: Ids, skip_special_tokens: bool = True) -> str:
+        self._refresh()
+        return self._core.decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def decode_batch(self, sequences: Iterable[Ids], skip_special_tokens: bool = True) -> list[str]:
+        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+
+    def _encoder(self, add_special: bool) -> Encoder:
+        self._refresh()
+        options = self._options
+        return Encoder(
+            self._core._engine,
+            self._processor,
+            options.truncation,
+            options.padding,
+            options.split_special,
+            add_special,
+        )
+
+    def _refresh(self) -> None:
+        if not self._is_suspect:
+            return
+        original = self._original
+        state = [_serialized(getattr(original, name)) for name in _ENGINE_PARTS]
+        state += [getattr(original.model, name, None) for name in _MODEL_OPTIONS]
+        if state != self._built_from:
+            self._core = Tokenizer(original.to_str())
+            self._built_from = state
+        self._processor = PostProcessor(json.loads(_serialized(original.post_processor)))
+        self._is_suspect = False
+
+
+def _serialized(part: Any) -> bytes:
+    return b"null" if part is None else bytes(part.__getstate__())

@@ -1,0 +1,35 @@
+"""transformers' tokenizers, encoding and decoding on hotops's engine."""
+
+import os
+from typing import Any
+
+import transformers
+
+from hotops.integrations._backend import Backend
+
+__all__ = ["AutoTokenizer"]
+
+
+class AutoTokenizer:
+    """As `transformers.AutoTokenizer`."""
+
+    def __init__(self) -> None:
+        raise TypeError("use AutoTokenizer.from_pretrained(name_or_folder)")
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_model_name_or_path: str | os.PathLike[str], *args: Any, **kwargs: Any
+    ) -> transformers.PreTrainedTokenizerBase:
+        """The tokenizer that transformers loads, of the model's own class, with our backend."""
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            pretrained_model_name_or_path, *args, **kwargs
+        )
+        if not isinstance(tokenizer, transformers.PreTrainedTokenizerFast):
+            raise ValueError(
+                f"{pretrained_model_name_or_path}: {type(tokenizer).__name__} is not supported, "
+                "as it does not run on `tokenizers`"
+            )
+        backend = Backend(tokenizer.backend_tokenizer)
+        backend._refresh()  # So that a part which the engine lacks fails here, at load.
+        tokenizer._tokenizer = backend
+        return tokenizer

@@ -1,0 +1,50 @@
+"""Checks of the arguments that the tokenizer's interfaces share."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Ids: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+Item = TypeVar("Item")
+
+SIDES = ("left", "right")
+
+
+def checked_count(name: str, value: int, lowest: int = 0, highest: int = 2**62) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name}: expected an integer, got {value!r}")
+    if not lowest <= value <= highest:
+        raise ValueError(f"{name}: expected {lowest} to {highest}, got {value}")
+    return operator.index(value)
+
+
+def checked_choice(name: str, value: Item, choices: Sequence[object]) -> Item:
+    if value not in choices:
+        raise ValueError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def checked_batch(name: str, texts: Iterable[Item]) -> tuple[Item, ...]:
+    if isinstance(texts, str | bytes):
+        raise TypeError(f"{name}: expected a list of texts, got one text; pass [text]")
+    if not isinstance(texts, Iterable):
+        raise TypeError(f"{name}: expected a list of texts, got {type(texts).__name__}")
+    return tuple(texts)
+
+
+def checked_ids(ids: Ids) -> NDArray[np.int64]:
+    array = np.asarray(ids.cpu() if isinstance(ids, torch.Tensor) else ids)
+    if array.ndim != 1 or (array.size > 0 and array.dtype.kind not in "iu"):
+        raise TypeError(
+            f"ids: expected one sequence of integers, got {array.dtype} of shape {array.shape}"
+        )
+    return array.astype(np.int64, copy=False)
+
+
+def thread_count(num_threads: int | None) -> int:
+    threads = torch.get_num_threads() if num_threads is None else num_threads
+    return checked_count("num_threads", threads, 1, 4096)

@@ -1,0 +1,193 @@
+"""python -m hotops tokenize: text, JSON Lines or Parquet files in, token shards out."""
+
+import argparse
+import hashlib
+import io
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from hotops.tokenizer._records import SUFFIXES, Advance, ReadOptions, Source, format_of
+from hotops.tokenizer._shards import narrowest_dtype, writing_shards
+from hotops.tokenizer._tokenizer import Tokenizer, _checked_count, _threads
+
+Packed: TypeAlias = tuple[NDArray[np.int32], NDArray[np.int64]]
+Batch: TypeAlias = list[tuple[Source, int, bytes]]
+
+_BATCH_BYTES = 16 << 20
+_BATCH_DOCUMENTS = 1 << 16
+_INTERRUPTED = 130
+
+
+def add_tokenize_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("files", nargs="+", type=Path, help="text, JSON Lines or Parquet files, read in order")
+    add("--tokenizer", required=True, help="a tokenizer.json, a model's folder or its Hub name")
+    add("--out", type=Path, required=True, help="a new or empty folder for the shards")
+    add("--format", choices=SUFFIXES, help="of all the files (by each one's name)")
+    add("--field", default="text", help="the JSON field or Parquet column with the text (text)")
+    add(
+        "--documents",
+        choices=["file", "paragraph", "line"],
+        default="file",
+        help="what one document is in a text file; blank lines part paragraphs (file)",
+    )
+    add("--encoding", default="utf-8", help="of text and JSON Lines files (utf-8)")
+    add("--end-token", metavar="TOKEN", help="a token to put after each document (none)")
+    add(
+        "--add-special-tokens",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="put the tokenizer's own tokens, such as <s>, around each document (yes)",
+    )
+    add("--split-special-tokens", action="store_true", help="read those in the text as plain text")
+    add(
+        "--shard-tokens",
+        type=int,
+        default=100_000_000,
+        metavar="COUNT",
+        help="end a shard with the document that brings it to this size (100000000)",
+    )
+    add(
+        "--max-document-bytes",
+        type=int,
+        default=256 << 20,
+        metavar="BYTES",
+        help="refuse a longer document, since each is held in memory whole (256 MiB)",
+    )
+    add("--threads", type=int, help="how many threads encode (as many as torch uses)")
+    add("-q", "--quiet", action="store_true", help="show no progress")
+
+
+def run_tokenize(options: argparse.Namespace) -> None:
+    try:
+        print(_tokenize(options))
+    except (ImportError, OSError, ValueError) as error:
+        sys.exit(f"hotops tokenize: {error}")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+
+
+def _tokenize(options: argparse.Namespace) -> str:
+    shard_tokens = _checked_count("--shard-tokens", options.shard_tokens, 1, 2**62)
+    sources = _sources(options)
+    encoder = _Encoder(options)
+    counts = [0] * len(sources)
+    with (
+        writing_shards(options.out, narrowest_dtype(encoder.id_bound - 1), shard_tokens) as writer,
+        _progress_bar(options) as bar,
+    ):
+        copy = writer.new_path("tokenizer.json")
+        encoder.tokenizer.save(copy)
+        for batch in _batches(sources, counts, bar.update):
+            writer.add(*encoder.encode(batch))
+        manifest = writer.finish(
+            {
+                "vocab_size": encoder.id_bound,
+                "end_token_id": encoder.end_id,
+                "add_special_tokens": options.add_special_tokens,
+                "split_special_tokens": options.split_special_tokens,
+                "tokenizer_sha256": hashlib.sha256(copy.read_bytes()).hexdigest(),
+                "sources": [
+                    {"path": str(source.path), "documents": count}
+                    for source, count in zip(sources, counts, strict=True)
+                ],
+            }
+        )
+    for source, count in zip(sources, counts, strict=True):
+        if count == 0:
+            print(f"hotops tokenize: warning: {source.path} holds no document", file=sys.stderr)
+    return (
+        f"{options.out}: documents {manifest['documents']:,}, tokens {manifest['tokens']:,}, "
+        f"shards {len(manifest['shards']):,}, dtype {manifest['dtype']}"
+    )
+
+
+class _Encoder:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self._options = options
+        self._threads = _threads(None)
+        if options.threads is not None:
+            self._threads = _checked_count("--threads", options.threads, 1, 4096)
+        name = options.tokenizer
+        is_file = name.endswith(".json") or Path(name).is_file()
+        self.tokenizer = Tokenizer.from_file(name) if is_file else Tokenizer.from_pretrained(name)
+        self.end_id = None
+        if options.end_token is not None:
+            self.end_id = self.tokenizer.token_to_id(options.end_token)
+            if self.end_id is None:
+                raise ValueError(f"--end-token: {name} has no token {options.end_token!r}")
+        # A post-processor may add ids that the vocabulary lacks.
+        added, _ = self._pack((b"",))
+        self.id_bound = max(self.tokenizer.vocab_size, int(added.max(initial=0)) + 1)
+
+    def encode(self, batch: Batch) -> Packed:
+        try:
+            ids, offsets = self._pack(tuple(text for _, _, text in batch))
+        except ValueError:
+            self._blame_a_document(batch)
+            raise
+        if self.end_id is None:
+            return ids, offsets
+        return np.insert(ids, offsets[1:], self.end_id), offsets + np.arange(len(offsets))
+
+    def _pack(self, texts: tuple[bytes, ...]) -> Packed:
+        # False: truncation and padding in the tokenizer's file must not reach a corpus.
+        special = self._options.add_special_tokens, self._options.split_special_tokens
+        return self.tokenizer._engine.encode_packed(texts, self._threads, *special, False)
+
+    def _blame_a_document(self, batch: Batch) -> None:
+        for source, number, text in batch:
+            try:
+                self._pack((text,))
+            except ValueError as error:
+                raise source.fault(number, str(error).removeprefix("text 0: ")) from None
+
+
+def _sources(options: argparse.Namespace) -> list[Source]:
+    """Finds a missing or unknown file before the long part."""
+    try:
+        io.TextIOWrapper(io.BytesIO(), options.encoding)
+    except LookupError:
+        raise ValueError(f"--encoding: expected a text encoding, got {options.encoding}") from None
+    for path in options.files:
+        if not path.exists():
+            raise FileNotFoundError(f"{path}: there is no such file")
+        if path.is_dir():
+            raise IsADirectoryError(f"{path}: expected a file, but this is a folder")
+    max_bytes = _checked_count("--max-document-bytes", options.max_document_bytes, 1, 2**62)
+    reading = ReadOptions(options.field, options.documents, options.encoding, max_bytes)
+    return [Source(path, options.format or format_of(path), reading) for path in options.files]
+
+
+def _progress_bar(options: argparse.Namespace) -> "tqdm[Any]":
+    has_size = all(path.is_file() for path in options.files)
+    return tqdm(
+        desc="Tokenizing",
+        total=sum(path.stat().st_size for path in options.files) if has_size else None,
+        unit="B",
+        unit_scale=True,
+        leave=False,
+        disable=options.quiet,
+    )
+
+
+def _batches(sources: list[Source], counts: list[int], advance: Advance) -> Iterator[Batch]:
+    """All the documents in order. Counts each source's in `counts`."""
+    batch: Batch = []
+    size = 0
+    for index, source in enumerate(sources):
+        for number, text in source.documents(advance):
+            counts[index] += 1
+            batch.append((source, number, text))
+            size += len(text)
+            if size >= _BATCH_BYTES or len(batch) == _BATCH_DOCUMENTS:
+                yield batch
+                batch, size = [], 0
+    if batch:
+        yield batch

@@ -1,0 +1,121 @@
+"""Lays a batch's packed ids out as a model's input, without a Python loop over tokens.
+
+Every row is the same list of slots: padding, special tokens and texts. A table says how many
+tokens each slot has in each row, and every output repeats one value a slot by that table.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hotops.tokenizer._lengths import Padding, Truncation
+from hotops.tokenizer._post_processor import Offsets, Slot, SpecialSlot, TextSlot
+
+
+class Batch(dict[str, Any]):
+    """A dict whose keys are also attributes, as transformers' `BatchEncoding`."""
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(key)
+        return self[key]
+
+    def to(self, device: str | torch.device, *, non_blocking: bool = False) -> "Batch":
+        """Moves the tensors to the device, in place."""
+        for key, value in self.items():
+            if isinstance(value, torch.Tensor):
+                self[key] = value.to(device, non_blocking=non_blocking)
+        return self
+
+
+class Rows:
+    def __init__(
+        self,
+        lengths: NDArray[np.int64],
+        layout: Sequence[Slot],
+        truncation: Truncation | None,
+        padding: Padding | None,
+    ) -> None:
+        """`lengths` has a row for the texts and maybe one for their pairs."""
+        special_count = sum(isinstance(slot, SpecialSlot) for slot in layout)
+        self._lengths = lengths
+        self._kept = truncation.kept(lengths, special_count) if truncation else lengths
+        cuts_left = truncation is not None and truncation.direction == "left"
+        self._begins = lengths - self._kept if cuts_left else np.zeros_like(lengths)
+
+        filler = padding or Padding()
+        pad = SpecialSlot(filler.pad_id, filler.pad_token, filler.pad_type_id)
+        self._slots: list[Slot] = [pad, *layout, pad]
+        self._counts = np.zeros((lengths.shape[1], len(self._slots)), dtype=np.int64)
+        for i, slot in enumerate(layout, 1):
+            self._counts[:, i] = self._kept[slot.index] if isinstance(slot, TextSlot) else 1
+        if padding:
+            unpadded = self._counts.sum(axis=1)
+            missing = padding.width(int(unpadded.max(initial=0))) - unpadded
+            self._counts[:, 0 if padding.direction == "left" else -1] = np.maximum(missing, 0)
+        self._widths = self._counts.sum(axis=1)
+
+    def input_ids(self, packed: NDArray[np.int32]) -> NDArray[np.int64]:
+        if not np.array_equal(self._kept, self._lengths):
+            runs = np.stack([self._begins, self._kept, self._lengths - self._begins - self._kept])
+            is_kept = np.tile([False, True, False], self._lengths.size)
+            packed = packed[np.repeat(is_kept, runs.reshape(3, -1).T.ravel())]
+        ids = self._spread([s.id if isinstance(s, SpecialSlot) else 0 for s in self._slots])
+        return self._place_texts(ids, packed)
+
+    def attention_mask(self) -> NDArray[np.int64]:
+        return self._spread([0, *[1] * (len(self._slots) - 2), 0])
+
+    def token_type_ids(self) -> NDArray[np.int64]:
+        return self._spread([slot.type_id for slot in self._slots])
+
+    def special_tokens_mask(self) -> NDArray[np.int64]:
+        return self._spread([isinstance(slot, SpecialSlot) for slot in self._slots])
+
+    def offset_mapping(self, offsets_of: Callable[[int, slice], Offsets]) -> NDArray[np.int64]:
+        """`offsets_of` takes a text's index, the pairs counted last, and the tokens to keep."""
+        spans = zip(self._begins.flat, (self._begins + self._kept).flat, strict=True)
+        kept = [pair for i, span in enumerate(spans) for pair in offsets_of(i, slice(*span))]
+        offsets = np.zeros((self._widths.sum(), 2), dtype=np.int64)
+        return self._place_texts(offsets, np.array(kept, dtype=np.int64).reshape(-1, 2))
+
+    def as_batch(
+        self, flat: dict[str, NDArray[np.int64]], tensors: str | None, *, is_lone: bool
+    ) -> Batch:
+        """Cuts the outputs into rows. A lone text keeps its batch dimension only in a tensor."""
+        if tensors is None:
+            lists = {key: self._as_lists(values) for key, values in flat.items()}
+            return Batch({key: rows[0] if is_lone else rows for key, rows in lists.items()})
+        convert = torch.from_numpy if tensors == "pt" else np.asarray
+        return Batch({key: convert(self._as_array(values)) for key, values in flat.items()})
+
+    def _as_lists(self, flat: NDArray[np.int64]) -> list[list[Any]]:
+        rows = [flat[begin:end] for begin, end in pairwise([0, *self._widths.cumsum().tolist()])]
+        if flat.ndim == 1:
+            return [row.tolist() for row in rows]
+        return [list(zip(*row.T.tolist(), strict=True)) for row in rows]
+
+    def _as_array(self, flat: NDArray[np.int64]) -> NDArray[np.int64]:
+        width = int(self._widths.max(initial=0))
+        if (self._widths != width).any():
+            raise ValueError(
+                f"return_tensors: expected rows of one length, got {self._widths.min()} to {width} "
+                "tokens; pass padding=True, and truncation=True with a fixed max_length"
+            )
+        return flat.reshape(len(self._widths), width, *flat.shape[1:])
+
+    def _spread(self, values: Sequence[int], dtype: type = np.int64) -> NDArray[Any]:
+        per_slot: NDArray[Any] = np.tile(np.array(values, dtype=dtype), len(self._counts))
+        return np.repeat(per_slot, self._counts.ravel())
+
+    def _place_texts(self, output: NDArray[np.int64], kept: NDArray[Any]) -> NDArray[np.int64]:
+        first_total = self._kept[0].sum()
+        for slot in self._slots:
+            if isinstance(slot, TextSlot):
+                places = self._spread([other is slot for other in self._slots], bool)
+                output[places] = kept[first_total:] if slot.index else kept[:first_total]
+        return output

@@ -1,0 +1,115 @@
+"""Decodes ids one at a time, as a model generates them."""
+
+import codecs
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hotops._native import _C
+from hotops.tokenizer._arguments import Ids, checked_ids
+from hotops.tokenizer._byte_level import spelled_bytes
+from hotops.tokenizer._settings import Settings
+
+_REPLACEMENT = "\ufffd"
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# A decoder looks back by one token, or by the three that began a character.
+_CONTEXT = 8
+
+
+class DecodeStream:
+    """Turns each new id into the text that it adds. `Tokenizer.decode_stream` makes one.
+
+    A token's text depends on its neighbours, so each is decoded behind the last few. The work for
+    one id is bounded, however long the stream and whatever its bytes.
+    """
+
+    def __init__(self, engine: _C.Tokenizer, settings: Settings, skip_special_tokens: bool) -> None:
+        self._engine = engine
+        self._skipped = settings.special_tokens if skip_special_tokens else {}
+        self._is_byte_level = "ByteLevel" in settings.decoder_types
+        self._has_byte_fallback = "ByteFallback" in settings.decoder_types
+        self._restart()
+
+    def step(self, ids: int | np.integer[Any] | Ids) -> str:
+        """Takes the next id, or several, and returns the new text, which may be empty.
+
+        The start of a character is held back until its end comes. Invalid bytes become U+FFFD.
+        """
+        if isinstance(ids, torch.Tensor):
+            ids = ids.cpu().numpy()
+        many = [ids] if type(ids) is int else checked_ids(np.atleast_1d(ids)).tolist()
+        if min(many, default=0) < 0:
+            raise ValueError(f"ids: expected 0 or more, got {min(many)}")
+        return "".join(map(self._take, many))
+
+    def flush(self) -> str:
+        """Ends the text, and returns what was held back. The stream can then take a new text."""
+        rest = _REPLACEMENT if self._utf8.getstate()[0] else self._replace_held(len(self._held))
+        self._restart()
+        return rest
+
+    def _restart(self) -> None:
+        # Groups of ids that are only decoded together, and the text already given out for them.
+        self._window: list[Sequence[int]] = []
+        self._text = ""
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        # The byte-fallback ids of an unfinished character, and their bytes.
+        self._held: list[int] = []
+        self._held_bytes = bytearray()
+
+    def _take(self, id: int) -> str:
+        token = self._engine.id_to_token(id)
+        if token is None or id in self._skipped:
+            return ""
+        if self._has_byte_fallback and (byte := _FALLBACK_BYTE.fullmatch(token)):
+            return self._take_fallback_byte(id, int(byte[1], 16))
+        broken = self._replace_held(len(self._held))
+        if self._is_byte_level:
+            self._utf8.decode(spelled_bytes(token))
+        return broken + self._append([id])
+
+    def _take_fallback_byte(self, id: int, byte: int) -> str:
+        self._held.append(id)
+        self._held_bytes.append(byte)
+        text = ""
+        while self._held:
+            try:
+                if not codecs.utf_8_decode(self._held_bytes, "strict", False)[0]:
+                    break
+            except UnicodeDecodeError:
+                text += self._replace_held(1)
+            else:
+                text += self._append(self._held)
+                self._held, self._held_bytes = [], bytearray()
+        return text
+
+    def _replace_held(self, count: int) -> str:
+        """One invalid byte would spoil its whole run, so the bytes of U+FFFD stand in for it."""
+        if count == 0:
+            return ""
+        del self._held[:count], self._held_bytes[:count]
+        found = (self._engine.token_to_id(f"<0x{byte:02X}>") for byte in _REPLACEMENT.encode())
+        ids = [id for id in found if id is not None]
+        return self._append(ids * count) if len(ids) == 3 else _REPLACEMENT * count
+
+    def _append(self, ids: Sequence[int]) -> str:
+        self._window.append(ids)
+        before, self._text = self._text, self._decode_window()
+        # A decoder that rewrites across tokens may change text that is already out.
+        same = (
+            before if self._text.startswith(before) else os.path.commonprefix([before, self._text])
+        )
+        new = self._text[len(same) :]
+        if len(self._window) == 2 * _CONTEXT:
+            del self._window[:_CONTEXT]
+            self._text = self._decode_window()
+        return new
+
+    def _decode_window(self) -> str:
+        ids = np.array([id for group in self._window for id in group], dtype=np.int64)
+        text = self._engine.decode(ids, False)
+        return text.removesuffix(_REPLACEMENT) if self._utf8.getstate()[0] else text

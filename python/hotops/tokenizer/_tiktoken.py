@@ -1,0 +1,122 @@
+"""Writes a tiktoken encoding as a tokenizer.json that gives the same ids."""
+
+import base64
+import json
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from hotops.tokenizer._byte_level import spelling
+from hotops.tokenizer._tiktoken_pattern import pre_tokenizer
+
+_NO_RANK = 2**62
+
+
+def tiktoken_json(
+    source: Any, pattern: str | None, special_tokens: Mapping[str, int] | None
+) -> str:
+    if isinstance(source, str | os.PathLike):
+        if pattern is None:
+            raise TypeError("pattern: a rank file needs the regex that splits its words")
+        return _to_json(_read_ranks(source), pattern, special_tokens or {})
+    if not hasattr(source, "_mergeable_ranks"):
+        raise TypeError(
+            f"expected a tiktoken.Encoding or a rank file's path, got {type(source).__name__}"
+        )
+    return _to_json(
+        source._mergeable_ranks,
+        source._pat_str if pattern is None else pattern,
+        source._special_tokens if special_tokens is None else special_tokens,
+    )
+
+
+def _read_ranks(path: str | os.PathLike[str]) -> dict[bytes, int]:
+    ranks = {}
+    for number, line in enumerate(Path(path).read_bytes().splitlines(), 1):
+        if not line.strip():
+            continue
+        try:
+            token, rank = re.findall(rb"^([A-Za-z0-9+/=]+)\s+(\d+)\s*$", line)[0]
+            ranks[base64.b64decode(token)] = int(rank)
+        except (IndexError, ValueError):
+            raise ValueError(
+                f"{path}, line {number}: expected a token in base64 and its rank, got {line!r:.80}"
+            ) from None
+    return ranks
+
+
+def _to_json(ranks: Mapping[bytes, int], pattern: str, special_tokens: Mapping[str, int]) -> str:
+    for byte in range(256):
+        if bytes([byte]) not in ranks:
+            raise ValueError(f"expected a rank for every byte, but 0x{byte:02X} has none")
+    vocab, merges, unreachable = {}, [], []
+    for token in sorted(ranks, key=ranks.__getitem__):
+        spelled = spelling(token)
+        vocab[spelled] = ranks[token]
+        if len(token) < 2:
+            continue
+        if cut := _last_merge(token, ranks):
+            merges.append(f"{spelled[:cut]} {spelled[cut:]}")
+        else:
+            unreachable.append(token)
+    added_tokens = _add_special_tokens(vocab, special_tokens)
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    spec = {
+        "version": "1.0",
+        "added_tokens": added_tokens,
+        "pre_tokenizer": pre_tokenizer(pattern, ranks, unreachable),
+        "decoder": byte_level,
+        # tiktoken looks a whole word up before merging, which only unreachable tokens can show.
+        "model": {
+            "type": "BPE",
+            "ignore_merges": bool(unreachable),
+            "vocab": vocab,
+            "merges": merges,
+        },
+    }
+    return json.dumps(spec, ensure_ascii=False)
+
+
+def _last_merge(token: bytes, ranks: Mapping[bytes, int]) -> int:
+    """Where the two parts meet that tiktoken joins into the token; 0 if it never gets there.
+
+    The merges inside a span don't depend on what is around it, so this one pair makes the token
+    wherever it is made.
+    """
+    edges = list(range(len(token) + 1))
+    joined = [ranks.get(token[i : i + 2], _NO_RANK) for i in range(len(token) - 1)]
+    while len(joined) > 1:
+        best = min(joined)
+        if best == _NO_RANK:
+            return 0
+        i = joined.index(best)
+        del edges[i + 1], joined[i]
+        if i > 0:
+            joined[i - 1] = ranks.get(token[edges[i - 1] : edges[i + 1]], _NO_RANK)
+        if i < len(joined):
+            joined[i] = ranks.get(token[edges[i] : edges[i + 2]], _NO_RANK)
+    return edges[1]
+
+
+def _add_special_tokens(
+    vocab: dict[str, int], special_tokens: Mapping[str, int]
+) -> list[dict[str, Any]]:
+    """A tokenizer.json keeps an added token's id across a gap only if the model has it too."""
+    ordinary_ids = set(vocab.values())
+    names: dict[int, str] = {}
+    for name, id in special_tokens.items():
+        if id in names:
+            warnings.warn(
+                f"special_tokens: {name!r} shares id {id} with {names[id]!r}. An id has one "
+                f"spelling, so {name!r} will be read as ordinary text",
+                stacklevel=5,
+            )
+        elif name in vocab or id in ordinary_ids:
+            raise ValueError(f"special_tokens: {name!r} or its id {id} is also an ordinary token's")
+        else:
+            names[id], vocab[name] = name, id
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return [{"id": id, "content": names[id], **flags, "special": True} for id in sorted(names)]

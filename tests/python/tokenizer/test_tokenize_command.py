@@ -1,0 +1,362 @@
+"""python -m hotops tokenize."""
+
+import bz2
+import gzip
+import hashlib
+import itertools
+import json
+import lzma
+import os
+import runpy
+import shlex
+import sys
+import threading
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+from tokenizer_samples import PROSE, random_texts, trained_json
+from tokenizers import models, pre_tokenizers, processors
+
+from hotops.tokenizer import _command, _records, _shards
+
+END = "<|endoftext|>"
+TEXTS = ["First one.", "", "naïve\r\ncafé 🙂\u2028", f"a{END}b", *random_texts(200, 30)]
+
+
+@pytest.fixture
+def tokenize(tmp_path, monkeypatch):
+    """Runs the command in a folder that holds tokenizer.json and texts.jsonl."""
+    monkeypatch.chdir(tmp_path)
+    Path("tokenizer.json").write_bytes(trained_json().encode())
+    Path("texts.jsonl").write_bytes(json_lines(TEXTS).encode())
+
+    def run(arguments):
+        line = f"hotops tokenize --tokenizer tokenizer.json --out out {arguments}"
+        monkeypatch.setattr(sys, "argv", shlex.split(line))
+        runpy.run_module("hotops", run_name="__main__")
+        return stored_documents()
+
+    return run
+
+
+@pytest.fixture
+def write_parquet():
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+
+    def write(values, convert=lambda pa, array: array):
+        table = pa.table({"id": range(len(values)), "text": convert(pa, pa.array(values))})
+        parquet.write_table(table, "texts.parquet", row_group_size=50)
+
+    return write
+
+
+def json_lines(texts, field="text"):
+    return "".join(json.dumps({"id": 1, field: text}, ensure_ascii=False) + "\n" for text in texts)
+
+
+def manifest():
+    return json.loads(Path("out/manifest.json").read_text())
+
+
+def stored_documents():
+    documents = []
+    for shard in manifest()["shards"]:
+        tokens = np.load(Path("out", shard["tokens_file"]), mmap_mode="r")
+        offsets = np.load(Path("out", shard["offsets_file"]))
+        assert (tokens.dtype, offsets.dtype) == (manifest()["dtype"], np.int64)
+        assert (offsets[0], offsets[-1], len(tokens)) == (0, shard["tokens"], shard["tokens"])
+        assert len(offsets) - 1 == shard["documents"] > 0
+        documents += [tokens[begin:end].tolist() for begin, end in itertools.pairwise(offsets)]
+    return documents
+
+
+def oracle():
+    return tokenizers.Tokenizer.from_str(trained_json())
+
+
+def ids_of(texts, tokenizer=None):
+    return [encoding.ids for encoding in (tokenizer or oracle()).encode_batch_fast(texts)]
+
+
+def assert_refused(tokenize, arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        tokenize(arguments)
+    assert not list(Path().glob("out/*"))
+
+
+def test_the_layout_of_version_1(tokenize, capsys):
+    Path("one.txt").write_text("One more")
+    end = oracle().token_to_id(END)
+    expected = [[*ids, end] for ids in ids_of([*TEXTS, "One more"])]
+    assert tokenize(f"texts.jsonl one.txt --end-token '{END}'") == expected
+    counts = {"documents": len(expected), "tokens": sum(map(len, expected))}
+    files = {"tokens_file": "tokens-000000.npy", "offsets_file": "offsets-000000.npy"}
+    assert manifest() == {
+        "format": "hotops-token-shards",
+        "version": 1,
+        "dtype": "uint16",
+        **counts,
+        "vocab_size": oracle().get_vocab_size(),
+        "end_token_id": end,
+        "add_special_tokens": True,
+        "split_special_tokens": False,
+        "tokenizer_sha256": hashlib.sha256(trained_json().encode()).hexdigest(),
+        "sources": [
+            {"path": "texts.jsonl", "documents": len(TEXTS)},
+            {"path": "one.txt", "documents": 1},
+        ],
+        "shards": [files | counts],
+    }
+    assert set(os.listdir("out")) == {"manifest.json", "tokenizer.json", *files.values()}
+    assert Path("out/tokenizer.json").read_bytes() == trained_json().encode()
+    assert "Tokenizing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("batch", [1, 7, 1000])
+@pytest.mark.parametrize("size", [1, 300])
+def test_a_shard_ends_with_the_document_that_fills_it(tokenize, monkeypatch, batch, size):
+    monkeypatch.setattr(_command, "_BATCH_DOCUMENTS", batch)
+    Path("texts.jsonl").write_bytes(json_lines(TEXTS[:60]).encode())
+    expected = ids_of(TEXTS[:60])
+    assert tokenize(f"texts.jsonl --shard-tokens {size} --threads 2") == expected
+    sizes = [0]
+    for ids in expected:
+        if sizes[-1] >= size:
+            sizes.append(0)
+        sizes[-1] += len(ids)
+    assert [shard["tokens"] for shard in manifest()["shards"]] == sizes
+
+
+@pytest.mark.parametrize(
+    "highest, added, dtype",
+    [(255, 0, "uint8"), (256, 0, "uint16"), (65535, 0, "uint16"), (9, 65536, "uint32")],
+)
+def test_the_dtype_is_the_narrowest_that_fits(tokenize, highest, added, dtype):
+    tokenizer = tokenizers.Tokenizer(models.WordLevel({str(i): i for i in range(highest + 1)}))
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", added)])
+    tokenizer.save("tokenizer.json")
+    Path("one.txt").write_text(str(highest))
+    assert tokenize("one.txt") == [[added, highest]]
+    assert manifest()["dtype"] == dtype
+
+
+@pytest.mark.parametrize("option", ["", "--no-add-special-tokens", "--split-special-tokens"])
+def test_special_tokens_follow_the_options_and_nothing_is_truncated(tokenize, option):
+    tokenizer = oracle()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", 5)])
+    tokenizer.encode_special_tokens = "split" in option
+    expected = [ids["no" in option :] for ids in ids_of(TEXTS, tokenizer)]
+    tokenizer.enable_truncation(4)
+    tokenizer.enable_padding(length=9)
+    tokenizer.save("tokenizer.json")
+    assert tokenize(f"texts.jsonl {option}") == expected
+
+
+def test_a_folder_goes_to_from_pretrained(tokenize):
+    assert tokenize("texts.jsonl --tokenizer .") == ids_of(TEXTS)
+
+
+@pytest.mark.parametrize("line_end, mark", [("\n", ""), ("\r\n", "\ufeff"), ("\r", "")])
+@pytest.mark.parametrize("last", ["", "\n", "\n\n"])
+@pytest.mark.parametrize("unit", ["file", "paragraph", "line"])
+def test_the_documents_of_a_text_file(tokenize, monkeypatch, unit, last, line_end, mark):
+    monkeypatch.setattr(_records, "_READ_BYTES", 2 + len(last))
+    text = "\none\n två \n \t\n\nthree\x0b\u2028four" + last
+    Path("a.txt").write_bytes((mark + text.replace("\n", line_end)).encode())
+    expected = {
+        "file": [text],
+        "paragraph": ["one\n två ", "three\x0b\u2028four"],
+        "line": ["one", " två ", "three\x0b\u2028four"],
+    }
+    assert tokenize(f"a.txt --documents {unit}") == ids_of(expected[unit])
+
+
+@pytest.mark.parametrize(
+    "name, convert, options",
+    [
+        ("a.JSONL", lambda text: text.replace("\n", "\r\n \r\n").encode("utf-8-sig"), ""),
+        ("a.ndjson", lambda text: text.replace("\n{", "\n\ufeff{").rstrip().encode(), ""),
+        ("a.jsonl", lambda text: text.encode("utf-16"), "--encoding utf-16"),
+        ("a.json.gz", lambda text: gzip.compress(text.encode()), ""),
+        ("a.jsonl.bz2", lambda text: bz2.compress(text.encode()), ""),
+        ("part.xz", lambda text: lzma.compress(text.encode()), "--format jsonl"),
+    ],
+)
+def test_reads_the_same_records_from(tokenize, name, convert, options):
+    Path(name).write_bytes(convert(json_lines(TEXTS, "body")))
+    assert tokenize(f"{name} --field body {options}") == ids_of(TEXTS)
+
+
+def test_reads_a_pipe(tokenize):
+    os.mkfifo("pipe")
+    content = json_lines(TEXTS).encode()
+    threading.Thread(target=Path("pipe").write_bytes, args=(content,), daemon=True).start()
+    assert tokenize("pipe --format jsonl") == ids_of(TEXTS)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
+def test_an_empty_file_gives_a_warning_and_no_document(tokenize, capsys, name):
+    Path(name).write_bytes(b"\xef\xbb\xbf")
+    assert tokenize(f"{name} --quiet") == []
+    assert capsys.readouterr().err == f"hotops tokenize: warning: {name} holds no document\n"
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda pa, array: array,
+        lambda pa, array: array.cast(pa.large_string()),
+        lambda pa, array: array.cast(pa.string_view()),
+        lambda pa, array: array.cast(pa.binary()),
+        lambda pa, array: array.dictionary_encode(),
+    ],
+    ids=["string", "large", "view", "binary", "dictionary"],
+)
+def test_reads_parquet(tokenize, write_parquet, convert):
+    write_parquet(TEXTS * 2, convert)
+    assert tokenize("texts.parquet") == ids_of(TEXTS * 2)
+
+
+@pytest.mark.parametrize(
+    "values, options, message",
+    [
+        (["a"] * 299 + [None], "", "row 300: expected text in 'text', got null"),
+        ([b"a", b"b\xff"], "", "row 2: invalid UTF-8"),
+        (["a", "abc"], "--max-document-bytes 2", "row 2: the document is longer"),
+        ([1, 2], "", "expected text in 'text', got int64"),
+        (["a"], "--field body", r"expected one 'body' among the columns \['id', 'text'\]"),
+    ],
+)
+def test_names_a_bad_row(tokenize, write_parquet, values, options, message):
+    write_parquet(values)
+    assert_refused(tokenize, f"texts.parquet {options}", f"texts.parquet: {message}")
+
+
+def test_only_parquet_needs_pyarrow(tokenize, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert_refused(tokenize, "texts.jsonl --format parquet", "pip install pyarrow")
+    assert tokenize("texts.jsonl") == ids_of(TEXTS)
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        (b'{"text": "cut', "expected one JSON object a line: Unterminated"),
+        (b'["text"]', "expected one JSON object a line, got"),
+        (b'{"body": "a"}', r"no 'text' among the fields \['body'\]"),
+        (b'{"text": null}', "expected text in 'text', got null"),
+        (b'{"text": "\\ud800"}', "'text' holds the unpaired surrogate"),
+        (b'{"text": "caf\xe9"}', "cannot decode byte 0xE9 in column 14.*--encoding"),
+        (b"[" * 200_000, ""),
+    ],
+    ids=range(7),
+)
+def test_names_a_bad_record(tokenize, monkeypatch, line, message):
+    monkeypatch.setattr(_command, "_BATCH_DOCUMENTS", 50)
+    Path("b.jsonl").write_bytes(b'{"text": "a"}\r\n\r\n' + line + b"\n")
+    arguments = "texts.jsonl b.jsonl --shard-tokens 500"
+    assert_refused(tokenize, arguments, f"b.jsonl: line 3: {message}")
+
+
+def test_names_a_document_that_the_tokenizer_refuses(tokenize):
+    tokenizer = tokenizers.Tokenizer(models.WordLevel({"a": 0}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save("tokenizer.json")
+    Path("a.txt").write_text("a\n\na b\n")
+    assert_refused(tokenize, "a.txt --documents line", "a.txt: line 3: ")
+
+
+@pytest.mark.parametrize(
+    "name, content, options, message",
+    [
+        ("a.txt", b"one\ntwo\ncaf\xe9", "", "line 3: cannot decode byte 0xE9 in column 4"),
+        ("a.txt", b"a\n" * 10**6 + b"\xff", "", "line 1000001: cannot decode"),
+        ("a.txt", "one".encode("utf-16"), "", "line 1: cannot decode .*--encoding"),
+        ("a.txt", b"one", "--encoding utf-16", "line 1: cannot decode"),
+        ("a.txt", b"a\nb\nc\n", "--max-document-bytes 5", "line 1: .* --documents"),
+        ("a.txt", b"a\n\nb\nc\nd", "--max-document-bytes 4 --documents paragraph", "line 3: "),
+        ("a.txt", "a\nééé".encode(), "--max-document-bytes 5 --documents line", "line 2: "),
+        ("a.txt.gz", gzip.compress(b"one\ntwo")[:-9], "", r"line \d: cannot read"),
+        ("a.txt.xz", b"not compressed at all", "", "line 1: cannot read"),
+        ("a.jsonl.zst", b"", "", "cannot tell the format"),
+        ("a.parquet", b"not Parquet at all", "", ".*(magic bytes|pyarrow)"),
+    ],
+    ids=range(11),
+)
+def test_names_a_bad_file(tokenize, name, content, options, message):
+    Path(name).write_bytes(content)
+    assert_refused(tokenize, f"{name} {options}", f"{name}: {message}")
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ("absent.txt", "absent.txt: there is no such file"),
+        (".", "this is a folder"),
+        ("--tokenizer absent.json", "absent.json"),
+        ("--end-token '</s>'", "no token '</s>'"),
+        ("--encoding hex", "--encoding"),
+        ("--shard-tokens 0", "--shard-tokens"),
+        ("--threads 0", "--threads"),
+        ("--out texts.jsonl", "this is a file"),
+        ("--out .", "not empty"),
+    ],
+)
+def test_names_a_bad_option(tokenize, options, message):
+    assert_refused(tokenize, f"texts.jsonl {options}", message)
+    assert sorted(os.listdir()) == ["texts.jsonl", "tokenizer.json"]
+
+
+def test_an_earlier_run_is_left_as_it_is(tokenize):
+    tokenize("texts.jsonl --shard-tokens 1000")
+    before = {path: path.read_bytes() for path in Path("out").iterdir()}
+    with pytest.raises(SystemExit, match="not empty"):
+        tokenize("texts.jsonl")
+    assert {path: path.read_bytes() for path in Path("out").iterdir()} == before
+
+
+def test_a_run_under_way_shows_only_whole_shards_and_keeps_others_out(tokenize, monkeypatch):
+    monkeypatch.setattr(_command, "_BATCH_DOCUMENTS", 50)
+    add = _shards.ShardWriter.add
+
+    def add_and_look(writer, *batch):
+        add(writer, *batch)
+        assert not Path("out/manifest.json").exists()
+        for path in Path("out").glob("tokens-*.npy"):
+            assert len(np.load(path)) == np.load(str(path).replace("tokens", "offsets"))[-1]
+        with pytest.raises(SystemExit, match="another run"):
+            tokenize("texts.jsonl")
+
+    monkeypatch.setattr(_shards.ShardWriter, "add", add_and_look)
+    assert tokenize("texts.jsonl --shard-tokens 500") == ids_of(TEXTS)
+
+
+@pytest.mark.parametrize(
+    "fault, message", [(KeyboardInterrupt(), "130"), (OSError("full"), "full")]
+)
+@pytest.mark.parametrize("survivors", [0, 1, 2, 4, 5])
+def test_a_failed_run_leaves_nothing(tokenize, monkeypatch, fault, message, survivors):
+    calls = itertools.count()
+
+    def fail_in_time(_):
+        if next(calls) == survivors:
+            raise fault
+
+    monkeypatch.setattr(os, "fsync", fail_in_time)
+    half = sum(map(len, ids_of(TEXTS))) // 2 + 1
+    assert_refused(tokenize, f"texts.jsonl --shard-tokens {half}", message)
+
+
+def test_memory_does_not_grow_with_the_file(tokenize, monkeypatch):
+    monkeypatch.setattr(_command, "_BATCH_BYTES", 100_000)
+    monkeypatch.setitem(globals(), "stored_documents", list)
+    Path("a.jsonl").write_bytes(json_lines([PROSE[:10_000]]).encode() * 2000)
+    tracemalloc.start()
+    try:
+        tokenize("a.jsonl")
+        assert tracemalloc.get_traced_memory()[1] < 5_000_000
+    finally:
+        tracemalloc.stop()
