@@ -39,7 +39,8 @@ py::list encode(const Tokenizer& self, py::handle text, bool add_special_tokens,
 }
 
 // A tuple, because another thread could drop a string from a list while we read it.
-PackedIds pack(const Tokenizer& self, const py::tuple& texts, int threads, const EncodeOptions& options) {
+PackedIds pack(const Tokenizer& self, const py::tuple& texts, int threads,
+               const EncodeOptions& options) {
   std::vector<Text> borrowed;
   borrowed.reserve(texts.size());
   for (const py::handle text : texts) borrowed.push_back(borrow_text(text, borrowed.size()));
@@ -49,7 +50,8 @@ PackedIds pack(const Tokenizer& self, const py::tuple& texts, int threads, const
 
 py::list encode_lists(const Tokenizer& self, const py::tuple& texts, int threads,
                       bool add_special_tokens, bool split_special_tokens, bool file_lengths) {
-  const auto [ids, offsets] = pack(self, texts, threads, {add_special_tokens, split_special_tokens, file_lengths});
+  const auto [ids, offsets] =
+      pack(self, texts, threads, {add_special_tokens, split_special_tokens, file_lengths});
   py::list lists(texts.size());
   for (size_t i = 0; i < texts.size(); ++i) {
     lists[i] = list_of(ids.items().subspan(offsets[i], offsets[i + 1] - offsets[i]));
@@ -59,7 +61,8 @@ py::list encode_lists(const Tokenizer& self, const py::tuple& texts, int threads
 
 py::tuple encode_packed(const Tokenizer& self, const py::tuple& texts, int threads,
                         bool add_special_tokens, bool split_special_tokens, bool file_lengths) {
-  auto packed = std::make_unique<PackedIds>(pack(self, texts, threads, {add_special_tokens, split_special_tokens, file_lengths}));
+  auto packed = std::make_unique<PackedIds>(
+      pack(self, texts, threads, {add_special_tokens, split_special_tokens, file_lengths}));
   const py::capsule owner(packed.get(), [](void* each) { delete static_cast<PackedIds*>(each); });
   const auto& [ids, offsets] = *packed.release();
   return py::make_tuple(py::array_t<TokenId>(std::ssize(ids), ids.data(), owner),
@@ -115,13 +118,10 @@ void bind_tokenizer(py::module_& module) {
              return self.detokenizer().decode(copy, skip_special_tokens);
            })
       .def("vocab_size", [](const Tokenizer& self) { return self.detokenizer().size(); })
-      .def("token_to_id",
-           [](const Tokenizer& self, const std::string& token) {
-             return self.detokenizer().id_of(token);
-           })
-      .def("id_to_token", [](const Tokenizer& self, int64_t id) {
-        return self.detokenizer().token_of(id);
-      });
+      .def("token_to_id", [](const Tokenizer& self,
+                             const std::string& token) { return self.detokenizer().id_of(token); })
+      .def("id_to_token",
+           [](const Tokenizer& self, int64_t id) { return self.detokenizer().token_of(id); });
 
   module.def(
       "dense_token_map",

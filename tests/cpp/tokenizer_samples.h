@@ -23,10 +23,11 @@ inline std::string tiny_json() {
 // From a few of the fragments, so that their rare combinations are common in some texts.
 inline std::string random_text(std::mt19937& random, size_t length) {
   static const std::vector<std::string> fragments = {
-      "a", "b",  "c",      "s",      "ll",     "S",      "RE", "é",      "Ж",  "ſ",  "ǅ", "ʰ",
-      "א", "中", "の",     "・",     "\u3099", "\u3040", "𐐀",  "\u0301", "1",  "23", "٣", "𝟙",
-      " ", "\t", "\n",     "\r",     "\u00A0", "\u3000", "'",  "/",      "!",  "€",  "🙂", "\x01",
-      "▁", "'s", "\u200B", "\u0085", "    ",   "<end>",  ">",  "'ll",    "\n ", "."};
+      "a",    "b",     "c", "s",   "ll",   "S",    "RE",     "é",      "Ж",      "ſ",
+      "ǅ",    "ʰ",     "א", "中",  "の",   "・",   "\u3099", "\u3040", "𐐀",      "\u0301",
+      "1",    "23",    "٣", "𝟙",   " ",    "\t",   "\n",     "\r",     "\u00A0", "\u3000",
+      "'",    "/",     "!", "€",   "🙂", "\x01", "▁",      "'s",     "\u200B", "\u0085",
+      "    ", "<end>", ">", "'ll", "\n ",  "."};
   std::vector<std::string> chosen(2 + random() % 10);
   for (std::string& fragment : chosen) fragment = fragments[random() % fragments.size()];
   std::string text;

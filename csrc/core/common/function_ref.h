@@ -13,8 +13,7 @@ template <class Result, class... Arguments>
 class FunctionRef<Result(Arguments...)> {
  public:
   template <class Callable>
-    requires(!std::is_same_v<Callable, FunctionRef>)
-  FunctionRef(const Callable& callable)
+  requires(!std::is_same_v<Callable, FunctionRef>) FunctionRef(const Callable& callable)
       : callable_(&callable), call_([](const void* target, Arguments... arguments) -> Result {
           return (*static_cast<const Callable*>(target))(std::forward<Arguments>(arguments)...);
         }) {}

@@ -14,7 +14,8 @@ void truncate(Buffer<TokenId>& ids, size_t first, const Truncation& truncation, 
   const size_t length = truncation.length - reserved;
   if (ids.size() - first <= length) return;
   if (truncation.only_second && length > 0) {
-    throw std::invalid_argument("the text is too long, and the file truncates only a pair's second");
+    throw std::invalid_argument(
+        "the text is too long, and the file truncates only a pair's second");
   }
   TokenId* end = ids.data() + ids.size();
   if (truncation.drops_left) std::copy(end - length, end, ids.data() + first);

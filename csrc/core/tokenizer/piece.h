@@ -17,7 +17,8 @@ struct Span {
 // Valid UTF-8 that came from some part of the caller's text.
 struct Piece {
   std::string_view text;
-  // For each byte, the bytes of the caller's text that it came from. Null unless offsets are wanted.
+  // For each byte, the bytes of the caller's text that it came from. Null unless offsets are
+  // wanted.
   const Span* origins = nullptr;
   // Without origins: whether nothing was cut off before it.
   bool is_first = false;

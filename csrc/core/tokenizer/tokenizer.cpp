@@ -137,7 +137,8 @@ PackedIds Tokenizer::encode_packed(std::span<const Text> texts, int threads,
   };
   // In order, so that an error names the first bad text.
   for (auto run = shares.begin(); run != shares.end();) {
-    const auto huge = std::find_if(run, shares.end(), [](const Share& each) { return each.is_huge; });
+    const auto huge =
+        std::find_if(run, shares.end(), [](const Share& each) { return each.is_huge; });
     parallel_for(huge - run, 1, threads, [&](int64_t i, int64_t /*end*/) { encode_share(run[i]); });
     run = huge;
     if (run != shares.end()) encode_share(*run++);

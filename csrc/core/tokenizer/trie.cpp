@@ -52,11 +52,14 @@ Trie::Trie(std::vector<Key> keys) : nodes_(2 * kByteValues) {
 
 // An only child fills the first gap. Several look only near the end, which keeps building linear.
 uint32_t Trie::base_with_room(const std::vector<uint8_t>& bytes, size_t& first_vacant) {
-  const auto is_vacant = [&](size_t i) { return i >= nodes_.size() || nodes_[i].parent == kVacant; };
+  const auto is_vacant = [&](size_t i) {
+    return i >= nodes_.size() || nodes_[i].parent == kVacant;
+  };
   while (!is_vacant(first_vacant)) ++first_vacant;
   size_t base = first_vacant - bytes[0];
   if (bytes.size() > 1) base = std::max(base, nodes_.size() - 2 * kByteValues);
-  while (!std::all_of(bytes.begin(), bytes.end(), [&](int byte) { return is_vacant(base + byte); })) {
+  while (
+      !std::all_of(bytes.begin(), bytes.end(), [&](int byte) { return is_vacant(base + byte); })) {
     ++base;
   }
   nodes_.resize(std::max(nodes_.size(), base + kByteValues));

@@ -139,7 +139,8 @@ void WordCache::add_to(CacheStats& stats) const {
 HOTOPS_AVX2 void WordCache::encode_with_avx2(const Job& job) { encode_inline(job); }
 #endif
 
-void WordCache::encode(std::string_view segment, WordStarts starts, Buffer<TokenId>& ids, FunctionRef<void(std::string_view)> on_miss) {
+void WordCache::encode(std::string_view segment, WordStarts starts, Buffer<TokenId>& ids,
+                       FunctionRef<void(std::string_view)> on_miss) {
   const Job job{segment, starts, ids, on_miss};
 #ifdef __x86_64__
   if (use_avx2()) return encode_with_avx2(job);

@@ -57,8 +57,8 @@ Sequences fill_template(const JsonField& processor, const Sequences& inputs, boo
 
 Sequences process(const JsonField& processor, Sequences sequences, bool with_special) {
   // Older files leave the type to be told from the fields.
-  const std::string type = !processor["type"].is_null()       ? processor["type"].string()
-                           : !processor["single"].is_null()   ? "TemplateProcessing"
+  const std::string type = !processor["type"].is_null()          ? processor["type"].string()
+                           : !processor["single"].is_null()      ? "TemplateProcessing"
                            : processor["trim_offsets"].is_null() ? "BertProcessing"
                                                                  : "RobertaProcessing";
   if (type == "ByteLevel") return sequences;
@@ -78,7 +78,8 @@ Sequences process(const JsonField& processor, Sequences sequences, bool with_spe
 
 Template joined(const Sequences& sequences) {
   Template all;
-  for (const Template& sequence : sequences) all.insert(all.end(), sequence.begin(), sequence.end());
+  for (const Template& sequence : sequences)
+    all.insert(all.end(), sequence.begin(), sequence.end());
   return all;
 }
 

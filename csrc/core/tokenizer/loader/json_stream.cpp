@@ -69,7 +69,8 @@ class Builder {
     return true;
   }
 
-  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) {
+  bool parse_error(size_t /*position*/, const std::string& /*token*/,
+                   const Json::exception& error) {
     const std::string message = error.what();  // It starts with a code in brackets.
     throw std::invalid_argument("invalid JSON:" +
                                 replace_invalid_utf8(message.substr(message.find(']') + 1)));
@@ -83,7 +84,8 @@ class Builder {
   };
 
   bool open(Json::value_t kind) {
-    if (open_.size() == kDeepestNesting) throw std::invalid_argument("the JSON is nested too deeply");
+    if (open_.size() == kDeepestNesting)
+      throw std::invalid_argument("the JSON is nested too deeply");
     const ElementSink* sink = nullptr;
     if (open_.size() == 2 && open_[0].key == "model") {
       sink = open_[1].key == "vocab" ? &vocab_ : open_[1].key == "merges" ? &merges_ : nullptr;

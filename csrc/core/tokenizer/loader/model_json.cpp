@@ -88,7 +88,8 @@ SharedVocabulary ModelReader::vocabulary(const JsonField& model) const {
       refuse_id(" is too large for " + std::to_string(tokens_.size()) + " tokens");
     }
     const auto id = static_cast<TokenId>(ids_[i]);
-    if (const auto other = vocabulary->token_of(id)) refuse_id(" is also that of " + in_quotes(*other));
+    if (const auto other = vocabulary->token_of(id))
+      refuse_id(" is also that of " + in_quotes(*other));
     vocabulary->add(tokens_[i], id);
   }
   return vocabulary;

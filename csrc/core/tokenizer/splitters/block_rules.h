@@ -1,5 +1,5 @@
-// The known patterns, 64 bytes at a time. Whether a word starts at a character mostly depends on its
-// neighbours alone. Where it may not, a rule casts doubt, at or before its first wrong bit.
+// The known patterns, 64 bytes at a time. Whether a word starts at a character mostly depends on
+// its neighbours alone. Where it may not, a rule casts doubt, at or before its first wrong bit.
 #pragma once
 
 #include <utility>
@@ -66,7 +66,8 @@ class NumberRule {
     if (kMostDigits == 1) return {firsts, 0};
     const uint64_t before = std::exchange(before_, now.number);
     const uint64_t later = firsts & follows(now.number, before);
-    return {firsts ^ later, later & follows(now.number, before, 2) & follows(now.number, before, 3)};
+    return {firsts ^ later,
+            later & follows(now.number, before, 2) & follows(now.number, before, 3)};
   }
 
  private:
@@ -170,9 +171,9 @@ class DeepSeekRules {
     const uint64_t walls = now.han ^ han_(now.han);
     const uint64_t after_symbol = symbol_(now.symbol);
     const uint64_t symbol_starts = now.symbol & (walls | ~(after_symbol | space_(now.space)));
-    const Guess white = white_(now, after_symbol,
-                               ~precedes(now.white | now.number | now.han,
-                                         next.white | next.number | next.han));
+    const Guess white =
+        white_(now, after_symbol,
+               ~precedes(now.white | now.number | now.han, next.white | next.number | next.han));
 
     // An ASCII symbol leads ASCII letters, and only those. The sum carries to their end.
     const uint64_t ascii = now.letter() & ~now.wide;

@@ -32,11 +32,14 @@ inline uint64_t follows(uint64_t mask, uint64_t mask_before, size_t distance = 1
 }
 
 // The bytes that come right before one in `mask`, given the next block's mask.
-inline uint64_t precedes(uint64_t mask, uint64_t mask_after) { return mask >> 1 | mask_after << 63; }
+inline uint64_t precedes(uint64_t mask, uint64_t mask_after) {
+  return mask >> 1 | mask_after << 63;
+}
 
 // The bits of the block at `base` that lie inside `text`.
 inline uint64_t inside(std::string_view text, size_t base) {
-  return text.size() - base < kBlockBytes ? (uint64_t{1} << (text.size() - base)) - 1 : ~uint64_t{0};
+  return text.size() - base < kBlockBytes ? (uint64_t{1} << (text.size() - base)) - 1
+                                          : ~uint64_t{0};
 }
 
 // Lets a block and the three bytes after it be read anywhere. Past the text's end lie newlines.
@@ -45,7 +48,8 @@ class PaddedText {
   explicit PaddedText(std::string_view text) : text_(text) {}
 
   const char* block_at(size_t base) {
-    if (base + padded_.size() <= text_.size()) [[likely]] return text_.data() + base;
+    if (base + padded_.size() <= text_.size()) [[likely]]
+      return text_.data() + base;
     padded_.fill('\n');
     if (base < text_.size()) std::memcpy(padded_.data(), text_.data() + base, text_.size() - base);
     return padded_.data();

@@ -77,10 +77,12 @@ class BeforeMarker final : public Splitter {
     for (size_t base = 0; base < text.size(); base += kBlockBytes) {
       const char* bytes = padded.block_at(base);
       uint64_t markers = inside(text, base);
-      for (size_t i = 0; i < marker_.size(); ++i) markers &= ByteBlock(bytes + i).equal_to(marker_[i]);
+      for (size_t i = 0; i < marker_.size(); ++i)
+        markers &= ByteBlock(bytes + i).equal_to(marker_[i]);
       uint64_t joiners = 0;
       for (const char byte : joining_bytes_) joiners |= ByteBlock(bytes).equal_to(byte);
-      const uint64_t repeats = follows(markers, std::exchange(markers_before, markers), marker_.size());
+      const uint64_t repeats =
+          follows(markers, std::exchange(markers_before, markers), marker_.size());
       starts[base / kBlockBytes] |= markers & ~joiner(joiners) & ~(joins_itself_ ? repeats : 0);
     }
   }

@@ -29,7 +29,8 @@ class Corrector {
         doubt_ = base + std::countr_zero(doubts);
         settled = below(doubt_ - base) | (doubt_ == 0 ? 1 : 0);
         const uint64_t earlier = starts & settled;
-        next_ = Rules::word_end(text_, earlier != 0 ? base + std::bit_width(earlier) - 1 : last_start_);
+        next_ =
+            Rules::word_end(text_, earlier != 0 ? base + std::bit_width(earlier) - 1 : last_start_);
         is_walking_ = true;
       }
       if (next_ >= std::min(base + kBlockBytes, text_.size())) return starts & settled;

@@ -63,10 +63,10 @@ class Scanner {
     const auto letter = [&](size_t i) { return byte(position + i) | (any_case ? 0x20 : 0); };
     const int first = letter(1);
     if (first == 's' || first == 't' || first == 'm' || first == 'd') return position + 2;
-    const bool is_long = (first == 'r' || first == 'v') ? letter(2) == 'e'
-                                                        : first == 'l' && letter(2) == 'l';
+    const bool is_long =
+        (first == 'r' || first == 'v') ? letter(2) == 'e' : first == 'l' && letter(2) == 'l';
     return is_long || (any_case && text_.substr(position + 1).starts_with("\u017F")) ? position + 3
-                                                                                    : position;
+                                                                                     : position;
   }
 
   // \s*[\r\n]+|\s+(?!\S)|\s+, or without the first choice.
@@ -165,7 +165,8 @@ size_t deepseek_word_end(std::string_view text, size_t begin) {
   if (scanner.is(begin, kWhite)) return scanner.skip_white_space(begin, true);
   // What nothing matches, such as control characters, is a word up to the next match.
   size_t end = begin;
-  while (!scanner.is(end, kSymbol | kWhite | kEnd) && !starts_letters(end)) end = scanner.after(end);
+  while (!scanner.is(end, kSymbol | kWhite | kEnd) && !starts_letters(end))
+    end = scanner.after(end);
   return end;
 }
 

@@ -24,9 +24,7 @@ class CharClasses {
  public:
   CharClasses();
 
-  CharClass operator[](char32_t code) const {
-    return table_[code];
-  }
+  CharClass operator[](char32_t code) const { return table_[code]; }
 
  private:
   const CharClass* table_;
