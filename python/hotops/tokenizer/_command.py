@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from hotops.tokenizer._arguments import checked_count, thread_count
 from hotops.tokenizer._records import SUFFIXES, Advance, ReadOptions, Source, format_of
 from hotops.tokenizer._shards import narrowest_dtype, writing_shards
-from hotops.tokenizer._tokenizer import Tokenizer, _checked_count, _threads
+from hotops.tokenizer._tokenizer import Tokenizer
 
 Packed: TypeAlias = tuple[NDArray[np.int32], NDArray[np.int64]]
 Batch: TypeAlias = list[tuple[Source, int, bytes]]
@@ -74,7 +75,7 @@ def run_tokenize(options: argparse.Namespace) -> None:
 
 
 def _tokenize(options: argparse.Namespace) -> str:
-    shard_tokens = _checked_count("--shard-tokens", options.shard_tokens, 1, 2**62)
+    shard_tokens = checked_count("--shard-tokens", options.shard_tokens, 1, 2**62)
     sources = _sources(options)
     encoder = _Encoder(options)
     counts = [0] * len(sources)
@@ -111,9 +112,9 @@ def _tokenize(options: argparse.Namespace) -> str:
 class _Encoder:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self._threads = _threads(None)
+        self._threads = thread_count(None)
         if options.threads is not None:
-            self._threads = _checked_count("--threads", options.threads, 1, 4096)
+            self._threads = checked_count("--threads", options.threads, 1, 4096)
         name = options.tokenizer
         is_file = name.endswith(".json") or Path(name).is_file()
         self.tokenizer = Tokenizer.from_file(name) if is_file else Tokenizer.from_pretrained(name)
@@ -160,7 +161,7 @@ def _sources(options: argparse.Namespace) -> list[Source]:
             raise FileNotFoundError(f"{path}: there is no such file")
         if path.is_dir():
             raise IsADirectoryError(f"{path}: expected a file, but this is a folder")
-    max_bytes = _checked_count("--max-document-bytes", options.max_document_bytes, 1, 2**62)
+    max_bytes = checked_count("--max-document-bytes", options.max_document_bytes, 1, 2**62)
     reading = ReadOptions(options.field, options.documents, options.encoding, max_bytes)
     return [Source(path, options.format or format_of(path), reading) for path in options.files]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tqdm import tqdm
 
 from hotops._native import _C
-from hotops.tokenizer._tokenizer import _checked_count, _threads
+from hotops.tokenizer._arguments import checked_count, thread_count
 
 _BATCH_CHARACTERS = 16 << 20
 _BATCH_TEXTS = 1 << 16
@@ -24,10 +24,10 @@ def train_json(
     if isinstance(texts, str | bytes):
         raise TypeError("texts: expected a list of texts, got one text; pass [text]")
     trainer = _C.BpeTrainer(
-        _checked_count("vocab_size", vocab_size, 256, 2**31 - 1),
+        checked_count("vocab_size", vocab_size, 256, 2**31 - 1),
         _encoded(special_tokens),
-        _checked_count("min_frequency", min_frequency, 0, 2**63 - 1),
-        _threads(num_threads),
+        checked_count("min_frequency", min_frequency, 0, 2**63 - 1),
+        thread_count(num_threads),
     )
     with tqdm(desc="Counting words", unit=" texts", leave=False, disable=not verbose) as counting:
         for batch in _batches(texts):
