@@ -27,13 +27,13 @@ py::list list_of(std::span<const TokenId> ids) {
   return list;
 }
 
-py::list encode(const Tokenizer& self, py::handle text, bool add_special_tokens,
+py::list encode(const Tokenizer& self, py::handle text, int threads, bool add_special_tokens,
                 bool split_special_tokens) {
   const Text borrowed = borrow_text(text);
   tokenizer::Buffer<TokenId> ids;
   {
     const py::gil_scoped_release release;
-    ids = self.encode(borrowed, {add_special_tokens, split_special_tokens});
+    ids = self.encode(borrowed, {add_special_tokens, split_special_tokens}, threads);
   }
   return list_of(ids.items());
 }

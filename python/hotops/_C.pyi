@@ -33,9 +33,11 @@ def ngram_hash(
 ) -> Tensor: ...
 
 class Tokenizer:
-    # With `file_lengths`, the file's own truncation and padding apply, as they do in `encode`.
     def __init__(self, json: str | bytes, cache_bytes: int, /) -> None: ...
-    def encode(self, text: str | bytes, add_special: bool, split_special: bool, /) -> list[int]: ...
+    def encode(
+        self, text: str | bytes, threads: int, add_special: bool, split_special: bool, /
+    ) -> list[int]: ...
+    # With `file_lengths`, the file's own truncation and padding apply, as they do in `encode`.
     def encode_packed(
         self,
         texts: tuple[str | bytes, ...],

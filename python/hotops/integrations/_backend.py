@@ -7,14 +7,12 @@ engine is rebuilt from it when it has changed.
 
 import json
 import threading
-from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from hotops.compat.tokenizers._encoder import Encoder, one_input
-from hotops.compat.tokenizers._encoding import Encoding
+from hotops.compat.tokenizers._encoder import Encoder
+from hotops.compat.tokenizers._methods import EncodingMethods
 from hotops.tokenizer import Tokenizer
-from hotops.tokenizer._arguments import Ids
 from hotops.tokenizer._lengths import Padding, Truncation
 from hotops.tokenizer._post_processor import PostProcessor
 
@@ -38,10 +36,10 @@ class _CallOptions(threading.local):
         self.split_special: bool = original.encode_special_tokens
 
 
-class Backend:
+class Backend(EncodingMethods):
     _original: Any
     _options: _CallOptions
-    _core: Tokenizer
+    _built: Tokenizer
     _processor: PostProcessor
     # What the engine was built from, but for the vocabulary; None if it must be built anew.
     _built_from: list[Any] | None
@@ -118,41 +116,10 @@ class Backend:
         self._original.no_padding()
         self._options.padding = None
 
-    def encode(
-        self,
-        sequence: Any,
-        pair: Any = None,
-        is_pretokenized: bool = False,
-        add_special_tokens: bool = True,
-    ) -> Encoding:
-        input = one_input(sequence, pair, is_pretokenized)
-        return self.encode_batch([input], is_pretokenized, add_special_tokens)[0]
-
-    def encode_batch(
-        self, input: Iterable[Any], is_pretokenized: bool = False, add_special_tokens: bool = True
-    ) -> list[Encoding]:
-        return self._encoder(add_special_tokens).encode(input, is_pretokenized)
-
-    encode_batch_fast = encode_batch
-
-    def post_process(
-        self, encoding: Encoding, pair: Encoding | None = None, add_special_tokens: bool = True
-    ) -> Encoding:
-        row = [each._runs for each in (encoding, pair) if each is not None]
-        return self._encoder(add_special_tokens).post_process([row])[0]
-
-    def decode(self, ids: Ids, skip_special_tokens: bool = True) -> str:
-        self._refresh()
-        return self._core.decode(ids, skip_special_tokens=skip_special_tokens)
-
-    def decode_batch(self, sequences: Iterable[Ids], skip_special_tokens: bool = True) -> list[str]:
-        return [self.decode(ids, skip_special_tokens) for ids in sequences]
-
     def _encoder(self, add_special: bool) -> Encoder:
-        self._refresh()
         options = self._options
         return Encoder(
-            self._core._engine,
+            self._core()._engine,
             self._processor,
             options.truncation,
             options.padding,
@@ -160,17 +127,18 @@ class Backend:
             add_special,
         )
 
-    def _refresh(self) -> None:
+    def _core(self) -> Tokenizer:
         if not self._is_suspect:
-            return
+            return self._built
         original = self._original
         state = [_serialized(getattr(original, name)) for name in _ENGINE_PARTS]
         state += [getattr(original.model, name, None) for name in _MODEL_OPTIONS]
         if state != self._built_from:
-            self._core = Tokenizer(original.to_str())
+            self._built = Tokenizer(original.to_str())
             self._built_from = state
         self._processor = PostProcessor(json.loads(_serialized(original.post_processor)))
         self._is_suspect = False
+        return self._built
 
 
 def _serialized(part: Any) -> bytes:

@@ -1,6 +1,8 @@
 """transformers' tokenizers, encoding and decoding on hotops's engine."""
 
+import copy
 import os
+from functools import partial
 from typing import Any
 
 import transformers
@@ -8,6 +10,9 @@ import transformers
 from hotops.integrations._backend import Backend
 
 __all__ = ["AutoTokenizer"]
+
+# These hand the backend to Rust, which takes no stand-in.
+_NEED_THE_ORIGINAL = ("parse_response", "get_response_parser")
 
 
 class AutoTokenizer:
@@ -30,6 +35,14 @@ class AutoTokenizer:
                 "as it does not run on `tokenizers`"
             )
         backend = Backend(tokenizer.backend_tokenizer)
-        backend._refresh()  # So that a part which the engine lacks fails here, at load.
+        backend._core()  # So that a part which the engine lacks fails here, at load.
         tokenizer._tokenizer = backend
+        for name in _NEED_THE_ORIGINAL:
+            setattr(tokenizer, name, partial(_call_on_original, tokenizer, name))
         return tokenizer
+
+
+def _call_on_original(tokenizer: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+    plain = copy.copy(tokenizer)
+    plain._tokenizer = tokenizer._tokenizer._original
+    return getattr(type(tokenizer), method)(plain, *args, **kwargs)

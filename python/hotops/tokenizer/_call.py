@@ -4,8 +4,17 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from hotops._native import _C
-from hotops.tokenizer._arguments import SIDES, checked_batch, checked_choice, checked_count
+from hotops.tokenizer._arguments import (
+    SIDES,
+    checked_batch,
+    checked_choice,
+    checked_count,
+    thread_count,
+)
 from hotops.tokenizer._lengths import STRATEGIES, Padding, Truncation
 from hotops.tokenizer._settings import Settings
 
@@ -38,6 +47,24 @@ def text_columns(texts: Any, text_pair: Any) -> list[tuple[str | bytes, ...]]:
     if first and all(isinstance(row, tuple | list) and len(row) == 2 for row in first):
         return list(zip(*first, strict=True))
     return [first]
+
+
+def plain_ids(
+    engine: _C.Tokenizer,
+    columns: list[tuple[str | bytes, ...]],
+    num_threads: int | None,
+    split_special: bool,
+) -> tuple[list[NDArray[np.int32]], NDArray[np.int64]]:
+    """Each column's packed ids before any post-processing, and a row of their lengths."""
+    threads = thread_count(num_threads)
+    packed = [engine.encode_packed(columns[0], threads, False, split_special, False)]
+    if len(columns) == 2:
+        try:
+            packed.append(engine.encode_packed(columns[1], threads, False, split_special, False))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"text_pair: {error}") from None
+    edges = np.array([edges for _, edges in packed])
+    return [ids for ids, _ in packed], edges[:, 1:] - edges[:, :-1]
 
 
 def call_truncation(

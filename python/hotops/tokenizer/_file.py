@@ -1,4 +1,4 @@
-"""Reads and writes tokenizer.json files."""
+"""Reads and writes a tokenizer's files."""
 
 import codecs
 import os

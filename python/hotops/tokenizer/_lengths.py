@@ -41,7 +41,7 @@ class Truncation:
         }
 
     def kept(self, lengths: NDArray[np.int64], special_count: int) -> NDArray[np.int64]:
-        """What remains of `lengths`, which has a row for the texts and maybe one for their pairs."""
+        """What remains of `lengths`: a row for the texts, and maybe one for their pairs."""
         room = min(int(self.max_length) - special_count, 2**62)
         excess = np.maximum(lengths.sum(axis=0) - room, 0)
         # As in `tokenizers`, a limit that the special tokens alone exceed cuts nothing.

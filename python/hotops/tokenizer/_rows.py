@@ -5,7 +5,7 @@ tokens each slot has in each row, and every output repeats one value a slot by t
 """
 
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -59,13 +59,9 @@ class Rows:
             self._counts[:, 0 if padding.direction == "left" else -1] = np.maximum(missing, 0)
         self._widths = self._counts.sum(axis=1)
 
-    def input_ids(self, packed: NDArray[np.int32]) -> NDArray[np.int64]:
-        if not np.array_equal(self._kept, self._lengths):
-            runs = np.stack([self._begins, self._kept, self._lengths - self._begins - self._kept])
-            is_kept = np.tile([False, True, False], self._lengths.size)
-            packed = packed[np.repeat(is_kept, runs.reshape(3, -1).T.ravel())]
+    def input_ids(self, columns: Sequence[NDArray[np.int32]]) -> NDArray[np.int64]:
         ids = self._spread([s.id if isinstance(s, SpecialSlot) else 0 for s in self._slots])
-        return self._place_texts(ids, packed)
+        return self._place_texts(ids, [self._truncated(*each) for each in enumerate(columns)])
 
     def attention_mask(self) -> NDArray[np.int64]:
         return self._spread([0, *[1] * (len(self._slots) - 2), 0])
@@ -76,12 +72,14 @@ class Rows:
     def special_tokens_mask(self) -> NDArray[np.int64]:
         return self._spread([isinstance(slot, SpecialSlot) for slot in self._slots])
 
-    def offset_mapping(self, offsets_of: Callable[[int, slice], Offsets]) -> NDArray[np.int64]:
-        """`offsets_of` takes a text's index, the pairs counted last, and the tokens to keep."""
-        spans = zip(self._begins.flat, (self._begins + self._kept).flat, strict=True)
-        kept = [pair for i, span in enumerate(spans) for pair in offsets_of(i, slice(*span))]
-        offsets = np.zeros((self._widths.sum(), 2), dtype=np.int64)
-        return self._place_texts(offsets, np.array(kept, dtype=np.int64).reshape(-1, 2))
+    def offset_mapping(self, offsets_of: Callable[[int, int, slice], Offsets]) -> NDArray[np.int64]:
+        """`offsets_of` takes a text's column and row, and the tokens to keep."""
+        columns = []
+        for column, (begins, counts) in enumerate(zip(self._begins, self._kept, strict=True)):
+            parts = map(slice, begins.tolist(), (begins + counts).tolist())
+            pairs = chain.from_iterable(offsets_of(column, *each) for each in enumerate(parts))
+            columns.append(np.fromiter(chain.from_iterable(pairs), np.int64).reshape(-1, 2))
+        return self._place_texts(np.zeros((self._widths.sum(), 2), dtype=np.int64), columns)
 
     def as_batch(
         self, flat: dict[str, NDArray[np.int64]], tensors: str | None, *, is_lone: bool
@@ -112,10 +110,18 @@ class Rows:
         per_slot: NDArray[Any] = np.tile(np.array(values, dtype=dtype), len(self._counts))
         return np.repeat(per_slot, self._counts.ravel())
 
-    def _place_texts(self, output: NDArray[np.int64], kept: NDArray[Any]) -> NDArray[np.int64]:
-        first_total = self._kept[0].sum()
+    def _truncated(self, column: int, packed: NDArray[np.int32]) -> NDArray[np.int32]:
+        begins, kept = self._begins[column], self._kept[column]
+        if kept.sum() == len(packed):
+            return packed
+        runs = np.stack([begins, kept, self._lengths[column] - begins - kept], axis=1)
+        return packed[np.repeat(np.tile([False, True, False], len(runs)), runs.ravel())]
+
+    def _place_texts(
+        self, output: NDArray[np.int64], columns: Sequence[NDArray[Any]]
+    ) -> NDArray[np.int64]:
         for slot in self._slots:
             if isinstance(slot, TextSlot):
                 places = self._spread([other is slot for other in self._slots], bool)
-                output[places] = kept[first_total:] if slot.index else kept[:first_total]
+                output[places] = columns[slot.index]
         return output

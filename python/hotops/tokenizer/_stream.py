@@ -1,7 +1,6 @@
 """Decodes ids one at a time, as a model generates them."""
 
 import codecs
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -99,11 +98,11 @@ class DecodeStream:
     def _append(self, ids: Sequence[int]) -> str:
         self._window.append(ids)
         before, self._text = self._text, self._decode_window()
+        same = len(before)
         # A decoder that rewrites across tokens may change text that is already out.
-        same = (
-            before if self._text.startswith(before) else os.path.commonprefix([before, self._text])
-        )
-        new = self._text[len(same) :]
+        while not self._text.startswith(before[:same]):
+            same -= 1
+        new = self._text[same:]
         if len(self._window) == 2 * _CONTEXT:
             del self._window[:_CONTEXT]
             self._text = self._decode_window()

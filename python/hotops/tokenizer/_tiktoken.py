@@ -6,9 +6,9 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+from hotops.tokenizer import _file
 from hotops.tokenizer._byte_level import spelling
 from hotops.tokenizer._tiktoken_pattern import pre_tokenizer
 
@@ -21,7 +21,7 @@ def tiktoken_json(
     if isinstance(source, str | os.PathLike):
         if pattern is None:
             raise TypeError("pattern: a rank file needs the regex that splits its words")
-        return _to_json(_read_ranks(source), pattern, special_tokens or {})
+        return _to_json(_file.load(source, _parse_ranks), pattern, special_tokens or {})
     if not hasattr(source, "_mergeable_ranks"):
         raise TypeError(
             f"expected a tiktoken.Encoding or a rank file's path, got {type(source).__name__}"
@@ -33,18 +33,25 @@ def tiktoken_json(
     )
 
 
-def _read_ranks(path: str | os.PathLike[str]) -> dict[bytes, int]:
-    ranks = {}
-    for number, line in enumerate(Path(path).read_bytes().splitlines(), 1):
+def _parse_ranks(content: bytes) -> dict[bytes, int]:
+    ranks: dict[bytes, int] = {}
+    taken = set()
+    for number, line in enumerate(content.splitlines(), 1):
         if not line.strip():
             continue
         try:
-            token, rank = re.findall(rb"^([A-Za-z0-9+/=]+)\s+(\d+)\s*$", line)[0]
-            ranks[base64.b64decode(token)] = int(rank)
+            spelled, digits = re.findall(rb"^\s*([A-Za-z0-9+/=]+)\s+(\d+)\s*$", line)[0]
+            token, rank = base64.b64decode(spelled), int(digits)
         except (IndexError, ValueError):
             raise ValueError(
-                f"{path}, line {number}: expected a token in base64 and its rank, got {line!r:.80}"
+                f"line {number}: expected a token in base64 and its rank, got {line!r:.80}"
             ) from None
+        if token in ranks or rank in taken:
+            raise ValueError(
+                f"line {number}: an earlier line has the token or rank of {line!r:.80}"
+            )
+        ranks[token] = rank
+        taken.add(rank)
     return ranks
 
 

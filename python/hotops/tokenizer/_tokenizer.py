@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
 from hotops._native import _C
@@ -153,11 +152,16 @@ class Tokenizer:
         self,
         text: str | bytes,
         *,
+        num_threads: int | None = None,
         add_special_tokens: bool = True,
         split_special_tokens: bool = False,
     ) -> list[int]:
-        """The text's ids. `split_special_tokens` reads special tokens in it as ordinary text."""
-        return self._engine.encode(text, add_special_tokens, split_special_tokens)
+        """The text's ids. `split_special_tokens` reads special tokens in it as ordinary text.
+
+        Only a huge text is worth spreading over `num_threads` threads.
+        """
+        threads = thread_count(num_threads)
+        return self._engine.encode(text, threads, add_special_tokens, split_special_tokens)
 
     def encode_batch(
         self,
@@ -239,15 +243,11 @@ class Tokenizer:
             pad_to_multiple_of,
         )  # fmt: skip
 
-        all_texts = sum(columns, ())
-        ids, edges = engine.encode_packed(
-            all_texts, thread_count(num_threads), False, split_special_tokens, False
-        )
-        lengths = np.diff(edges).reshape(len(columns), len(columns[0]))
+        ids, lengths = _call.plain_ids(engine, columns, num_threads, split_special_tokens)
         rows = Rows(lengths, processor.layout(is_pair, add_special_tokens), cut, pad)
 
-        def offsets_of(index: int, kept: slice) -> Offsets:
-            _, tokens, offsets, _ = engine.trace(all_texts[index], split_special_tokens)
+        def offsets_of(column: int, row: int, kept: slice) -> Offsets:
+            _, tokens, offsets, _ = engine.trace(columns[column][row], split_special_tokens)
             return processor.trimmed(tokens[kept], offsets[kept])
 
         flat = {"input_ids": rows.input_ids(ids)}

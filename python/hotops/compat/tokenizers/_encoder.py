@@ -153,10 +153,3 @@ def _sequences(input: Any, is_pretokenized: bool) -> tuple[Any, ...]:
                 return first + second
     expected = "a list of words" if is_pretokenized else "a str"
     raise TypeError(f"input: expected {expected} or a pair of them, got {input!r:.80}")
-
-
-def one_input(sequence: Any, pair: Any, is_pretokenized: bool) -> Any:
-    """`encode`'s arguments as an item of a batch, in which a list of two texts would be a pair."""
-    if not is_pretokenized and not isinstance(sequence, str):
-        raise TypeError(f"sequence: expected a str, got {type(sequence).__name__}")
-    return sequence if pair is None else (sequence, pair)

@@ -1,6 +1,5 @@
 """A tokenizer with the methods, defaults and mutable state of `tokenizers.Tokenizer`."""
 
-import asyncio
 import json as json_module
 import os
 from collections.abc import Iterable
@@ -8,24 +7,24 @@ from dataclasses import asdict
 from typing import Any
 
 from hotops.compat.tokenizers._added_token import FIELDS, AddedToken, token_fields
-from hotops.compat.tokenizers._encoder import Encoder, one_input
-from hotops.compat.tokenizers._encoding import Encoding
+from hotops.compat.tokenizers._encoder import Encoder
+from hotops.compat.tokenizers._methods import EncodingMethods
 from hotops.tokenizer import Tokenizer as Core
 from hotops.tokenizer import _file, _hugging_face
-from hotops.tokenizer._arguments import Ids, checked_batch
+from hotops.tokenizer._arguments import checked_batch
 from hotops.tokenizer._lengths import Padding, Truncation
 
 
-class Tokenizer:
+class Tokenizer(EncodingMethods):
     """As `tokenizers.Tokenizer`, for encoding and decoding. It is loaded, never built of parts."""
 
     # With slots, setting a part such as `normalizer` fails instead of doing nothing.
     __slots__ = (
         "__weakref__",
         "_added",
+        "_counted",
         "_is_stale",
         "_loaded",
-        "_counted",
         "_padding",
         "_truncation",
         "encode_special_tokens",
@@ -76,47 +75,6 @@ class Tokenizer:
 
     def save(self, path: str | os.PathLike[str], pretty: bool = True) -> None:
         _file.save(path, self.to_str(pretty).encode())
-
-    def encode(
-        self,
-        sequence: Any,
-        pair: Any = None,
-        is_pretokenized: bool = False,
-        add_special_tokens: bool = True,
-    ) -> Encoding:
-        input = one_input(sequence, pair, is_pretokenized)
-        return self.encode_batch([input], is_pretokenized, add_special_tokens)[0]
-
-    def encode_batch(
-        self, input: Iterable[Any], is_pretokenized: bool = False, add_special_tokens: bool = True
-    ) -> list[Encoding]:
-        return self._encoder(add_special_tokens).encode(input, is_pretokenized)
-
-    # Offsets cost nothing until they are read, so there is nothing to leave out.
-    encode_batch_fast = encode_batch
-
-    def post_process(
-        self, encoding: Encoding, pair: Encoding | None = None, add_special_tokens: bool = True
-    ) -> Encoding:
-        row = [each._runs for each in (encoding, pair) if each is not None]
-        return self._encoder(add_special_tokens).post_process([row])[0]
-
-    def decode(self, ids: Ids, skip_special_tokens: bool = True) -> str:
-        return self._core.decode(ids, skip_special_tokens=skip_special_tokens)
-
-    def decode_batch(self, sequences: Iterable[Ids], skip_special_tokens: bool = True) -> list[str]:
-        return self._core.decode_batch(sequences, skip_special_tokens=skip_special_tokens)
-
-    async def async_encode(self, *args: Any, **kwargs: Any) -> Encoding:
-        return await asyncio.to_thread(self.encode, *args, **kwargs)
-
-    async def async_encode_batch(self, *args: Any, **kwargs: Any) -> list[Encoding]:
-        return await asyncio.to_thread(self.encode_batch, *args, **kwargs)
-
-    async_encode_batch_fast = async_encode_batch
-
-    async def async_decode_batch(self, *args: Any, **kwargs: Any) -> list[str]:
-        return await asyncio.to_thread(self.decode_batch, *args, **kwargs)
 
     @property
     def truncation(self) -> dict[str, Any] | None:
@@ -191,10 +149,10 @@ class Tokenizer:
         return added["id"] if added else self._loaded.token_to_id(token)
 
     def id_to_token(self, id: int) -> str | None:
-        return self._core.id_to_token(id)
+        return self._core().id_to_token(id)
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self._core, self._truncation, self._padding, self.encode_special_tokens
+        return self._core(), self._truncation, self._padding, self.encode_special_tokens
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Tokenizer.__init__(self, state[0])
@@ -203,7 +161,6 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"Tokenizer(vocab_size={self.get_vocab_size()})"
 
-    @property
     def _core(self) -> Core:
         """The engine is immutable, so added tokens mean a new one, built when it is next needed."""
         if self._is_stale:
@@ -212,7 +169,7 @@ class Tokenizer:
         return self._loaded
 
     def _encoder(self, add_special: bool) -> Encoder:
-        core = self._core
+        core = self._core()
         return Encoder(
             core._engine,
             core._settings.post_processor,

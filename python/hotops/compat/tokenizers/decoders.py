@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from hotops.compat.tokenizers._tokenizer import Tokenizer
+from hotops.compat.tokenizers._methods import EncodingMethods
 from hotops.tokenizer import _stream
 
 __all__ = ["DecodeStream"]
@@ -16,10 +16,10 @@ class DecodeStream:
         self._skip_special_tokens = skip_special_tokens
         self._stream: _stream.DecodeStream | None = None
 
-    def step(self, tokenizer: Tokenizer, id: int | Sequence[int]) -> str | None:
+    def step(self, tokenizer: EncodingMethods, id: int | Sequence[int]) -> str | None:
         """The text that the id or ids add, or None if there is none yet."""
         if self._stream is None:
-            self._stream = tokenizer._core.decode_stream(
+            self._stream = tokenizer._core().decode_stream(
                 skip_special_tokens=self._skip_special_tokens
             )
             self._stream.step(self._prompt)
