@@ -11,6 +11,19 @@ HAS_CUDA = torch.cuda.is_available() and hotops.build_info()["cuda"] is not None
 NEEDS_CUDA = pytest.mark.skipif(not HAS_CUDA, reason="needs a GPU and a CUDA build")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--exhaustive",
+        action="store_true",
+        help="compare the tokenizer on all of the real text and code points, not on a sample",
+    )
+
+
+@pytest.fixture(scope="session")
+def exhaustive(request):
+    return request.config.getoption("--exhaustive")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
 def device(request):
     return request.param

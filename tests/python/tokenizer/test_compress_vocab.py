@@ -7,7 +7,14 @@ import sys
 import pytest
 import torch
 import xxhash
-from tokenizer_samples import CHARACTERS, documents, random_texts, read_xz, trained_json
+from tokenizer_samples import (
+    CHARACTERS,
+    REAL_TOKENIZERS,
+    documents,
+    random_texts,
+    read_xz,
+    trained_json,
+)
 from tokenizers import Regex, decoders, models, normalizers
 from tokenizers import Tokenizer as Oracle
 
@@ -27,10 +34,6 @@ NORMALIZER = normalizers.Sequence(
         normalizers.Replace("\ue000", " "),
     ]
 )
-REAL_TOKENIZERS = [
-    *["bert-base-uncased", "clip", "deepseek-v3", "falcon", "gemma-3", "gpt-neox", "gpt-oss"],
-    *["gpt2", "llama-2", "llama-3.1", "mistral-v0.3", "qwen3", "roberta-base", "t5-small"],
-]
 
 
 def reference_keys(oracle):

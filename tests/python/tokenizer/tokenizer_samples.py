@@ -19,6 +19,10 @@ FRAGMENTS = [
     *"asdmtSé'ſж中𐐀1٣²𝟙.!€🙂\u0301",
     *["'s", "'t", "'re", "'ve", "'m", "'ll", "'d", "'l", "the", "<|endoftext|>", "<|end"],
 ]
+REAL_TOKENIZERS = [
+    *["bert-base-uncased", "clip", "deepseek-v3", "falcon", "gemma-3", "gpt-neox", "gpt-oss"],
+    *["gpt2", "llama-2", "llama-3.1", "mistral-v0.3", "qwen3", "roberta-base", "t5-small"],
+]
 
 
 def random_texts(count, longest, seed=0, fragments=FRAGMENTS):
