@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <numeric>
 #include <random>
+#include <stdexcept>
 
 #include "core/tokenizer/trainer/learn_merges.h"
 
@@ -83,6 +84,18 @@ TEST(BpeTrainer, GivesTheSameFileOnAnyThreads) {
     return trainer.finish(kQuiet);
   };
   EXPECT_EQ(train(1), train(5));
+}
+
+TEST(BpeTrainer, CanBeStoppedWithinOneText) {
+  std::mt19937 random(0);
+  const std::string text = random_text(random, "ab ", 5'000'000);
+  const std::vector<Text> texts{std::string_view(text)};
+  BpeTrainer trainer({.vocab_size = 300, .special_tokens = {}});
+  int reports = 0;
+  const auto stop_once_under_way = [&](int64_t) {
+    if (++reports == 2) throw std::runtime_error("stop");
+  };
+  EXPECT_THROW(trainer.add(texts, stop_once_under_way), std::runtime_error);
 }
 
 }  // namespace

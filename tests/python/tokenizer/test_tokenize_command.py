@@ -352,6 +352,7 @@ def test_a_failed_run_leaves_nothing(tokenize, monkeypatch, fault, message, surv
 
 def test_memory_does_not_grow_with_the_file(tokenize, monkeypatch):
     monkeypatch.setattr(_command, "_BATCH_BYTES", 100_000)
+    monkeypatch.setattr(_records, "_READ_BYTES", 100_000)
     monkeypatch.setitem(globals(), "stored_documents", list)
     Path("a.jsonl").write_bytes(json_lines([PROSE[:10_000]]).encode() * 2000)
     tracemalloc.start()

@@ -8,7 +8,7 @@ import pytest
 import tokenizers
 from tokenizer_samples import CHARACTERS, FRAGMENTS, random_texts
 
-from hotops._native import _C
+from hotops import Tokenizer
 
 BEHAVIORS = ["Removed", "Isolated", "MergedWithPrevious", "MergedWithNext", "Contiguous"]
 GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -86,14 +86,14 @@ def tokenizer_json(pre_tokenizer):
 
 def assert_as_oracle(pre_tokenizer, texts):
     text_of_file = tokenizer_json(pre_tokenizer)
-    ours = _C.Tokenizer(text_of_file, 1 << 16)
+    ours = Tokenizer(text_of_file, cache_bytes=1 << 16)
     oracle = tokenizers.Tokenizer.from_str(text_of_file)
     for text in texts:
         expected = oracle.encode(text)
-        ids, _, offsets, words = ours.trace(text, False)
+        ids, _, offsets, words = ours._engine.trace(text, False)
         same = (ids, offsets, words) == (expected.ids, expected.offsets, expected.word_ids)
         assert same, (pre_tokenizer, text[:100])
-        assert ours.encode(text, False, False) == ids, (pre_tokenizer, text[:100])
+        assert ours.encode(text) == ids, (pre_tokenizer, text[:100])
 
 
 @pytest.mark.parametrize("step", STEPS, ids=lambda step: "-".join(map(str, step.values()))[:70])
@@ -137,4 +137,4 @@ def test_a_long_text(step):
 )
 def test_faults_are_named(step, message):
     with pytest.raises(ValueError, match=re.escape(message)):
-        _C.Tokenizer(tokenizer_json(step), 0)
+        Tokenizer(tokenizer_json(step))

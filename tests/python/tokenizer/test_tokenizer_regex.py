@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 from tokenizer_samples import CHARACTERS, FRAGMENTS, random_texts
 
+from hotops import Tokenizer
 from hotops._native import _C
 
 BLOOM = " ?[^(\\s|[.,!?…。，、।۔،])]+"
@@ -34,7 +35,7 @@ def matching_json(regex):
 
 
 def load(regex):
-    return _C.Tokenizer(matching_json(regex), 0)
+    return Tokenizer(matching_json(regex), cache_bytes=0)
 
 
 def assert_same_matches(regex, texts, views=(matching_json, splitting_json)):
@@ -174,17 +175,17 @@ def test_refusals_name_the_construct_and_place(regex, problem):
     [(KIMI, "a", 1), (KIMI, " ", 1), (KIMI, "^", 1), ("(a|b)+", "a", 1), (r"\s+x", " ", 0)],
 )
 def test_a_million_equal_characters(regex, character, count):
-    assert len(load(regex).encode(character * 1_000_000, False, False)) == count
+    assert len(load(regex).encode(character * 1_000_000)) == count
 
 
 def test_a_runaway_regex_is_an_error():
     with pytest.raises(ValueError, match="backtracks too much"):
-        load("(a|aa)+$").encode("a" * 100 + "b", False, False)
+        load("(a|aa)+$").encode("a" * 100 + "b")
 
 
 def test_threads_share_a_regex():
     tokenizer = load(KIMI)
     texts = random_texts(200, 1000)
-    expected = [tokenizer.encode(text, False, False) for text in texts]
+    expected = [tokenizer.encode(text) for text in texts]
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda text: tokenizer.encode(text, False, False), texts)) == expected
+        assert list(pool.map(tokenizer.encode, texts)) == expected

@@ -88,8 +88,11 @@ size_t WordCounter::separator_length(std::string_view rest) const {
 }
 
 void WordCounter::cut_at_separators(std::string_view text, Chunks& chunks) const {
+  const auto starts_none = [this](uint8_t byte) { return separators_by_first_byte_[byte].empty(); };
   size_t begin = 0;
-  for (size_t position = 0; position < text.size();) {
+  for (size_t position = 0;;) {
+    position = std::find_if_not(text.begin() + position, text.end(), starts_none) - text.begin();
+    if (position == text.size()) break;
     if (const size_t length = separator_length(text.substr(position))) {
       cut_at_seams(text.substr(begin, position - begin), chunks);
       begin = position += length;
