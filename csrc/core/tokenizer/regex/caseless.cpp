@@ -67,7 +67,7 @@ std::string caseless_bracket(const CodeSet& members, bool is_negated) {
   std::u32string_view last;
   for (const auto& [code, folded] : properties::long_folds()) {
     if (folded == last || !members.contains(code)) continue;
-    foldings += "|" + one_by_one(folded);
+    foldings.append("|").append(one_by_one(folded));
     last = folded;
   }
   return foldings.empty() ? pcre2_class(all) : "(?:" + pcre2_class(all) + foldings + ")";

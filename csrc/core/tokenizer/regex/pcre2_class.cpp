@@ -25,7 +25,8 @@ std::map<std::string_view, CodeSet> probe_categories() {
   std::string any_run;
   std::vector<std::shared_ptr<const Pattern>> patterns;
   for (const std::string_view name : kCategories) {
-    any_run += (any_run.empty() ? "" : "|") + property(name) + "++";
+    if (!any_run.empty()) any_run += '|';
+    any_run += property(name) + "++";
     patterns.push_back(compile_pcre2(property(name), "a category"));
   }
   const auto runs = compile_pcre2(any_run, "a category");

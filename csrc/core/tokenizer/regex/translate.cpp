@@ -54,8 +54,8 @@ std::optional<uint32_t> parse_count(std::string_view digits) {
 }
 
 Quantifier between(uint32_t least, std::optional<uint32_t> most, const char* mode) {
-  return {"{" + std::to_string(least) + "," + (most ? std::to_string(*most) : "") + "}" + mode,
-          least == 0, most.value_or(least) > 1};
+  const std::string bounds = std::to_string(least) + "," + (most ? std::to_string(*most) : "");
+  return {"{" + bounds + "}" + mode, least == 0, most.value_or(least) > 1};
 }
 
 bool is_blank(char byte) { return std::string_view(" \t\n\r\f").find(byte) != std::string::npos; }
@@ -92,7 +92,8 @@ class Translator {
     while (reader_.take("|")) {
       const Part next = sequence(options);
       write_caseless(all, options);
-      append(all.regex, "|" + next.written(options));
+      append(all.regex, "|");
+      append(all.regex, next.written(options));
       all.can_be_empty |= next.can_be_empty;
     }
     return all;
@@ -185,7 +186,7 @@ class Translator {
     const std::string_view digits = rest.substr(0, rest.find_first_not_of("0123456789"));
     const std::optional<uint32_t> number = parse_count(digits);
     if (!number) return std::nullopt;
-    const std::string name = "\\" + std::string(digits);
+    const std::string name = std::string("\\").append(digits);
     if (*number > is_closed_.size() || !is_closed_[*number - 1]) {
       reader_.unsupported(name + " without such a group before it");
     }
