@@ -20,45 +20,35 @@ Json parse(std::string_view json, ModelReader& model) {
       [&](const std::string* key, const Json& element) { model.add_merge(key, element); });
 }
 
+struct AddedEntry {
+  AddedToken token;
+  bool is_normalized;
+};
+
 // As in the oracle, a token that the model lacks takes the next free id, whichever id the file
 // gives it. A later entry for an id replaces an earlier one.
-std::map<TokenId, size_t> number_added_tokens(Json& document, size_t model_tokens,
-                                              Detokenizer& detokenizer) {
-  std::map<TokenId, size_t> entries;
+std::map<TokenId, AddedEntry> read_added_tokens(Json& document, size_t model_tokens,
+                                                Pipeline& pipeline) {
+  Detokenizer& detokenizer = pipeline.detokenizer;
+  std::map<TokenId, AddedEntry> entries;
+  std::array<PieceStorage, 2> storage;
   const JsonField list = JsonField(document)["added_tokens"];
   auto next_id = static_cast<TokenId>(model_tokens);
   for (size_t i = 0; !list.is_null() && i < list.array().size(); ++i) {
+    const JsonField entry = list[i];
     const size_t token_count = model_tokens + list.array().size();
-    if (const JsonField id = list[i]["id"]; id.natural() >= token_count + kMostUnusedIds) {
+    if (const JsonField id = entry["id"]; id.natural() >= token_count + kMostUnusedIds) {
       id.fail("id " + std::to_string(id.natural()) + " is too large for " +
               std::to_string(token_count) + " tokens");
     }
-    const std::string content = list[i]["content"].string();
+    const std::string content = entry["content"].string();
     if (content.empty()) continue;
     const std::optional<TokenId> known = detokenizer.id_of(content);
     const TokenId id = known ? *known : next_id++;
-    detokenizer.added_tokens.add(content, id);
-    if (list[i]["special"].flag(false)) detokenizer.special_tokens.add(content, id);
     document["added_tokens"][i]["id"] = id;
-    entries[id] = i;
-  }
-  return entries;
-}
+    detokenizer.added_tokens.add(content, id);
+    if (entry["special"].flag(false)) detokenizer.special_tokens.add(content, id);
 
-// Fills all that decoding needs, and the added tokens.
-void read_tokens(Json& document, const ModelReader& model, Pipeline& pipeline) {
-  const JsonField root(document);
-  Detokenizer& detokenizer = pipeline.detokenizer;
-  detokenizer.model_tokens = model.vocabulary(root["model"]);
-  detokenizer.decoders = read_decoders(root["decoder"]);
-  pipeline.normalizers = read_normalizers(root["normalizer"]);
-
-  std::vector<AddedToken> raw;
-  std::vector<AddedToken> normalized;
-  std::array<PieceStorage, 2> storage;
-  for (const auto& [id, index] : number_added_tokens(document, model.token_count(), detokenizer)) {
-    const JsonField entry = root["added_tokens"][index];
-    const std::string content = entry["content"].string();
     AddedToken token{.content = content,
                      .id = id,
                      .special = detokenizer.special_tokens.id_of(content).has_value(),
@@ -68,7 +58,22 @@ void read_tokens(Json& document, const ModelReader& model, Pipeline& pipeline) {
     const bool is_normalized = entry["normalized"].flag(true);
     if (is_normalized) token.content = normalize(pipeline.normalizers, {content}, storage).text;
     if (token.content != content) detokenizer.normalized_tokens.add(token.content, id);
-    (is_normalized ? normalized : raw).push_back(std::move(token));
+    entries[id] = {std::move(token), is_normalized};
+  }
+  return entries;
+}
+
+// Fills all that decoding needs, and the added tokens.
+void read_tokens(Json& document, ModelReader& model, Pipeline& pipeline) {
+  const JsonField root(document);
+  pipeline.detokenizer.model_tokens = model.vocabulary(root["model"]);
+  pipeline.detokenizer.decoders = read_decoders(root["decoder"]);
+  pipeline.normalizers = read_normalizers(root["normalizer"]);
+
+  std::vector<AddedToken> raw;
+  std::vector<AddedToken> normalized;
+  for (auto& [id, entry] : read_added_tokens(document, model.token_count(), pipeline)) {
+    (entry.is_normalized ? normalized : raw).push_back(std::move(entry.token));
   }
   pipeline.raw_tokens = AddedTokens(std::move(raw));
   pipeline.normalized_tokens = AddedTokens(std::move(normalized));
