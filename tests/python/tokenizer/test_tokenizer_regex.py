@@ -16,7 +16,9 @@ from hotops._native import _C
 BLOOM = " ?[^(\\s|[.,!?…。，、।۔،])]+"
 KIMI = (
     r"[\p{Han}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*"
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}"
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]+"
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
@@ -100,6 +102,7 @@ SYNTAX = r"""
     [a-c-e] [--a] [a&&] [^a-z&&b] [a[^b]] [:a:] [\b] \x{d800} [\x{0}-\x{7fffffff}]
     (?i)ss (?i)ß (?i)[ß] (?i)s(?:s) (?i)(?:ab)+ (?i)k
     (?>\d+?|b\n|.{2}.??[^a]*)(?!b|a) (?:[ab]|\P{L}^|)[ab]*?\P{L}+| a+\R?+b|\p{L}
+    (a+)b|(c) (a*|b+)c ^(a+)b (a+b)+c (?>a+|a)a (a+)b\1 (?=a+b)(a) (a{2,}?)b (a{1,2})b a|(\w+)1
 """
 
 
@@ -172,10 +175,18 @@ def test_refusals_name_the_construct_and_place(regex, problem):
 
 @pytest.mark.parametrize(
     ("regex", "character", "count"),
-    [(KIMI, "a", 1), (KIMI, " ", 1), (KIMI, "^", 1), ("(a|b)+", "a", 1), (r"\s+x", " ", 0)],
+    [*((KIMI, each, 1) for each in "aA ^中"), ("(a|b)+", "a", 1), (r"\s+x", " ", 0)],
 )
 def test_a_million_equal_characters(regex, character, count):
     assert len(load(regex).encode(character * 1_000_000)) == count
+
+
+@pytest.mark.parametrize(
+    "regex", [r"\s+$", r"(\s+)$", r"(^\t+|\s+$)", r" *(\n|\r)+ *", r"(?i:'s)| {2,}y", r"(?i)\s+y"]
+)
+def test_a_failed_run_is_not_tried_again_from_each_character(regex):
+    # In quadratic time this would take hours.
+    assert load(regex).encode(" " * 2_000_000 + "x") == []
 
 
 def test_a_runaway_regex_is_an_error():

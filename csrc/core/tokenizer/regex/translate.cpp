@@ -27,12 +27,27 @@ struct Options {
   bool looks_behind = false;
 };
 
+// An unbounded repeat of one character, such as \s+, with which a part may begin.
+struct LeadingRun {
+  size_t position;  // in the part's regex
+  std::string character;
+};
+
 // A part of the regex, as PCRE2 and then caseless characters. Those wait for their neighbours,
 // since together they may equal one character.
 struct Part {
   std::string regex;
   bool can_be_empty = false;
   std::u32string caseless{};
+  bool is_one_character = false;
+  std::vector<LeadingRun> leading_runs{};
+
+  // Of a part that is written at `position` in this one.
+  void adopt_runs(const Part& inner, size_t position) {
+    for (const LeadingRun& run : inner.leading_runs) {
+      leading_runs.push_back({position + run.position, run.character});
+    }
+  }
 
   std::string written(Options options) const {
     return regex + caseless_string(caseless, options.looks_behind);
@@ -44,7 +59,21 @@ struct Quantifier {
   bool allows_none;
   // Whether it has a bound above 1.
   bool counts = false;
+  bool is_unbounded = false;
 };
+
+Part one_character(std::string regex) {
+  return {.regex = std::move(regex), .is_one_character = true};
+}
+
+// What failed from the start of a run also fails from inside it. Trying again there would take
+// quadratic time, so a leading run may begin only where the search or the text's run does.
+std::string without_retries(std::string regex, const std::vector<LeadingRun>& runs) {
+  for (auto run = runs.rbegin(); run != runs.rend(); ++run) {
+    regex.insert(run->position, "(?!(?!\\G)(?<=" + run->character + "))");
+  }
+  return regex;
+}
 
 std::optional<uint32_t> parse_count(std::string_view digits) {
   uint32_t count = UINT32_MAX;
@@ -55,7 +84,7 @@ std::optional<uint32_t> parse_count(std::string_view digits) {
 
 Quantifier between(uint32_t least, std::optional<uint32_t> most, const char* mode) {
   const std::string bounds = std::to_string(least) + "," + (most ? std::to_string(*most) : "");
-  return {"{" + bounds + "}" + mode, least == 0, most.value_or(least) > 1};
+  return {"{" + bounds + "}" + mode, least == 0, most.value_or(least) > 1, !most};
 }
 
 bool is_blank(char byte) { return std::string_view(" \t\n\r\f").find(byte) != std::string::npos; }
@@ -73,13 +102,15 @@ class Translator {
   explicit Translator(std::string_view regex) : reader_(regex) {}
 
   std::string translate() {
-    const std::string regex = alternatives({}).written({});
+    const Part all = alternatives({});
     if (!reader_.at_end()) reader_.fail("a ) closes no group");
     if (has_references_ && has_named_groups_) {
       reader_.unsupported("a numbered reference beside named groups");
     }
+    std::string regex = all.written({});
+    if (has_groups_ && !has_references_) regex = without_retries(regex, all.leading_runs);
     // Around groups, two optimisations of PCRE2 10.42 lose or invent matches. Other regexes keep
-    // them, and with them linear time for the likes of \s+$.
+    // them, and so skip those retries by themselves.
     const std::string start = has_groups_ ? "(*NO_START_OPT)(*NO_AUTO_POSSESS)" : "";
     // Capturing takes time, and only references need it.
     return start + (has_references_ ? "" : "(?n)") + regex;
@@ -93,6 +124,7 @@ class Translator {
       const Part next = sequence(options);
       write_caseless(all, options);
       append(all.regex, "|");
+      all.adopt_runs(next, all.regex.size());
       append(all.regex, next.written(options));
       all.can_be_empty |= next.can_be_empty;
     }
@@ -104,6 +136,7 @@ class Translator {
     for (skip_comments(options); !reader_.at_end() && !reader_.sees("|") && !reader_.sees(")");) {
       const Part next = quantified(item(options), options);
       if (!next.regex.empty()) write_caseless(all, options);
+      if (all.regex.empty()) all.adopt_runs(next, 0);
       append(all.regex, next.regex);
       all.caseless += next.caseless;
       all.can_be_empty &= next.can_be_empty;
@@ -124,15 +157,17 @@ class Translator {
       }
       const bool needs_group = count > 0 || part.caseless.size() > 1;
       const std::string regex = part.written(options);
+      const bool is_run = part.is_one_character && repeat->is_unbounded;
       part = {(needs_group ? "(?:" + regex + ")" : regex) + repeat->regex,
               part.can_be_empty || repeat->allows_none};
+      if (is_run) part.leading_runs.push_back({0, regex});
       has_groups_ |= needs_group;
     }
   }
 
   std::optional<Quantifier> quantifier() {
     for (const char* each : {"??", "?+", "?", "*?", "*+", "*", "+?", "++", "+"}) {
-      if (reader_.take(each)) return Quantifier{each, each[0] != '+'};
+      if (reader_.take(each)) return Quantifier{each, each[0] != '+', false, each[0] != '?'};
     }
     return interval();
   }
@@ -161,7 +196,7 @@ class Translator {
     if (reader_.take("[")) {
       const auto [members, is_negated] = reader_.take_bracket();
       if (options.ignores_case) return {caseless_bracket(members, is_negated)};
-      return {pcre2_class(is_negated ? ~members : members)};
+      return one_character(pcre2_class(is_negated ? ~members : members));
     }
     for (const char* anchor : {"^", "$", "\\A", "\\Z", "\\z", "\\G"}) {
       if (reader_.take(anchor)) return {anchor, true};
@@ -170,14 +205,16 @@ class Translator {
     if (reader_.take("\\B")) return {word_boundary(true), true};
     if (reader_.take("\\R")) return {R"((?>\r\n|[\n-\r\x{85}\x{2028}\x{2029}]))"};
     if (reader_.take("\\O") || (options.dot_takes_newline && reader_.take("."))) {
-      return {pcre2_class(~CodeSet())};
+      return one_character(pcre2_class(~CodeSet()));
     }
-    if (reader_.take("\\N") || reader_.take(".")) return {"[^\\n]"};
-    if (const auto members = reader_.take_class_escape(false)) return {pcre2_class(*members)};
+    if (reader_.take("\\N") || reader_.take(".")) return one_character("[^\\n]");
+    if (const auto members = reader_.take_class_escape(false)) {
+      return one_character(pcre2_class(*members));
+    }
     if (auto regex = back_reference(options)) return {std::move(*regex), true};
     const char32_t code = reader_.take_literal();
     if (options.ignores_case) return {.regex = "", .caseless = {code}};
-    return {pcre2_class(CodeSet::of(code))};
+    return one_character(pcre2_class(CodeSet::of(code)));
   }
 
   std::optional<std::string> back_reference(Options options) {
@@ -251,7 +288,10 @@ class Translator {
   }
 
   static Part enclose(const std::string& opener, const Part& inside, Options options) {
-    return {opener + inside.written(options) + ")", inside.can_be_empty};
+    Part group{opener + inside.written(options) + ")", inside.can_be_empty};
+    // An atomic group commits to a branch even if the whole then fails, so none may be skipped.
+    if (opener != "(?>") group.adopt_runs(inside, opener.size());
+    return group;
   }
 
   void skip_comments(Options options) {
