@@ -16,9 +16,8 @@ from hotops.tokenizer import Tokenizer
 from hotops.tokenizer._lengths import Padding, Truncation
 from hotops.tokenizer._post_processor import PostProcessor
 
-_ENGINE_PARTS = ("normalizer", "pre_tokenizer", "decoder")
 # Whoever gets one of these may edit it in place.
-_PARTS = (*_ENGINE_PARTS, "model", "post_processor")
+_PARTS = ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder")
 _MODEL_OPTIONS = (
     *("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk"),
     *("byte_fallback", "ignore_merges", "max_input_chars_per_word", "alpha", "nbest_size"),
@@ -37,34 +36,32 @@ class _CallOptions(threading.local):
 
 
 class Backend(EncodingMethods):
-    _original: Any
-    _options: _CallOptions
     _built: Tokenizer
     _processor: PostProcessor
-    # What the engine was built from, but for the vocabulary; None if it must be built anew.
-    _built_from: list[Any] | None
-    _is_suspect: bool
 
     def __init__(self, original: Any, encode_special_tokens: bool | None = None) -> None:
         if encode_special_tokens is not None:
             original.encode_special_tokens = encode_special_tokens
+        # CLIP's tokenizer wraps `decode` on the original.
+        vars(self).update(vars(original))
         self._original = original
         self._options = _CallOptions(original)
-        self._built_from = None
-        self._is_suspect = True
+        # The state of each part when the engine was built, and the parts that may differ now.
+        self._states: dict[str, Any] = {}
+        self._suspects = set(_PARTS)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         if name in _PARTS:
-            self._is_suspect = True
+            self._suspects.add(name)
         if name not in _VOCABULARY_EDITS:
             return getattr(self._original, name)
 
         def edit(*args: Any, **kwargs: Any) -> Any:
             changed = getattr(self._original, name)(*args, **kwargs)
             if changed != 0:
-                self._built_from, self._is_suspect = None, True
+                self._forget_vocabulary()
             return changed
 
         return edit
@@ -77,9 +74,9 @@ class Backend(EncodingMethods):
         if name == "encode_special_tokens":
             self._options.split_special = value
         if name == "model":
-            self._built_from = None
+            self._forget_vocabulary()
         if name in _PARTS:
-            self._is_suspect = True
+            self._suspects.add(name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The original's own pickle loses `encode_special_tokens`.
@@ -128,18 +125,25 @@ class Backend(EncodingMethods):
         )
 
     def _core(self) -> Tokenizer:
-        if not self._is_suspect:
-            return self._built
-        original = self._original
-        state = [_serialized(getattr(original, name)) for name in _ENGINE_PARTS]
-        state += [getattr(original.model, name, None) for name in _MODEL_OPTIONS]
-        if state != self._built_from:
-            self._built = Tokenizer(original.to_str())
-            self._built_from = state
-        self._processor = PostProcessor(json.loads(_serialized(original.post_processor)))
-        self._is_suspect = False
+        if self._suspects:
+            states = {name: self._state(name) for name in tuple(self._suspects)}
+            changed = {name for name in states if states[name] != self._states.get(name)}
+            if changed - {"post_processor"}:
+                self._built = Tokenizer(self._original.to_str())
+            if "post_processor" in changed:
+                self._processor = PostProcessor(json.loads(states["post_processor"]))
+            self._states |= states
+            self._suspects.difference_update(states)
         return self._built
 
+    def _state(self, name: str) -> Any:
+        part = getattr(self._original, name)
+        if (
+            name == "model"
+        ):  # Its vocabulary is too large to compare, and cannot be edited in place.
+            return [getattr(part, option, None) for option in _MODEL_OPTIONS]
+        return b"null" if part is None else bytes(part.__getstate__())
 
-def _serialized(part: Any) -> bytes:
-    return b"null" if part is None else bytes(part.__getstate__())
+    def _forget_vocabulary(self) -> None:
+        self._states.pop("model", None)
+        self._suspects.add("model")

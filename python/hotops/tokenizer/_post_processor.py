@@ -1,6 +1,7 @@
 """A file's post-processor, as the layout of an encoded row and the trimming of its offsets."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 Offsets: TypeAlias = list[tuple[int, int]]
@@ -35,9 +36,11 @@ class PostProcessor:
     def __init__(self, spec: dict[str, Any] | None) -> None:
         self.exists = spec is not None
         self._steps = _flattened(spec)
-        self._trims = [
+        trims = [
             step.get("add_prefix_space", True) for step in self._steps if step.get("trim_offsets")
         ]
+        # Takes tokens and their offsets; None if the file trims nothing.
+        self.trim = partial(_trimmed, trims) if trims else None
         self._layouts: dict[tuple[bool, bool], list[Slot]] = {}
 
     def layout(self, is_pair: bool, add_special: bool) -> list[Slot]:
@@ -51,18 +54,26 @@ class PostProcessor:
     def special_count(self, is_pair: bool, add_special: bool = True) -> int:
         return sum(isinstance(slot, SpecialSlot) for slot in self.layout(is_pair, add_special))
 
-    def trimmed(self, tokens: list[str], offsets: Offsets) -> Offsets:
-        """The offsets without the white space at the ends of their tokens, if the file says so."""
-        offsets = list(offsets)
-        for keeps_prefix_space in self._trims:
-            for i, token in enumerate(tokens):
-                leading = len(token) - len(token.lstrip(_SPACES))
-                trailing = len(token) - len(token.rstrip(_SPACES))
-                begin, end = offsets[i]
-                if not (keeps_prefix_space and leading == 1 and (i == 0 or begin == 0)):
-                    begin = min(begin + leading, end)
-                offsets[i] = begin, (max(end - trailing, begin) if trailing <= end else end)
-        return offsets
+
+def _trimmed(keeps_prefix_space: list[bool], tokens: list[str], offsets: Offsets) -> Offsets:
+    """The offsets without the white space at the ends of their tokens, once for each flag."""
+    offsets = list(offsets)
+    for keeps in keeps_prefix_space:
+        for i, margins in enumerate(map(_margins, tokens)):
+            if margins:
+                (leading, trailing), (begin, end) = margins, offsets[i]
+                if not (keeps and leading == 1 and (i == 0 or begin == 0)):
+                    begin = begin + leading if begin + leading < end else end
+                if 0 < trailing <= end:
+                    end = max(end - trailing, begin)
+                offsets[i] = begin, end
+    return offsets
+
+
+@lru_cache(maxsize=1 << 15)
+def _margins(token: str) -> tuple[int, int] | None:
+    margins = len(token) - len(token.lstrip(_SPACES)), len(token) - len(token.rstrip(_SPACES))
+    return margins if any(margins) else None
 
 
 def _flattened(spec: dict[str, Any] | None) -> list[dict[str, Any]]:

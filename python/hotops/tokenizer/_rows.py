@@ -115,7 +115,8 @@ class Rows:
         if kept.sum() == len(packed):
             return packed
         runs = np.stack([begins, kept, self._lengths[column] - begins - kept], axis=1)
-        return packed[np.repeat(np.tile([False, True, False], len(runs)), runs.ravel())]
+        is_kept: NDArray[np.bool_] = np.tile([False, True, False], len(runs)).repeat(runs.ravel())
+        return packed[is_kept]
 
     def _place_texts(
         self, output: NDArray[np.int64], columns: Sequence[NDArray[Any]]

@@ -16,7 +16,7 @@ class Settings:
         self.truncation = Truncation.from_json(truncation) if truncation else None
         self.padding = Padding.from_json(padding) if padding else None
         self.added_tokens: list[dict[str, Any]] = spec.get("added_tokens") or []
-        self.special_tokens = {
+        self.special_tokens: dict[int, str] = {
             token["id"]: token["content"] for token in self.added_tokens if token.get("special")
         }
         self.decoder_types = _decoder_types(spec.get("decoder"))

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from hotops._native import _C
 from hotops.tokenizer import _file
 from hotops.tokenizer._byte_level import spelling
 from hotops.tokenizer._tiktoken_pattern import pre_tokenizer
@@ -31,6 +32,18 @@ def tiktoken_json(
         source._pat_str if pattern is None else pattern,
         source._special_tokens if special_tokens is None else special_tokens,
     )
+
+
+def warn_of_whole_words(engine: _C.Tokenizer, special_tokens: Mapping[int, str]) -> None:
+    """The model holds the special tokens too, so looking a whole word up can find one."""
+    for id, name in special_tokens.items():
+        if id in engine.encode(name, 1, False, True):
+            warnings.warn(
+                f"special_tokens: the pattern keeps {name!r} as one word, which gets id {id} even "
+                "with split_special_tokens",
+                stacklevel=3,
+            )
+    engine.drop_scratches()
 
 
 def _parse_ranks(content: bytes) -> dict[bytes, int]:

@@ -33,6 +33,14 @@ _O200K = (
 )
 _QWEN = _CL100K.replace("{1,3}", "")
 _TEKKEN = _O200K.replace("{1,3}", "").replace(_CONTRACTION, "")
+# Oniguruma's \w has a few more numbers, such as ², and lacks the joiners.
+_WORD = r"[\p{Alphabetic}\p{M}\p{Nd}\p{Pc}\x{200C}\x{200D}]"
+_WORD_ESCAPES = {
+    r"\w": _WORD,
+    r"\W": f"[^{_WORD[1:]}",
+    r"\b": f"(?:(?<={_WORD})(?!{_WORD})|(?<!{_WORD})(?={_WORD}))",
+    r"\B": f"(?:(?<={_WORD})(?={_WORD})|(?<!{_WORD})(?!{_WORD}))",
+}
 _LEXEME = re.compile(
     r"\\[pPxuU]\{[^}]*\}|\\[pP].|\\x..|\\u....|\\U........|\\.|\[\^?\]?|\{\d+(?:,\d*)?\}[+?]?"
     r"|\(\?(?:P?<\w+>|<?[=!]|>|[a-zA-Z-]*[:)])|.",
@@ -100,6 +108,8 @@ def _translated(pattern: str) -> str:
 
 
 def _translated_escape(escape: str) -> str:
+    if escape in _WORD_ESCAPES:
+        return _WORD_ESCAPES[escape]
     if escape[1:2] in ("x", "u", "U"):
         return rf"\x{{{escape[2:].strip('{}')}}}"
     if escape[1:2] in ("p", "P"):
@@ -113,4 +123,4 @@ def _differs(pattern: str, lexeme: re.Match[str], *, in_class: bool) -> bool:
         return pattern.startswith(("[:", "--", "~~"), lexeme.start())
     if flags := re.fullmatch(r"\(\?([a-zA-Z-]*)([:)])", lexeme[0]):
         return flags[1] not in ("", "i", "-i") or (flags[2] == ")" and lexeme.start() > 0)
-    return lexeme[0] in (r"\<", r"\>")
+    return pattern.startswith((r"\<", r"\>", r"\b{"), lexeme.start())

@@ -23,7 +23,7 @@ from hotops.tokenizer._post_processor import Offsets
 from hotops.tokenizer._rows import Batch, Rows
 from hotops.tokenizer._settings import Settings
 from hotops.tokenizer._stream import DecodeStream
-from hotops.tokenizer._tiktoken import tiktoken_json
+from hotops.tokenizer._tiktoken import tiktoken_json, warn_of_whole_words
 
 DEFAULT_CACHE_BYTES = 32 << 20
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -118,7 +118,9 @@ class Tokenizer:
         `encode` then gives the ids of tiktoken's `encode(text, allowed_special="all")`, and with
         `split_special_tokens` those of its `encode_ordinary`.
         """
-        return cls(tiktoken_json(encoding, pattern, special_tokens), cache_bytes=cache_bytes)
+        tokenizer = cls(tiktoken_json(encoding, pattern, special_tokens), cache_bytes=cache_bytes)
+        warn_of_whole_words(tokenizer._engine, tokenizer._settings.special_tokens)
+        return tokenizer
 
     @classmethod
     def train(
@@ -248,7 +250,7 @@ class Tokenizer:
 
         def offsets_of(column: int, row: int, kept: slice) -> Offsets:
             _, tokens, offsets, _ = engine.trace(columns[column][row], split_special_tokens)
-            return processor.trimmed(tokens[kept], offsets[kept])
+            return processor.trim(tokens[kept], offsets[kept]) if processor.trim else offsets[kept]
 
         flat = {"input_ids": rows.input_ids(ids)}
         if return_token_type_ids:

@@ -1,18 +1,22 @@
 """Makes `Encoding`s: the engine gives each text's ids, and the rest is applied here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from itertools import chain, islice
-from typing import Any
+from functools import lru_cache, partial
+from itertools import accumulate, chain, islice, pairwise
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from hotops._native import _C
-from hotops.compat.tokenizers._encoding import Details, Encoding, Run, overflow_order, windows
+from hotops.compat.tokenizers._encoding import Encoding, overflow_order, windows
+from hotops.compat.tokenizers._runs import WHOLE, Run, Text
 from hotops.tokenizer._arguments import checked_batch, thread_count
 from hotops.tokenizer._lengths import Padding, Truncation
 from hotops.tokenizer._post_processor import PostProcessor, SpecialSlot, TextSlot
+
+# One sequence or a pair.
+Row: TypeAlias = Sequence[Text | Encoding]
 
 
 @dataclass(frozen=True)
@@ -29,32 +33,16 @@ class Encoder:
     def encode(self, inputs: Iterable[Any], is_pretokenized: bool) -> list[Encoding]:
         """An input is a sequence or a pair of them, and a sequence is a text or a list of words."""
         rows = [_sequences(each, is_pretokenized) for each in checked_batch("input", inputs)]
-        sequences = list(chain.from_iterable(rows))
-        texts = tuple(chain.from_iterable(sequences) if is_pretokenized else sequences)
-        ids = iter(
-            self.engine.encode_lists(texts, thread_count(None), False, self.split_special, False)
-        )
-        if is_pretokenized:
-            runs = (
-                Run(list(chain(*islice(ids, len(words)))), partial(self._trace_words, words))
-                for words in sequences
-            )
-        else:
-            runs = (Run(next(ids), partial(self._trace, text)) for text in sequences)
-        return self.post_process([[[next(runs)] for _ in row] for row in rows])
+        sequences = tuple(chain.from_iterable(rows))
+        texts = self._of_words(sequences) if is_pretokenized else self._of_strings(sequences)
+        return self.post_process([tuple(islice(texts, len(row))) for row in rows])
 
-    def post_process(self, rows: list[list[Sequence[Run]]]) -> list[Encoding]:
-        """Truncates, adds special tokens and pads. A row has the runs of one sequence or two."""
-        filler = cache(lambda slot: Run.filler(slot.id, slot.token, slot.type_id, 1, attention=1))
-        layouts = cache(
-            lambda is_pair: [
-                filler(slot) if isinstance(slot, SpecialSlot) else slot
-                for slot in self.processor.layout(is_pair, self.add_special)
-            ]
-        )
+    def post_process(self, rows: Sequence[Row]) -> list[Encoding]:
+        """Truncates, adds special tokens and pads."""
+        kept = self._kept_lengths(rows)
         encodings = [
-            self._encoding(row, kept, layouts(len(row) == 2))
-            for row, kept in zip(rows, self._kept_lengths(rows), strict=True)
+            self._truncated(row, kept[i]) if i in kept else Encoding(self._laid_out(row))
+            for i, row in enumerate(rows)
         ]
         if pad := self.padding:
             width = pad.width(max(map(len, encodings), default=0))
@@ -62,79 +50,89 @@ class Encoder:
                 encoding.pad(width, pad.direction, pad.pad_id, pad.pad_type_id, pad.pad_token)
         return encodings
 
-    def _kept_lengths(self, rows: list[list[Sequence[Run]]]) -> list[list[int] | None]:
-        """None for a row that stays whole."""
-        result: list[list[int] | None] = [None] * len(rows)
+    def _of_strings(self, strings: tuple[str, ...]) -> Iterator[Text]:
+        engine, split = self.engine, self.split_special
+        lists = engine.encode_lists(strings, thread_count(None), False, split, False)
+        for ids, string in zip(lists, strings, strict=True):
+            yield Text(ids, engine, split, string)
+
+    def _of_words(self, sequences: Sequence[Sequence[str]]) -> Iterator[Text]:
+        engine, split = self.engine, self.split_special
+        all_words = tuple(chain.from_iterable(sequences))
+        ids, edges = engine.encode_packed(all_words, thread_count(None), False, split, False)
+        counts = np.diff(edges)
+        for begin, end in pairwise(accumulate(map(len, sequences), initial=0)):
+            own = ids[edges[begin] : edges[end]].tolist()
+            yield Text(own, engine, split, all_words[begin:end], counts[begin:end])
+
+    def _kept_lengths(self, rows: Sequence[Row]) -> dict[int, list[int]]:
+        """For each row that is cut, how many tokens remain of each of its sequences."""
+        result: dict[int, list[int]] = {}
+        if self.truncation is None:
+            return result
         for size in (1, 2):
-            if self.truncation and (
-                chosen := [i for i, row in enumerate(rows) if len(row) == size]
-            ):
-                lengths = np.array([[len(Encoding(runs)) for runs in rows[i]] for i in chosen])
-                special_count = self.processor.special_count(size == 2, self.add_special)
-                kept = self.truncation.kept(lengths.T, special_count).T
-                for i in np.flatnonzero((kept != lengths).any(axis=1)):
-                    result[chosen[i]] = kept[i].tolist()
+            if not (chosen := [i for i, row in enumerate(rows) if len(row) == size]):
+                continue
+            special_count = self.processor.special_count(size == 2, self.add_special)
+            room = self.truncation.max_length - special_count
+            if long := [i for i in chosen if sum(map(len, rows[i])) > room]:
+                lengths = np.array([list(map(len, rows[i])) for i in long])
+                kept = self.truncation.kept(lengths.T, special_count).T.tolist()
+                result.update(zip(long, kept, strict=True))
         return result
 
-    def _encoding(
-        self, row: list[Sequence[Run]], kept: list[int] | None, layout: list[Run | TextSlot]
-    ) -> Encoding:
-        if kept is None or self.truncation is None:
-            return Encoding(self._laid_out(layout, [(runs, False) for runs in row]))
-        cut = self.truncation
-        wholes = [Encoding(runs) for runs in row]
-        parts = [
-            windows(len(whole), count, cut.stride, cut.direction)
-            for whole, count in zip(wholes, kept, strict=True)
+    def _windows(self, row: Row, kept: list[int]) -> list[Iterator[slice]]:
+        assert self.truncation
+        stride, direction = self.truncation.stride, self.truncation.direction
+        return [windows(len(text), kept[i], stride, direction) for i, text in enumerate(row)]
+
+    def _truncated(self, row: Row, kept: list[int]) -> Encoding:
+        firsts = list(map(next, self._windows(row, kept)))
+        return Encoding(self._laid_out(row, firsts), partial(Encoder._overflow, self, row, kept))
+
+    def _overflow(self, row: Row, kept: list[int]) -> list[Encoding]:
+        choices = list(map(list, self._windows(row, kept)))
+        firsts = [each[0] for each in choices]
+        # The windows are combined in the order in which the template has the texts.
+        layout = self.processor.layout(len(row) == 2, self.add_special)
+        indices = [slot.index for slot in layout if isinstance(slot, TextSlot)]
+        return [
+            Encoding(self._laid_out(row, dict(zip(indices, picks, strict=True)), firsts))
+            for picks in overflow_order([choices[index] for index in indices])
         ]
-        firsts = [
-            (whole._sliced(next(each))._runs, False)
-            for whole, each in zip(wholes, parts, strict=True)
-        ]
 
-        def overflow() -> list[Encoding]:
-            choices = [
-                [first, *((whole._sliced(part)._runs, True) for part in each)]
-                for first, whole, each in zip(firsts, wholes, parts, strict=True)
-            ]
-            # The windows are combined in the order in which the template has the texts.
-            indices = [slot.index for slot in layout if isinstance(slot, TextSlot)]
-            order = overflow_order([choices[index] for index in indices])
-            return [
-                Encoding(self._laid_out(layout, dict(zip(indices, picks, strict=True))))
-                for picks in order
-            ]
-
-        return Encoding(self._laid_out(layout, firsts), overflow)
-
-    def _laid_out(self, layout: list[Run | TextSlot], texts: Any) -> list[Run]:
-        """`texts[index]` is a text's runs, and whether they are a window that overflowed."""
-        row = []
-        is_numbered = self.processor.exists or len(texts) == 2
-        for slot in layout:
-            if isinstance(slot, Run):
-                row.append(slot)
+    def _laid_out(
+        self,
+        row: Row,
+        parts: Sequence[slice] | Mapping[int, slice] = (WHOLE, WHOLE),
+        firsts: Sequence[slice] | None = None,
+    ) -> list[Run]:
+        """`firsts` is given for a row of overflow, to tell which of its `parts` overflowed."""
+        processor, runs = self.processor, []
+        trim = processor.trim
+        for slot in processor.layout(len(row) == 2, self.add_special):
+            if isinstance(slot, SpecialSlot):
+                runs.append(_special_run(slot.id, slot.token, slot.type_id))
                 continue
-            runs, overflowed = texts[slot.index]
+            text, part = row[slot.index], parts[slot.index]
+            overflowed = firsts and part is not firsts[slot.index]
             type_id = slot.overflow_type_id if overflowed else slot.type_id
+            # Without a post-processor, `tokenizers` numbers only the first windows of a pair.
+            is_numbered = processor.exists or (len(row) == 2 and not overflowed)
             sequence = slot.index if is_numbered else None
-            for run in runs or [_EMPTY]:
-                row.append(run.relabelled(type_id, sequence, self.processor.trimmed))
-        return row
-
-    def _trace(self, text: str) -> Details:
-        return Details(*self.engine.trace(text, self.split_special)[1:])
-
-    def _trace_words(self, words: Sequence[str]) -> Details:
-        traces = [self._trace(word) for word in words]
-        return Details(
-            [token for trace in traces for token in trace.tokens],
-            [pair for trace in traces for pair in trace.offsets],
-            [i for i, trace in enumerate(traces) for _ in trace.tokens],
-        )
+            if isinstance(text, Text):
+                ids = text.ids if part is WHOLE else text.ids[part]
+                runs.append(Run(ids, text, part, type_id, sequence, trim))
+            else:
+                labels: dict[str, Any] = {"type_id": type_id} if processor.exists else {}
+                pieces = text._sliced(part)._runs or [Run.filler(0, "", 0, 0, 0)]
+                runs += [run.derived(move=trim, sequence=sequence, **labels) for run in pieces]
+        return runs
 
 
-_EMPTY = Run([], lambda: Details([], [], []))
+@lru_cache(maxsize=256)
+def _special_run(id: int, token: str, type_id: int) -> Run:
+    return Run.filler(id, token, type_id, 1, attention=1)
 
 
 def _sequences(input: Any, is_pretokenized: bool) -> tuple[Any, ...]:
@@ -142,7 +140,7 @@ def _sequences(input: Any, is_pretokenized: bool) -> tuple[Any, ...]:
         return (input,)
     if not isinstance(input, str | bytes) and isinstance(input, Iterable):
         items = tuple(input)
-        are_texts = all(isinstance(item, str) for item in items)
+        are_texts = all(issubclass(kind, str) for kind in set(map(type, items)))
         if are_texts and is_pretokenized:
             return (items,)
         if are_texts and len(items) == 2:

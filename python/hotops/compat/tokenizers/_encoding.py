@@ -2,79 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import product
-from typing import Any, NamedTuple
+from itertools import chain, count, product
+from typing import Any
 
+from hotops.compat.tokenizers._runs import WHOLE, Run
 from hotops.tokenizer._arguments import SIDES, checked_choice, checked_count
 from hotops.tokenizer._post_processor import Offsets
-
-
-class Details(NamedTuple):
-    tokens: list[str]
-    offsets: Offsets
-    words: Sequence[int | None]
-
-
-class Run:
-    """Tokens of one origin: a text, a special token or padding. It is never changed."""
-
-    def __init__(
-        self,
-        ids: list[int],
-        details: Callable[[], Details],
-        type_id: int = 0,
-        sequence: int | None = None,
-        special: int = 0,
-        attention: int = 1,
-    ) -> None:
-        self.ids = ids
-        self._find_details = details
-        self._details: Details | None = None
-        self.type_id = type_id
-        self.sequence = sequence
-        self.special = special
-        self.attention = attention
-
-    @classmethod
-    def filler(cls, id: int, token: str, type_id: int, count: int, attention: int) -> "Run":
-        return cls(
-            [id] * count,
-            lambda: Details([token] * count, [(0, 0)] * count, [None] * count),
-            type_id,
-            special=1,
-            attention=attention,
-        )
-
-    def details(self) -> Details:
-        if self._details is None:
-            self._details = self._find_details()
-        return self._details
-
-    def sliced(self, part: slice, sequence: int | None) -> "Run":
-        def details() -> Details:
-            tokens, offsets, words = self.details()
-            return Details(tokens[part], offsets[part], words[part])
-
-        return Run(self.ids[part], details, self.type_id, sequence, self.special, self.attention)
-
-    def relabelled(
-        self,
-        type_id: int,
-        sequence: int | None,
-        move: Callable[[list[str], Offsets], Offsets] | None = None,
-    ) -> "Run":
-        """`move` takes the tokens and their offsets, and gives the new offsets."""
-
-        def details() -> Details:
-            tokens, offsets, words = self.details()
-            return Details(tokens, move(tokens, offsets) if move else offsets, words)
-
-        return Run(self.ids, details, type_id, sequence, self.special, self.attention)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """With the details in place of the tokenizer that would find them."""
-        details = partial(Details, *self.details())
-        return Run, (self.ids, details, self.type_id, self.sequence, self.special, self.attention)
 
 
 class Encoding:
@@ -107,7 +40,7 @@ class Encoding:
 
     @property
     def sequence_ids(self) -> list[int | None]:
-        return self._repeated("sequence") if self._sequences() else [0] * len(self)
+        return self._repeated("sequence") if 0 in self._sequences() else [0] * len(self)
 
     @property
     def n_sequences(self) -> int:
@@ -115,15 +48,15 @@ class Encoding:
 
     @property
     def tokens(self) -> list[str]:
-        return [token for run in self._runs for token in run.details().tokens]
+        return list(chain.from_iterable([run.tokens for run in self._runs]))
 
     @property
     def offsets(self) -> Offsets:
-        return [pair for run in self._runs for pair in run.details().offsets]
+        return list(chain.from_iterable([run.offsets for run in self._runs]))
 
     @property
     def word_ids(self) -> list[int | None]:
-        return [word for run in self._runs for word in run.details().words]
+        return list(chain.from_iterable([run.words for run in self._runs]))
 
     words = word_ids
 
@@ -138,11 +71,11 @@ class Encoding:
 
     def token_to_chars(self, token_index: int) -> tuple[int, int] | None:
         found = self._locate(token_index)
-        return found and found[0].details().offsets[found[1]]
+        return found and found[0].offsets[found[1]]
 
     def token_to_word(self, token_index: int) -> int | None:
         found = self._locate(token_index)
-        return found and found[0].details().words[found[1]]
+        return found and found[0].words[found[1]]
 
     def word_to_tokens(self, word_index: int, sequence_index: int = 0) -> tuple[int, int] | None:
         found = [i for i, _, word in self._walk(sequence_index) if word == word_index]
@@ -161,7 +94,7 @@ class Encoding:
         return None if token_index is None else self.token_to_word(token_index)
 
     def set_sequence_id(self, sequence_id: int) -> None:
-        self._runs = [run.relabelled(run.type_id, sequence_id) for run in self._runs]
+        self._runs = [run.derived(sequence=sequence_id) for run in self._runs]
 
     def pad(
         self,
@@ -176,15 +109,9 @@ class Encoding:
         if (missing := length - len(self)) > 0:
             pads = Run.filler(pad_id, pad_token, pad_type_id, missing, attention=0)
             self._runs = [pads, *self._runs] if direction == "left" else [*self._runs, pads]
-        unpadded = self._take_overflow()
-
-        def overflow() -> list[Encoding]:
-            windows = unpadded()
-            for window in windows:
-                window.pad(length, direction, pad_id, pad_type_id, pad_token)
-            return windows
-
-        self._find_overflow = overflow
+        if (unpadded := self._take_overflow()) is not list:
+            options = length, direction, pad_id, pad_type_id, pad_token
+            self._find_overflow = partial(_padded, unpadded, *options)
 
     def truncate(self, max_length: int, stride: int = 0, direction: str = "right") -> None:
         """Keeps `max_length` tokens, in place. The rest overflows, `stride` tokens overlapping."""
@@ -196,7 +123,7 @@ class Encoding:
         whole = Encoding(self._runs)
         self._take_overflow()
         self._runs = whole._sliced(first)._runs
-        self._find_overflow = lambda: [whole._sliced(window) for window in rest]
+        self._find_overflow = lambda: list(map(whole._sliced, rest)) if max_length else [whole]
 
     @staticmethod
     def merge(encodings: Iterable["Encoding"], growing_offsets: bool = True) -> "Encoding":
@@ -207,9 +134,9 @@ class Encoding:
             runs: list[Run] = []
             for part in parts:
                 last = next((run for run in reversed(runs) if run.ids), None)
-                shift = last.details().offsets[-1][1] if last and growing_offsets else 0
+                shift = last.offsets[-1][1] if last and growing_offsets else 0
                 move = partial(_shifted, shift)
-                runs += [run.relabelled(run.type_id, run.sequence, move) for run in part._runs]
+                runs += [run.derived(move=move) for run in part._runs]
             return runs
 
         return Encoding(
@@ -254,14 +181,15 @@ class Encoding:
         is_known = sequence in self._sequences()
         for start, run in self._placed_runs():
             if run.sequence == sequence or not is_known:
-                _, offsets, words = run.details()
-                yield from zip(range(start, start + len(words)), offsets, words, strict=True)
+                yield from zip(count(start), run.offsets, run.words)
 
     def _sliced(self, part: slice) -> "Encoding":
         """As in `tokenizers`, a part no longer knows its sequences."""
+        if part is WHOLE:
+            return self
         return Encoding(
             [
-                run.sliced(slice(max(part.start - start, 0), part.stop - start), None)
+                run.derived(slice(max(part.start - start, 0), part.stop - start), sequence=None)
                 for start, run in self._placed_runs()
                 if start < part.stop
             ]
@@ -298,6 +226,13 @@ def overflow_order(choices: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
         order += [(*kept, window) for window in each[1:]]
         kept = (*kept, each[0])
     return order
+
+
+def _padded(find: Callable[[], list[Encoding]], *options: Any) -> list[Encoding]:
+    encodings = find()
+    for encoding in encodings:
+        encoding.pad(*options)
+    return encodings
 
 
 def _shifted(shift: int, tokens: list[str], offsets: Offsets) -> Offsets:

@@ -46,7 +46,7 @@ class EncodingMethods(ABC):
     def post_process(
         self, encoding: Encoding, pair: Encoding | None = None, add_special_tokens: bool = True
     ) -> Encoding:
-        row = [each._runs for each in (encoding, pair) if each is not None]
+        row = [Encoding(each._runs) for each in (encoding, pair) if each is not None]
         return self._encoder(add_special_tokens).post_process([row])[0]
 
     def decode(self, ids: Ids, skip_special_tokens: bool = True) -> str:
