@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from hotops.tokenizer import _file
+from hotops.tokenizer._arguments import SIDES, checked_choice
 from hotops.tokenizer._call import CallDefaults
 
 
@@ -49,7 +50,10 @@ def pretrained_defaults(source: str | os.PathLike[str], **hub_options: Any) -> C
     for name in ("tokenizer_config.json", "special_tokens_map.json"):
         if "pad_token" not in config and (path := pretrained_file(source, name, **hub_options)):
             config = _file.load(path, _json_object) | config
-    return _defaults(config)
+    try:
+        return _defaults(config)
+    except ValueError as error:
+        raise ValueError(f"{source}: in the tokenizer's configuration, {error}") from None
 
 
 def live_json(tokenizer: Any) -> str | None:
@@ -71,13 +75,19 @@ def live_defaults(tokenizer: Any) -> CallDefaults:
 
 def _defaults(config: dict[str, Any]) -> CallDefaults:
     pad_token, limit = config.get("pad_token"), config.get("model_max_length")
-    return CallDefaults(
-        pad_token=pad_token.get("content") if isinstance(pad_token, dict) else pad_token,
-        padding_side=config.get("padding_side"),
-        truncation_side=config.get("truncation_side"),
-        # transformers writes 1e30 for a model without a limit.
-        max_length=int(limit) if isinstance(limit, int | float) and limit < 2**62 else None,
+    if isinstance(pad_token, dict):
+        pad_token = pad_token.get("content")
+    if not isinstance(pad_token, str | None):
+        raise ValueError(f"pad_token: expected a string, got {pad_token!r}")
+    if limit is not None and not (isinstance(limit, int | float) and limit >= 0):
+        raise ValueError(f"model_max_length: expected a number of 0 or more, got {limit!r}")
+    padding_side, truncation_side = (
+        checked_choice(name, config.get(name), (*SIDES, None))
+        for name in ("padding_side", "truncation_side")
     )
+    # transformers writes 1e30 for a model without a limit.
+    max_length = None if limit is None or limit >= 2**62 else int(limit)
+    return CallDefaults(pad_token, padding_side, truncation_side, max_length)
 
 
 def _json_object(content: bytes) -> dict[str, Any]:

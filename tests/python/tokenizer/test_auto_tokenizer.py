@@ -17,6 +17,7 @@ from tokenizer_samples import PROSE, random_texts
 from torch.utils.data import DataLoader
 
 import hotops
+from hotops.compat.tokenizers.decoders import DecodeStream
 from hotops.integrations.transformers import AutoTokenizer
 
 TEXTS = random_texts(60, 30, fragments=WORDS)
@@ -194,6 +195,12 @@ def test_parsing_a_response_from_ids(folder):
 
     ours, oracle = load_both(folder)
     assert script(ours) == script(pickle.loads(pickle.dumps(ours))) == script(oracle)
+
+
+def test_decode_stream_takes_the_backend(folder):
+    tokenizer, stream = AutoTokenizer.from_pretrained(folder), DecodeStream()
+    ids = tokenizer.encode("a 🫨", add_special_tokens=False)
+    assert "".join(stream.step(tokenizer.backend_tokenizer, id) or "" for id in ids) == "a 🫨"
 
 
 def with_word_labels(tokenizer):

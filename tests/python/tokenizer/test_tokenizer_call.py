@@ -101,6 +101,13 @@ def test_any_iterable_of_text_or_bytes():
     assert tokenizer(np.array(TEXTS, dtype=object), **ALL_OUTPUTS) == expected
 
 
+def test_one_huge_text_on_several_threads():
+    ours, oracle = with_transformers(small_json())
+    text = PROSE[:300_000]
+    assert ours.encode(text, num_threads=4) == ours(text, num_threads=4).input_ids
+    assert ours.encode(text, num_threads=4) == oracle.encode(text)
+
+
 def test_empty_batch():
     tokenizer = hotops.Tokenizer(small_json())
     options = {"padding": True, "truncation": True, "max_length": 8, **ALL_OUTPUTS}

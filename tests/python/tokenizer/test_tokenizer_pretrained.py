@@ -92,6 +92,23 @@ def test_bad_folders(tmp_path):
             hotops.Tokenizer.from_pretrained(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("model_max_length", "512"),
+        ("model_max_length", float("nan")),
+        ("padding_side", "LEFT"),
+        ("truncation_side", ""),
+        ("pad_token", ["<pad>"]),
+    ],
+)
+def test_bad_configuration(tmp_path, key, value):
+    (tmp_path / "tokenizer.json").write_text(small_json(), "utf-8")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({key: value}))
+    with pytest.raises(ValueError, match=f"configuration, {key}: expected"):
+        hotops.Tokenizer.from_pretrained(tmp_path)
+
+
 @pytest.mark.parametrize("library", [tokenizers, compat])
 def test_from_tokenizers(library):
     live, oracle = (each.Tokenizer.from_str(small_json()) for each in (library, tokenizers))
