@@ -3,6 +3,7 @@
 import argparse
 import hashlib
 import io
+import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +23,6 @@ Batch: TypeAlias = list[tuple[Source, int, bytes]]
 
 _BATCH_BYTES = 16 << 20
 _BATCH_DOCUMENTS = 1 << 16
-_INTERRUPTED = 130
 
 
 def add_tokenize_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,12 +66,16 @@ def add_tokenize_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run_tokenize(options: argparse.Namespace) -> None:
+    # Schedulers stop a job with SIGTERM. An exit unwinds, and so tidies the folder.
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         print(_tokenize(options))
     except (ImportError, OSError, ValueError) as error:
         sys.exit(f"hotops tokenize: {error}")
     except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _tokenize(options: argparse.Namespace) -> str:

@@ -9,6 +9,7 @@ import lzma
 import os
 import runpy
 import shlex
+import signal
 import sys
 import threading
 import tracemalloc
@@ -348,6 +349,12 @@ def test_a_failed_run_leaves_nothing(tokenize, monkeypatch, fault, message, surv
     monkeypatch.setattr(os, "fsync", fail_in_time)
     half = sum(map(len, ids_of(TEXTS))) // 2 + 1
     assert_refused(tokenize, f"texts.jsonl --shard-tokens {half}", message)
+
+
+@pytest.mark.parametrize("number, status", [(signal.SIGINT, "130"), (signal.SIGTERM, "143")])
+def test_a_stopped_run_leaves_nothing(tokenize, monkeypatch, number, status):
+    monkeypatch.setattr(_shards.ShardWriter, "finish", lambda *_: signal.raise_signal(number))
+    assert_refused(tokenize, "texts.jsonl --shard-tokens 500", status)
 
 
 def test_memory_does_not_grow_with_the_file(tokenize, monkeypatch):
