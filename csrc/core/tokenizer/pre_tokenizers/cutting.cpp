@@ -78,7 +78,7 @@ PreTokenizer by_members(Behavior behavior, const properties::Membership& members
 enum class Kind { kSpace, kWord, kSymbol, kAlone };
 
 // The parts are the runs of one kind, less the spaces.
-PreTokenizer by_kinds(SharedSplitter splitter, auto kind_of_visible) {
+PreTokenizer by_kinds(const SharedSplitter& splitter, auto kind_of_visible) {
   const auto run = [kind_of_visible, &spaces = properties::spaces()](const Piece& piece,
                                                                      StepScratch&, NextStage next) {
     const std::string_view text = piece.text;
@@ -95,7 +95,7 @@ PreTokenizer by_kinds(SharedSplitter splitter, auto kind_of_visible) {
     }
     if (part_kind != Kind::kSpace) next(piece.slice(part_begin, text.size()));
   };
-  return {.run = run, .splitter = std::move(splitter)};
+  return {.run = run, .splitter = splitter};
 }
 
 }  // namespace

@@ -77,8 +77,8 @@ std::string without_retries(std::string regex, const std::vector<LeadingRun>& ru
 
 std::optional<uint32_t> parse_count(std::string_view digits) {
   uint32_t count = UINT32_MAX;
-  const char* end = digits.data() + digits.size();
-  if (digits.empty() || std::from_chars(digits.data(), end, count).ptr != end) return std::nullopt;
+  const char* stop = std::from_chars(digits.data(), digits.data() + digits.size(), count).ptr;
+  if (digits.empty() || stop != digits.data() + digits.size()) return std::nullopt;
   return count;
 }
 
