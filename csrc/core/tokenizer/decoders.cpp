@@ -40,7 +40,8 @@ void tidy_english(std::string& token) {
 std::optional<char> fallback_byte(std::string_view token) {
   if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
   uint8_t byte = 0;
-  if (std::from_chars(&token[3], &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
+  const char* digits = &token[token[3] == '+' ? 4 : 3];  // The oracle's parser takes a sign.
+  if (std::from_chars(digits, &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
   return static_cast<char>(byte);
 }
 

@@ -106,6 +106,30 @@ def test_added_tokens_are_numbered_as_the_oracle_does():
     assert ours.vocab_size == oracle.get_vocab_size()
 
 
+def lowercased_with(*contents):
+    def edit(spec):
+        spec["normalizer"] = {"type": "BertNormalizer", "clean_text": True, "lowercase": True}
+        spec["normalizer"]["handle_chinese_chars"] = False
+        flags = spec["added_tokens"][0] | {"normalized": True, "special": False}
+        spec["added_tokens"] += [flags | {"content": content} for content in contents]
+
+    return edited_json(edit)
+
+
+def test_the_lowest_id_wins_among_added_tokens_that_normalize_alike():
+    """The oracle picks one at random each time that it loads the file."""
+    ours, oracle = with_oracle(lowercased_with("<X>", "<x>"))
+    ids = [oracle.token_to_id("<X>"), oracle.token_to_id("<x>")]
+    assert oracle.encode("<x>").ids[0] in ids
+    assert ours.encode("<x><X>") == [min(ids)] * 2
+
+
+def test_an_added_token_that_normalizes_to_nothing_never_matches():
+    """The oracle cuts between all bytes, and panics inside a character."""
+    ours = hotops.Tokenizer(lowercased_with("\u200b"))
+    assert_same_ids(ours, Oracle.from_str(lowercased_with()), ["the \u200b中", "\u200b"])
+
+
 def test_vocabulary(tokenizer):
     spec = json.loads(trained_json())
     vocab = spec["model"]["vocab"] | {"<|endoftext|>": spec["added_tokens"][0]["id"]}

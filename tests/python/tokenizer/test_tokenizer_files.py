@@ -17,32 +17,43 @@ def with_value(place, value):
     return edited_json(edit)
 
 
+def template(names):
+    parts = [{"Sequence" if name in "AB" else "SpecialToken": {"id": name}} for name in names]
+    return {"type": "TemplateProcessing", "single": parts, "special_tokens": {}}
+
+
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        (["normalizer"], {"type": "NFC"}, "normalizer: NFC is not supported"),
-        (["pre_tokenizer"], {"type": "Metaspace"}, "pre_tokenizer: Metaspace is not"),
-        (["pre_tokenizer"], None, "pre_tokenizer: null is not"),
-        (["pre_tokenizer", "use_regex"], False, "pre_tokenizer.use_regex: false is not"),
-        (["post_processor"], {"type": "BertProcessing"}, "post_processor: BertProcessing is not"),
-        (["decoder"], {"type": "Novel"}, "decoder: Novel is not"),
-        (["decoder"], {"type": "Replace", "pattern": {"Regex": "a"}}, "pattern: Regex is not"),
-        (["truncation"], {"max_length": 5}, "truncation: "),
-        (["padding"], {"pad_id": 0}, "padding: "),
-        (["model", "type"], "WordPiece", "model: WordPiece is not"),
-        (["model", "dropout"], 0.1, "model.dropout: 0.1 is not"),
-        (["model", "ignore_merges"], True, "model.ignore_merges: true is not"),
-        (["model", "end_of_word_suffix"], "</w>", "model.end_of_word_suffix: </w> is not"),
-        (["model", "continuing_subword_prefix"], "##", "model.continuing_subword_prefix: ## is"),
-        (["added_tokens", 0, "lstrip"], True, "added_tokens[0].lstrip: true is not"),
-        (["added_tokens", 0, "rstrip"], True, "added_tokens[0].rstrip: true is not"),
-        (["added_tokens", 0, "single_word"], True, "added_tokens[0].single_word: true is not"),
-        (["model"], {"vocab": {"a": 0}, "merges": []}, "without a token for byte 0"),
+        (["version"], "2.0", "version: 2.0 is not supported"),
+        (["normalizer"], {"type": "Novel"}, "normalizer: Novel is not supported"),
+        (["pre_tokenizer"], {"type": "Novel"}, "pre_tokenizer: Novel is not supported"),
+        (["post_processor"], {"type": "Novel"}, "post_processor: Novel is not supported"),
+        (["decoder"], {"type": "Novel"}, "decoder: Novel is not supported"),
+        (["model", "type"], "Novel", "model: Novel is not supported"),
+        (["model", "dropout"], 0.1, "model.dropout: 0.1 is not supported"),
+        (["post_processor"], {"type": "BertProcessing"}, "post_processor.cls: expected a list"),
+        (["post_processor"], template("B"), "single[0].Sequence.id: B is not supported"),
+        (["post_processor"], template("x"), "post_processor.special_tokens.x: expected an"),
+        (["post_processor"], template("A" * 5000), "post_processor: the template is too long"),
+        (
+            ["post_processor"],
+            {"type": "Sequence", "processors": [template("AAA"), template("A")]},
+            "post_processor.processors[1]: it must get one or two sequences",
+        ),
+        (["truncation"], {"max_length": 5}, "truncation.strategy: expected a string, got null"),
+        (["padding"], {"pad_id": 0, "strategy": {"Fixed": 2**40}}, "Fixed: the limit is 16777216"),
+        (["decoder"], {"pattern": {"Regex": "("}, "content": ""}, "decoder.pattern"),
+        (["decoder"], {"type": "Strip", "content": "ab", "start": 1, "stop": 0}, "one character"),
+        (["added_tokens", 0, "lstrip"], 1, "added_tokens[0].lstrip: expected true or false"),
+        (["model", "type"], "Unigram", "model.vocab: expected tokens with scores"),
+        (["model"], {"vocab": [["a", 0], ["b"]]}, "model.vocab[1]: expected a token and its score"),
+        (["model"], {"vocab": [["a", 0]], "unk_id": 1}, "model.unk_id: it is not in the vocab"),
         (["model"], None, "model: expected an object, got null"),
         (["model", "merges", 7], ["a", "no such"], 'model.merges[7]: "no such" is not in the'),
         (["model", "merges", 7], ["Q", "Q"], 'model.merges[7]: "QQ" is not in the'),
         (["model", "merges", 7], "a b c", "model.merges[7]: expected two tokens"),
-        (["model", "merges", 7], 3, "model.merges[7]: expected a list, got 3"),
+        (["model", "merges", 7], 3, "model.merges[7]: expected two tokens"),
         (["model", "vocab", "a"], 2**31 - 1, 'model.vocab["a"]: id 2147483647 is too large'),
         (["model", "vocab", "a"], -1, 'model.vocab["a"]: expected a whole number'),
         (["model", "vocab", "a"], 0, 'model.vocab["a"]: id 0 is also that of "!"'),
@@ -63,8 +74,13 @@ def test_broken_files(tmp_path):
     for content, message in [
         (b"", "line 1, column 1"),
         (trained_json()[:5000].encode(), r"line 1, column \d{4}"),
-        (b"[" * 100_000 + b"]" * 100_000, "expected an object, got a list"),
-        (b'{"a": "\xff"}', "position 7"),
+        (b"[" * 100_000 + b"]" * 100_000, "nested too deeply"),
+        (b"[]", "expected an object, got a list"),
+        (b'{"model": {"vocab": {"a": 0, "a": 1}}}', r'vocab."a".: the token appears twice'),
+        (b'{"model": {"vocab": {"a": 0}, "vocab": {}}}', "model.vocab: it appears twice"),
+        (b'{"model": {"merges": [], "merges": []}}', "model.merges: it appears twice"),
+        (b'{"model": {"vocab": {"a": 0}}, "model": {}}', "model: it appears twice"),
+        (b'{"a": "\xff"}', "line 1, column 8.*ill-formed UTF-8"),
         ("é".encode(), "invalid JSON"),
     ]:
         path.write_bytes(content)

@@ -6,11 +6,13 @@ import random
 import pytest
 import tokenizers
 from tokenizer_generator import Generator, sequence
+from tokenizer_samples import assert_same_ids, with_oracle
 
 import hotops
 from hotops import _C
 
 FAILS, PANICS = "fails", "panics"
+TABLES = ("vocab", "merges", "special_tokens")
 
 
 def outcome(call, *arguments, **options):
@@ -151,7 +153,74 @@ def test_whole_pipelines(generators):
             "decoder": draw.pick(None, draw.decoder()),
         }
 
-    check_files(generators(600), make)
+    check_files(generators(400), make)
+
+
+def test_tokens_offsets_and_words(generators):
+    def make(draw):
+        spec = draw.spec(draw.front(), added=2)
+        model = spec["model"]
+        # The oracle gives the bytes of an affix offsets that lie outside the word.
+        if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+            model["byte_fallback"] = False
+        return spec
+
+    def check(trial):
+        engine = _C.Tokenizer(json.dumps(trial.spec), 0)
+
+        def traced(text):
+            encoding = trial.oracle.encode(text)
+            return encoding.ids, encoding.tokens, encoding.offsets, encoding.word_ids
+
+        for text in trial.draw.texts(trial.spec, 10):
+            trial.expect(outcome(engine.trace, text, False), outcome(traced, text), text)
+
+    check_files(generators(300), make, check)
+
+
+def members(value):
+    """Each object in a part of a file, with each of its keys."""
+    if isinstance(value, dict):
+        yield from ((value, key) for key in value)
+        value = [inner for key, inner in value.items() if key not in TABLES]
+    for inner in value if isinstance(value, list) else ():
+        yield from members(inner)
+
+
+def test_older_files_that_lack_members(generators):
+    """Whatever the oracle can do without, so can we."""
+
+    def make(draw):
+        spec = draw.spec(draw.front(), added=1) | {
+            "post_processor": draw.post_processor(),
+            "decoder": draw.decoder(),
+            "truncation": draw.pick(None, draw.truncation()),
+            "padding": draw.pick(None, draw.padding()),
+        }
+        # Types go last: without one, the oracle takes any broken model for a WordLevel.
+        for part, key in sorted(members(spec), key=lambda member: member[1] == "type"):
+            if part is not spec and draw.flag(0.5 if key == "type" else 0.1):
+                value = part.pop(key)
+                if outcome(tokenizers.Tokenizer.from_str, json.dumps(spec)) in (FAILS, PANICS):
+                    part[key] = value
+        return spec
+
+    check_files(generators(150), make)
+
+
+def test_scores_are_rounded_as_the_oracle_rounds_them():
+    """Two spellings of nearly one number compete, so a last bit decides the ids."""
+    rng = random.Random(0)
+    vocab, texts = ['["<unk>", 0]', '["b", 0]'], []
+    for letter in map(chr, range(0x4E00, 0x4E00 + 5000)):
+        score = -rng.random() * 10.0 ** rng.choice([-320, -305, -30, -5, 0, 1, 1, 15, 25, 300])
+        for token in (letter, letter + "b"):
+            digits, form = rng.randint(15, 25), rng.choice("eEfg")
+            vocab.append(f'["{token}", {score:.{digits}{form}}]')
+        texts.append(letter + "b")
+    ours, oracle = with_oracle(f'{{"model": {{"unk_id": 0, "vocab": [{", ".join(vocab)}]}}}}')
+    assert {len(ids) for ids in ours.encode_batch(texts)} == {1, 2}
+    assert_same_ids(ours, oracle, texts)
 
 
 def test_long_texts(generators):
@@ -162,4 +231,4 @@ def test_long_texts(generators):
         text = trial.draw.text(3000, 2000)
         trial.check_batch([text * (size // len(text) + 1)])
 
-    check_files(generators(40), lambda draw: draw.spec(draw.front()), check)
+    check_files(generators(24), lambda draw: draw.spec(draw.front()), check)

@@ -5,8 +5,21 @@
 namespace hotops::tokenizer {
 namespace {
 
+// Older files leave the type to be told from the fields.
+std::string type_of(const JsonField& field) {
+  constexpr std::pair<const char*, const char*> kByOption[] = {{"suffix", "BPEDecoder"},
+                                                               {"prefix", "WordPiece"},
+                                                               {"pad_token", "CTC"},
+                                                               {"pattern", "Replace"},
+                                                               {"start", "Strip"}};
+  for (const auto& [option, type] : kByOption) {
+    if (field["type"].is_null() && !field[option].is_null()) return type;
+  }
+  return field["type"].string();
+}
+
 Decoder read_decoder(const JsonField& field) {
-  const std::string type = field["type"].string();
+  const std::string type = type_of(field);
   if (type == "ByteLevel") return decoders::byte_level();
   if (type == "ByteFallback") return decoders::byte_fallback();
   if (type == "Fuse") return decoders::fuse("");

@@ -78,8 +78,9 @@ Sequences process(const JsonField& processor, Sequences sequences, bool with_spe
 
 Template joined(const Sequences& sequences) {
   Template all;
-  for (const Template& sequence : sequences)
+  for (const Template& sequence : sequences) {
     all.insert(all.end(), sequence.begin(), sequence.end());
+  }
   return all;
 }
 

@@ -35,9 +35,14 @@ double as_the_oracle_reads(std::string_view literal, double nearest) {
     if (std::from_chars(begin, literal.end(), written).ec != std::errc()) return nearest;
     exponent += written;
   }
-  if (std::abs(exponent) > 308) return nearest;
+  constexpr int kLargestExponent = 308;
+  if (std::abs(exponent) > 2 * kLargestExponent || exponent > kLargestExponent) return nearest;
+  auto whole = static_cast<double>(digits);
+  if (exponent < -kLargestExponent) {
+    whole /= 1e308;
+    exponent += kLargestExponent;
+  }
   const double power = std::strtod(("1e" + std::to_string(std::abs(exponent))).c_str(), nullptr);
-  const auto whole = static_cast<double>(digits);
   const double magnitude = exponent < 0 ? whole / power : whole * power;
   return literal[0] == '-' ? -magnitude : magnitude;
 }
@@ -65,6 +70,13 @@ class Builder {
   bool string(const std::string& value) { return add(value); }
 
   bool key(const std::string& name) {
+    // What went to a sink can't be taken back, so a later member can't replace it.
+    const bool is_in_model = open_.size() == 2 && open_[0].key == "model";
+    const bool is_streamed =
+        is_in_model ? name == "vocab" || name == "merges" : open_.size() == 1 && name == "model";
+    if (is_streamed && open_.back().container.contains(name)) {
+      throw std::invalid_argument((is_in_model ? "model." + name : name) + ": it appears twice");
+    }
     open_.back().key = name;
     return true;
   }
@@ -84,8 +96,9 @@ class Builder {
   };
 
   bool open(Json::value_t kind) {
-    if (open_.size() == kDeepestNesting)
+    if (open_.size() == kDeepestNesting) {
       throw std::invalid_argument("the JSON is nested too deeply");
+    }
     const ElementSink* sink = nullptr;
     if (open_.size() == 2 && open_[0].key == "model") {
       sink = open_[1].key == "vocab" ? &vocab_ : open_[1].key == "merges" ? &merges_ : nullptr;

@@ -78,7 +78,8 @@ void ModelReader::add_merge(const std::string* /*key*/, const Json& element) {
 }
 
 SharedVocabulary ModelReader::vocabulary(const JsonField& model) const {
-  if (!model["vocab"].json().is_array()) model["vocab"].object();
+  const bool is_list = model["vocab"].json().is_array();
+  if (!is_list) model["vocab"].object();
   auto vocabulary = std::make_shared<Vocabulary>();
   for (size_t i = 0; i < tokens_.size(); ++i) {
     const auto refuse_id = [&](const std::string& problem) {
@@ -88,8 +89,12 @@ SharedVocabulary ModelReader::vocabulary(const JsonField& model) const {
       refuse_id(" is too large for " + std::to_string(tokens_.size()) + " tokens");
     }
     const auto id = static_cast<TokenId>(ids_[i]);
-    if (const auto other = vocabulary->token_of(id))
+    if (!is_list && vocabulary->id_of(tokens_[i])) {
+      refuse("vocab", in_quotes(tokens_[i]), "the token appears twice");
+    }
+    if (const auto other = vocabulary->token_of(id)) {
       refuse_id(" is also that of " + in_quotes(*other));
+    }
     vocabulary->add(tokens_[i], id);
   }
   return vocabulary;

@@ -66,6 +66,9 @@ std::map<TokenId, AddedEntry> read_added_tokens(Json& document, size_t model_tok
 // Fills all that decoding needs, and the added tokens.
 void read_tokens(Json& document, ModelReader& model, Pipeline& pipeline) {
   const JsonField root(document);
+  if (const JsonField version = root["version"]; !version.is_null() && version.string() != "1.0") {
+    version.unsupported();
+  }
   pipeline.detokenizer.model_tokens = model.vocabulary(root["model"]);
   pipeline.detokenizer.decoders = read_decoders(root["decoder"]);
   pipeline.normalizers = read_normalizers(root["normalizer"]);
