@@ -53,11 +53,17 @@ void Encoder::encode_passage(std::string_view passage, Buffer<TokenId>& ids) {
   mark(starts, passage.size());
 
   const Model& model = plan_.byte_model ? *plan_.byte_model : *pipeline_.model;
-  const TokenSink sink{ids, nullptr, scratch_->model_workspace};
-  scratch_->cache.encode(passage, starts, ids, [&](std::string_view word) {
-    pre_tokenize({word}, plan_.first_on_miss, plan_.end_on_miss,
-                 [&](const Piece& piece) { model.encode(piece.text, sink); });
-  });
+  const auto on_misses = [&](std::span<const std::string_view> words, Buffer<TokenId>& found,
+                             std::span<size_t> ends) {
+    const TokenSink sink{found, nullptr, scratch_->model_workspace};
+    if (plan_.first_on_miss == plan_.end_on_miss) return model.encode_words(words, sink, ends);
+    for (size_t i = 0; i < words.size(); ++i) {
+      pre_tokenize({words[i]}, plan_.first_on_miss, plan_.end_on_miss,
+                   [&](const Piece& piece) { model.encode(piece.text, sink); });
+      ends[i] = found.size();
+    }
+  };
+  scratch_->words.encode(passage, starts, ids, on_misses);
 }
 
 Trace Encoder::trace(std::string_view text) {

@@ -25,9 +25,8 @@ CachePlan::CachePlan(const Pipeline& pipeline) : end_on_miss(pipeline.pre_tokeni
     first_on_miss = std::min(first_on_miss, end_on_miss);
   }
   if (first_on_miss < end_on_miss) return;
-  if (SharedSplitter cuts = (byte_model ? byte_model : pipeline.model)->safe_cuts()) {
-    splitters.push_back(std::move(cuts));
-  }
+  const std::vector<SharedSplitter> cuts = (byte_model ? byte_model : pipeline.model)->safe_cuts();
+  splitters.insert(splitters.end(), cuts.begin(), cuts.end());
 }
 
 Piece normalize(std::span<const Normalizer> normalizers, Piece piece,

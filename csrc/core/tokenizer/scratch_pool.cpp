@@ -21,7 +21,7 @@ CacheStats ScratchPool::stats() {
   for (auto& slot : idle_) {
     Loan loan(slot.exchange(nullptr), {this});
     if (!loan) continue;
-    loan->cache.add_to(stats);
+    loan->words.add_to(stats);
     loans.push_back(std::move(loan));
   }
   stats.scratches = loans.size();

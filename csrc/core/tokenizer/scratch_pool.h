@@ -5,15 +5,15 @@
 #include <memory>
 
 #include "core/tokenizer/pre_tokenizers/pre_tokenizer.h"
-#include "core/tokenizer/word_cache.h"
+#include "core/tokenizer/word_encoder.h"
 
 namespace hotops::tokenizer {
 
 // All that one thread writes to while it encodes.
 struct Scratch {
-  explicit Scratch(size_t cache_bytes) : cache(cache_bytes) {}
+  explicit Scratch(size_t cache_bytes) : words(cache_bytes) {}
 
-  WordCache cache;
+  WordEncoder words;
   Buffer<char> utf8;
   std::array<PieceStorage, 2> normalized;
   std::vector<StepScratch> steps;

@@ -25,23 +25,41 @@ class Bpe final : public Model {
   }
 
   void encode(std::string_view word, const TokenSink& sink) const override {
-    if (options_.ignore_merges) {
-      if (const auto id = vocabulary_->id_of(word)) return sink.add(*id, {0, word.size()});
-    }
-    check_word_length(word);
-    const size_t first = sink.ids.size();
+    const size_t begin = sink.ids.size();
     add_symbols(word, sink);
-    TokenId* ids = sink.ids.data() + first;
-    const size_t count = sink.ids.size() - first;
-    if (sink.spans != nullptr) return merge_with_spans(ids, count, sink);
-    sink.ids.commit(merger_->merge(ids, count, sink.workspace,
-                                   [&](size_t i) { return merger_->rank_of(ids[i], ids[i + 1]); }));
+    size_t end = sink.ids.size();
+    if (sink.spans != nullptr) return merge_with_spans(sink.ids.data() + begin, end - begin, sink);
+    merger_->merge_and_pack(sink.ids, begin, {&end, 1}, sink.workspace);
+  }
+
+  void encode_words(std::span<const std::string_view> words, const TokenSink& sink,
+                    std::span<size_t> ends) const override {
+    const size_t begin = sink.ids.size();
+    for (size_t i = 0; i < words.size(); ++i) {
+      add_symbols(words[i], sink);
+      ends[i] = sink.ids.size();
+    }
+    merger_->merge_and_pack(sink.ids, begin, ends, sink.workspace);
   }
 
   // SentencePiece's models have no pre-tokenizer, but few of their merges join a space to what
-  // comes before it.
-  SharedSplitter safe_cuts() const override {
-    if (has_affixes() || options_.ignore_merges) return nullptr;
+  // comes before it, or letters to digits and punctuation.
+  std::vector<SharedSplitter> safe_cuts() const override {
+    if (has_affixes() || options_.ignore_merges) return {};
+    std::vector<SharedSplitter> cuts;
+    if (SharedSplitter spaces = cuts_before_spaces()) cuts.push_back(std::move(spaces));
+    if (tokens_spell_their_text()) cuts.push_back(splitters::between_unjoined(joined_bytes(), true));
+    return cuts;
+  }
+
+  std::unique_ptr<const Model> for_raw_bytes() const override {
+    return has_affixes() ? nullptr : byte_bpe(*vocabulary_, merger_, options_.ignore_merges);
+  }
+
+ private:
+  bool has_affixes() const { return !options_.prefix.empty() || !options_.suffix.empty(); }
+
+  SharedSplitter cuts_before_spaces() const {
     for (const std::string marker : {"\u2581", "\u0120", " "}) {
       if (!vocabulary_->id_of(marker) || marker_count(marker) < vocabulary_->size() / 16) continue;
       if (const auto joiners = characters_before(marker)) {
@@ -51,12 +69,33 @@ class Bpe final : public Model {
     return nullptr;
   }
 
-  std::unique_ptr<const Model> for_raw_bytes() const override {
-    return has_affixes() ? nullptr : byte_bpe(*vocabulary_, merger_, options_.ignore_merges);
+  // Whether no character is unknown, and no byte's token merges.
+  bool tokens_spell_their_text() const {
+    std::vector<bool> is_byte(vocabulary_->size());
+    for (int value = 0; value < 256; ++value) {
+      const auto byte = static_cast<char>(value);
+      if (bytes_.covers({&byte, 1})) {
+        is_byte[bytes_[byte]] = true;
+      } else if (value >= 0x80 || character_ids_[value] == kNoToken) {
+        return false;
+      }
+    }
+    return std::ranges::none_of(merger_->merges(), [&](const Merge& merge) {
+      return is_byte[merge.left] || is_byte[merge.right];
+    });
   }
 
- private:
-  bool has_affixes() const { return !options_.prefix.empty() || !options_.suffix.empty(); }
+  splitters::JoinedBytes joined_bytes() const {
+    std::vector<std::array<char, 2>> edges(vocabulary_->size());
+    vocabulary_->for_each([&](std::string_view token, TokenId id) {
+      if (!token.empty()) edges[id] = {token.front(), token.back()};
+    });
+    splitters::JoinedBytes joined(splitters::kBytePairs);
+    for (const Merge& merge : merger_->merges()) {
+      joined[splitters::byte_pair(edges[merge.left][1], edges[merge.right][0])] = true;
+    }
+    return joined;
+  }
 
   TokenId marker_count(std::string_view marker) const {
     TokenId count = 0;
@@ -87,6 +126,10 @@ class Bpe final : public Model {
 
   // The spans are sums of lengths, as in the oracle, so a dropped character shifts those after it.
   void add_symbols(std::string_view word, const TokenSink& sink) const {
+    if (options_.ignore_merges) {
+      if (const auto id = vocabulary_->id_of(word)) return sink.add(*id, {0, word.size()});
+    }
+    check_word_length(word);
     size_t covered = 0;
     const auto add = [&](TokenId id, size_t length) {
       sink.add(id, {covered, covered + length});
@@ -121,7 +164,7 @@ class Bpe final : public Model {
   }
 
   void merge_with_spans(TokenId* ids, size_t count, const TokenSink& sink) const {
-    merger_->merge_by_heap(ids, count, sink.workspace);
+    merger_->merge(ids, 0, {&count, 1}, sink.workspace);
     Span* spans = sink.spans->data() + sink.spans->size() - count;
     size_t kept = 0;
     for (size_t i = 0; i < count; ++i) {

@@ -1,7 +1,7 @@
 #include "core/tokenizer/models/merge_ranks.h"
 
 #include <algorithm>
-#include <bit>
+#include <numeric>
 #include <stdexcept>
 
 namespace hotops::tokenizer {
@@ -16,23 +16,34 @@ constexpr uint64_t kEmpty = UINT64_MAX;
 }  // namespace
 
 MergeRanks::MergeRanks(const std::vector<Merge>& merges)
-    : slots_(std::bit_ceil(merges.size() * 5 / 4 + 64), kEmpty),
-      salts_(slots_.size() / 4),
-      shift_(64 - std::countr_zero(slots_.size())) {
+    : slot_count_(merges.size() * 5 / 4 + 64),
+      bucket_count_(slot_count_ / 5),
+      slots_(slot_count_, kEmpty),
+      salts_(bucket_count_) {
   if (merges.size() > kNoMerge) refuse("the limit is " + std::to_string(kNoMerge) + " merges");
-  std::vector<std::vector<uint64_t>> buckets(salts_.size());
+  // A counting sort by bucket, after which `ends` is true to its name.
+  std::vector<uint32_t> ends(bucket_count_ + 1);
+  for (const Merge& merge : merges) ++ends[bucket_of(key_of(merge.left, merge.right)) + 1];
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  std::vector<uint64_t> entries(merges.size());
   for (size_t rank = 0; rank < merges.size(); ++rank) {
     const uint64_t key = key_of(merges[rank].left, merges[rank].right);
-    std::vector<uint64_t>& bucket = buckets[bucket_of(key)];
-    std::erase_if(bucket, [&](uint64_t entry) { return (entry ^ key) < kNoMerge; });
-    bucket.push_back(key | rank);
+    entries[ends[bucket_of(key)]++] = key | rank;
+  }
+
+  std::vector<std::span<uint64_t>> buckets;
+  auto begin = entries.begin();
+  for (size_t i = 0; i < bucket_count_; ++i) {
+    const auto end = entries.begin() + ends[i];
+    std::sort(begin, end, std::greater());
+    const auto same_pair = [](uint64_t first, uint64_t second) { return (first ^ second) <= kNoMerge; };
+    if (begin != end) buckets.emplace_back(begin, std::unique(begin, end, same_pair));
+    begin = end;
   }
 
   // The fullest buckets choose first, while the table is emptiest.
-  std::sort(buckets.begin(), buckets.end(),
-            [](const auto& first, const auto& second) { return first.size() > second.size(); });
-  for (const std::vector<uint64_t>& bucket : buckets) {
-    if (bucket.empty()) break;
+  std::ranges::sort(buckets, std::greater(), std::ranges::size);
+  for (const std::span<uint64_t> bucket : buckets) {
     uint16_t& salt = salts_[bucket_of(bucket[0])];
     while (!try_to_place(bucket, salt)) {
       if (++salt == 0) refuse("too many pairs have the same hash");
@@ -40,7 +51,7 @@ MergeRanks::MergeRanks(const std::vector<Merge>& merges)
   }
 }
 
-bool MergeRanks::try_to_place(const std::vector<uint64_t>& bucket, uint16_t salt) {
+bool MergeRanks::try_to_place(std::span<const uint64_t> bucket, uint16_t salt) {
   for (size_t placed = 0; placed < bucket.size(); ++placed) {
     uint64_t& slot = slots_[slot_of(bucket[placed], salt)];
     if (slot != kEmpty) {

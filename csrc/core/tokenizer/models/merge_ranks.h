@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
+#include "core/common/huge_pages.h"
 #include "core/tokenizer/vocabulary.h"
 
 namespace hotops::tokenizer {
@@ -22,32 +24,60 @@ class MergeRanks {
   static constexpr int kIdBits = 21;
   static constexpr int kRankBits = 22;
   static constexpr Rank kNoMerge = (1 << kRankBits) - 1;
-  static constexpr TokenId kNeverMerges = (1 << kIdBits) - 1;
+  static constexpr TokenId kNeverMerges = (1 << kIdBits) - 1;  // What kNoToken is cut to.
+
+  struct Query {
+    uint64_t key;
+    size_t place;  // Its bucket, and later its slot.
+  };
 
   // `merges` is in order of rank; a repeated pair takes its last. Throws past the limits above.
   explicit MergeRanks(const std::vector<Merge>& merges);
 
   Rank operator()(TokenId left, TokenId right) const {
     const uint64_t key = key_of(left, right);
-    // The bits above the rank cancel if the slot is this pair's.
-    const uint64_t found = slots_[slot_of(key, salts_[bucket_of(key)])] ^ key;
-    return found < kNoMerge ? static_cast<Rank>(found) : kNoMerge;
+    return rank_in(slot_of(key, salts_[bucket_of(key)]), key);
+  }
+
+  // The same for many pairs, in three passes that each prefetch for the next.
+  Query prepare(TokenId left, TokenId right) const {
+    const uint64_t key = key_of(left, right);
+    const size_t bucket = bucket_of(key);
+    __builtin_prefetch(&salts_[bucket]);
+    return {key, bucket};
+  }
+
+  template <class OnRank>
+  void look_up(std::span<Query> queries, const OnRank& on_rank) const {
+    for (Query& query : queries) {
+      query.place = slot_of(query.key, salts_[query.place]);
+      __builtin_prefetch(&slots_[query.place]);
+    }
+    for (size_t i = 0; i < queries.size(); ++i) {
+      on_rank(i, rank_in(queries[i].place, queries[i].key));
+    }
   }
 
  private:
   static uint64_t key_of(TokenId left, TokenId right) {
-    return (static_cast<uint64_t>(left) << kIdBits | static_cast<uint64_t>(right)) << kRankBits;
+    return static_cast<uint64_t>(left) << (kIdBits + kRankBits) |
+           static_cast<uint64_t>(right & kNeverMerges) << kRankBits;
   }
   static uint64_t hash(uint64_t key) { return (key >> kRankBits) * 0x9E3779B97F4A7C15; }
-  size_t bucket_of(uint64_t key) const { return hash(key) >> shift_ >> 2; }
+  size_t bucket_of(uint64_t key) const { return (hash(key) >> 32) * bucket_count_ >> 32; }
   size_t slot_of(uint64_t key, uint64_t salt) const {
-    return (hash(key) ^ salt << 16) * 0xD6E8FEB86659FD93 >> shift_;
+    return ((hash(key) ^ salt << 16) * 0xD6E8FEB86659FD93 >> 32) * slot_count_ >> 32;
   }
-  bool try_to_place(const std::vector<uint64_t>& bucket, uint16_t salt);
+  // The bits above the rank cancel if the slot is this pair's.
+  Rank rank_in(size_t slot, uint64_t key) const {
+    return static_cast<Rank>(std::min<uint64_t>(slots_[slot] ^ key, kNoMerge));
+  }
+  bool try_to_place(std::span<const uint64_t> bucket, uint16_t salt);
 
-  std::vector<uint64_t> slots_;
+  uint64_t slot_count_;
+  uint64_t bucket_count_;
+  std::vector<uint64_t, HugePageAllocator<uint64_t>> slots_;
   std::vector<uint16_t> salts_;
-  int shift_;
 };
 
 }  // namespace hotops::tokenizer

@@ -5,6 +5,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/tokenizer/piece.h"
 #include "core/tokenizer/splitters/splitter.h"
@@ -34,8 +35,18 @@ class Model {
   // `word` is not empty.
   virtual void encode(std::string_view word, const TokenSink& sink) const = 0;
 
-  // Adds cuts that can't change any id: short words repeat more often. Null if it knows none.
-  virtual SharedSplitter safe_cuts() const { return nullptr; }
+  // Several words without spans, which some models do faster. ends[i] becomes the number of ids in
+  // the sink after word i.
+  virtual void encode_words(std::span<const std::string_view> words, const TokenSink& sink,
+                            std::span<size_t> ends) const {
+    for (size_t i = 0; i < words.size(); ++i) {
+      encode(words[i], sink);
+      ends[i] = sink.ids.size();
+    }
+  }
+
+  // These add cuts that can't change any id: short words repeat more often.
+  virtual std::vector<SharedSplitter> safe_cuts() const { return {}; }
 
   // The same model for words whose bytes are not spelled in GPT-2's alphabet, without spans. Null
   // if there is none.

@@ -93,7 +93,47 @@ class BeforeMarker final : public Splitter {
   std::string joining_bytes_;  // The other joiners' last.
 };
 
+class BetweenUnjoined final : public Splitter {
+ public:
+  BetweenUnjoined(const splitters::JoinedBytes& joined, bool in_ascii) : in_ascii_(in_ascii) {
+    for (size_t pair = 0; pair < cuts_.size(); ++pair) {
+      cuts_[pair] = !joined[pair] && (in_ascii || (pair & 0x8080) != 0) &&
+                    !is_continuation(static_cast<char>(pair >> 8));
+    }
+  }
+
+  // It leaves out the text's first and last few bytes, which spares it all tests of bounds.
+  void split(std::string_view text, WordStarts starts) const override {
+    constexpr size_t kGroup = 2 * sizeof(uint64_t);
+    for (size_t base = kGroup; base + kGroup <= text.size(); base += kGroup) {
+      const char* bytes = text.data() + base;
+      std::array<uint64_t, 2> halves{};
+      std::memcpy(halves.data(), bytes, kGroup);
+      if (!in_ascii_ && ((halves[0] | halves[1]) & 0x8080808080808080) == 0) continue;
+      uint64_t cuts = 0;
+      for (int i = kGroup - 1; i >= 0; --i) {
+        cuts = 2 * cuts + cuts_[splitters::byte_pair(bytes[i - 1], bytes[i])];
+      }
+      starts[base / kBlockBytes] |= cuts << base % kBlockBytes;
+    }
+  }
+
+  size_t next_seam(std::string_view text, size_t from) const override {
+    while (++from < text.size() && cuts_[splitters::byte_pair(text[from - 1], text[from])] == 0) {
+    }
+    return std::min(from, text.size());
+  }
+
+ private:
+  std::array<uint8_t, splitters::kBytePairs> cuts_{};
+  bool in_ascii_;
+};
+
 }  // namespace
+
+SharedSplitter splitters::between_unjoined(const JoinedBytes& joined, bool in_ascii) {
+  return std::make_shared<BetweenUnjoined>(joined, in_ascii);
+}
 
 SharedSplitter splitters::before_spaces(bool punctuation) {
   return std::make_shared<BeforeSpaces>(punctuation);

@@ -5,6 +5,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/tokenizer/buffer.h"
 
@@ -54,6 +55,18 @@ SharedSplitter before_spaces(bool punctuation);
 // Cuts before each `marker`, one character, unless it comes after one of `joiners` or a
 // character with the same last byte.
 SharedSplitter before_marker(std::string marker, const std::u32string& joiners = {});
+
+// Whether a token can hold two bytes side by side, by byte_pair().
+using JoinedBytes = std::vector<bool>;
+inline constexpr size_t kBytePairs = 1 << 16;
+
+inline size_t byte_pair(char first, char second) {
+  return static_cast<uint8_t>(first) | static_cast<size_t>(static_cast<uint8_t>(second)) << 8;
+}
+
+// Cuts between many of the characters whose facing bytes are not joined; without `in_ascii`, only
+// near other characters.
+SharedSplitter between_unjoined(const JoinedBytes& joined, bool in_ascii);
 
 }  // namespace splitters
 }  // namespace hotops::tokenizer
