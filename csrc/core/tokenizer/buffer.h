@@ -73,4 +73,14 @@ class Buffer {
   size_t capacity_ = 0;
 };
 
+// One huge document must not leave its buffers in a pool for good.
+template <class... Items>
+void drop_if_large(Buffer<Items>&... buffers) {
+  constexpr size_t kKeptBytes = 1 << 20;
+  const auto drop = []<class Item>(Buffer<Item>& buffer) {
+    if (buffer.capacity() * sizeof(Item) > kKeptBytes) buffer = {};
+  };
+  (drop(buffers), ...);
+}
+
 }  // namespace hotops::tokenizer

@@ -1,5 +1,7 @@
 #include "core/tokenizer/encoder.h"
 
+#include "core/tokenizer/passage_encoder.h"
+
 namespace hotops::tokenizer {
 namespace {
 
@@ -20,15 +22,15 @@ std::vector<Span> character_of_each_byte(std::string_view text) {
 
 Encoder::Encoder(const Pipeline& pipeline, const CachePlan& plan, ScratchPool& pool,
                  bool split_special)
-    : pipeline_(pipeline), plan_(plan), scratch_(pool.borrow()), split_special_(split_special) {
-  scratch_->steps.resize(pipeline.pre_tokenizers.size());
-}
+    : pipeline_(pipeline), plan_(plan), scratch_(pool.borrow()), split_special_(split_special) {}
 
 void Encoder::encode(std::string_view text, Buffer<TokenId>& ids) {
   if (plan_.needs_origins) return ids.append(trace(text).ids);
+  PassageEncoder passages(pipeline_, plan_, *scratch_, ids);
   find_passages(
-      text, [&](TokenId id) { ids.push_back(id); },
-      [&](std::string_view passage) { encode_passage(passage, ids); });
+      text, [&](TokenId id) { passages.add(id); },
+      [&](std::string_view passage) { passages.add(passage); });
+  passages.flush();
 }
 
 void Encoder::find_passages(std::string_view text, FunctionRef<void(TokenId)> on_token,
@@ -38,32 +40,12 @@ void Encoder::find_passages(std::string_view text, FunctionRef<void(TokenId)> on
       [&](TokenId id, const Piece& /*piece*/) { on_token(id); },
       [&](const Piece& piece) {
         for (std::string_view rest = piece.text; !rest.empty();) {
-          const bool is_long = rest.size() > 2 * kPassageBytes && !plan_.splitters.empty();
-          const size_t end =
-              is_long ? plan_.splitters[0]->next_seam(rest, kPassageBytes) : rest.size();
+          const bool is_long = rest.size() > 2 * kPassageBytes;
+          const size_t end = is_long ? plan_.next_seam(rest, kPassageBytes) : rest.size();
           on_passage(rest.substr(0, end));
           rest.remove_prefix(end);
         }
       });
-}
-
-void Encoder::encode_passage(std::string_view passage, Buffer<TokenId>& ids) {
-  const WordStarts starts = cleared_starts(scratch_->word_starts, passage.size());
-  for (const SharedSplitter& splitter : plan_.splitters) splitter->split(passage, starts);
-  mark(starts, passage.size());
-
-  const Model& model = plan_.byte_model ? *plan_.byte_model : *pipeline_.model;
-  const auto on_misses = [&](std::span<const std::string_view> words, Buffer<TokenId>& found,
-                             std::span<size_t> ends) {
-    const TokenSink sink{found, nullptr, scratch_->model_workspace};
-    if (plan_.first_on_miss == plan_.end_on_miss) return model.encode_words(words, sink, ends);
-    for (size_t i = 0; i < words.size(); ++i) {
-      pre_tokenize({words[i]}, plan_.first_on_miss, plan_.end_on_miss,
-                   [&](const Piece& piece) { model.encode(piece.text, sink); });
-      ends[i] = found.size();
-    }
-  };
-  scratch_->words.encode(passage, starts, ids, on_misses);
 }
 
 Trace Encoder::trace(std::string_view text) {
@@ -108,17 +90,11 @@ Trace Encoder::trace(std::string_view text) {
 
 void Encoder::find_pieces(const Piece& text, size_t end_step, OnToken on_token,
                           NextStage on_piece) {
+  const auto steps = std::span(pipeline_.pre_tokenizers).first(end_step);
   pipeline_.raw_tokens.cut(text, split_special_, on_token, [&](const Piece& raw) {
     pipeline_.normalized_tokens.cut(
         normalize(pipeline_.normalizers, raw, scratch_->normalized), split_special_, on_token,
-        [&](const Piece& piece) { pre_tokenize(piece, 0, end_step, on_piece); });
-  });
-}
-
-void Encoder::pre_tokenize(const Piece& piece, size_t step, size_t end_step, NextStage on_piece) {
-  if (step == end_step) return on_piece(piece);
-  pipeline_.pre_tokenizers[step].run(piece, scratch_->steps[step], [&](const Piece& part) {
-    pre_tokenize(part, step + 1, end_step, on_piece);
+        [&](const Piece& piece) { pre_tokenize(steps, 0, piece, scratch_->steps, on_piece); });
   });
 }
 

@@ -16,18 +16,16 @@ class Encoder {
   void encode(std::string_view text, Buffer<TokenId>& ids);
   Trace trace(std::string_view text);
 
-  // encode() in two halves. The first gives added tokens, and passages that are independent and
-  // seldom long. The second may take those on other threads. Neither tracks origins.
+  // The first half of encode(): it gives added tokens, and passages that are independent and seldom
+  // long. A PassageEncoder may take those on another thread. Neither tracks origins.
   void find_passages(std::string_view text, FunctionRef<void(TokenId)> on_token,
                      FunctionRef<void(std::string_view)> on_passage);
-  void encode_passage(std::string_view passage, Buffer<TokenId>& ids);
 
  private:
   using OnToken = FunctionRef<void(TokenId, const Piece&)>;
 
   // Up to the pre-tokenizer `end_step`.
   void find_pieces(const Piece& text, size_t end_step, OnToken on_token, NextStage on_piece);
-  void pre_tokenize(const Piece& piece, size_t step, size_t end_step, NextStage on_piece);
 
   const Pipeline& pipeline_;
   const CachePlan& plan_;

@@ -24,16 +24,18 @@ void PassageQueue::flush() {
   task_starts_.push_back(items_.size());
   std::vector<Buffer<TokenId>> results(task_starts_.size() - 1);
   parallel_for(std::ssize(results), 1, threads_, [&](int64_t task, int64_t /*end*/) {
-    Encoder encoder(pipeline_, plan_, pool_, /*split_special=*/false);
+    const ScratchPool::Loan scratch = pool_.borrow();
     Buffer<TokenId> ids;
+    PassageEncoder encoder(pipeline_, plan_, *scratch, ids);
     for (size_t i = task_starts_[task]; i < task_starts_[task + 1]; ++i) {
       const size_t begin = items_[i - 1].end;
       if (items_[i].token != kNoToken) {
-        ids.push_back(items_[i].token);
+        encoder.add(items_[i].token);
       } else {
-        encoder.encode_passage({text_.data() + begin, items_[i].end - begin}, ids);
+        encoder.add({text_.data() + begin, items_[i].end - begin});
       }
     }
+    encoder.flush();
     results[task] = std::move(ids);
   });
   for (const Buffer<TokenId>& result : results) ids_.append(result.items());

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/tokenizer/encoder.h"
+#include "core/tokenizer/passage_encoder.h"
 
 namespace hotops::tokenizer {
 

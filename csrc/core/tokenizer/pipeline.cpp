@@ -17,7 +17,7 @@ CachePlan::CachePlan(const Pipeline& pipeline) : end_on_miss(pipeline.pre_tokeni
   } else {
     steps_before = lead - steps.begin();
     first_on_miss = steps_before + (lead->splitter_is_all ? 1 : 0);
-    splitters.push_back(lead->splitter);
+    splitter = lead->splitter;
   }
   if (byte_model) {
     --end_on_miss;
@@ -25,8 +25,12 @@ CachePlan::CachePlan(const Pipeline& pipeline) : end_on_miss(pipeline.pre_tokeni
     first_on_miss = std::min(first_on_miss, end_on_miss);
   }
   if (first_on_miss < end_on_miss) return;
-  const std::vector<SharedSplitter> cuts = (byte_model ? byte_model : pipeline.model)->safe_cuts();
-  splitters.insert(splitters.end(), cuts.begin(), cuts.end());
+  safe_cuts = (byte_model ? byte_model : pipeline.model)->safe_cuts();
+}
+
+size_t CachePlan::next_seam(std::string_view text, size_t from) const {
+  if (splitter) return splitter->next_seam(text, from);
+  return safe_cuts.empty() ? text.size() : safe_cuts.back()->next_seam(text, from);
 }
 
 Piece normalize(std::span<const Normalizer> normalizers, Piece piece,
@@ -41,6 +45,14 @@ Piece normalize(std::span<const Normalizer> normalizers, Piece piece,
     piece = result;
   }
   return piece;
+}
+
+void pre_tokenize(std::span<const PreTokenizer> steps, size_t first, const Piece& piece,
+                  std::span<StepScratch> scratch, NextStage on_piece) {
+  if (first == steps.size()) return on_piece(piece);
+  steps[first].run(piece, scratch[first], [&](const Piece& part) {
+    pre_tokenize(steps, first + 1, part, scratch, on_piece);
+  });
 }
 
 }  // namespace hotops::tokenizer

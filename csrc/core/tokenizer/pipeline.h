@@ -29,10 +29,14 @@ struct Pipeline {
 struct CachePlan {
   explicit CachePlan(const Pipeline& pipeline);
 
+  // The first place after `from` at which a passage may end, or the text's size.
+  size_t next_seam(std::string_view text, size_t from) const;
+
   size_t steps_before;  // Pre-tokenizers [0, steps_before) run on all text,
-  std::vector<SharedSplitter> splitters;
   size_t first_on_miss;  // and [first_on_miss, end_on_miss) on a word that isn't cached.
   size_t end_on_miss;
+  SharedSplitter splitter;  // May be null.
+  std::vector<SharedSplitter> safe_cuts;
   std::unique_ptr<const Model> byte_model;  // If set, it takes the place of the pipeline's.
   // Whether a step must know where its text came from, so that nothing can be cached.
   bool needs_origins = false;
@@ -41,5 +45,9 @@ struct CachePlan {
 // The result lies in `piece` or in `storage`, and may be empty.
 Piece normalize(std::span<const Normalizer> normalizers, Piece piece,
                 std::array<PieceStorage, 2>& storage);
+
+// Runs `steps` from the one at `first`. Each has the scratch of the same index.
+void pre_tokenize(std::span<const PreTokenizer> steps, size_t first, const Piece& piece,
+                  std::span<StepScratch> scratch, NextStage on_piece);
 
 }  // namespace hotops::tokenizer

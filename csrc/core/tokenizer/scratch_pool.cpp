@@ -1,19 +1,6 @@
 #include "core/tokenizer/scratch_pool.h"
 
 namespace hotops::tokenizer {
-namespace {
-
-// One huge document must not leave its buffers in the pool for good.
-template <class... Items>
-void drop_if_large(Buffer<Items>&... buffers) {
-  constexpr size_t kKeptBytes = 1 << 20;
-  const auto drop = []<class Item>(Buffer<Item>& buffer) {
-    if (buffer.capacity() * sizeof(Item) > kKeptBytes) buffer = {};
-  };
-  (drop(buffers), ...);
-}
-
-}  // namespace
 
 CacheStats ScratchPool::stats() {
   CacheStats stats;
@@ -37,10 +24,11 @@ ScratchPool::Loan ScratchPool::borrow() {
     if (slot.load(std::memory_order_relaxed) == nullptr) continue;
     if (Scratch* scratch = slot.exchange(nullptr)) return {scratch, {this}};
   }
-  return {new Scratch(cache_bytes_), {this}};
+  return {new Scratch(cache_bytes_, steps_), {this}};
 }
 
 void ScratchPool::GiveBack::operator()(Scratch* scratch) const noexcept {
+  scratch->words.drop_large_buffers();
   drop_if_large(scratch->utf8, scratch->word_starts, scratch->model_workspace);
   for (PieceStorage& storage : scratch->normalized) drop_if_large(storage.text, storage.origins);
   for (StepScratch& step : scratch->steps) {

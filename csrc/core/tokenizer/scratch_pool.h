@@ -9,14 +9,28 @@
 
 namespace hotops::tokenizer {
 
+// Short passages end to end, with a WordEncoder::kTokenMark for each added token among them.
+struct GatheredPassages {
+  Buffer<char> text;
+  Buffer<uint64_t> starts;
+  Buffer<TokenId> tokens;
+
+  void clear() {
+    text.clear();
+    starts.clear();
+    tokens.clear();
+  }
+};
+
 // All that one thread writes to while it encodes.
 struct Scratch {
-  explicit Scratch(size_t cache_bytes) : words(cache_bytes) {}
+  Scratch(size_t cache_bytes, size_t step_count) : words(cache_bytes), steps(step_count) {}
 
   WordEncoder words;
   Buffer<char> utf8;
   std::array<PieceStorage, 2> normalized;
   std::vector<StepScratch> steps;
+  GatheredPassages gathered;
   Buffer<uint64_t> word_starts;
   Buffer<uint64_t> model_workspace;
 };
@@ -31,7 +45,7 @@ class ScratchPool {
   };
   using Loan = std::unique_ptr<Scratch, GiveBack>;
 
-  explicit ScratchPool(size_t cache_bytes) : cache_bytes_(cache_bytes) {}
+  ScratchPool(size_t cache_bytes, size_t steps) : cache_bytes_(cache_bytes), steps_(steps) {}
   ScratchPool(const ScratchPool&) = delete;
   ScratchPool& operator=(const ScratchPool&) = delete;
   ~ScratchPool() { clear(); }
@@ -44,6 +58,7 @@ class ScratchPool {
 
  private:
   size_t cache_bytes_;
+  size_t steps_;
   std::array<std::atomic<Scratch*>, 256> idle_{};
 };
 

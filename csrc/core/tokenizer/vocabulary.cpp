@@ -39,14 +39,37 @@ std::optional<TokenId> Vocabulary::id_of(std::string_view token) const {
   return header(record).id;
 }
 
+void Vocabulary::ids_of(std::span<const std::string_view> tokens, TokenId* ids) const {
+  const size_t mask = slots_.size() - 1;
+  // Until the last pass, `ids` holds the hashes.
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    ids[i] = static_cast<TokenId>(hash_of(tokens[i]));
+    __builtin_prefetch(&slots_[static_cast<uint32_t>(ids[i]) & mask]);
+  }
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    const auto hash = static_cast<uint32_t>(ids[i]);
+    const Slot& first = slots_[hash & mask];
+    const Slot& second = slots_[(hash + 1) & mask];
+    const uint32_t record = (first.hash == hash ? first.record : 0) | (second.hash == hash ? second.record : 0);
+    __builtin_prefetch(arena_.data() + std::min<size_t>(record, arena_.size()));
+  }
+  for (size_t i = 0; i < tokens.size(); ++i) {
+    const uint32_t record = slots_[find(tokens[i], ids[i])].record;
+    ids[i] = record == 0 ? kNoToken : header(record).id;
+  }
+}
+
 std::optional<std::string_view> Vocabulary::token_of(int64_t id) const {
   if (id < 0 || id >= size() || records_by_id_[id] == 0) return std::nullopt;
   return token_at(records_by_id_[id]);
 }
 
 void Vocabulary::for_each(FunctionRef<void(std::string_view, TokenId)> visit) const {
-  for (const Slot& slot : slots_) {
-    if (slot.record != 0) visit(token_at(slot.record), header(slot.record).id);
+  constexpr size_t kAhead = 32;
+  for (size_t i = 0; i < slots_.size(); ++i) {
+    __builtin_prefetch(arena_.data() + slots_[(i + kAhead) & (slots_.size() - 1)].record);
+    const uint32_t record = slots_[i].record;
+    if (record != 0) visit(token_at(record), header(record).id);
   }
 }
 
@@ -69,7 +92,7 @@ size_t Vocabulary::find(std::string_view token, uint32_t hash) const {
 }
 
 void Vocabulary::grow() {
-  std::vector<Slot> old(2 * slots_.size());
+  Slots old(2 * slots_.size());
   old.swap(slots_);
   for (const Slot& slot : old) {
     if (slot.record == 0) continue;

@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/common/function_ref.h"
+#include "core/common/huge_pages.h"
 
 namespace hotops::tokenizer {
 
@@ -22,6 +24,8 @@ class Vocabulary {
   // The highest id plus one.
   TokenId size() const { return static_cast<TokenId>(records_by_id_.size()); }
   std::optional<TokenId> id_of(std::string_view token) const;
+  // kNoToken for those that it lacks. Their cache misses overlap.
+  void ids_of(std::span<const std::string_view> tokens, TokenId* ids) const;
   std::optional<std::string_view> token_of(int64_t id) const;
 
   // Visits each distinct token, in no particular order.
@@ -44,9 +48,11 @@ class Vocabulary {
   size_t find(std::string_view token, uint32_t hash) const;
   void grow();
 
+  using Slots = std::vector<Slot, HugePageAllocator<Slot>>;
+
   std::string arena_;
   std::vector<uint32_t> records_by_id_;
-  std::vector<Slot> slots_ = std::vector<Slot>(16);
+  Slots slots_ = Slots(16);
   size_t count_ = 0;
 };
 

@@ -47,8 +47,8 @@ TokenId* copy_roughly(const TokenId* ids, size_t count, TokenId* out) {
 
 class WordEncoder::Run {
  public:
-  Run(WordEncoder& owner, std::string_view text, Buffer<TokenId>& ids, OnMisses on_misses)
-      : owner_(owner), cache_(owner.cache_), text_(text), ids_(ids), on_misses_(on_misses) {}
+  Run(WordEncoder& owner, const Passage& passage, Buffer<TokenId>& ids, OnMisses on_misses)
+      : owner_(owner), cache_(owner.cache_), text_(passage.text), next_token_(passage.tokens), ids_(ids), on_misses_(on_misses) {}
 
   void encode(WordStarts starts) {
     owner_.hit_ids_.clear();
@@ -138,8 +138,10 @@ class WordEncoder::Run {
     size_t found = 0;
     size_t misses = 0;
     for (Deferred& each : deferred) {
-      if (const auto ids = cache_.find(each.word, each.key)) {
-        others.append(*ids);
+      const bool is_token = each.word[0] == kTokenMark;
+      owner_.words_ -= is_token ? 1 : 0;
+      if (const auto ids = is_token ? std::span(next_token_++, 1) : cache_.find(each.word, each.key)) {
+        for (const TokenId id : *ids) others.push_back(id);
         each.span = found++;
         found_ends_[found] = others.size();
         continue;
@@ -187,6 +189,7 @@ class WordEncoder::Run {
   WordEncoder& owner_;
   WordCache& cache_;
   std::string_view text_;
+  const TokenId* next_token_;
   Buffer<TokenId>& ids_;
   OnMisses on_misses_;
 
@@ -202,9 +205,9 @@ class WordEncoder::Run {
   std::array<size_t, 2 * (kMostDeferred + 1)> found_ends_;
 };
 
-void WordEncoder::encode(std::string_view passage, WordStarts starts, Buffer<TokenId>& ids,
+void WordEncoder::encode(const Passage& passage, Buffer<TokenId>& ids,
                          OnMisses on_misses) {
-  vectorized([&] { Run(*this, passage, ids, on_misses).encode(starts); });
+  vectorized([&] { Run(*this, passage, ids, on_misses).encode(passage.starts); });
 }
 
 void WordEncoder::add_to(CacheStats& stats) const {

@@ -12,14 +12,21 @@ class WordEncoder {
   using OnMisses = FunctionRef<void(std::span<const std::string_view> words, Buffer<TokenId>& ids,
                                     std::span<size_t> ends)>;
 
+  // A word of this one byte, which no text has, stands for the next of a passage's `tokens`.
+  static constexpr char kTokenMark = '\xFF';
+
+  struct Passage {
+    std::string_view text;
+    WordStarts starts;  // Also with the bit after the last byte set.
+    const TokenId* tokens;
+  };
+
   explicit WordEncoder(size_t cache_bytes) : cache_(cache_bytes) {}
 
-  // `starts` also has the bit after the passage's last byte set.
-  void encode(std::string_view passage, WordStarts starts, Buffer<TokenId>& ids,
-              OnMisses on_misses);
+  void encode(const Passage& passage, Buffer<TokenId>& ids, OnMisses on_misses);
 
   void add_to(CacheStats& stats) const;
-  void drop_large_buffers();
+  void drop_large_buffers() { drop_if_large(other_ids_); }
 
  private:
   class Run;

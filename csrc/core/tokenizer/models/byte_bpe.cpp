@@ -7,16 +7,27 @@
 namespace hotops::tokenizer::models {
 namespace {
 
+constexpr size_t kWordsAtOnce = 256;
 using ByteIds = std::array<TokenId, 256>;
 
 class ByteBpe final : public Model {
  public:
   ByteBpe(const Vocabulary& vocabulary, const ByteIds& byte_ids,
           std::shared_ptr<const Merger> merger, bool ignore_merges)
-      : byte_ids_(byte_ids), merger_(std::move(merger)), ignore_merges_(ignore_merges) {
+      : byte_ids_(byte_ids),
+        merger_(std::move(merger)),
+        joined_(splitters::kBytePairs) {
+    std::vector<std::pair<std::string, TokenId>> tokens;
     vocabulary.for_each([&](std::string_view token, TokenId id) {
-      if (const auto bytes = spelled_bytes(token)) raw_tokens_.add(*bytes, id);
+      std::optional<std::string> bytes = spelled_bytes(token);
+      if (!bytes || bytes->empty()) return;
+      for (size_t i = 1; i < bytes->size(); ++i) {
+        joined_[splitters::byte_pair((*bytes)[i - 1], (*bytes)[i])] = true;
+      }
+      tokens.emplace_back(std::move(*bytes), id);
+      if (tokens.size() == kWordsAtOnce) add_whole_words(std::exchange(tokens, {}), ignore_merges);
     });
+    add_whole_words(tokens, ignore_merges);
   }
 
   void encode(std::string_view word, const TokenSink& sink) const override {
@@ -27,31 +38,43 @@ class ByteBpe final : public Model {
   void encode_words(std::span<const std::string_view> words, const TokenSink& sink,
                     std::span<size_t> ends) const override {
     const size_t begin = sink.ids.size();
+    std::array<TokenId, kWordsAtOnce> whole;
     for (size_t i = 0; i < words.size(); ++i) {
-      add_symbols(words[i], sink.ids);
+      if (i % kWordsAtOnce == 0) {
+        whole_words_.ids_of(words.subspan(i, std::min(kWordsAtOnce, words.size() - i)), whole.data());
+      }
+      const TokenId id = whole[i % kWordsAtOnce];
+      id == kNoToken ? add_symbols(words[i], sink.ids) : sink.ids.push_back(id);
       ends[i] = sink.ids.size();
     }
     merger_->merge_and_pack(sink.ids, begin, ends, sink.workspace);
   }
 
   // In scripts that the vocabulary barely covers, these cut long, rare words into common pieces.
-  // With ignore_merges, such a piece could be a token that merging would not have reached.
   std::vector<SharedSplitter> safe_cuts() const override {
-    if (ignore_merges_) return {};
-    splitters::JoinedBytes joined(splitters::kBytePairs);
-    raw_tokens_.for_each([&](std::string_view token, TokenId /*id*/) {
-      for (size_t i = 1; i < token.size(); ++i) {
-        joined[splitters::byte_pair(token[i - 1], token[i])] = true;
-      }
-    });
-    return {splitters::between_unjoined(joined, false)};
+    if (!whole_words_agree_) return {};
+    return {splitters::between_unjoined(joined_, false)};
   }
 
  private:
-  void add_symbols(std::string_view word, Buffer<TokenId>& ids) const {
-    if (ignore_merges_) {
-      if (const auto id = raw_tokens_.id_of(word)) return ids.push_back(*id);
+  void add_whole_words(const std::vector<std::pair<std::string, TokenId>>& tokens, bool ignore_merges) {
+    Buffer<TokenId> ids;
+    Buffer<uint64_t> workspace;
+    std::vector<size_t> ends{0};
+    for (const auto& [bytes, id] : tokens) {
+      add_symbols(bytes, ids);
+      ends.push_back(ids.size());
     }
+    merger_->merge_and_pack(ids, 0, std::span(ends).subspan(1), workspace);
+    for (size_t i = 0; i < tokens.size(); ++i) {
+      const auto& [bytes, id] = tokens[i];
+      const bool is_reached = ends[i + 1] - ends[i] == 1 && ids.data()[ends[i]] == id;
+      if (is_reached || ignore_merges) whole_words_.add(bytes, id);
+      whole_words_agree_ &= is_reached || !ignore_merges;
+    }
+  }
+
+  void add_symbols(std::string_view word, Buffer<TokenId>& ids) const {
     check_word_length(word);
     TokenId* out = ids.make_room(word.size());
     for (const uint8_t byte : word) *out++ = byte_ids_[byte];
@@ -60,8 +83,11 @@ class ByteBpe final : public Model {
 
   ByteIds byte_ids_;
   std::shared_ptr<const Merger> merger_;
-  Vocabulary raw_tokens_;
-  bool ignore_merges_;
+  splitters::JoinedBytes joined_;
+  // The words that are one token: most of those that a cache lacks.
+  Vocabulary whole_words_;
+  // Whether merging reaches each of those. If not, a cut could make a word of one that it doesn't.
+  bool whole_words_agree_ = true;
 };
 
 }  // namespace
