@@ -1,28 +1,49 @@
-"""Times the GPT-2 tokenizer beside Hugging Face's, on 10 kB documents that neither has seen.
+"""Times hotops.Tokenizer beside its peers, on 10 kB documents that none of them has seen.
 
-The tokenizer and the text come from the folder that HOTOPS_TEST_DATA names.
+The tokenizers and the text come from the folder that HOTOPS_TEST_DATA names.
 """
 
+import dataclasses
+import functools
+import gc
 import lzma
 import os
 import random
 import statistics
 import sysconfig
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-import tokenizers
 import torch
 
 import hotops
 from report import OURS, Report, argument_parser
+from tokenizer_contenders import LOADERS, Calls, UnsupportedError, load_hotops
+from tokenizer_loading import loading_cost
 
+MODELS = [
+    *["gpt2", "gpt-oss", "deepseek-v3", "llama-3.1", "qwen3"],
+    *["llama-2", "gemma-3", "bert-base-uncased", "t5-small"],
+]
+PARTS = ["packed", "lists", "threads", "cache", "loading"]
 DOCUMENT_BYTES = 10_000
-ROUNDS = 3
-# The peer is too slow for all the documents, so it is timed and compared on this many.
-PEER_DOCUMENTS = 80
-PEER = "tokenizers"
+ORACLE = "tokenizers"
+# For each thread: the slow peers are timed on this many documents, and all are checked on as many.
+FEW_DOCUMENTS = {ORACLE: 50, "tiktoken": 100}
+
+Encode = Callable[[list[str]], object]
+Results = dict[str, float | str]
+
+
+@dataclasses.dataclass
+class Corpus:
+    """Cold is a new tokenizer's rate on `first`, and warm the same one's on `second` after that."""
+
+    name: str
+    first: list[bytes]
+    second: list[bytes]
 
 
 def read_xz(path: Path) -> str:
@@ -35,90 +56,165 @@ def source_code() -> str:
     return "".join(path.read_text(encoding="utf-8") for path in python + cpp)
 
 
-def shuffled_documents(text: str) -> list[str]:
+def corpus(name: str, text: str) -> Corpus:
     data = text.encode()
-    starts = range(0, len(data), DOCUMENT_BYTES)
-    documents = [data[start : start + DOCUMENT_BYTES].decode(errors="ignore") for start in starts]
+    parts = (data[start : start + DOCUMENT_BYTES] for start in range(0, len(data), DOCUMENT_BYTES))
+    documents = [part.decode(errors="ignore").encode() for part in parts]
     random.Random(0).shuffle(documents)
-    return documents
+    return Corpus(name, documents[::2], documents[1::2])
 
 
-def rate(encode: Callable[[list[str]], object], documents: list[str]) -> float:
+def rate(encode: Encode, documents: list[bytes]) -> float:
     """MB of UTF-8 a second."""
     # New strings, because Python keeps the UTF-8 that an earlier call asked a string for.
-    encoded = [document.encode() for document in documents]
-    fresh = [document.decode() for document in encoded]
+    texts = [document.decode() for document in documents]
+    gc.disable()
     start = time.perf_counter()
-    result = encode(fresh)
+    result = encode(texts)
     seconds = time.perf_counter() - start
+    gc.enable()
     del result
-    return sum(map(len, encoded)) / seconds / 1e6
+    return sum(map(len, documents)) / seconds / 1e6
 
 
-def our_rates(
-    json: str, seen: list[str], unseen: list[str], call: str, threads: int, **options: int
-) -> dict[str, float]:
-    """Cold is a new tokenizer's rate on `seen`, and warm the same one's on `unseen` after that."""
-    rounds = []
-    for _ in range(ROUNDS):
-        method = getattr(hotops.Tokenizer(json, **options), call)
+@dataclasses.dataclass
+class Trial:
+    """One tokenizer file's measurements."""
 
-        def encode(texts: list[str], method: Callable[..., object] = method) -> object:
-            return method(texts, num_threads=threads)
+    path: Path
+    corpora: list[Corpus]
+    rounds: int
+    report: Report
 
-        rounds.append((rate(encode, seen), rate(encode, unseen)))
-    cold, warm = map(statistics.median, zip(*rounds, strict=True))
-    return {"cold": cold, "warm": warm}
+    def against_peers(self, title: str, call: str, threads: int) -> None:
+        def start(name: str) -> Encode:
+            return getattr(LOADERS[name](self.path, threads), call)
 
+        contenders = {name: functools.partial(start, name) for name in LOADERS}
+        self.compare(title, contenders, threads)
 
-def peer_rates(json: str, seen: list[str], unseen: list[str], threads: int) -> dict[str, float]:
-    """The rates of its fastest call, which computes no offsets. No list of ids is built."""
-    os.environ["TOKENIZERS_PARALLELISM"] = str(threads > 1).lower()
-    encode = tokenizers.Tokenizer.from_str(json).encode_batch_fast
-    count = PEER_DOCUMENTS * min(threads, 4)
-    return {"cold": rate(encode, seen[:count]), "warm": rate(encode, unseen[:count])}
+    def scaling(self, threads: int) -> None:
+        self.compare(
+            f"encode_packed on {threads} threads and on one",
+            {
+                OURS: lambda: load_hotops(self.path, threads).fastest,
+                "one thread": lambda: load_hotops(self.path, 1).fastest,
+            },
+        )
 
+    def without_cache_or_pool(self) -> None:
+        def start(*, keeps_scratch: bool = True, **settings: int) -> Encode:
+            tokenizer = hotops.Tokenizer.from_file(self.path, **settings)
 
-def check(json: str, documents: list[str], threads: int) -> None:
-    ours = hotops.Tokenizer(json)
-    ids = ours.encode_batch(documents, num_threads=1)
-    expected = tokenizers.Tokenizer.from_str(json).encode_batch_fast(documents[-PEER_DOCUMENTS:])
-    if ids[-PEER_DOCUMENTS:] != [encoding.ids for encoding in expected]:
-        raise SystemExit("hotops and tokenizers give different ids")
-    if ours.encode_batch(documents, num_threads=threads) != ids:
-        raise SystemExit("the ids depend on the number of threads")
+            def encode(texts: list[str]) -> None:
+                for text in texts:
+                    tokenizer.encode_packed([text], num_threads=1)
+                    if not keeps_scratch:
+                        tokenizer._engine.drop_scratches()
+
+            return encode
+
+        self.compare(
+            "encode_packed, one document a call",
+            {
+                OURS: start,
+                "no cache": lambda: start(cache_bytes=0),
+                "no pool": lambda: start(keeps_scratch=False),
+                "neither": lambda: start(keeps_scratch=False, cache_bytes=0),
+            },
+        )
+
+    def loading(self) -> None:
+        # tiktoken can't read the file.
+        names = [name for name in LOADERS if name != "tiktoken"]
+        costs = {name: loading_cost(name, self.path, self.rounds) for name in names}
+        for index, unit in enumerate(["ms", "MiB"]):
+            results = {name: cost[index] if cost else "unsupported" for name, cost in costs.items()}
+            self.report.add(
+                f"loading: {['time', 'peak memory'][index]}", self.path.stem, results, unit=unit
+            )
+
+    def compare(
+        self, title: str, contenders: dict[str, Callable[[], Encode]], threads: int = 1
+    ) -> None:
+        """The contenders take turns, so that they share any change in the machine's speed."""
+        excuses = self.excuses
+        for text in self.corpora:
+            rates: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
+            for turn in range(self.rounds):
+                for name, start in contenders.items():
+                    if name in excuses or (name in FEW_DOCUMENTS and turn >= 3):
+                        continue
+                    count = FEW_DOCUMENTS[name] * threads if name in FEW_DOCUMENTS else None
+                    encode = start()
+                    encode(["a"])  # Some libraries import or set up more on their first call.
+                    rates[name].append(
+                        (rate(encode, text.first[:count]), rate(encode, text.second[:count]))
+                    )
+            for index, state in enumerate(["cold", "warm"]):
+                results: Results = {
+                    name: excuses.get(name) or statistics.median(pair[index] for pair in pairs)
+                    for name, pairs in rates.items()
+                }
+                self.report.add(
+                    title, f"{self.path.stem}, {text.name}, {state}", results, unit="MB/s"
+                )
+
+    @functools.cached_property
+    def excuses(self) -> dict[str, str]:
+        """Why a peer isn't timed. Checks the ids of the others; wrong ones from hotops end the run."""
+        excuses: dict[str, str] = {}
+        loaded: dict[str, Calls] = {}
+        for name, load in LOADERS.items():
+            try:
+                loaded[name] = load(self.path, 1)
+            except UnsupportedError as error:
+                excuses[name] = f"unsupported: {error}"
+        for text in self.corpora:
+            sample = [document.decode() for document in text.first[: FEW_DOCUMENTS[ORACLE]]]
+            ids = {name: calls.lists(sample) for name, calls in loaded.items()}
+            if ids[OURS] != ids[ORACLE]:
+                raise SystemExit(f"hotops gives wrong ids for {self.path.stem} on {text.name}")
+            for name in (name for name in ids if ids[name] != ids[ORACLE]):
+                print(f"{name} gives other ids for {self.path.stem} on {text.name}")
+        return excuses
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--models", nargs="+", default=MODELS, help="names in tokenizers/")
+    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--rounds", type=int, default=5, help="each figure is their median")
     arguments = parser.parse_args()
     if not os.environ.get("HOTOPS_TEST_DATA"):
         parser.error("set HOTOPS_TEST_DATA to the folder with tokenizers/ and text/")
-    os.environ["RAYON_NUM_THREADS"] = str(arguments.threads)
+    threads = arguments.threads
+    os.environ["RAYON_NUM_THREADS"] = str(threads)
     data = Path(os.environ["HOTOPS_TEST_DATA"])
-    json = read_xz(data / "tokenizers/gpt2.json.xz")
-    corpora = {
-        "English": read_xz(data / "text/english.txt.xz"),
-        "code": source_code(),
-        "multilingual": read_xz(data / "text/multilingual.txt.xz"),
-    }
+    corpora = [
+        corpus("English", read_xz(data / "text/english.txt.xz")),
+        corpus("code", source_code()),
+        corpus("multilingual", read_xz(data / "text/multilingual.txt.xz")),
+    ]
 
-    report = Report("tokenizer", arguments.out)
-    for name, text in corpora.items():
-        documents = shuffled_documents(text)
-        check(json, documents, arguments.threads)
-        halves = documents[::2], documents[1::2]
-        peer = {count: peer_rates(json, *halves, count) for count in {1, arguments.threads}}
-        for title, call, threads, options in [
-            ("encode_packed, one thread", "encode_packed", 1, {}),
-            ("encode_packed, one thread, no cache", "encode_packed", 1, {"cache_bytes": 0}),
-            ("encode_batch, one thread", "encode_batch", 1, {}),
-            (f"encode_packed, {arguments.threads} threads", "encode_packed", arguments.threads, {}),
-        ]:
-            for state, ours in our_rates(json, *halves, call, threads, **options).items():
-                results = {OURS: ours, PEER: peer[threads][state]}
-                report.add(title, f"{name}, {state}", results, unit="MB/s")
+    report = Report("tokenizer", arguments.out, echo=True)
+    with tempfile.TemporaryDirectory() as folder:
+        for model in arguments.models:
+            path = Path(folder, f"{model}.json")
+            path.write_text(read_xz(data / f"tokenizers/{model}.json.xz"), encoding="utf-8")
+            trial = Trial(path, corpora, arguments.rounds, report)
+            if "packed" in arguments.parts:
+                trial.against_peers("fastest call, one thread", "fastest", 1)
+            if "lists" in arguments.parts:
+                trial.against_peers("lists of ids, one thread", "lists", 1)
+            if "threads" in arguments.parts:
+                trial.against_peers(f"fastest call, {threads} threads", "fastest", threads)
+                trial.scaling(threads)
+            if "cache" in arguments.parts:
+                trial.without_cache_or_pool()
+            if "loading" in arguments.parts:
+                trial.loading()
     report.finish()
 
 

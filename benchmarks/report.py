@@ -16,7 +16,16 @@ from harness import copy_rate
 
 OURS = "hotops"
 CEILING = "ceiling"
-PEER_PACKAGES = ("triton", "liger-kernel", "tokenizers", "chelombus", "faiss-cpu", "scikit-learn")
+PEER_PACKAGES = (
+    "triton",
+    "liger-kernel",
+    "tokenizers",
+    "gigatoken",
+    "tiktoken",
+    "chelombus",
+    "faiss-cpu",
+    "scikit-learn",
+)
 
 
 @dataclasses.dataclass

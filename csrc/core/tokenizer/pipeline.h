@@ -32,7 +32,7 @@ struct CachePlan {
   // The first place after `from` at which a passage may end, or the text's size.
   size_t next_seam(std::string_view text, size_t from) const;
 
-  size_t steps_before;  // Pre-tokenizers [0, steps_before) run on all text,
+  size_t steps_before;   // Pre-tokenizers [0, steps_before) run on all text,
   size_t first_on_miss;  // and [first_on_miss, end_on_miss) on a word that isn't cached.
   size_t end_on_miss;
   SharedSplitter splitter;  // May be null.

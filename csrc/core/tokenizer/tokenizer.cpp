@@ -73,7 +73,9 @@ void join(std::vector<Share>& shares, int threads, PackedIds& packed) {
 class Tokenizer::Engine {
  public:
   Engine(std::string_view json, size_t cache_bytes)
-      : pipeline(read_pipeline(json)), plan(pipeline), pool(cache_bytes, pipeline.pre_tokenizers.size()) {}
+      : pipeline(read_pipeline(json)),
+        plan(pipeline),
+        pool(cache_bytes, pipeline.pre_tokenizers.size()) {}
 
   Encoder encoder(bool split_special) { return {pipeline, plan, pool, split_special}; }
 

@@ -50,7 +50,8 @@ void Vocabulary::ids_of(std::span<const std::string_view> tokens, TokenId* ids) 
     const auto hash = static_cast<uint32_t>(ids[i]);
     const Slot& first = slots_[hash & mask];
     const Slot& second = slots_[(hash + 1) & mask];
-    const uint32_t record = (first.hash == hash ? first.record : 0) | (second.hash == hash ? second.record : 0);
+    const uint32_t record =
+        (first.hash == hash ? first.record : 0) | (second.hash == hash ? second.record : 0);
     __builtin_prefetch(arena_.data() + std::min<size_t>(record, arena_.size()));
   }
   for (size_t i = 0; i < tokens.size(); ++i) {

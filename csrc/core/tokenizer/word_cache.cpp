@@ -61,7 +61,7 @@ void WordCache::insert(std::string_view word, const Key& key, std::span<const To
   const size_t overflow = overflows(entry) ? ids.size() + ceil_div(word_bytes, sizeof(TokenId)) : 0;
   if (max_entries_ == 1 || word.size() > kLongestWord || overflow > max_overflow_) return;
   // While it may grow, the table stays sparse, so that few words miss their first entry.
-  if (entries_.size() < max_entries_ && used_entries_ >= entries_.size() / 4) grow();
+  if (entries_.size() < max_entries_ && used_entries_ >= entries_.size() * 3 / 8) grow();
   if (used_entries_ >= entries_.size() / 2 || overflow_.size() + overflow > max_overflow_) clear();
 
   if (overflow == 0) {
@@ -90,7 +90,7 @@ WordCache::Entry& WordCache::vacancy(const Key& key) {
 }
 
 void WordCache::grow() {
-  Table old(std::min(4 * entries_.size(), max_entries_));
+  Table old(std::min(2 * entries_.size(), max_entries_));
   old.swap(entries_);
   for (const Entry& entry : old) {
     if (entry.is_used()) vacancy(entry.key) = entry;

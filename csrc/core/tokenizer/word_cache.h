@@ -27,7 +27,9 @@ class WordCache {
     uint64_t head;
     uint64_t tail;
 
-    uint64_t difference(const Key& other) const { return (head ^ other.head) | (tail ^ other.tail); }
+    uint64_t difference(const Key& other) const {
+      return (head ^ other.head) | (tail ^ other.tail);
+    }
 
     // Neither factor is ever 0: no text has the byte FF, and no length byte is this high.
     uint64_t hash() const {

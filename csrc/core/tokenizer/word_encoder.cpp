@@ -10,10 +10,6 @@ namespace {
 
 using Key = WordCache::Key;
 constexpr size_t kKeyBytes = WordCache::kKeyBytes;
-constexpr size_t kBatchWords = 192;
-constexpr size_t kMostBatchWords = kBatchWords + kBlockBytes;
-constexpr size_t kEnoughDeferred = 256;
-constexpr size_t kMostDeferred = kEnoughDeferred + kMostBatchWords;
 constexpr size_t kEnoughHitIds = 4096;
 constexpr size_t kCopyWidth = 8;
 
@@ -23,7 +19,8 @@ size_t* list_bits(uint64_t bits, size_t base, size_t* out) {
   size_t* end = out + std::popcount(bits);
   const auto write_eight = [&] {
     for (int i = 0; i < 8; ++i) {
-      *out++ = base + std::countr_zero(bits);
+      // The top bit spares countr_zero its test for 0.
+      *out++ = base + std::countr_zero(bits | uint64_t{1} << 63);
       bits &= bits - 1;
     }
   };
@@ -48,7 +45,12 @@ TokenId* copy_roughly(const TokenId* ids, size_t count, TokenId* out) {
 class WordEncoder::Run {
  public:
   Run(WordEncoder& owner, const Passage& passage, Buffer<TokenId>& ids, OnMisses on_misses)
-      : owner_(owner), cache_(owner.cache_), text_(passage.text), next_token_(passage.tokens), ids_(ids), on_misses_(on_misses) {}
+      : owner_(owner),
+        cache_(owner.cache_),
+        text_(passage.text),
+        next_token_(passage.tokens),
+        ids_(ids),
+        on_misses_(on_misses) {}
 
   void encode(WordStarts starts) {
     owner_.hit_ids_.clear();
@@ -71,13 +73,6 @@ class WordEncoder::Run {
   }
 
  private:
-  struct Deferred {
-    std::string_view word;
-    Key key;
-    size_t hits_before;
-    size_t span;  // In spans_.
-  };
-
   void make_keys(size_t words) {
     const WordCache::Entry* entries = cache_.entries().data();
     const size_t mask = cache_.entries().size() - 1;
@@ -124,12 +119,12 @@ class WordEncoder::Run {
         key = WordCache::long_key(word);
         __builtin_prefetch(&cache_.home(key));
       }
-      deferred_[deferred_count_++] = {word, key, other / kMostBatchWords, 0};
+      owner_.deferred_[deferred_count_++] = {word, key, other / kMostBatchWords, 0};
     }
   }
 
   void settle_deferred() {
-    const std::span deferred(deferred_.data(), std::exchange(deferred_count_, 0));
+    const std::span deferred(owner_.deferred_.data(), std::exchange(deferred_count_, 0));
     Buffer<TokenId>& others = owner_.other_ids_;
     others.clear();
     for (const Deferred& each : deferred) cache_.prefetch_overflow(each.key);
@@ -137,31 +132,33 @@ class WordEncoder::Run {
     // The words found have the first spans of `others`, and the misses those after.
     size_t found = 0;
     size_t misses = 0;
+    auto& missed_words = owner_.missed_words_;
     for (Deferred& each : deferred) {
       const bool is_token = each.word[0] == kTokenMark;
       owner_.words_ -= is_token ? 1 : 0;
-      if (const auto ids = is_token ? std::span(next_token_++, 1) : cache_.find(each.word, each.key)) {
+      if (const auto ids =
+              is_token ? std::span(next_token_++, 1) : cache_.find(each.word, each.key)) {
         for (const TokenId id : *ids) others.push_back(id);
         each.span = found++;
-        found_ends_[found] = others.size();
+        span_ends_[found] = others.size();
         continue;
       }
       auto& recent = owner_.recent_misses_;
       uint16_t& miss = recent[(each.key.hash() >> 32) % recent.size()];
-      if (miss >= misses || missed_words_[miss] != each.word) {
-        missed_words_[misses] = each.word;
+      if (miss >= misses || missed_words[miss] != each.word) {
+        missed_words[misses] = each.word;
         missed_keys_[misses] = &each.key;
         miss = misses++;
       }
       each.span = kMostDeferred + 1 + miss;
     }
 
-    size_t* miss_ends = &found_ends_[kMostDeferred + 1];
-    found_ends_[0] = 0;
+    size_t* miss_ends = &span_ends_[kMostDeferred + 1];
+    span_ends_[0] = 0;
     miss_ends[0] = others.size();
-    if (misses > 0) on_misses_({missed_words_.data(), misses}, others, {miss_ends + 1, misses});
+    if (misses > 0) on_misses_({missed_words.data(), misses}, others, {miss_ends + 1, misses});
     for (size_t i = 0; i < misses; ++i) {
-      cache_.insert(missed_words_[i], *missed_keys_[i],
+      cache_.insert(missed_words[i], *missed_keys_[i],
                     others.items().subspan(miss_ends[i], miss_ends[i + 1] - miss_ends[i]));
     }
     owner_.misses_ += misses;
@@ -171,7 +168,7 @@ class WordEncoder::Run {
   void interleave(std::span<const Deferred> deferred) {
     Buffer<TokenId>& hits = owner_.hit_ids_;
     Buffer<TokenId>& others = owner_.other_ids_;
-    const auto length = [&](size_t span) { return found_ends_[span + 1] - found_ends_[span]; };
+    const auto length = [&](size_t span) { return span_ends_[span + 1] - span_ends_[span]; };
     size_t total = hits.size();
     for (const Deferred& each : deferred) total += length(each.span);
     others.make_room(kCopyWidth);
@@ -179,7 +176,7 @@ class WordEncoder::Run {
     size_t copied = 0;
     for (const Deferred& each : deferred) {
       out = copy_roughly(hits.data() + copied, each.hits_before - copied, out);
-      out = copy_roughly(others.data() + found_ends_[each.span], length(each.span), out);
+      out = copy_roughly(others.data() + span_ends_[each.span], length(each.span), out);
       copied = each.hits_before;
     }
     ids_.commit(copy_roughly(hits.data() + copied, hits.size() - copied, out));
@@ -199,14 +196,11 @@ class WordEncoder::Run {
   std::array<const WordCache::Entry*, kMostBatchWords> homes_;
 
   size_t deferred_count_ = 0;
-  std::array<Deferred, kMostDeferred> deferred_;
-  std::array<std::string_view, kMostDeferred> missed_words_;
   std::array<const Key*, kMostDeferred> missed_keys_;
-  std::array<size_t, 2 * (kMostDeferred + 1)> found_ends_;
+  std::array<size_t, 2 * (kMostDeferred + 1)> span_ends_;
 };
 
-void WordEncoder::encode(const Passage& passage, Buffer<TokenId>& ids,
-                         OnMisses on_misses) {
+void WordEncoder::encode(const Passage& passage, Buffer<TokenId>& ids, OnMisses on_misses) {
   vectorized([&] { Run(*this, passage, ids, on_misses).encode(passage.starts); });
 }
 

@@ -31,11 +31,25 @@ class WordEncoder {
  private:
   class Run;
 
+  static constexpr size_t kBatchWords = 192;
+  static constexpr size_t kMostBatchWords = kBatchWords + kBlockBytes;
+  static constexpr size_t kEnoughDeferred = 256;
+  static constexpr size_t kMostDeferred = kEnoughDeferred + kMostBatchWords;
+
+  struct Deferred {
+    std::string_view word;
+    WordCache::Key key;
+    size_t hits_before;
+    size_t span;  // Which part of other_ids_ is its own.
+  };
+
   WordCache cache_;
   size_t words_ = 0;
   size_t misses_ = 0;
   Buffer<TokenId> hit_ids_;
   Buffer<TokenId> other_ids_;
+  std::array<Deferred, kMostDeferred> deferred_{};
+  std::array<std::string_view, kMostDeferred> missed_words_;
   // By hash, a guess at which of the current misses a word is.
   std::array<uint16_t, 1024> recent_misses_{};
 };

@@ -48,7 +48,8 @@ class Bpe final : public Model {
     if (has_affixes() || options_.ignore_merges) return {};
     std::vector<SharedSplitter> cuts;
     if (SharedSplitter spaces = cuts_before_spaces()) cuts.push_back(std::move(spaces));
-    if (tokens_spell_their_text()) cuts.push_back(splitters::between_unjoined(joined_bytes(), true));
+    if (tokens_spell_their_text())
+      cuts.push_back(splitters::between_unjoined(joined_bytes(), true));
     return cuts;
   }
 

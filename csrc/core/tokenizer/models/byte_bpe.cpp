@@ -14,9 +14,7 @@ class ByteBpe final : public Model {
  public:
   ByteBpe(const Vocabulary& vocabulary, const ByteIds& byte_ids,
           std::shared_ptr<const Merger> merger, bool ignore_merges)
-      : byte_ids_(byte_ids),
-        merger_(std::move(merger)),
-        joined_(splitters::kBytePairs) {
+      : byte_ids_(byte_ids), merger_(std::move(merger)), joined_(splitters::kBytePairs) {
     std::vector<std::pair<std::string, TokenId>> tokens;
     vocabulary.for_each([&](std::string_view token, TokenId id) {
       std::optional<std::string> bytes = spelled_bytes(token);
@@ -41,7 +39,8 @@ class ByteBpe final : public Model {
     std::array<TokenId, kWordsAtOnce> whole;
     for (size_t i = 0; i < words.size(); ++i) {
       if (i % kWordsAtOnce == 0) {
-        whole_words_.ids_of(words.subspan(i, std::min(kWordsAtOnce, words.size() - i)), whole.data());
+        whole_words_.ids_of(words.subspan(i, std::min(kWordsAtOnce, words.size() - i)),
+                            whole.data());
       }
       const TokenId id = whole[i % kWordsAtOnce];
       id == kNoToken ? add_symbols(words[i], sink.ids) : sink.ids.push_back(id);
@@ -57,7 +56,8 @@ class ByteBpe final : public Model {
   }
 
  private:
-  void add_whole_words(const std::vector<std::pair<std::string, TokenId>>& tokens, bool ignore_merges) {
+  void add_whole_words(const std::vector<std::pair<std::string, TokenId>>& tokens,
+                       bool ignore_merges) {
     Buffer<TokenId> ids;
     Buffer<uint64_t> workspace;
     std::vector<size_t> ends{0};

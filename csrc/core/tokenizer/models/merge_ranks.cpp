@@ -36,7 +36,9 @@ MergeRanks::MergeRanks(const std::vector<Merge>& merges)
   for (size_t i = 0; i < bucket_count_; ++i) {
     const auto end = entries.begin() + ends[i];
     std::sort(begin, end, std::greater());
-    const auto same_pair = [](uint64_t first, uint64_t second) { return (first ^ second) <= kNoMerge; };
+    const auto same_pair = [](uint64_t first, uint64_t second) {
+      return (first ^ second) <= kNoMerge;
+    };
     if (begin != end) buckets.emplace_back(begin, std::unique(begin, end, same_pair));
     begin = end;
   }
