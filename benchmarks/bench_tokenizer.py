@@ -162,7 +162,7 @@ class Trial:
 
     @functools.cached_property
     def excuses(self) -> dict[str, str]:
-        """Why a peer isn't timed. Checks the ids of the others; wrong ones from hotops end the run."""
+        """Why a peer isn't timed. Also checks all ids; wrong ones from hotops end the run."""
         excuses: dict[str, str] = {}
         loaded: dict[str, Calls] = {}
         for name, load in LOADERS.items():
