@@ -52,18 +52,20 @@ TEST(Tokenizer, ThreadsShareAHugeText) {
 
 TEST(WordCache, StaysWithinItsBudgetOnEndlessDistinctWords) {
   constexpr size_t kBudget = 600'000;
-  WordCache cache(kBudget);
+  WordEncoder encoder(kBudget);
   Buffer<TokenId> ids;
   CacheStats stats;
   for (size_t i = 0; i < 200'000; ++i) {
     const std::string word = std::to_string(i) + std::string(i % 20, 'x');
     uint64_t starts = uint64_t{1} << word.size();
     ids.clear();
-    cache.encode(word, {&starts, 1}, ids, [&](std::string_view missed) {
-      for (const char byte : missed) ids.push_back(byte);
-    });
+    const auto on_misses = [](auto missed, Buffer<TokenId>& found, std::span<size_t> ends) {
+      for (const char byte : missed[0]) found.push_back(byte);
+      ends[0] = found.size();
+    };
+    encoder.encode({word, {&starts, 1}, nullptr}, ids, on_misses);
     ASSERT_EQ(std::string(ids.data(), ids.data() + ids.size()), word);
-    cache.add_to(stats = {});
+    encoder.add_to(stats = {});
     ASSERT_LE(stats.bytes, kBudget);
   }
   EXPECT_GT(stats.bytes, kBudget / 2);
@@ -71,7 +73,7 @@ TEST(WordCache, StaysWithinItsBudgetOnEndlessDistinctWords) {
 }
 
 TEST(ScratchPool, LendsAScratchAgainAfterAnException) {
-  ScratchPool pool(0);
+  ScratchPool pool(0, 0);
   const auto fail_with_a_loan = [&] {
     const ScratchPool::Loan loan = pool.borrow();
     loan->utf8.push_back('x');
