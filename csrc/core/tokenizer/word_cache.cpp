@@ -63,6 +63,8 @@ void WordCache::insert(std::string_view word, const Key& key, std::span<const To
   // While it may grow, the table stays sparse, so that few words miss their first entry.
   if (entries_.size() < max_entries_ && used_entries_ >= entries_.size() * 3 / 8) grow();
   if (used_entries_ >= entries_.size() / 2 || overflow_.size() + overflow > max_overflow_) clear();
+  Entry& place = place_of(key);
+  if (place.is_used()) return;
 
   if (overflow == 0) {
     for (size_t i = 0; i < kInlineIds && !ids.empty(); ++i) {
@@ -78,14 +80,14 @@ void WordCache::insert(std::string_view word, const Key& key, std::span<const To
     std::memcpy(ids_end, word.data(), word_bytes);
     entry.ids[0] = static_cast<TokenId>(index);
   }
-  vacancy(key) = entry;
+  place = entry;
   ++used_entries_;
 }
 
-WordCache::Entry& WordCache::vacancy(const Key& key) {
+WordCache::Entry& WordCache::place_of(const Key& key) {
   const size_t mask = entries_.size() - 1;
   size_t i = key.hash();
-  while (entries_[i & mask].is_used()) ++i;
+  while (entries_[i & mask].is_used() && entries_[i & mask].key.difference(key) != 0) ++i;
   return entries_[i & mask];
 }
 
@@ -93,7 +95,7 @@ void WordCache::grow() {
   Table old(std::min(2 * entries_.size(), max_entries_));
   old.swap(entries_);
   for (const Entry& entry : old) {
-    if (entry.is_used()) vacancy(entry.key) = entry;
+    if (entry.is_used()) place_of(entry.key) = entry;
   }
 }
 

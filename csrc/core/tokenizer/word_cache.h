@@ -93,7 +93,8 @@ class WordCache {
 
   using Table = std::vector<Entry, HugePageAllocator<Entry>>;
 
-  Entry& vacancy(const Key& key);
+  // The entry that has the key, or else a vacant one for it.
+  Entry& place_of(const Key& key);
   void grow();
   void clear();
 
