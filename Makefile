@@ -5,9 +5,10 @@ export PYTHON
 BIN := .venv/bin
 BUILD := build/make
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
+FUZZ_SECONDS ?= 600
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test lint
+.PHONY: demo test lint sanitize fuzz
 .NOTPARALLEL:
 
 demo:
@@ -27,3 +28,17 @@ lint:
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	@echo clang-tidy; echo $(filter %.cpp,$(NATIVE_SOURCES)) | \
 		xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet
+
+sanitize:
+	@scripts/build_core.sh build/address hotops_tests -fsanitize=address,undefined
+	build/address/tests/cpp/hotops_tests --gtest_brief=1
+	@scripts/build_core.sh build/thread hotops_tests -fsanitize=thread
+	build/thread/tests/cpp/hotops_tests --gtest_brief=1
+
+fuzz:
+	@scripts/install_system_packages.sh clang libclang-rt-dev
+	@scripts/build_core.sh build/fuzz tokenizer_fuzzer -fsanitize=fuzzer-no-link,address,undefined \
+		-DCMAKE_CXX_COMPILER=clang++ -DHOTOPS_FUZZER=ON
+	@mkdir -p build/fuzz/corpus
+	build/fuzz/tests/fuzz/tokenizer_fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=8192 -timeout=30 \
+		-entropic=0 -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/fuzz/seeds

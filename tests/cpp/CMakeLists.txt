@@ -7,5 +7,7 @@ endif()
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_executable(hotops_tests ${sources})
-target_link_libraries(hotops_tests PRIVATE hotops::core GTest::gtest_main)
+target_link_libraries(hotops_tests PRIVATE hotops::core fuzz_checks GTest::gtest_main)
+target_compile_definitions(hotops_tests PRIVATE
+                           HOTOPS_FUZZ_SEEDS="${PROJECT_SOURCE_DIR}/tests/fuzz/seeds")
 add_test(NAME core COMMAND hotops_tests)
