@@ -19,11 +19,18 @@ using tokenizer::TokenId;
 using tokenizer::Tokenizer;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+// A new reference. Lists share one int for each id, as making it would cost more than finding the
+// id did. The GIL guards the table, and its ints are never freed.
+PyObject* shared_int(TokenId id) {
+  static std::array<PyObject*, 1 << 19> ints;
+  if (static_cast<size_t>(id) >= ints.size()) return py::int_(id).release().ptr();
+  if (ints[id] == nullptr) ints[id] = py::int_(id).release().ptr();
+  return Py_NewRef(ints[id]);
+}
+
 py::list list_of(std::span<const TokenId> ids) {
   py::list list(ids.size());
-  for (size_t i = 0; i < ids.size(); ++i) {
-    PyList_SET_ITEM(list.ptr(), i, py::int_(ids[i]).release().ptr());
-  }
+  for (size_t i = 0; i < ids.size(); ++i) PyList_SET_ITEM(list.ptr(), i, shared_int(ids[i]));
   return list;
 }
 
