@@ -82,14 +82,15 @@ HOTOPS_AVX2 char* write_eight(Lanes codes, char* out) {
 template <class Code>
 HOTOPS_AVX2 Lanes load_eight(const Code* codes) {
   const auto* source = reinterpret_cast<const __m128i*>(codes);
-  return reinterpret_cast<Lanes>(
-      sizeof(Code) == 1   ? _mm256_cvtepu8_epi32(_mm_loadl_epi64(source))
-      : sizeof(Code) == 2 ? _mm256_cvtepu16_epi32(_mm_loadu_si128(source))
-                          : _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)));
+  return reinterpret_cast<Lanes>(sizeof(Code) == 1 ? _mm256_cvtepu8_epi32(_mm_loadl_epi64(source))
+                                 : sizeof(Code) == 2
+                                     ? _mm256_cvtepu16_epi32(_mm_loadu_si128(source))
+                                     : _mm256_loadu_si256(reinterpret_cast<const __m256i*>(codes)));
 }
 
 HOTOPS_AVX2 bool any(Lanes lanes) {
-  return _mm256_testz_si256(reinterpret_cast<__m256i>(lanes), reinterpret_cast<__m256i>(lanes)) == 0;
+  return _mm256_testz_si256(reinterpret_cast<__m256i>(lanes), reinterpret_cast<__m256i>(lanes)) ==
+         0;
 }
 
 template <class Code>
