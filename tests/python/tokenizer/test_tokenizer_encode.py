@@ -106,6 +106,16 @@ def test_added_tokens_are_numbered_as_the_oracle_does():
     assert ours.vocab_size == oracle.get_vocab_size()
 
 
+def test_an_added_token_takes_the_id_of_another_in_a_vocabulary_with_gaps():
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "special"], False)
+    spec = {
+        "added_tokens": [{"id": 2, "content": x, "normalized": True, **flags} for x in "Xb"],
+        "normalizer": {"type": "Lowercase"},
+        "model": {"type": "WordLevel", "vocab": {"?": 0, "b": 2}, "unk_token": "?"},
+    }
+    assert_same_ids(*with_oracle(json.dumps(spec)), ["axa", "aba"])
+
+
 def lowercased_with(*contents):
     def edit(spec):
         spec["normalizer"] = {"type": "BertNormalizer", "clean_text": True, "lowercase": True}

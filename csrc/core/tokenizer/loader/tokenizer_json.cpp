@@ -58,6 +58,8 @@ std::map<TokenId, AddedEntry> read_added_tokens(Json& document, size_t model_tok
     const bool is_normalized = entry["normalized"].flag(true);
     if (is_normalized) token.content = normalize(pipeline.normalizers, {content}, storage).text;
     if (token.content != content) detokenizer.normalized_tokens.add(token.content, id);
+    // In the oracle, the normalized form of an entry outlives its replacement.
+    if (is_normalized) token.content = detokenizer.token_of(id).value_or(content);
     entries[id] = {std::move(token), is_normalized};
   }
   return entries;
