@@ -25,7 +25,6 @@ Encoder::Encoder(const Pipeline& pipeline, const CachePlan& plan, ScratchPool& p
     : pipeline_(pipeline), plan_(plan), scratch_(pool.borrow()), split_special_(split_special) {}
 
 void Encoder::encode(std::string_view text, Buffer<TokenId>& ids) {
-  if (plan_.needs_origins) return ids.append(trace(text).ids);
   PassageEncoder passages(pipeline_, plan_, *scratch_, ids);
   find_passages(
       text, [&](TokenId id) { passages.add(id); },
@@ -35,17 +34,26 @@ void Encoder::encode(std::string_view text, Buffer<TokenId>& ids) {
 
 void Encoder::find_passages(std::string_view text, FunctionRef<void(TokenId)> on_token,
                             FunctionRef<void(std::string_view)> on_passage) {
-  find_pieces(
-      {.text = text, .is_first = true}, plan_.steps_before,
-      [&](TokenId id, const Piece& /*piece*/) { on_token(id); },
-      [&](const Piece& piece) {
-        for (std::string_view rest = piece.text; !rest.empty();) {
-          const bool is_long = rest.size() > 2 * kPassageBytes;
-          const size_t end = is_long ? plan_.next_seam(rest, kPassageBytes) : rest.size();
-          on_passage(rest.substr(0, end));
-          rest.remove_prefix(end);
-        }
-      });
+  const auto on_added = [&](TokenId id, const Piece& /*piece*/) { on_token(id); };
+  const auto cut_into_passages = [&](const Piece& piece) {
+    for (std::string_view rest = piece.text; !rest.empty();) {
+      const bool is_long = rest.size() > 2 * kPassageBytes;
+      const size_t end = is_long ? plan_.next_seam(rest, kPassageBytes) : rest.size();
+      on_passage(rest.substr(0, end));
+      rest.remove_prefix(end);
+    }
+  };
+  if (!plan_.origins_until) {
+    return find_pieces({.text = text, .is_first = true}, plan_.steps_before, on_added,
+                       cut_into_passages);
+  }
+  const std::vector<Span> origins = character_of_each_byte(text);
+  const auto steps = std::span(pipeline_.pre_tokenizers).first(plan_.steps_before);
+  find_pieces({text, origins.data()}, *plan_.origins_until, on_added, [&](const Piece& piece) {
+    pre_tokenize(steps, *plan_.origins_until,
+                 {.text = piece.text, .is_first = piece.starts_the_text()}, scratch_->steps,
+                 cut_into_passages);
+  });
 }
 
 Trace Encoder::trace(std::string_view text) {

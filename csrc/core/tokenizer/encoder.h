@@ -17,7 +17,7 @@ class Encoder {
   Trace trace(std::string_view text);
 
   // The first half of encode(): it gives added tokens, and passages that are independent and seldom
-  // long. A PassageEncoder may take those on another thread. Neither tracks origins.
+  // long. A PassageEncoder may take those on another thread.
   void find_passages(std::string_view text, FunctionRef<void(TokenId)> on_token,
                      FunctionRef<void(std::string_view)> on_passage);
 

@@ -5,12 +5,12 @@ namespace hotops::tokenizer {
 CachePlan::CachePlan(const Pipeline& pipeline) : end_on_miss(pipeline.pre_tokenizers.size()) {
   const std::vector<PreTokenizer>& steps = pipeline.pre_tokenizers;
   for (size_t i = 0; i < steps.size(); ++i) {
-    needs_origins |= steps[i].looks_at_start && (i > 0 || !pipeline.normalizers.empty());
+    if (steps[i].looks_at_start && (i > 0 || !pipeline.normalizers.empty())) origins_until = i;
   }
   const bool spells_last = !steps.empty() && steps.back().spells_bytes;
   if (spells_last) byte_model = pipeline.model->for_raw_bytes();
 
-  const auto lead = std::find_if(steps.begin(), steps.end(),
+  const auto lead = std::find_if(steps.begin() + origins_until.value_or(0), steps.end(),
                                  [](const PreTokenizer& step) { return step.splitter != nullptr; });
   if (lead == steps.end()) {
     steps_before = first_on_miss = steps.size() - (spells_last && steps.size() > 1 ? 1 : 0);

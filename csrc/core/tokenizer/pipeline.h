@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 
 #include "core/tokenizer/added_tokens.h"
@@ -38,8 +39,9 @@ struct CachePlan {
   SharedSplitter splitter;  // May be null.
   std::vector<SharedSplitter> safe_cuts;
   std::unique_ptr<const Model> byte_model;  // If set, it takes the place of the pipeline's.
-  // Whether a step must know where its text came from, so that nothing can be cached.
-  bool needs_origins = false;
+  // If set, this step asks whether a piece starts the text, and the stages before it may rewrite
+  // that start. So they must track origins.
+  std::optional<size_t> origins_until;
 };
 
 // The result lies in `piece` or in `storage`, and may be empty.

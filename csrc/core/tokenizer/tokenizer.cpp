@@ -83,7 +83,7 @@ class Tokenizer::Engine {
               Buffer<TokenId>& ids) {
     const std::string_view utf8 = checked_utf8(text, own.utf8_storage());
     pipeline.framing.frame(ids, options.add_special_tokens, options.file_lengths, [&] {
-      if (threads == 1 || utf8.size() < kSmallestHugeText || plan.needs_origins) {
+      if (threads == 1 || utf8.size() < kSmallestHugeText) {
         return own.encode(utf8, ids);
       }
       PassageQueue queue(pipeline, plan, pool, threads, ids);

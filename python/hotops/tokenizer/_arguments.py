@@ -1,7 +1,7 @@
 """Checks of the arguments that the tokenizer's interfaces share."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -28,12 +28,22 @@ def checked_choice(name: str, value: Item, choices: Sequence[object]) -> Item:
     return value
 
 
-def checked_batch(name: str, texts: Iterable[Item]) -> tuple[Item, ...]:
+def checked_flag(name: str, value: bool) -> bool:
+    return bool(checked_choice(name, value, (True, False)))
+
+
+def checked_texts(name: str, texts: Iterable[Item]) -> Iterable[Item]:
     if isinstance(texts, str | bytes):
         raise TypeError(f"{name}: expected a list of texts, got one text; pass [text]")
+    if isinstance(texts, Mapping):
+        raise TypeError(f'{name}: expected a list of texts, got a mapping; pass batch["text"]')
     if not isinstance(texts, Iterable):
         raise TypeError(f"{name}: expected a list of texts, got {type(texts).__name__}")
-    return tuple(texts)
+    return texts
+
+
+def checked_batch(name: str, texts: Iterable[Item]) -> tuple[Item, ...]:
+    return tuple(checked_texts(name, texts))
 
 
 def checked_ids(ids: Ids) -> NDArray[np.int64]:

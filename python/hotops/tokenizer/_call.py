@@ -132,7 +132,7 @@ def _pad_id(engine: _C.Tokenizer, settings: Settings, pad_token: str | int | Non
             raise ValueError(f"pad_token: {pad_token!r} is not in the vocabulary")
         return id
     if pad_token is not None:
-        return checked_count("pad_token", pad_token, 0, 2**31 - 1)
+        return checked_count("pad_token", pad_token, 0, engine.vocab_size() - 1)
     if settings.padding:
         return settings.padding.pad_id
     for id, token in settings.special_tokens.items():

@@ -15,6 +15,7 @@ from hotops.tokenizer._arguments import (
     checked_batch,
     checked_choice,
     checked_count,
+    checked_flag,
     checked_ids,
     thread_count,
 )
@@ -163,7 +164,7 @@ class Tokenizer:
         Only a huge text is worth spreading over `num_threads` threads.
         """
         threads = thread_count(num_threads)
-        return self._engine.encode(text, threads, add_special_tokens, split_special_tokens)
+        return self._engine.encode(text, threads, *_flags(add_special_tokens, split_special_tokens))
 
     def encode_batch(
         self,
@@ -177,8 +178,7 @@ class Tokenizer:
         return self._engine.encode_lists(
             checked_batch("texts", texts),
             thread_count(num_threads),
-            add_special_tokens,
-            split_special_tokens,
+            *_flags(add_special_tokens, split_special_tokens),
             True,
         )
 
@@ -197,8 +197,7 @@ class Tokenizer:
         ids, offsets = self._engine.encode_packed(
             checked_batch("texts", texts),
             thread_count(num_threads),
-            add_special_tokens,
-            split_special_tokens,
+            *_flags(add_special_tokens, split_special_tokens),
             True,
         )
         return torch.from_numpy(ids), torch.from_numpy(offsets)
@@ -230,6 +229,7 @@ class Tokenizer:
         for a tokenizer that names none.
         """
         checked_choice("return_tensors", return_tensors, (None, "pt", "np"))
+        _flags(add_special_tokens, split_special_tokens)
         columns = _call.text_columns(texts, text_pair)
         is_pair = len(columns) == 2
         engine, settings, defaults = self._engine, self._settings, self._defaults
@@ -265,7 +265,8 @@ class Tokenizer:
 
     def decode(self, ids: Ids, *, skip_special_tokens: bool = False) -> str:
         """The ids' text. Invalid UTF-8 becomes U+FFFD, and ids without a token are skipped."""
-        return self._engine.decode(checked_ids(ids), skip_special_tokens)
+        skip = checked_flag("skip_special_tokens", skip_special_tokens)
+        return self._engine.decode(checked_ids(ids), skip)
 
     def decode_batch(
         self, sequences: Iterable[Ids], *, skip_special_tokens: bool = False
@@ -302,7 +303,7 @@ class Tokenizer:
 
     def id_to_token(self, id: int) -> str | None:
         """The token as the vocabulary spells it, or None."""
-        return self._engine.id_to_token(id)
+        return self._engine.id_to_token(checked_count("id", id, -(2**63), 2**63 - 1))
 
     def as_module(self) -> torch.nn.Module:
         """A module from (uint8 text, int64 offsets) to what `encode_packed` returns."""
@@ -324,3 +325,10 @@ class Tokenizer:
         if self._parsed is None:
             self._parsed = Settings(self._engine.settings())
         return self._parsed
+
+
+def _flags(add_special_tokens: bool, split_special_tokens: bool) -> tuple[bool, bool]:
+    return (
+        checked_flag("add_special_tokens", add_special_tokens),
+        checked_flag("split_special_tokens", split_special_tokens),
+    )

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tqdm import tqdm
 
 from hotops._native import _C
-from hotops.tokenizer._arguments import checked_count, thread_count
+from hotops.tokenizer._arguments import checked_count, checked_texts, thread_count
 
 _BATCH_CHARACTERS = 16 << 20
 _BATCH_TEXTS = 1 << 16
@@ -21,8 +21,7 @@ def train_json(
     verbose: bool,
 ) -> str:
     """The tokenizer.json of a byte-level BPE. Reads `texts` once, and holds one batch at a time."""
-    if isinstance(texts, str | bytes):
-        raise TypeError("texts: expected a list of texts, got one text; pass [text]")
+    checked_texts("texts", texts)
     trainer = _C.BpeTrainer(
         checked_count("vocab_size", vocab_size, 256, 2**31 - 1),
         _encoded(special_tokens),

@@ -61,6 +61,27 @@ def test_merges_in_any_order():
     assert_same_ids(*with_oracle(edited_json(shuffle)), texts)
 
 
+def test_merges_whose_ids_form_a_grid():
+    letters = [chr(0x4E00 + i) for i in range(450)]
+    merges = [[left, right] for left in letters for right in letters]
+    vocab = {token: id for id, token in enumerate(letters + ["".join(pair) for pair in merges])}
+    spec = {"model": {"type": "BPE", "vocab": vocab, "merges": merges}}
+    assert_same_ids(*with_oracle(json.dumps(spec)), random_texts(200, 20, fragments=letters))
+
+
+def test_a_marker_for_the_first_word_alone_keeps_the_cache():
+    def edit(spec):
+        spec["normalizer"] = {"type": "Strip", "strip_left": True, "strip_right": False}
+        spec["pre_tokenizer"] = {"type": "Metaspace", "replacement": "Ġ", "prepend_scheme": "first"}
+
+    ours, oracle = with_oracle(edited_json(edit))
+    assert_same_ids(
+        ours, oracle, ["a b", "\na b", "a<|endoftext|>b", PROSE[:300_000]], num_threads=2
+    )
+    stats = ours.cache_stats()
+    assert stats["misses"] < stats["words"] / 2
+
+
 def test_class_of_every_code_point():
     """Each probe merges with any byte after it, so it survives alone only if a word ends there."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -177,6 +198,7 @@ def test_a_million_of_one_character(tokenizer, character):
     [
         ("ok\ud800bad", "U.D800 at position 2"),
         ("🙂" * 40 + "\udfff", "U.DFFF at position 40"),
+        ("é" * 21 + "\ud800" + "中" * 30, "U.D800 at position 21"),
         (b"ok\xffbad", "0xFF at position 2"),
         (b"a" * 63 + b"\xe2\x82", "0xE2 at position 63"),
         (b"\xc0\x80", "0xC0 at position 0"),
@@ -206,6 +228,18 @@ def test_bad_arguments(tokenizer):
         tokenizer.encode_batch(["a", None])
     with pytest.raises(TypeError, match="got one text"):
         tokenizer.encode_packed("abc")
+    for call in (tokenizer, tokenizer.encode_batch, lambda texts: tokenizer.train(texts, 300)):
+        with pytest.raises(TypeError, match="got a mapping"):
+            call({"text": ["a b"]})
+    for call in (tokenizer, tokenizer.encode):
+        with pytest.raises(ValueError, match=r"add_special_tokens: .* got None"):
+            call("a", add_special_tokens=None)
+    with pytest.raises(ValueError, match="skip_special_tokens"):
+        tokenizer.decode([1], skip_special_tokens="no")
+    with pytest.raises(TypeError, match="id: expected an integer"):
+        tokenizer.id_to_token("a")
+    with pytest.raises(ValueError, match="pad_token: expected 0 to"):
+        tokenizer(["a"], padding=True, pad_token=tokenizer.vocab_size)
     with pytest.raises(ValueError, match="num_threads"):
         tokenizer.encode_batch(["a"], num_threads=0)
     with pytest.raises(ValueError, match="cache_bytes"):

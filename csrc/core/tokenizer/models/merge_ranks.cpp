@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <numeric>
+#include <random>
 #include <stdexcept>
 
 namespace hotops::tokenizer {
 namespace {
 
 constexpr uint64_t kEmpty = UINT64_MAX;
+constexpr int kMostAttempts = 32;
 
 [[noreturn]] void refuse(const std::string& problem) {
   throw std::invalid_argument("model.merges: " + problem);
@@ -18,9 +20,19 @@ constexpr uint64_t kEmpty = UINT64_MAX;
 MergeRanks::MergeRanks(const std::vector<Merge>& merges)
     : slot_count_(merges.size() * 5 / 4 + 64),
       bucket_count_(slot_count_ / 5),
-      slots_(slot_count_, kEmpty),
       salts_(bucket_count_) {
   if (merges.size() > kNoMerge) refuse("the limit is " + std::to_string(kNoMerge) + " merges");
+  // Ids in a regular grid can crowd into a few of one multiplier's buckets.
+  std::mt19937_64 multipliers;
+  for (int attempts = 1; !try_to_build(merges); ++attempts) {
+    if (attempts == kMostAttempts) refuse("too many pairs have the same hash");
+    multiplier_ = multipliers() | 1;
+  }
+}
+
+bool MergeRanks::try_to_build(const std::vector<Merge>& merges) {
+  slots_.assign(slot_count_, kEmpty);
+  std::ranges::fill(salts_, 0);
   // A counting sort by bucket, after which `ends` is true to its name.
   std::vector<uint32_t> ends(bucket_count_ + 1);
   for (const Merge& merge : merges) ++ends[bucket_of(key_of(merge.left, merge.right)) + 1];
@@ -48,9 +60,10 @@ MergeRanks::MergeRanks(const std::vector<Merge>& merges)
   for (const std::span<uint64_t> bucket : buckets) {
     uint16_t& salt = salts_[bucket_of(bucket[0])];
     while (!try_to_place(bucket, salt)) {
-      if (++salt == 0) refuse("too many pairs have the same hash");
+      if (++salt == 0) return false;
     }
   }
+  return true;
 }
 
 bool MergeRanks::try_to_place(std::span<const uint64_t> bucket, uint16_t salt) {

@@ -63,7 +63,7 @@ class MergeRanks {
     return static_cast<uint64_t>(left) << (kIdBits + kRankBits) |
            static_cast<uint64_t>(right & kNeverMerges) << kRankBits;
   }
-  static uint64_t hash(uint64_t key) { return (key >> kRankBits) * 0x9E3779B97F4A7C15; }
+  uint64_t hash(uint64_t key) const { return (key >> kRankBits) * multiplier_; }
   size_t bucket_of(uint64_t key) const { return (hash(key) >> 32) * bucket_count_ >> 32; }
   size_t slot_of(uint64_t key, uint64_t salt) const {
     return ((hash(key) ^ salt << 16) * 0xD6E8FEB86659FD93 >> 32) * slot_count_ >> 32;
@@ -72,8 +72,10 @@ class MergeRanks {
   Rank rank_in(size_t slot, uint64_t key) const {
     return static_cast<Rank>(std::min<uint64_t>(slots_[slot] ^ key, kNoMerge));
   }
+  bool try_to_build(const std::vector<Merge>& merges);
   bool try_to_place(std::span<const uint64_t> bucket, uint16_t salt);
 
+  uint64_t multiplier_ = 0x9E3779B97F4A7C15;
   uint64_t slot_count_;
   uint64_t bucket_count_;
   std::vector<uint64_t, HugePageAllocator<uint64_t>> slots_;
