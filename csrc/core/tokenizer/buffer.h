@@ -56,6 +56,7 @@ class Buffer {
   }
   void drop_last(size_t count) { size_ -= count; }
   void clear() { size_ = 0; }
+  void reserve(size_t capacity) { reallocate(std::max(capacity, capacity_)); }
   void shrink_to_fit() { reallocate(std::max<size_t>(size_, 1)); }
 
  private:

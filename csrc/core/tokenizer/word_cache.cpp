@@ -46,7 +46,7 @@ std::optional<std::span<const TokenId>> WordCache::find(std::string_view word, c
     // Moving it to the front lets the commoner of two colliding words hit at the first try.
     if (i != first) std::swap(entries_[i], entries_[first]);
     const Entry& entry = entries_[first];
-    const TokenId* ids = overflows(entry) ? &overflow_[entry.ids[0]] : entry.ids.data();
+    const TokenId* ids = overflows(entry) ? overflow_.data() + entry.ids[0] : entry.ids.data();
     if (word.size() >= kKeyBytes && std::memcmp(ids + entry.count, word.data(), word.size()) != 0) {
       break;
     }
@@ -75,9 +75,10 @@ void WordCache::insert(std::string_view word, const Key& key, std::span<const To
     if (index + overflow > overflow_.capacity()) {
       overflow_.reserve(std::min(4 * (index + overflow), max_overflow_));
     }
-    overflow_.resize(index + overflow);
-    TokenId* ids_end = std::copy(ids.begin(), ids.end(), &overflow_[index]);
-    std::memcpy(ids_end, word.data(), word_bytes);
+    TokenId* out = overflow_.make_room(overflow);
+    overflow_.commit(out + overflow);
+    for (const TokenId id : ids) *out++ = id;
+    if (word_bytes > 0) std::memcpy(out, word.data(), word_bytes);
     entry.ids[0] = static_cast<TokenId>(index);
   }
   place = entry;

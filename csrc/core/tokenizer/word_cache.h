@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/common/huge_pages.h"
+#include "core/tokenizer/buffer.h"
 #include "core/tokenizer/cache_stats.h"
 #include "core/tokenizer/vocabulary.h"
 
@@ -102,7 +103,7 @@ class WordCache {
   size_t max_overflow_;
   size_t used_entries_ = 0;
   Table entries_;
-  std::vector<TokenId, HugePageAllocator<TokenId>> overflow_;
+  Buffer<TokenId> overflow_;
 };
 
 }  // namespace hotops::tokenizer

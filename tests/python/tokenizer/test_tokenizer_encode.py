@@ -61,6 +61,29 @@ def test_merges_in_any_order():
     assert_same_ids(*with_oracle(edited_json(shuffle)), texts)
 
 
+@pytest.mark.parametrize("shuffles", [0, 3, 100])
+def test_merges_that_take_part_of_a_character(shuffles):
+    """The characters share bytes, and their own merges compete with their neighbours'."""
+    rng = random.Random(shuffles)
+    characters = "a жз中丶и🙂"
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    for seed in range(100):
+        words = random_texts(8, 6, seed, characters)
+        words = [list(spell.pre_tokenize_str(word + "a")[0][0]) for word in words]
+        merges = []
+        for symbols in rng.choices(words, k=40):
+            at = rng.randrange(len(symbols))
+            if len(pair := tuple(symbols[at : at + 2])) == 2:
+                symbols[at : at + 2] = ["".join(pair)]
+                merges += [] if pair in merges else [pair]
+        for _ in range(shuffles):
+            merges.insert(rng.randrange(len(merges)), merges.pop(rng.randrange(len(merges))))
+        tokens = sorted({*spell.alphabet(), *map("".join, merges)})
+        oracle = Oracle(models.BPE({token: id for id, token in enumerate(tokens)}, merges))
+        oracle.pre_tokenizer = spell
+        assert_same_ids(*with_oracle(oracle.to_str()), random_texts(100, 12, seed, characters))
+
+
 def test_merges_whose_ids_form_a_grid():
     letters = [chr(0x4E00 + i) for i in range(450)]
     merges = [[left, right] for left in letters for right in letters]

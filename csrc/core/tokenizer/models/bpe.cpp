@@ -36,7 +36,7 @@ class Bpe final : public Model {
                     std::span<size_t> ends) const override {
     const size_t begin = sink.ids.size();
     for (size_t i = 0; i < words.size(); ++i) {
-      add_symbols(words[i], sink);
+      if (!add_plain_symbols(words[i], sink.ids)) add_symbols(words[i], sink);
       ends[i] = sink.ids.size();
     }
     merger_->merge_and_pack(sink.ids, begin, ends, sink.workspace);
@@ -123,6 +123,20 @@ class Bpe final : public Model {
     // A dropped character would bring two others together.
     if (!options_.unknown && !joiners.empty()) return std::nullopt;
     return joiners;
+  }
+
+  // The common case, fast. Adds nothing unless each character is a token.
+  bool add_plain_symbols(std::string_view word, Buffer<TokenId>& ids) const {
+    if (has_affixes() || options_.ignore_merges) return false;
+    check_word_length(word);
+    TokenId* out = ids.make_room(word.size());
+    for (size_t end = 0; end < word.size();) {
+      const char32_t code = read_utf8(word, end);
+      if (code >= kTabledCharacters || character_ids_[code] == kNoToken) return false;
+      *out++ = character_ids_[code];
+    }
+    ids.commit(out);
+    return true;
   }
 
   // The spans are sums of lengths, as in the oracle, so a dropped character shifts those after it.

@@ -3,18 +3,20 @@
 #include <array>
 
 #include "core/tokenizer/byte_level.h"
+#include "core/tokenizer/models/byte_symbols.h"
 
 namespace hotops::tokenizer::models {
 namespace {
 
 constexpr size_t kWordsAtOnce = 256;
-using ByteIds = std::array<TokenId, 256>;
 
 class ByteBpe final : public Model {
  public:
   ByteBpe(const Vocabulary& vocabulary, const ByteIds& byte_ids,
           std::shared_ptr<const Merger> merger, bool ignore_merges)
-      : byte_ids_(byte_ids), merger_(std::move(merger)), joined_(splitters::kBytePairs) {
+      : symbols_(byte_ids, *merger, vocabulary),
+        merger_(std::move(merger)),
+        joined_(splitters::kBytePairs) {
     std::vector<std::pair<std::string, TokenId>> tokens;
     vocabulary.for_each([&](std::string_view token, TokenId id) {
       std::optional<std::string> bytes = spelled_bytes(token);
@@ -43,7 +45,8 @@ class ByteBpe final : public Model {
                             whole.data());
       }
       const TokenId id = whole[i % kWordsAtOnce];
-      id == kNoToken ? add_symbols(words[i], sink.ids) : sink.ids.push_back(id);
+      check_word_length(words[i]);
+      id == kNoToken ? symbols_.append(words[i], sink.ids) : sink.ids.push_back(id);
       ends[i] = sink.ids.size();
     }
     merger_->merge_and_pack(sink.ids, begin, ends, sink.workspace);
@@ -62,7 +65,7 @@ class ByteBpe final : public Model {
     Buffer<uint64_t> workspace;
     std::vector<size_t> ends{0};
     for (const auto& [bytes, id] : tokens) {
-      add_symbols(bytes, ids);
+      symbols_.append_bytes(bytes, ids);
       ends.push_back(ids.size());
     }
     merger_->merge_and_pack(ids, 0, std::span(ends).subspan(1), workspace);
@@ -74,14 +77,7 @@ class ByteBpe final : public Model {
     }
   }
 
-  void add_symbols(std::string_view word, Buffer<TokenId>& ids) const {
-    check_word_length(word);
-    TokenId* out = ids.make_room(word.size());
-    for (const uint8_t byte : word) *out++ = byte_ids_[byte];
-    ids.commit(out);
-  }
-
-  ByteIds byte_ids_;
+  ByteSymbols symbols_;
   std::shared_ptr<const Merger> merger_;
   splitters::JoinedBytes joined_;
   // The words that are one token: most of those that a cache lacks.

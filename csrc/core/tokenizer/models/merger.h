@@ -15,6 +15,8 @@ class Merger {
 
   const std::vector<Merge>& merges() const { return merges_; }
 
+  MergeRanks::Rank rank_of(TokenId left, TokenId right) const { return rank_of_(left, right); }
+
   // Word i is the symbols of `ids` up to ends[i], and the first starts at `begin`. A token stays at
   // the position of its first symbol, and leaves kNoToken at the others.
   void merge(TokenId* ids, size_t begin, std::span<const size_t> ends,
