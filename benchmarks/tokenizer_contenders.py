@@ -4,7 +4,6 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s+(?!\S)|\s"
@@ -69,16 +68,13 @@ def load_tiktoken(path: Path, threads: int) -> Calls:
         path.stem, pat_str=_only_pattern(spec), mergeable_ranks=ranks, special_tokens={}
     )
 
-    def for_each(encode: Callable[[str], object], texts: list[str]) -> list:
+    # Its encode_to_numpy also looks for special tokens, and its batch call always starts threads.
+    def encode(texts: list[str]) -> list[list[int]]:
         if threads == 1:
-            return list(map(encode, texts))
-        with ThreadPoolExecutor(threads) as pool:
-            return list(pool.map(encode, texts))
+            return list(map(encoding.encode_ordinary, texts))
+        return encoding.encode_ordinary_batch(texts, num_threads=threads)
 
-    return Calls(
-        lambda texts: for_each(encoding.encode_to_numpy, texts),
-        lambda texts: for_each(encoding.encode_ordinary, texts),
-    )
+    return Calls(encode, encode)
 
 
 def _pre_tokenizers(spec: dict) -> list[dict]:
