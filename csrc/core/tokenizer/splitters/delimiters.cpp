@@ -119,9 +119,10 @@ class BetweenUnjoined final : public Splitter {
   }
 
   size_t next_seam(std::string_view text, size_t from) const override {
-    while (++from < text.size() && cuts_[splitters::byte_pair(text[from - 1], text[from])] == 0) {
+    for (size_t i = from + 1; i < text.size(); ++i) {
+      if (cuts_[splitters::byte_pair(text[i - 1], text[i])] != 0) return i;
     }
-    return std::min(from, text.size());
+    return text.size();
   }
 
  private:
