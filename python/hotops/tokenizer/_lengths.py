@@ -52,7 +52,7 @@ class Truncation:
         if self.strategy != "longest_first":
             return self._cut_one_side(lengths, excess)
         if len(lengths) == 1:
-            return lengths - excess
+            return np.minimum(lengths, room)
         first, second = lengths
         # The shorter text gets up to half of the room. Of two equals, the first counts as shorter.
         shorter = np.minimum(np.minimum(first, second), room // 2)
