@@ -39,20 +39,16 @@ void WordCache::prefetch_overflow(const Key& key) const {
 }
 
 std::optional<std::span<const TokenId>> WordCache::find(std::string_view word, const Key& key) {
-  const size_t mask = entries_.size() - 1;
-  const size_t first = key.hash() & mask;
-  for (size_t i = first; entries_[i].is_used(); i = (i + 1) & mask) {
-    if (entries_[i].key.difference(key) != 0) continue;
-    // Moving it to the front lets the commoner of two colliding words hit at the first try.
-    if (i != first) std::swap(entries_[i], entries_[first]);
-    const Entry& entry = entries_[first];
-    const TokenId* ids = overflows(entry) ? overflow_.data() + entry.ids[0] : entry.ids.data();
-    if (word.size() >= kKeyBytes && std::memcmp(ids + entry.count, word.data(), word.size()) != 0) {
-      break;
-    }
-    return std::span(ids, entry.count);
+  Entry& place = place_of(key);
+  if (!place.is_used()) return std::nullopt;
+  // Moving it to the front lets the commoner of two colliding words hit at the first try.
+  Entry& entry = entries_[key.hash() & (entries_.size() - 1)];
+  if (&place != &entry) std::swap(place, entry);
+  const TokenId* ids = overflows(entry) ? overflow_.data() + entry.ids[0] : entry.ids.data();
+  if (word.size() >= kKeyBytes && std::memcmp(ids + entry.count, word.data(), word.size()) != 0) {
+    return std::nullopt;
   }
-  return std::nullopt;
+  return std::span(ids, entry.count);
 }
 
 void WordCache::insert(std::string_view word, const Key& key, std::span<const TokenId> ids) {

@@ -55,6 +55,6 @@ def checked_ids(ids: Ids) -> NDArray[np.int64]:
     return array.astype(np.int64, copy=False)
 
 
-def thread_count(num_threads: int | None) -> int:
+def thread_count(num_threads: int | None, name: str = "num_threads") -> int:
     threads = torch.get_num_threads() if num_threads is None else num_threads
-    return checked_count("num_threads", threads, 1, 4096)
+    return checked_count(name, threads, 1, 4096)

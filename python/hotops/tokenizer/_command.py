@@ -116,9 +116,7 @@ def _tokenize(options: argparse.Namespace) -> str:
 class _Encoder:
     def __init__(self, options: argparse.Namespace) -> None:
         self._options = options
-        self._threads = thread_count(None)
-        if options.threads is not None:
-            self._threads = checked_count("--threads", options.threads, 1, 4096)
+        self._threads = thread_count(options.threads, "--threads")
         name = options.tokenizer
         is_file = name.endswith(".json") or Path(name).is_file()
         self.tokenizer = Tokenizer.from_file(name) if is_file else Tokenizer.from_pretrained(name)

@@ -109,14 +109,12 @@ class Bpe final : public Model {
   // with a byte's token or the unknown one, which stand for other characters than they spell.
   std::optional<std::u32string> characters_before(std::string_view marker) const {
     std::u32string joiners;
-    bool is_exact = true;
     for (const Merge& merge : merger_->merges()) {
       if (!vocabulary_->token_of(merge.right)->starts_with(marker)) continue;
       const std::string_view left = *vocabulary_->token_of(merge.left);
       const bool ends_in_a_byte = left.size() >= 6 && left.substr(left.size() - 6, 3) == "<0x";
-      is_exact &= !left.empty() && !ends_in_a_byte &&
-                  !(options_.unknown && left.ends_with(*options_.unknown));
-      if (!is_exact) return std::nullopt;
+      const bool ends_unknown = options_.unknown && left.ends_with(*options_.unknown);
+      if (left.empty() || ends_in_a_byte || ends_unknown) return std::nullopt;
       size_t last = character_start(left, left.size() - 1);
       joiners.push_back(read_utf8(left, last));
     }
