@@ -34,6 +34,9 @@ def assign(bench: Bench) -> None:
     distinct = without_repeats(codes)
     cycled = distinct.repeat(len(codes) // len(distinct), 1)
     bench.assign(f"Enamine, {short(len(distinct))} distinct", kmeans, cycled, peer_rows=500_000)
+    # The most that warm caches could give a repeat: every row follows a copy of itself.
+    in_a_row = distinct.repeat_interleave(len(codes) // len(distinct), 0)
+    bench.assign("Enamine, distinct, each repeated in a row", kmeans, in_a_row)
     bench.assign("Enamine, with repeats", kmeans, codes)
     real = without_repeats(kmeans.encoder.transform(bench.enamine, verbose=0))
     cycled = real.repeat(max(1, len(codes) // len(real)), 1)
