@@ -14,6 +14,7 @@ import sysconfig
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -27,11 +28,13 @@ MODELS = [
     *["gpt2", "gpt-oss", "deepseek-v3", "llama-3.1", "qwen3"],
     *["llama-2", "gemma-3", "bert-base-uncased", "t5-small"],
 ]
-PARTS = ["packed", "lists", "threads", "cache", "loading"]
+PARTS = ["packed", "lists", "threads", "scaling", "cache", "loading"]
 DOCUMENT_BYTES = 10_000
 ORACLE = "tokenizers"
 # For each thread: the slow peers are timed on this many documents, and all are checked on as many.
 FEW_DOCUMENTS = {ORACLE: 50, "tiktoken": 100}
+# The machine's own scaling: each thread encodes all the documents, with a tokenizer to itself.
+SEPARATE = "separate threads"
 
 Encode = Callable[[list[str]], object]
 Results = dict[str, float | str]
@@ -94,12 +97,19 @@ class Trial:
         self.compare(title, contenders, threads)
 
     def scaling(self, threads: int) -> None:
+        def start_separately() -> Encode:
+            pool = ThreadPoolExecutor(threads)
+            loaded = list(pool.map(lambda _: load_hotops(self.path, 1), range(threads)))
+            return lambda texts: list(pool.map(lambda calls: calls.fastest(texts), loaded))
+
         self.compare(
             f"encode_packed on {threads} threads and on one",
             {
                 OURS: lambda: load_hotops(self.path, threads).fastest,
                 "one thread": lambda: load_hotops(self.path, 1).fastest,
+                SEPARATE: start_separately,
             },
+            threads,
         )
 
     def without_cache_or_pool(self) -> None:
@@ -148,9 +158,9 @@ class Trial:
                     count = FEW_DOCUMENTS[name] * threads if name in FEW_DOCUMENTS else None
                     encode = start()
                     encode(["a"])  # Some libraries import or set up more on their first call.
-                    rates[name].append(
-                        (rate(encode, text.first[:count]), rate(encode, text.second[:count]))
-                    )
+                    copies = threads if name == SEPARATE else 1
+                    cold = copies * rate(encode, text.first[:count])
+                    rates[name].append((cold, copies * rate(encode, text.second[:count])))
             for index, state in enumerate(["cold", "warm"]):
                 results: Results = {
                     name: excuses.get(name) or statistics.median(pair[index] for pair in pairs)
@@ -210,6 +220,7 @@ def main() -> None:
                 trial.against_peers("lists of ids, one thread", "lists", 1)
             if "threads" in arguments.parts:
                 trial.against_peers(f"fastest call, {threads} threads", "fastest", threads)
+            if "scaling" in arguments.parts:
                 trial.scaling(threads)
             if "cache" in arguments.parts:
                 trial.without_cache_or_pool()

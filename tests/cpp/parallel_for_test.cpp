@@ -2,8 +2,11 @@
 
 #include <gtest/gtest.h>
 
+#include <atomic>
+#include <latch>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 namespace hotops {
@@ -20,6 +23,33 @@ TEST(ParallelFor, VisitsEveryItemOnce) {
       EXPECT_EQ(visits, std::vector<int>(count, 1));
     }
   }
+}
+
+TEST(ParallelFor, GivesEachThreadItsOwnWorker) {
+  constexpr int kThreads = 5;
+  for (int call = 0; call < 20; ++call) {
+    std::latch all_arrived(kThreads);
+    std::vector<int> visits(kThreads);
+    parallel_for(kThreads, 1, kThreads, [&](int64_t /*begin*/, int64_t /*end*/, int worker) {
+      ++visits.at(worker);
+      all_arrived.arrive_and_wait();
+    });
+    EXPECT_EQ(visits, std::vector<int>(kThreads, 1));
+  }
+}
+
+TEST(ParallelFor, NestsAndServesSeveralCallers) {
+  std::atomic<int> visits = 0;
+  const auto inner = [&](int64_t /*begin*/, int64_t /*end*/) { ++visits; };
+  const auto outer = [&](int64_t /*begin*/, int64_t /*end*/) { parallel_for(7, 1, 3, inner); };
+  std::vector<std::jthread> callers(4);
+  for (std::jthread& caller : callers) {
+    caller = std::jthread([&] {
+      for (int call = 0; call < 100; ++call) parallel_for(5, 1, 4, outer);
+    });
+  }
+  callers.clear();
+  EXPECT_EQ(visits, 4 * 100 * 5 * 7);
 }
 
 TEST(ParallelFor, RethrowsTheEarliestFailure) {

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include "core/common/parallel_for.h"
 #include "core/tokenizer/scratch_pool.h"
 #include "tokenizer_samples.h"
 
@@ -70,6 +71,46 @@ TEST(WordCache, StaysWithinItsBudgetOnEndlessDistinctWords) {
   }
   EXPECT_GT(stats.bytes, kBudget / 2);
   EXPECT_EQ(stats.misses, 200'000);
+}
+
+TEST(SharedWords, NeverGivesAWordThatIsHalfReplaced) {
+  SharedWords shared(128);
+  std::atomic<int> hits = 0;
+  parallel_for(400'000, 1000, 4, [&](int64_t begin, int64_t end) {
+    Buffer<TokenId> found;
+    for (int64_t i = begin; i < end; ++i) {
+      // All have one hash and length, and the longest ids don't fit.
+      const auto kind = static_cast<TokenId>(i / 2 % 14);
+      const std::string word(9, static_cast<char>('a' + kind));
+      const std::vector<TokenId> ids(kind, kind);
+      found.clear();
+      if (shared.find(word, 0, found)) {
+        ASSERT_TRUE(std::ranges::equal(found.items(), ids));
+        ++hits;
+      } else {
+        shared.insert(word, 0, ids);
+      }
+    }
+  });
+  EXPECT_GT(hits, 0);
+}
+
+TEST(Tokenizer, ThreadsShareABatchWithHugeTextsInIt) {
+  std::mt19937 random(0);
+  std::vector<std::string> strings(600);
+  for (size_t i = 0; i < strings.size(); ++i) {
+    const size_t size = i % 250 == 100 ? 1'000'000 : i % 7 * 500;
+    while (strings[i].size() < size) strings[i] += random_text(random, 100);
+  }
+  std::vector<Text> texts;
+  texts.reserve(strings.size());
+  for (const std::string_view text : strings) texts.emplace_back(text);
+  const PackedIds alone = Tokenizer(tiny_json(), 0).encode_packed(texts, 1);
+  for (const size_t cache_bytes : {0, 4096, 1 << 25}) {
+    const PackedIds shared = Tokenizer(tiny_json(), cache_bytes).encode_packed(texts, 9);
+    EXPECT_EQ(shared.offsets, alone.offsets);
+    EXPECT_TRUE(std::ranges::equal(shared.ids.items(), alone.ids.items()));
+  }
 }
 
 TEST(ScratchPool, LendsAScratchAgainAfterAnException) {

@@ -4,26 +4,33 @@
 #include <atomic>
 #include <exception>
 #include <mutex>
-#include <thread>
-#include <vector>
 
 #include "core/common/portability.h"
+#include "core/common/thread_pool.h"
 
 namespace hotops {
 
 void parallel_for(int64_t count, int64_t grain, int threads,
                   const std::function<void(int64_t, int64_t)>& body) {
+  parallel_for(count, grain, threads,
+               [&](int64_t begin, int64_t end, int /*worker*/) { body(begin, end); });
+}
+
+void parallel_for(int64_t count, int64_t grain, int threads,
+                  const std::function<void(int64_t, int64_t, int)>& body) {
   if (count <= 0) return;
   grain = std::clamp<int64_t>(grain, 1, count);
 
   std::atomic<int64_t> next{0};
+  std::atomic<int> arrivals{0};
   std::mutex failure_mutex;
   std::exception_ptr failure;
   int64_t failure_begin = count;
   const auto work = [&] {
+    const int worker = arrivals++;
     for (int64_t begin = next.fetch_add(grain); begin < count; begin = next.fetch_add(grain)) {
       try {
-        body(begin, std::min(begin + grain, count));
+        body(begin, std::min(begin + grain, count), worker);
       } catch (...) {
         next.store(count);
         const std::lock_guard lock(failure_mutex);
@@ -35,12 +42,8 @@ void parallel_for(int64_t count, int64_t grain, int threads,
     }
   };
 
-  {
-    std::vector<std::jthread> helpers;
-    const int64_t workers = std::min<int64_t>(threads, ceil_div(count, grain));
-    for (int64_t i = 1; i < workers; ++i) helpers.emplace_back(work);
-    work();
-  }
+  const auto workers = static_cast<int>(std::min<int64_t>(threads, ceil_div(count, grain)));
+  work_with_helpers(workers - 1, work);
   if (failure) std::rethrow_exception(failure);
 }
 

@@ -7,8 +7,12 @@ namespace hotops {
 
 // Calls body(begin, end) on disjoint ranges of at most `grain` items that cover [0, count), on up
 // to `threads` threads, the caller's among them. If ranges throw, the earliest one's exception is
-// rethrown. No thread outlives the call, so a fork between calls is safe.
+// rethrown. Calls may nest, come from many threads, and follow a fork.
 void parallel_for(int64_t count, int64_t grain, int threads,
                   const std::function<void(int64_t, int64_t)>& body);
+
+// The same, with body(begin, end, worker). Each thread has its own `worker`, below max(threads, 1).
+void parallel_for(int64_t count, int64_t grain, int threads,
+                  const std::function<void(int64_t, int64_t, int)>& body);
 
 }  // namespace hotops

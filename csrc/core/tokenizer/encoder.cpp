@@ -20,9 +20,12 @@ std::vector<Span> character_of_each_byte(std::string_view text) {
 
 }  // namespace
 
-Encoder::Encoder(const Pipeline& pipeline, const CachePlan& plan, ScratchPool& pool,
+Encoder::Encoder(const Pipeline& pipeline, const CachePlan& plan, ScratchPool::Loan scratch,
                  bool split_special)
-    : pipeline_(pipeline), plan_(plan), scratch_(pool.borrow()), split_special_(split_special) {}
+    : pipeline_(pipeline),
+      plan_(plan),
+      scratch_(std::move(scratch)),
+      split_special_(split_special) {}
 
 void Encoder::encode(std::string_view text, Buffer<TokenId>& ids) {
   PassageEncoder passages(pipeline_, plan_, *scratch_, ids);

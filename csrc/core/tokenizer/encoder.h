@@ -9,7 +9,8 @@ namespace hotops::tokenizer {
 // Takes valid UTF-8 through the pipeline's stages up to the model, on one thread.
 class Encoder {
  public:
-  Encoder(const Pipeline& pipeline, const CachePlan& plan, ScratchPool& pool, bool split_special);
+  Encoder(const Pipeline& pipeline, const CachePlan& plan, ScratchPool::Loan scratch,
+          bool split_special);
 
   Buffer<char>& utf8_storage() { return scratch_->utf8; }
 

@@ -24,7 +24,7 @@ void PassageQueue::flush() {
   task_starts_.push_back(items_.size());
   std::vector<Buffer<TokenId>> results(task_starts_.size() - 1);
   parallel_for(std::ssize(results), 1, threads_, [&](int64_t task, int64_t /*end*/) {
-    const ScratchPool::Loan scratch = pool_.borrow();
+    const ScratchPool::Loan scratch = pool_.borrow(/*in_team=*/true);
     Buffer<TokenId> ids;
     PassageEncoder encoder(pipeline_, plan_, *scratch, ids);
     for (size_t i = task_starts_[task]; i < task_starts_[task + 1]; ++i) {

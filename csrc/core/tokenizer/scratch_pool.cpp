@@ -1,6 +1,16 @@
 #include "core/tokenizer/scratch_pool.h"
 
 namespace hotops::tokenizer {
+namespace {
+
+// A thread looks here first, and so gets back the scratch that its core's caches hold.
+size_t home_slot() {
+  static std::atomic<size_t> threads_seen;
+  thread_local const size_t home = threads_seen++;
+  return home;
+}
+
+}  // namespace
 
 CacheStats ScratchPool::stats() {
   CacheStats stats;
@@ -19,12 +29,20 @@ void ScratchPool::clear() {
   for (auto& slot : idle_) delete slot.exchange(nullptr);
 }
 
-ScratchPool::Loan ScratchPool::borrow() {
-  for (auto& slot : idle_) {
+ScratchPool::Loan ScratchPool::borrow(bool in_team) {
+  Scratch* idle = take_idle();
+  Loan loan(idle != nullptr ? idle : new Scratch(cache_bytes_, steps_), {this});
+  loan->words.share_with(in_team && shared_words_.is_on() ? &shared_words_ : nullptr);
+  return loan;
+}
+
+Scratch* ScratchPool::take_idle() {
+  for (size_t i = 0, home = home_slot(); i < idle_.size(); ++i) {
+    auto& slot = idle_[(home + i) % idle_.size()];
     if (slot.load(std::memory_order_relaxed) == nullptr) continue;
-    if (Scratch* scratch = slot.exchange(nullptr)) return {scratch, {this}};
+    if (Scratch* scratch = slot.exchange(nullptr)) return scratch;
   }
-  return {new Scratch(cache_bytes_, steps_), {this}};
+  return nullptr;
 }
 
 void ScratchPool::GiveBack::operator()(Scratch* scratch) const noexcept {
@@ -34,7 +52,8 @@ void ScratchPool::GiveBack::operator()(Scratch* scratch) const noexcept {
   for (StepScratch& step : scratch->steps) {
     drop_if_large(step.storage.text, step.storage.origins, step.word_starts);
   }
-  for (auto& slot : pool->idle_) {
+  for (size_t i = 0, home = home_slot(); i < pool->idle_.size(); ++i) {
+    auto& slot = pool->idle_[(home + i) % pool->idle_.size()];
     Scratch* vacant = nullptr;
     if (slot.compare_exchange_strong(vacant, scratch)) return;
   }

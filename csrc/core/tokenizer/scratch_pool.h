@@ -45,20 +45,25 @@ class ScratchPool {
   };
   using Loan = std::unique_ptr<Scratch, GiveBack>;
 
-  ScratchPool(size_t cache_bytes, size_t steps) : cache_bytes_(cache_bytes), steps_(steps) {}
+  ScratchPool(size_t cache_bytes, size_t steps)
+      : cache_bytes_(cache_bytes), steps_(steps), shared_words_(cache_bytes) {}
   ScratchPool(const ScratchPool&) = delete;
   ScratchPool& operator=(const ScratchPool&) = delete;
   ~ScratchPool() { clear(); }
 
-  Loan borrow();
+  // The threads of one call are a team, whose members learn words from each other.
+  Loan borrow(bool in_team = false);
 
   // Both see only the scratches that are not on loan.
   CacheStats stats();
   void clear();
 
  private:
+  Scratch* take_idle();
+
   size_t cache_bytes_;
   size_t steps_;
+  SharedWords shared_words_;
   std::array<std::atomic<Scratch*>, 256> idle_{};
 };
 

@@ -57,7 +57,7 @@ void WordCache::insert(std::string_view word, const Key& key, std::span<const To
   const size_t overflow = overflows(entry) ? ids.size() + ceil_div(word_bytes, sizeof(TokenId)) : 0;
   if (max_entries_ == 1 || word.size() > kLongestWord || overflow > max_overflow_) return;
   // While it may grow, the table stays sparse, so that few words miss their first entry.
-  if (entries_.size() < max_entries_ && used_entries_ >= entries_.size() * 3 / 8) grow();
+  if (used_entries_ >= entries_.size() * 3 / 8) grow_to(2 * entries_.size());
   if (used_entries_ >= entries_.size() / 2 || overflow_.size() + overflow > max_overflow_) clear();
   Entry& place = place_of(key);
   if (place.is_used()) return;
@@ -88,8 +88,12 @@ WordCache::Entry& WordCache::place_of(const Key& key) {
   return entries_[i & mask];
 }
 
-void WordCache::grow() {
-  Table old(std::min(2 * entries_.size(), max_entries_));
+void WordCache::reserve(size_t bytes) { grow_to(std::bit_floor(bytes / sizeof(Entry))); }
+
+void WordCache::grow_to(size_t entries) {
+  entries = std::min(entries, max_entries_);
+  if (entries <= entries_.size()) return;
+  Table old(entries);
   old.swap(entries_);
   for (const Entry& entry : old) {
     if (entry.is_used()) place_of(entry.key) = entry;

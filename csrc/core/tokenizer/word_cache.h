@@ -70,6 +70,9 @@ class WordCache {
   std::optional<std::span<const TokenId>> find(std::string_view word, const Key& key);
   void insert(std::string_view word, const Key& key, std::span<const TokenId> ids);
 
+  // Grows the table to that size at once, or as far as the budget allows.
+  void reserve(size_t bytes);
+
   void add_to(CacheStats& stats) const;
 
  private:
@@ -96,7 +99,7 @@ class WordCache {
 
   // The entry that has the key, or else a vacant one for it.
   Entry& place_of(const Key& key);
-  void grow();
+  void grow_to(size_t entries);
   void clear();
 
   size_t max_entries_;

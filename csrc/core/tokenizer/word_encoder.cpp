@@ -47,6 +47,7 @@ class WordEncoder::Run {
   Run(WordEncoder& owner, const Passage& passage, Buffer<TokenId>& ids, OnMisses on_misses)
       : owner_(owner),
         cache_(owner.cache_),
+        shared_(owner.shared_),
         text_(passage.text),
         next_token_(passage.tokens),
         ids_(ids),
@@ -128,17 +129,16 @@ class WordEncoder::Run {
     Buffer<TokenId>& others = owner_.other_ids_;
     others.clear();
     for (const Deferred& each : deferred) cache_.prefetch_overflow(each.key);
+    if (shared_ != nullptr) {
+      for (const Deferred& each : deferred) shared_->prefetch(each.key.hash());
+    }
 
     // The words found have the first spans of `others`, and the misses those after.
     size_t found = 0;
     size_t misses = 0;
     auto& missed_words = owner_.missed_words_;
     for (Deferred& each : deferred) {
-      const bool is_token = each.word[0] == kTokenMark;
-      owner_.words_ -= is_token ? 1 : 0;
-      if (const auto ids =
-              is_token ? std::span(next_token_++, 1) : cache_.find(each.word, each.key)) {
-        for (const TokenId id : *ids) others.push_back(id);
+      if (append_if_known(each, others)) {
         each.span = found++;
         span_ends_[found] = others.size();
         continue;
@@ -158,11 +158,30 @@ class WordEncoder::Run {
     miss_ends[0] = others.size();
     if (misses > 0) on_misses_({missed_words.data(), misses}, others, {miss_ends + 1, misses});
     for (size_t i = 0; i < misses; ++i) {
-      cache_.insert(missed_words[i], *missed_keys_[i],
-                    others.items().subspan(miss_ends[i], miss_ends[i + 1] - miss_ends[i]));
+      const auto ids = others.items().subspan(miss_ends[i], miss_ends[i + 1] - miss_ends[i]);
+      cache_.insert(missed_words[i], *missed_keys_[i], ids);
+      if (shared_ != nullptr) shared_->insert(missed_words[i], missed_keys_[i]->hash(), ids);
     }
     owner_.misses_ += misses;
     interleave(deferred);
+  }
+
+  bool append_if_known(const Deferred& each, Buffer<TokenId>& out) {
+    const bool is_token = each.word[0] == kTokenMark;
+    owner_.words_ -= is_token ? 1 : 0;
+    if (const auto ids =
+            is_token ? std::span(next_token_++, 1) : cache_.find(each.word, each.key)) {
+      for (const TokenId id : *ids) out.push_back(id);
+      return true;
+    }
+    if (shared_ == nullptr) return false;
+    const size_t start = out.size();
+    if (!shared_->find(each.word, each.key.hash(), out)) {
+      shared_->prefetch_to_write(each.key.hash());
+      return false;
+    }
+    cache_.insert(each.word, each.key, out.items().subspan(start));
+    return true;
   }
 
   void interleave(std::span<const Deferred> deferred) {
@@ -185,6 +204,7 @@ class WordEncoder::Run {
 
   WordEncoder& owner_;
   WordCache& cache_;
+  SharedWords* shared_;
   std::string_view text_;
   const TokenId* next_token_;
   Buffer<TokenId>& ids_;
@@ -202,6 +222,12 @@ class WordEncoder::Run {
 
 void WordEncoder::encode(const Passage& passage, Buffer<TokenId>& ids, OnMisses on_misses) {
   vectorized([&] { Run(*this, passage, ids, on_misses).encode(passage.starts); });
+}
+
+void WordEncoder::share_with(SharedWords* shared) {
+  shared_ = shared;
+  // Small pages are slow to come by while many threads ask for them.
+  if (shared != nullptr) cache_.reserve(kHugePageBytes);
 }
 
 void WordEncoder::add_to(CacheStats& stats) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/tokenizer/shared_words.h"
 #include "core/tokenizer/splitters/splitter.h"
 #include "core/tokenizer/word_cache.h"
 
@@ -23,6 +24,9 @@ class WordEncoder {
 
   explicit WordEncoder(size_t cache_bytes) : cache_(cache_bytes) {}
 
+  // Words that the cache lacks are looked up there, unless it is null, and added to it.
+  void share_with(SharedWords* shared);
+
   void encode(const Passage& passage, Buffer<TokenId>& ids, OnMisses on_misses);
 
   void add_to(CacheStats& stats) const;
@@ -44,6 +48,7 @@ class WordEncoder {
   };
 
   WordCache cache_;
+  SharedWords* shared_ = nullptr;
   size_t words_ = 0;
   size_t misses_ = 0;
   Buffer<TokenId> hit_ids_;
