@@ -1,7 +1,30 @@
-"""Drop-in replacements for modules of torch.nn."""
+"""Drop-in replacements for modules of torch.nn, and the other layers of a transformer."""
 
 from hotops.nn import _fake as _fake
 from hotops.nn import functional
-from hotops.nn._modules import GELU, CrossEntropyLoss, Dropout, LayerNorm, Softmax
+from hotops.nn._modules import (
+    GELU,
+    CrossEntropyLoss,
+    Dropout,
+    GeGLU,
+    LayerNorm,
+    LinearCrossEntropyLoss,
+    RMSNorm,
+    RotaryEmbedding,
+    Softmax,
+    SwiGLU,
+)
 
-__all__ = ["GELU", "CrossEntropyLoss", "Dropout", "LayerNorm", "Softmax", "functional"]
+__all__ = [
+    "GELU",
+    "CrossEntropyLoss",
+    "Dropout",
+    "GeGLU",
+    "LayerNorm",
+    "LinearCrossEntropyLoss",
+    "RMSNorm",
+    "RotaryEmbedding",
+    "Softmax",
+    "SwiGLU",
+    "functional",
+]

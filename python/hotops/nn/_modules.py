@@ -1,6 +1,11 @@
-"""Subclasses of torch's modules: the same arguments, parameters and state dicts."""
+"""The ops as modules. Where torch has one, ours has its arguments, parameters and state dict."""
 
+import math
+from collections.abc import Sequence
+
+import torch
 from torch import Tensor, nn
+from torch.types import Device
 
 from hotops.nn import functional
 
@@ -10,6 +15,38 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`torch.nn.RMSNorm` with a gain of `weight + weight_offset`, which starts at 1."""
+
+    weight_offset = 0.0  # For a module of torch's that `hotops.patch` gave this class.
+
+    def __init__(
+        self,
+        normalized_shape: int | list[int] | torch.Size,
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        weight_offset: float = 0.0,
+    ) -> None:
+        super().__init__(normalized_shape, eps, elementwise_affine, device, dtype)
+        self.weight_offset = weight_offset
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.elementwise_affine:
+            nn.init.constant_(self.weight, 1.0 - self.weight_offset)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(
+            x, self.normalized_shape, self.weight, self.eps, weight_offset=self.weight_offset
+        )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, weight_offset={self.weight_offset}"
 
 
 class Softmax(nn.Softmax):
@@ -45,6 +82,67 @@ class GELU(nn.GELU):
         return functional.gelu(input, self.approximate)
 
 
+class SwiGLU(nn.Module):
+    """`silu(gate) * up`. Without `up`, they are the two halves of the last dim."""
+
+    def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        return functional.swiglu(gate, up)
+
+
+class GeGLU(nn.Module):
+    """`gelu(gate) * up`. Without `up`, they are the two halves of the last dim."""
+
+    def __init__(self, approximate: str = "none") -> None:
+        super().__init__()
+        self.approximate = approximate
+
+    def forward(self, gate: Tensor, up: Tensor | None = None) -> Tensor:
+        return functional.geglu(gate, up, approximate=self.approximate)
+
+    def extra_repr(self) -> str:
+        return f"approximate={self.approximate!r}"
+
+
+class RotaryEmbedding(nn.Module):
+    """Rotates the first `dim` columns of each head, pair i by `position * base ** (-2i / dim)`.
+
+    It holds no tensors, so no cast can round its angles and no device can be the wrong one.
+    """
+
+    def __init__(self, dim: int, *, base: float = 10_000.0, interleaved: bool = False) -> None:
+        super().__init__()
+        if dim < 2 or dim % 2:
+            raise ValueError(f"RotaryEmbedding: expected an even dim of 2 or more, but got {dim}")
+        if not base > 0:
+            raise ValueError(f"RotaryEmbedding: expected a positive base, but got {base}")
+        self.dim = dim
+        self.base = base
+        self.interleaved = interleaved
+
+    def forward(
+        self, q: Tensor, k: Tensor, position_ids: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`q` and `k` are [batch, heads, seq, head_dim]; `position_ids`, [seq] or [batch, seq]."""
+        if position_ids is None:
+            position_ids = torch.arange(q.shape[-2], device=q.device)
+        pairs = self.dim // 2
+        dtype = torch.promote_types(q.dtype, torch.float32)
+        frequencies = torch.logspace(
+            0, 1 / pairs - 1, pairs, self.base, dtype=dtype, device=q.device
+        )
+        # The product repeats each angle for its pair's two columns, which saves a launch.
+        twice = (
+            frequencies[:, None].expand(-1, 2) if self.interleaved else frequencies.expand(2, -1)
+        )
+        angles = (position_ids[..., None, None] * twice).flatten(-2)
+        return functional.apply_rotary(
+            q, k, angles.cos(), angles.sin(), interleaved=self.interleaved
+        )
+
+    def extra_repr(self) -> str:
+        return f"{self.dim}, base={self.base}, interleaved={self.interleaved}"
+
+
 class CrossEntropyLoss(nn.CrossEntropyLoss):
     """`torch.nn.CrossEntropyLoss`, with the extra options of `functional.cross_entropy`."""
 
@@ -77,4 +175,75 @@ class CrossEntropyLoss(nn.CrossEntropyLoss):
             z_loss=self.z_loss,
             softcap=self.softcap,
             overwrite_logits=self.overwrite_logits,
+        )
+
+
+class LinearCrossEntropyLoss(nn.Module):
+    """A linear layer, `self.linear`, and its cross-entropy, without holding all the logits.
+
+    The arguments are those of torch 2.13's class, then `functional.cross_entropy`'s extras.
+    `options` tunes torch's own chunks, and has no effect here.
+    """
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        out_features: Sequence[int] = (),
+        bias: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        reduction: str = "mean",
+        weight: Tensor | None = None,
+        ignore_index: int | None = None,
+        label_smoothing: float = 0.0,
+        options: object = None,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+    ) -> None:
+        super().__init__()
+        self.register_buffer("weight", weight)
+        self.linear = nn.Linear(
+            in_features, num_classes * math.prod(out_features), bias, device, dtype
+        )
+        self.num_classes = num_classes
+        self.out_features = tuple(out_features)
+        self.reduction = reduction
+        self.ignore_index = ignore_index
+        self.label_smoothing = label_smoothing
+        self.options = options
+        self.z_loss = z_loss
+        self.softcap = softcap
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        if self.out_features:  # Several targets a token: there is no fused form.
+            if input.dim() != 2:
+                raise ValueError(
+                    "LinearCrossEntropyLoss: with out_features, expected input of shape "
+                    f"[tokens, in_features], but got {list(input.shape)}"
+                )
+            return functional.cross_entropy(
+                self.linear(input).unflatten(1, (self.num_classes, *self.out_features)),
+                target,
+                self.weight,
+                ignore_index=-100 if self.ignore_index is None else self.ignore_index,
+                reduction=self.reduction,
+                label_smoothing=self.label_smoothing,
+                z_loss=self.z_loss,
+                softcap=self.softcap,
+            )
+        return functional.linear_cross_entropy(
+            input,
+            self.linear.weight,
+            target,
+            linear_bias=self.linear.bias,
+            weight=self.weight,
+            reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
         )
