@@ -1,12 +1,19 @@
-"""Times hotops.nn's ops in bfloat16 beside their peers and the copy ceiling."""
+"""Times hotops.nn's ops in bfloat16 beside their peers and the hardware's ceiling."""
 
 import math
 import sys
 from collections.abc import Sequence
 
-from harness import ceiling_us, device_time_us, extra_peak_mib, wall_times_us
+from harness import (
+    ceiling_us,
+    device_time_us,
+    device_times_in_turns_us,
+    extra_peak_mib,
+    product_rate,
+    wall_times_us,
+)
 from nn_precompile import precompile
-from nn_trial import PEERS, Trial, WrongResultError
+from nn_trial import PEERS, Trial, WrongResultError, contenders_of
 from nn_workloads import BACKWARD, BOTH, DTYPE, FORWARD, SMALL_CALL, WORKLOADS, Shape, Workload
 from report import CEILING, OURS, Report, argument_parser
 
@@ -42,6 +49,16 @@ def record_device_times(report: Report, workload: Workload, shape: Shape, entrie
         report.add(f"{workload.name} {phase}", label(shape), entries | times)
 
 
+def record_product_times(
+    report: Report, workload: Workload, shape: Shape, entries: Entries
+) -> None:
+    ceiling = 1e6 * workload.products * 2 * math.prod(shape) / product_rate()
+    times = device_times_in_turns_us(
+        {name: trial.forward_and_backward for name, trial in passed(entries).items()}
+    )
+    report.add(f"{workload.name} {BOTH}", label(shape), entries | times | {CEILING: ceiling})
+
+
 def record_memory(report: Report, workload: Workload, shape: Shape, entries: Entries) -> None:
     peaks = {
         name: extra_peak_mib(trial.forward_and_backward) for name, trial in passed(entries).items()
@@ -68,10 +85,6 @@ def label(shape: Shape) -> str:
     return " × ".join(map(str, shape))
 
 
-def contenders_of(workload: Workload, peers: Sequence[str]) -> list[str]:
-    return [OURS, *(peer for peer in peers if peer != "liger" or workload.liger)]
-
-
 def run_case(report: Report, workload: Workload, shape: Shape, peers: Sequence[str]) -> bool:
     """Records one shape's rows, and returns whether hotops passed its check."""
     print(workload.name, label(shape), flush=True)
@@ -82,6 +95,8 @@ def run_case(report: Report, workload: Workload, shape: Shape, peers: Sequence[s
 
     if workload is SMALL_CALL:
         record_wall_times(report, workload, shape, entries)
+    elif workload.products:
+        record_product_times(report, workload, shape, entries)
     else:
         record_device_times(report, workload, shape, entries)
     if workload.loss_scale == 1:

@@ -1,18 +1,21 @@
 """Measures one call: its time on the GPU, its time on the wall clock, and its memory."""
 
 import functools
+import random
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 Call = Callable[[], object]
+Span = tuple[torch.cuda.Event, torch.cuda.Event]
 
 WARMUP_CALLS = 3
 # About a millisecond, which is longer than Python and autograd need to queue any contender.
 HEAD_START_CYCLES = 2_000_000
 COPY_BYTES = 1 << 30
+PRODUCT_SIDE = 8192
 
 
 def device_time_us(call: Call, *, prepare: Call | None = None, repeats: int = 15) -> float:
@@ -23,19 +26,24 @@ def device_time_us(call: Call, *, prepare: Call | None = None, repeats: int = 15
     """
     spans = []
     for _ in range(WARMUP_CALLS + repeats):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         if prepare is not None:
             prepare()
-        # Evicting by a read leaves no dirty lines for the call to write back.
-        _l2_evictor().sum()
-        # The GPU spins while the host queues the call, so launch overhead stays out of the span.
-        torch.cuda._sleep(HEAD_START_CYCLES)
-        start.record()
-        call()
-        end.record()
-        spans.append((start, end))
-    torch.cuda.synchronize()
-    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in spans[WARMUP_CALLS:])
+        spans.append(_queue_timed(call))
+    return _median_us(spans[WARMUP_CALLS:])
+
+
+def device_times_in_turns_us(
+    contenders: Mapping[str, Call], *, rounds: int = 5
+) -> dict[str, float]:
+    """As device_time_us, for warm calls whose large products make the GPU lower its clock.
+
+    The contenders take turns in a shuffled order, so that none always inherits another's heat.
+    """
+    spans: dict[str, list[Span]] = {name: [] for name in contenders}
+    for seed in range(rounds):
+        for name in random.Random(seed).sample(list(contenders), len(contenders)):
+            spans[name].append(_queue_timed(contenders[name]))
+    return {name: _median_us(spans[name]) for name in contenders}
 
 
 def wall_times_us(
@@ -64,12 +72,36 @@ def ceiling_us(bytes_moved: float) -> float:
     return 1e6 * bytes_moved / copy_rate()
 
 
+@functools.cache
+def product_rate() -> float:
+    """Floating-point operations a second, in a large bfloat16 matrix product."""
+    left, right = torch.randn(2, PRODUCT_SIDE, PRODUCT_SIDE, dtype=torch.bfloat16, device="cuda")
+    return 2 * PRODUCT_SIDE**3 / (1e-6 * device_time_us(lambda: left @ right.T))
+
+
 def extra_peak_mib(call: Call) -> float:
     """The most GPU memory that `call` holds at once, its results included."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
     return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def _queue_timed(call: Call) -> Span:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    # Evicting by a read leaves no dirty lines for the call to write back.
+    _l2_evictor().sum()
+    # The GPU spins while the host queues the call, so launch overhead stays out of the span.
+    torch.cuda._sleep(HEAD_START_CYCLES)
+    start.record()
+    call()
+    end.record()
+    return start, end
+
+
+def _median_us(spans: Sequence[Span]) -> float:
+    torch.cuda.synchronize()
+    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in spans)
 
 
 @functools.cache

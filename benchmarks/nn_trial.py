@@ -1,14 +1,16 @@
 """One contender on one workload at one shape: its calls, and the check of its results."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from nn_workloads import Function, Shape, Workload
+from nn_workloads import Function, Result, Shape, Workload
 from report import OURS
 
 PEERS = ("eager", "compile", "liger")
+TUNED_LIGER = "liger, tuned"
 # Five roundings to bfloat16.
 TOLERANCE = 0.02
 
@@ -22,60 +24,106 @@ class Trial:
         torch.manual_seed(0)
         self._workload = workload
         self._function = _function_of(workload, contender)
-        self._pristine = workload.make_inputs(shape)
-        self._inputs = [x.clone().requires_grad_(x.is_floating_point()) for x in self._pristine]
-        self._output = self.forward()
-        if workload.loss_scale is None:
-            self._upstream = torch.randn_like(self._output)
-        else:
-            self._upstream = torch.full_like(self._output, workload.loss_scale)
+        self._pristine_inputs = workload.make_inputs(shape)
+        self._inputs = _as_leaves([x.clone() for x in self._pristine_inputs], workload)
+        self._outputs = _as_tuple(self.forward())
+        scale = workload.loss_scale
+        self._pristine_upstream = [
+            torch.randn_like(y) if scale is None else torch.full_like(y, scale)
+            for y in self._outputs
+        ]
+        self._upstream = [gradient.clone() for gradient in self._pristine_upstream]
 
-    def forward(self) -> Tensor:
+    def forward(self) -> Result:
         return self._function(*self._inputs)
 
     def prepare_backward(self) -> None:
+        self.refill()
         # A new graph each time: retain_graph would stop torch.compile from reusing its buffers.
-        self._output = self.forward()
+        self._outputs = _as_tuple(self.forward())
 
     def backward(self) -> tuple[Tensor, ...]:
-        return _gradients(self._output, self._inputs, self._upstream)
+        return _gradients(self._outputs, self._inputs, self._upstream)
 
     def forward_and_backward(self) -> tuple[Tensor, ...]:
         return _gradients(self.forward(), self._inputs, self._upstream)
 
     def refill(self) -> None:
-        """Restores the first input, which a loss may have overwritten."""
-        self._inputs[0].detach().copy_(self._pristine[0])
+        """Restores the inputs and the upstream gradients, which a contender may overwrite."""
+        pristine = self._pristine_inputs + self._pristine_upstream
+        for tensor, values in zip(self._inputs + self._upstream, pristine, strict=True):
+            tensor.detach().copy_(values)
 
     def check(self) -> None:
-        """Raises WrongResultError unless the output and gradients match eager's in float32."""
-        self.refill()
+        """Raises WrongResultError unless the outputs and gradients match eager's in float32."""
         self.prepare_backward()
-        results = (self._output.detach().clone(), *self.backward())
+        results = (*(y.detach().clone() for y in self._outputs), *self.backward())
 
         reference_for = self._workload.reference_for
         reference = reference_for(results[0]) if reference_for else self._workload.eager
-        inputs = [
-            x.float().requires_grad_() if x.is_floating_point() else x for x in self._pristine
-        ]
-        output = reference(*inputs)
-        expected = (output.detach(), *_gradients(output, inputs, self._upstream.float()))
+        inputs = _as_leaves(_upcast(self._pristine_inputs), self._workload)
+        with _tensor_core_products():
+            outputs = _as_tuple(reference(*inputs))
+            gradients = _gradients(outputs, inputs, _upcast(self._pristine_upstream))
+        expected = (*(y.detach() for y in outputs), *gradients)
 
         errors = [_relative_error(*pair) for pair in zip(results, expected, strict=True)]
         if not all(error < TOLERANCE for error in errors):
             listed = ", ".join(f"{error:.2g}" for error in errors)
-            raise WrongResultError(f"the output and the gradients are off by {listed}")
+            raise WrongResultError(f"the outputs and the gradients are off by {listed}")
+
+
+def contenders_of(workload: Workload, peers: Sequence[str]) -> list[str]:
+    wanted = [OURS, *peers, *([TUNED_LIGER] if "liger" in peers else [])]
+    return [name for name in wanted if _uncompiled_functions(workload)[name]]
+
+
+def _uncompiled_functions(workload: Workload) -> dict[str, Function | None]:
+    return {
+        OURS: workload.ours,
+        "eager": workload.eager,
+        "compile": workload.eager,
+        "liger": workload.liger,
+        TUNED_LIGER: workload.tuned_liger,
+    }
 
 
 def _function_of(workload: Workload, contender: str) -> Function:
+    function = _uncompiled_functions(workload)[contender]
     if contender == "compile":
         torch.compiler.reset()
-        return torch.compile(workload.eager, fullgraph=True, dynamic=False)
-    return {OURS: workload.ours, "eager": workload.eager, "liger": workload.liger}[contender]
+        return torch.compile(function, fullgraph=True, dynamic=False)
+    return function
 
 
-def _gradients(output: Tensor, inputs: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor, ...]:
-    return torch.autograd.grad(output, [x for x in inputs if x.requires_grad], upstream)
+def _as_tuple(result: Result) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
+def _as_leaves(inputs: list[Tensor], workload: Workload) -> list[Tensor]:
+    learned = len(inputs) - workload.constant_inputs
+    return [x.detach().requires_grad_(index < learned) for index, x in enumerate(inputs)]
+
+
+def _upcast(tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [x.float() if x.is_floating_point() else x for x in tensors]
+
+
+@contextlib.contextmanager
+def _tensor_core_products() -> Iterator[None]:
+    """TF32 holds every bfloat16 exactly, and spares the largest reference about a second."""
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(precision)
+
+
+def _gradients(
+    outputs: Result, inputs: Sequence[Tensor], upstream: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(outputs, [x for x in inputs if x.requires_grad], upstream)
 
 
 def _relative_error(actual: Tensor, expected: Tensor) -> float:

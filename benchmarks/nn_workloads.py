@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import math
 from collections.abc import Callable, Mapping
 
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor
 from hotops.nn import functional as H
 
 Shape = tuple[int, ...]
-Function = Callable[..., Tensor]
+Result = Tensor | tuple[Tensor, ...]
+Function = Callable[..., Result]
 
 DEVICE = "cuda"
 DTYPE = torch.bfloat16
@@ -21,6 +23,8 @@ FORWARD, BACKWARD, BOTH = "forward", "backward", "forward and backward"
 EPS = 1e-5
 ATTENTION_SCALE = 0.125
 DROPOUT_RATE = 0.1
+HEADS_PER_KEY = 4
+CHUNK_TOKENS = 4096
 
 
 def random_input(shape: Shape) -> list[Tensor]:
@@ -29,7 +33,7 @@ def random_input(shape: Shape) -> list[Tensor]:
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """One op. `passes` says, for each timed phase, how often the first input's bytes must move."""
+    """One op. `passes` says, for each timed phase, how often a shape's bytes must move."""
 
     name: str
     shapes: tuple[Shape, ...]
@@ -37,14 +41,20 @@ class Workload:
     ours: Function
     eager: Function
     liger: Function | None = None
+    # A second entry for Liger, where its default settings aren't its fastest.
+    tuned_liger: Function | None = None
     make_inputs: Callable[[Shape], list[Tensor]] = random_input
+    # This many of the last inputs get no gradient.
+    constant_inputs: int = 0
     # Random ops are checked against the function that this derives from a contender's output.
     reference_for: Callable[[Tensor], Function] | None = None
     # A loss's upstream gradient. Other ops get a random one.
     loss_scale: float | None = None
+    # An op bound by arithmetic has, in place of passes, this many matrix products of its shape.
+    products: int = 0
 
 
-def _liger(function: str, *arguments: object) -> Tensor:
+def _liger(function: str, *arguments: object) -> Result:
     return getattr(_liger_ops(), function).apply(*arguments)
 
 
@@ -104,9 +114,121 @@ def _cross_entropy(name: str, *, overwrite_logits: bool, loss_scale: float = 1.0
         # Liger always overwrites the logits.
         liger=_liger_cross_entropy if overwrite_logits else None,
         make_inputs=_logits_and_targets,
+        constant_inputs=1,
         loss_scale=loss_scale,
     )
 
+
+def _rms_norm_inputs(shape: Shape) -> list[Tensor]:
+    return random_input(shape) + random_input(shape[-1:])
+
+
+def _add_norm(
+    name: str, shapes: tuple[Shape, ...], *, rms: bool, residual_dtype: torch.dtype = DTYPE
+) -> Workload:
+    """With a float32 residual the parameters are float32 too, as they are under autocast."""
+    fused, plain = (H.add_rms_norm, F.rms_norm) if rms else (H.add_layer_norm, F.layer_norm)
+
+    def make_inputs(shape: Shape) -> list[Tensor]:
+        others = (_rms_norm_inputs if rms else _layer_norm_inputs)(shape)
+        return random_input(shape) + [tensor.to(residual_dtype) for tensor in others]
+
+    def ours(x: Tensor, residual: Tensor, *parameters: Tensor) -> Result:
+        return fused(x, residual, x.shape[-1:], *parameters, EPS, out_dtype=x.dtype)
+
+    def eager(x: Tensor, residual: Tensor, *parameters: Tensor) -> Result:
+        total = x + residual
+        return plain(total, x.shape[-1:], *parameters, EPS).to(x.dtype), total
+
+    def liger_rms(x: Tensor, residual: Tensor, weight: Tensor) -> Result:
+        # Both results get the dtype of the first argument.
+        normed, total = _liger("LigerFusedAddRMSNormFunction", residual, x, weight, EPS)
+        return normed.to(x.dtype), total
+
+    def liger_layer(x: Tensor, residual: Tensor, *parameters: Tensor) -> Result:
+        total = x + residual
+        return _liger("LigerLayerNormFunction", total, *parameters, EPS).to(x.dtype), total
+
+    return Workload(
+        name,
+        shapes,
+        # In one dtype, x and the residual share their gradient.
+        {FORWARD: 4, BACKWARD: 4} if residual_dtype == DTYPE else {FORWARD: 6, BACKWARD: 8},
+        ours=ours,
+        eager=eager,
+        liger=liger_rms if rms else liger_layer,
+        make_inputs=make_inputs,
+    )
+
+
+def _rotary_inputs(shape: Shape) -> list[Tensor]:
+    batch, heads, length, width = shape
+    q, k = (
+        random_input((batch, length, count, width))[0].transpose(1, 2)
+        for count in (heads, heads // HEADS_PER_KEY)
+    )
+    angles = 2 * math.pi * torch.rand(1, length, width // 2, device=DEVICE).repeat(1, 1, 2)
+    return [q, k, angles.cos().to(DTYPE), angles.sin().to(DTYPE)]
+
+
+def _rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Result:
+    def rotate(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, -1)
+        return x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+
+    return rotate(q), rotate(k)
+
+
+def _gated(
+    name: str, ours: Function, activation: Function, liger: str | None, *, halves: bool = False
+) -> Workload:
+    """The shape is the gate's. With `halves`, the one input is twice as wide."""
+
+    def make_inputs(shape: Shape) -> list[Tensor]:
+        rows, width = shape
+        return (
+            random_input((rows, 2 * width)) if halves else random_input(shape) + random_input(shape)
+        )
+
+    def eager(*inputs: Tensor) -> Tensor:
+        gate, up = inputs[0].chunk(2, -1) if halves else inputs
+        return activation(gate) * up
+
+    return Workload(
+        name,
+        ((8192, 14336),),
+        {FORWARD: 3, BACKWARD: 5},
+        ours=ours,
+        eager=eager,
+        liger=functools.partial(_liger, liger) if liger else None,
+        make_inputs=make_inputs,
+    )
+
+
+def _linear_loss_inputs(shape: Shape) -> list[Tensor]:
+    tokens, features, classes = shape
+    weight = random_input((classes, features))[0] / math.sqrt(features)
+    return [
+        *random_input((tokens, features)),
+        weight,
+        torch.randint(classes, (tokens,), device=DEVICE),
+    ]
+
+
+def _liger_linear_loss(x: Tensor, weight: Tensor, targets: Tensor, **options: int) -> Tensor:
+    from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+    return liger_fused_linear_cross_entropy(x, weight, targets, **options)
+
+
+def _liger_linear_loss_in_large_chunks(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    # Liger's chunk of logits is about this many times the size of x.
+    multiple = math.ceil(CHUNK_TOKENS * len(weight) / x.numel())
+    return _liger_linear_loss(x, weight, targets, chunk_mem_const=multiple)
+
+
+_TANH_GEGLU = functools.partial(H.geglu, approximate="tanh")
+_TANH_GELU = functools.partial(F.gelu, approximate="tanh")
 
 _LAYER_NORM = Workload(
     "layer_norm",
@@ -162,6 +284,57 @@ WORKLOADS = {
         _cross_entropy("cross_entropy", overwrite_logits=False),
         _cross_entropy("cross_entropy_overwrite", overwrite_logits=True),
         _cross_entropy("cross_entropy_overwrite_scaled", overwrite_logits=True, loss_scale=0.3),
+        Workload(
+            "rms_norm",
+            (
+                (131072, 768),
+                (32768, 4096),
+                (32768, 4097),
+                (8192, 16384),
+                (2097152, 64),
+                (1048576, 128),
+            ),
+            {FORWARD: 2, BACKWARD: 3},
+            ours=lambda x, weight: H.rms_norm(x, weight.shape, weight, EPS),
+            eager=lambda x, weight: F.rms_norm(x, weight.shape, weight, EPS),
+            liger=lambda x, weight: _liger("LigerRMSNormFunction", x, weight, EPS),
+            make_inputs=_rms_norm_inputs,
+        ),
+        _add_norm("add_rms_norm", ((131072, 768), (32768, 4096)), rms=True),
+        _add_norm("add_rms_norm_float32", ((32768, 4096),), rms=True, residual_dtype=torch.float32),
+        _add_norm("add_layer_norm", ((131072, 768), (32768, 4096)), rms=False),
+        _add_norm(
+            "add_layer_norm_float32", ((131072, 768),), rms=False, residual_dtype=torch.float32
+        ),
+        Workload(
+            "rotary",
+            ((32, 32, 2048, 64), (16, 32, 2048, 128)),
+            # The shape is q's, and k moves too.
+            dict.fromkeys((FORWARD, BACKWARD), 2 + 2 / HEADS_PER_KEY),
+            ours=H.apply_rotary,
+            eager=_rotary,
+            liger=functools.partial(_liger, "LigerRopeFunction"),
+            make_inputs=_rotary_inputs,
+            constant_inputs=2,
+        ),
+        _gated("swiglu", H.swiglu, F.silu, "LigerSiLUMulFunction"),
+        _gated("swiglu_halves", H.swiglu, F.silu, "LigerFusedGateUpSiLUMulFunction", halves=True),
+        _gated("geglu", H.geglu, F.gelu, None),
+        _gated("geglu_tanh", _TANH_GEGLU, _TANH_GELU, "LigerGELUMulFunction"),
+        _gated("geglu_tanh_halves", _TANH_GEGLU, _TANH_GELU, None, halves=True),
+        Workload(
+            "linear_cross_entropy",
+            ((16384, 768, 50257), (16384, 768, 50304), (16384, 4096, 128256)),
+            {},
+            ours=functools.partial(H.linear_cross_entropy, out_dtype=torch.float32),
+            eager=lambda x, weight, targets: _upcast_cross_entropy(F.linear(x, weight), targets),
+            liger=_liger_linear_loss,
+            tuned_liger=_liger_linear_loss_in_large_chunks,
+            make_inputs=_linear_loss_inputs,
+            constant_inputs=1,
+            loss_scale=1.0,
+            products=3,
+        ),
         SMALL_CALL,
     )
 }
