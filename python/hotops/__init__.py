@@ -3,6 +3,7 @@
 from hotops import ngram, nn, pq
 from hotops._build_facts import VERSION as __version__
 from hotops._native import build_info
+from hotops._patch import patch, unpatch
 from hotops.tokenizer import Tokenizer
 
-__all__ = ["Tokenizer", "__version__", "build_info", "ngram", "nn", "pq"]
+__all__ = ["Tokenizer", "__version__", "build_info", "ngram", "nn", "patch", "pq", "unpatch"]

@@ -1,0 +1,32 @@
+"""torch's own modules, which become their subclasses in hotops.nn."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+import hotops.nn
+from hotops._patch._guards import is_ordinary
+from hotops._patch._recipe import ModuleClass, Recipe
+
+
+@dataclass(frozen=True)
+class DropIn(Recipe):
+    """`options` are the attributes that only hotops's constructor would have set."""
+
+    options: tuple[tuple[str, Any], ...] = ()
+    summary = "hotops's kernel"
+
+    def base(self, original: ModuleClass) -> ModuleClass:
+        drop_in: ModuleClass = getattr(hotops.nn, original.__name__)
+        return drop_in
+
+    def members(self, original: ModuleClass) -> dict[str, Any]:
+        drop_in = self.base(original)
+
+        def forward(module: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+            # A wrapper may hold on to this function after `unpatch`.
+            cls = drop_in if is_ordinary(input) and isinstance(module, drop_in) else original
+            return cls.forward(module, input, *args, **kwargs)
+
+        return {"forward": forward, **dict(self.options)}

@@ -1,0 +1,69 @@
+"""The output layer, which can give the loss without ever holding all the logits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotops._patch._classes import recipe_of
+from hotops._patch._guards import has_global_hooks, is_ordinary, is_plain_linear
+from hotops._patch._recipe import ModuleClass, Recipe
+from hotops.nn import functional
+
+
+@dataclass(frozen=True)
+class Head(Recipe):
+    """Computes the loss inside the head's own call, where FSDP has gathered its weight."""
+
+    summary = "fused with the loss"
+
+    def members(self, original: ModuleClass) -> dict[str, Any]:
+        def forward(head: nn.Module, input: Tensor, **loss_arguments: Any) -> Any:
+            if loss_arguments:
+                return _linear_loss(head, input, **loss_arguments)
+            return original.forward(head, input)
+
+        return {"forward": forward}
+
+
+def can_fuse(head: nn.Module) -> bool:
+    """Whether the head is a linear layer whose logits nobody waits for."""
+    if not isinstance(recipe_of(head), Head):
+        return is_plain_linear(head)  # Resizing the vocabulary makes a new head.
+    if head._backward_hooks or head._backward_pre_hooks or "forward" in head.__dict__:
+        return False
+    hooks = head._forward_hooks.values()
+    return not has_global_hooks() and all(_is_fsdp_hook(hook) for hook in hooks)
+
+
+def fused_loss(head: nn.Module, hidden: Tensor, **loss_arguments: Any) -> Tensor:
+    if recipe_of(head) is None:
+        return _linear_loss(head, hidden, **loss_arguments)
+    loss: Tensor = head(hidden, **loss_arguments)
+    return loss
+
+
+def _is_fsdp_hook(hook: object) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.fsdp.")
+
+
+def _linear_loss(
+    head: Any, hidden: Tensor, *, target: Tensor, softcap: float | None, **options: Any
+) -> Tensor:
+    hidden, target = hidden.flatten(0, -2), target.to(hidden.device)
+    weight, bias = head.weight, head.bias
+    if not (is_ordinary(weight) and is_ordinary(hidden)):
+        logits = nn.functional.linear(hidden, weight, bias).float()
+        if softcap is not None:
+            logits = softcap * torch.tanh(logits / softcap)
+        return nn.functional.cross_entropy(logits, target, **options)
+    return functional.linear_cross_entropy(
+        hidden,
+        weight,
+        target,
+        linear_bias=bias,
+        softcap=softcap,
+        out_dtype=torch.float32,
+        **options,
+    )

@@ -1,0 +1,52 @@
+"""Gated feed-forward blocks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotops._patch._activations import ACTIVATIONS, GELU_APPROXIMATIONS
+from hotops._patch._classes import qualified_name
+from hotops._patch._guards import can_bypass, is_ordinary, is_plain_linear
+from hotops._patch._recipe import ModuleClass, Recipe, unknown_steps
+from hotops.nn import functional
+
+
+@dataclass(frozen=True)
+class GatedMLP(Recipe):
+    """`down(activation(gate(x)) * up(x))`. Without `up`, `gate` gives both, the gate first."""
+
+    gate: str = "gate_proj"
+    up: str | None = "up_proj"
+    activation: str = "act_fn"
+    down: str = "down_proj"
+    summary = "activation fused with its gate"
+
+    def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
+        activation = type(getattr(module, self.activation, None))
+        if qualified_name(activation) not in ACTIVATIONS:
+            return f"no fused kernel for {activation.__name__}"
+        return unknown_steps(original, {self.gate, self.up or "chunk", self.activation, self.down})
+
+    def members(self, original: ModuleClass) -> dict[str, Any]:
+        def forward(mlp: nn.Module, *args: Tensor, **kwargs: Tensor) -> Any:
+            activation = getattr(mlp, self.activation)
+            function = ACTIVATIONS.get(qualified_name(type(activation)))
+            if function is None or len(args) != 1 or not can_bypass(activation):
+                return original.forward(mlp, *args, **kwargs)
+            gate = getattr(mlp, self.gate)(*args)
+            up = None if self.up is None else getattr(mlp, self.up)(*args)
+            down = getattr(mlp, self.down)
+            if not is_ordinary(gate):
+                gate, up = gate.chunk(2, -1) if up is None else (gate, up)
+                return down(activation(gate) * up)
+            if is_plain_linear(down):  # Then the product need not be kept for the backward pass.
+                return torch.ops.hotops._gated_linear.default(
+                    gate, up, down.weight, down.bias, function
+                )
+            if function == "silu":
+                return down(functional.swiglu(gate, up))
+            return down(functional.geglu(gate, up, approximate=GELU_APPROXIMATIONS[function]))
+
+        return {"forward": forward}

@@ -1,0 +1,118 @@
+"""Norms: on their own, and fused with the residual add before them and the cast after them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotops._patch._classes import recipe_of
+from hotops._patch._drop_ins import DropIn
+from hotops._patch._guards import can_bypass, is_ordinary
+from hotops._patch._recipe import ModuleClass, Recipe
+from hotops.nn import functional
+
+
+@dataclass(frozen=True)
+class LayerNorm(DropIn):
+    """torch's layer norm."""
+
+    def normalize(self, norm: Any, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+        return functional.layer_norm(
+            x, norm.normalized_shape, norm.weight, norm.bias, norm.eps, out_dtype=dtype
+        )
+
+    def add_and_normalize(
+        self, norm: Any, x: Tensor, residual: Tensor, dtype: torch.dtype | None
+    ) -> tuple[Tensor, Tensor]:
+        return functional.add_layer_norm(
+            x, residual, norm.normalized_shape, norm.weight, norm.bias, norm.eps, out_dtype=dtype
+        )
+
+
+@dataclass(frozen=True)
+class RMSNorm(Recipe):
+    """A family's RMS norm. `eps` names an attribute.
+
+    The result has the input's dtype or, where the norm `promotes`, that of input times weight.
+    """
+
+    eps: str = "variance_epsilon"
+    weight_offset: float = 0.0
+    promotes: bool = True
+    summary = "hotops's kernel"
+
+    def members(self, original: ModuleClass) -> dict[str, Any]:
+        def forward(norm: Any, *args: Tensor, **kwargs: Tensor) -> Any:
+            if len(args) != 1 or not (is_ordinary(args[0]) and is_ordinary(norm.weight)):
+                return original.forward(norm, *args, **kwargs)
+            (x,) = args
+            if x.dim() == 4 and not x.is_contiguous():
+                # Heads come as a transposed view. In memory order they need no copy.
+                return self.normalize(norm, x.transpose(1, 2), None).transpose(1, 2)
+            return self.normalize(norm, x, None)
+
+        return {"forward": forward}
+
+    def normalize(self, norm: Any, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+        weight = norm.weight
+        return functional.rms_norm(
+            x,
+            weight.shape,
+            weight,
+            getattr(norm, self.eps),
+            weight_offset=self.weight_offset,
+            out_dtype=dtype or self._result_dtype(x.dtype, weight),
+        )
+
+    def add_and_normalize(
+        self, norm: Any, x: Tensor, residual: Tensor, dtype: torch.dtype | None
+    ) -> tuple[Tensor, Tensor]:
+        weight = norm.weight
+        if dtype is None:
+            dtype = self._result_dtype(torch.promote_types(x.dtype, residual.dtype), weight)
+        return functional.add_rms_norm(
+            x,
+            residual,
+            weight.shape,
+            weight,
+            getattr(norm, self.eps),
+            weight_offset=self.weight_offset,
+            out_dtype=dtype,
+        )
+
+    def _result_dtype(self, dtype: torch.dtype, weight: Tensor) -> torch.dtype:
+        return torch.promote_types(dtype, weight.dtype) if self.promotes else dtype
+
+
+def product_dtype(x: Tensor) -> torch.dtype | None:
+    """What autocast would cast `x` to in a linear layer."""
+    device = "cuda" if x.is_cuda else "cpu"
+    if x.dtype == torch.float64 or not torch.is_autocast_enabled(device):
+        return None
+    return torch.get_autocast_dtype(device)
+
+
+def normalize(norm: nn.Module, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """`norm(x)`, as `dtype` where that costs nothing."""
+    recipe = _fusable(norm, x)
+    normed: Tensor = norm(x) if recipe is None else recipe.normalize(norm, x, dtype)
+    return normed
+
+
+def add_and_normalize(
+    norm: nn.Module, x: Tensor, residual: Tensor, dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor]:
+    """`normalize` of `x + residual`, and that sum."""
+    recipe = _fusable(norm, x)
+    if recipe is not None:
+        return recipe.add_and_normalize(norm, x, residual, dtype)
+    total = residual + x
+    return norm(total), total
+
+
+def _fusable(norm: Any, x: Tensor) -> LayerNorm | RMSNorm | None:
+    recipe = recipe_of(norm)
+    if not (isinstance(recipe, (LayerNorm, RMSNorm)) and can_bypass(norm) and is_ordinary(x)):
+        return None
+    return recipe if norm.weight is None or is_ordinary(norm.weight) else None

@@ -1,0 +1,47 @@
+"""What every kind of swap has to say about itself."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import nn
+
+ModuleClass = type[nn.Module]
+
+
+@dataclass(frozen=True)
+class Recipe(ABC):
+    """Describes a subclass of a module's original class."""
+
+    summary: ClassVar[str]  # For the report.
+
+    @abstractmethod
+    def members(self, original: ModuleClass) -> dict[str, Any]:
+        """The subclass's namespace."""
+
+    def base(self, original: ModuleClass) -> ModuleClass:
+        return original
+
+    def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
+        """Why this module has to stay as it is, if it does."""
+        return None
+
+
+def bare_forward(original: ModuleClass) -> Callable[..., Any]:
+    """The forward function without its decorators."""
+    function: Callable[..., Any] = inspect.unwrap(original.forward)
+    return function
+
+
+def unknown_steps(original: ModuleClass, known: set[str]) -> str | None:
+    """An objection if the forward that we would replace uses anything but the `known` names."""
+    unknown = sorted(set(bare_forward(original).__code__.co_names) - known)
+    return f"its forward also uses {', '.join(unknown)}" if unknown else None
+
+
+def positional_names(original: ModuleClass) -> tuple[str, ...]:
+    """The names of the arguments that forward takes by position, after self."""
+    code = bare_forward(original).__code__
+    return code.co_varnames[1 : code.co_argcount]
