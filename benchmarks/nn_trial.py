@@ -10,7 +10,7 @@ from nn_workloads import Function, Result, Shape, Workload
 from report import OURS
 
 PEERS = ("eager", "compile", "liger")
-TUNED_LIGER = "liger, tuned"
+TUNED_LIGER = "liger-tuned"
 # Five roundings to bfloat16.
 TOLERANCE = 0.02
 

@@ -1,0 +1,76 @@
+"""Each contender's way from a transformers model to a function that gives its loss."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+import hotops
+from report import OURS
+
+Loss = Callable[[Tensor], Tensor]
+
+CHUNK_TOKENS = 4096
+
+
+def _eager(model: nn.Module, _tokens: int) -> Loss:
+    return lambda ids: model(input_ids=ids, labels=ids).loss
+
+
+def _patched(model: nn.Module, tokens: int) -> Loss:
+    hotops.patch(model)
+    return _eager(model, tokens)
+
+
+def _compiled(model: nn.Module, tokens: int) -> Loss:
+    # GPT-2 names no loss, and transformers' warning about that would split the graph.
+    model.loss_type = "ForCausalLM"
+    # Returning the loss alone spares the compiler from keeping the logits.
+    return torch.compile(_eager(model, tokens), dynamic=False)
+
+
+def _liger(model: nn.Module, _tokens: int, **loss_options: int) -> Loss:
+    if model.config.model_type == "gpt2":
+        return _liger_gpt2(model, **loss_options)
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama(model=model)
+    return lambda ids: model(input_ids=ids, labels=ids, **loss_options).loss
+
+
+def _liger_in_large_chunks(model: nn.Module, tokens: int) -> Loss:
+    # Liger's chunk of logits is about this many times the size of the hidden states.
+    config = model.config
+    multiple = math.ceil(CHUNK_TOKENS * config.vocab_size / (tokens * config.hidden_size))
+    return _liger(model, tokens, chunk_mem_const=multiple)
+
+
+def _liger_gpt2(model: nn.Module, **loss_options: int) -> Loss:
+    """Liger has no patch for GPT-2, so this applies the two of its ops that fit."""
+    from liger_kernel.ops import LigerLayerNormFunction
+    from liger_kernel.transformers.model.loss_utils import LigerForCausalLMLoss
+
+    def layer_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+        return LigerLayerNormFunction.apply(x, norm.weight, norm.bias, norm.eps)
+
+    def loss(ids: Tensor) -> Tensor:
+        hidden = model.transformer(ids).last_hidden_state
+        weight = model.lm_head.weight
+        return LigerForCausalLMLoss(hidden, weight, ids, hidden.shape[-1], **loss_options)
+
+    for module in model.modules():
+        if isinstance(module, nn.LayerNorm):
+            module.forward = functools.partial(layer_norm, module)
+    return loss
+
+
+# Each takes the model and the number of tokens in a batch.
+CONTENDERS: dict[str, Callable[[nn.Module, int], Loss]] = {
+    OURS: _patched,
+    "eager": _eager,
+    "compile": _compiled,
+    "liger": _liger,
+    "liger-tuned": _liger_in_large_chunks,
+}

@@ -1,0 +1,137 @@
+"""One contender training one model, in a process of its own: Liger's patch is global."""
+
+import dataclasses
+import multiprocessing
+import re
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity
+
+from harness import wall_times_us
+from step_contenders import CONTENDERS
+from step_models import Setup
+
+PROFILE_LINES = 32
+KERNEL_NAME_LENGTH = 100
+
+
+@dataclasses.dataclass
+class Measurement:
+    step_ms: float
+    peak_gib: float
+    first_pass_seconds: float
+    first_loss: float
+    last_loss: float
+
+
+class Trial:
+    def __init__(self, setup: Setup, contender: str, device: str, skip_mask: bool) -> None:
+        self._device = device
+        self._model = setup.build(device)
+        if skip_mask:
+            _use_attention_without_mask(self._model)
+        shape = (setup.batch_size, setup.length)
+        self._ids = torch.randint(self._model.config.vocab_size, shape, device=device)
+        self._loss_of = CONTENDERS[contender](self._model, self._ids.numel())
+        self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=1e-4, fused=True)
+
+    def warm_up(self) -> None:
+        """Compiles whatever needs it, and then holds the weights alone."""
+        start = time.perf_counter()
+        self._first_loss = self._forward_and_backward().item()
+        self._first_pass_seconds = time.perf_counter() - start
+        self.release_memory()
+
+    def measure(self) -> Measurement:
+        on_gpu = self._device == "cuda"
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        step_us = wall_times_us({"step": self._step}, calls=3, rounds=3)["step"]
+        return Measurement(
+            step_ms=step_us / 1e3,
+            peak_gib=torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0,
+            first_pass_seconds=self._first_pass_seconds,
+            first_loss=self._first_loss,
+            last_loss=self._last_loss.item(),
+        )
+
+    def profile(self) -> str:
+        """The kernels that take the most time in one step."""
+        on_gpu = self._device == "cuda"
+        activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
+        with torch.profiler.profile(activities=[activity], acc_events=True) as profiler:
+            self._step()
+            torch.get_device_module(self._device).synchronize()
+        kernels = [
+            (row.self_device_time_total if on_gpu else row.self_cpu_time_total, row.count, row.key)
+            for row in profiler.key_averages()
+        ]
+        lines = [
+            f"{time_us / 1e3:7.2f} ms {count:4} × {_short_kernel_name(name)}"
+            for time_us, count, name in sorted(kernels, reverse=True)[:PROFILE_LINES]
+        ]
+        total_us = sum(time_us for time_us, _, _ in kernels)
+        return "\n".join([*lines, f"{total_us / 1e3:7.2f} ms in all kernels"])
+
+    def release_memory(self) -> None:
+        self._optimizer.zero_grad()
+        self._optimizer.state.clear()
+        torch.cuda.empty_cache()
+
+    def _forward_and_backward(self) -> Tensor:
+        with torch.autocast(self._device, torch.bfloat16):
+            loss = self._loss_of(self._ids)
+        loss.backward()
+        return loss.detach()
+
+    def _step(self) -> None:
+        self._last_loss = self._forward_and_backward()
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+
+
+class TrialProcess:
+    """Runs a Trial's methods in another process, in the order in which they are asked for."""
+
+    def __init__(self, *trial_arguments: Any) -> None:
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._calls = [self._pool.submit(_create_trial, *trial_arguments)]
+
+    def start(self, method: str) -> None:
+        self._calls.append(self._pool.submit(_call_trial, method))
+
+    def wait(self) -> Any:
+        """The last call's result. Raises the error of the first call that failed."""
+        return [call.result() for call in self._calls][-1]
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+
+# The one Trial of a TrialProcess's worker.
+_trial: Trial
+
+
+def _create_trial(*arguments: Any) -> None:
+    global _trial
+    _trial = Trial(*arguments)
+
+
+def _call_trial(method: str) -> Any:
+    return getattr(_trial, method)()
+
+
+def _use_attention_without_mask(model: torch.nn.Module) -> None:
+    """transformers builds no mask for an attention function that it doesn't know by name."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("causal", AttentionInterface()["sdpa"])
+    model.set_attn_implementation("causal")
+
+
+def _short_kernel_name(name: str) -> str:
+    return re.sub(r"^void |(\w+|\(anonymous namespace\))::", "", name)[:KERNEL_NAME_LENGTH]
