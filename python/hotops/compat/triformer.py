@@ -3,13 +3,53 @@
 import torch
 from torch import Tensor, nn
 
-from hotops.nn import LayerNorm, Softmax, functional
+from hotops.nn import LayerNorm, RMSNorm, Softmax, SwiGLU, functional
 
-__all__ = ["TritonCrossEntropyLoss", "TritonDropout", "TritonLayerNorm", "TritonSoftmax"]
+__all__ = [
+    "TritonCrossEntropyLoss",
+    "TritonDropout",
+    "TritonLayerNorm",
+    "TritonRMSNorm",
+    "TritonSoftmax",
+    "TritonSwiglu",
+    "fast_rope_embedding",
+]
 
 
 class TritonLayerNorm(LayerNorm):
     """Takes `torch.nn.LayerNorm`'s arguments."""
+
+
+class TritonRMSNorm(RMSNorm):
+    """RMS norm along the last dim."""
+
+    def __init__(self, hidden_size: int, eps: float = 1e-6) -> None:
+        super().__init__(hidden_size, eps)
+
+
+class TritonSwiglu(SwiGLU):
+    """Called as `TritonSwiglu()(gate, up)`."""
+
+
+def fast_rope_embedding(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Half-split rotation of [batch, heads, seq, dim] tensors, into new ones.
+
+    The tables are [positions, dim or dim / 2], after any dims of size 1. Only their first `seq`
+    rows and `dim / 2` columns are read.
+    """
+    seq, pairs = q.shape[-2], q.shape[-1] // 2
+
+    def whole_width(name: str, table: Tensor) -> Tensor:
+        rows = table.squeeze()
+        rows = rows[None] if rows.dim() == 1 else rows
+        if rows.dim() != 2 or rows.shape[0] < seq or rows.shape[1] not in (pairs, 2 * pairs):
+            raise ValueError(
+                f"fast_rope_embedding: expected {name} of {seq} or more rows of {pairs} or "
+                f"{2 * pairs} columns, but got {list(table.shape)}"
+            )
+        return rows[:seq, :pairs].repeat(1, 2)
+
+    return functional.apply_rotary(q, k, whole_width("cos", cos), whole_width("sin", sin))
 
 
 class TritonSoftmax(Softmax):

@@ -123,8 +123,19 @@ class RotaryEmbedding(nn.Module):
         self, q: Tensor, k: Tensor, position_ids: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """`q` and `k` are [batch, heads, seq, head_dim]; `position_ids`, [seq] or [batch, seq]."""
+        if q.dim() != 4 or q.shape[3] < self.dim:
+            raise ValueError(
+                f"RotaryEmbedding: expected q of shape [batch, heads, seq, {self.dim} or more], "
+                f"but got {list(q.shape)}"
+            )
+        batch, _, seq, _ = q.shape
         if position_ids is None:
-            position_ids = torch.arange(q.shape[-2], device=q.device)
+            position_ids = torch.arange(seq, device=q.device)
+        elif position_ids.shape not in ((seq,), (1, seq), (batch, seq)):
+            raise ValueError(
+                f"RotaryEmbedding: expected position_ids of shape [{seq}] or [{batch}, {seq}], "
+                f"but got {list(position_ids.shape)}"
+            )
         pairs = self.dim // 2
         dtype = torch.promote_types(q.dtype, torch.float32)
         frequencies = torch.logspace(

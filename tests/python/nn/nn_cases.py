@@ -1,6 +1,7 @@
 """Every op in one form, for the tests that hold for all of them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import nn_references as references
@@ -44,6 +45,22 @@ def targets(logits, ignore_index=-100):
     return target
 
 
+def linear_layer(x, outputs, dtype=None):
+    """A weight and a bias whose outputs are about as large as `x`."""
+    weight = torch.randn(outputs, x.shape[-1], device=x.device) / max(x.shape[-1], 1) ** 0.5
+    return [p.to(dtype or x.dtype) for p in (weight, torch.randn(outputs, device=x.device))]
+
+
+def token_targets(x, classes, ignore_index=-100):
+    """`targets` for features in the last dim."""
+    logits = x.new_empty(()).expand(x.shape[:-1].numel(), classes)
+    return targets(logits, ignore_index).view(x.shape[:-1])
+
+
+def _like(x, *shape):
+    return torch.randn(shape, device=x.device, dtype=x.dtype)
+
+
 def _dropout_reference(x, seed):
     kept = H.dropout(torch.ones(x.shape, device=x.device), DROPOUT_RATE, seed=seed) != 0
     return x * kept / (1 - DROPOUT_RATE)
@@ -58,6 +75,34 @@ def _cross_entropy(name, **options):
     )
 
 
+def _rotary(name, interleaved):
+    """The matrix is q's one head. Tables come from integers, so that they need no gradient."""
+
+    def call(function, x, k, angles):
+        q, k = function(x[None, None], k, angles.cos(), angles.sin(), interleaved=interleaved)
+        return torch.cat([q[0, 0], k[0, 0], k[0, 1]])
+
+    return Op(
+        name,
+        functools.partial(call, H.apply_rotary),
+        functools.partial(call, references.apply_rotary),
+        lambda x: [
+            _like(x, 1, 2, *x.shape),
+            torch.randint(999, (len(x), x.shape[1] // 2 * 2), device=x.device),
+        ],
+    )
+
+
+def _linear_cross_entropy(name, **options):
+    return Op(
+        name,
+        lambda x, w, b, target: H.linear_cross_entropy(x, w, target, linear_bias=b, **options),
+        lambda x, w, b, target: references.linear_cross_entropy(x, w, target, b, **options),
+        lambda x: [*linear_layer(x, 37), token_targets(x, 37)],
+    )
+
+
+# An op's two outputs are joined along the first dim.
 OPS = {
     op.name: op
     for op in (
@@ -66,6 +111,46 @@ OPS = {
             lambda x, weight, bias: H.layer_norm(x, x.shape[-1:], weight, bias),
             lambda x, weight, bias: F.layer_norm(x, x.shape[-1:], weight, bias),
             weight_and_bias,
+        ),
+        Op(
+            "rms_norm",
+            lambda x, weight: H.rms_norm(x, x.shape[-1:], weight, 1e-5),
+            references.rms_norm,
+            lambda x: weight_and_bias(x)[:1],
+        ),
+        Op(
+            "add_layer_norm",
+            lambda x, r, w, b: torch.cat(H.add_layer_norm(x, r, x.shape[-1:], w, b)),
+            lambda *inputs: torch.cat(references.add_then(references.upcast_layer_norm, *inputs)),
+            lambda x: [_like(x, *x.shape), *weight_and_bias(x)],
+        ),
+        Op(
+            "add_rms_norm",
+            lambda x, r, w: torch.cat(H.add_rms_norm(x, r, w.shape, w, 1e-5, weight_offset=1.0)),
+            lambda *inputs: torch.cat(
+                references.add_then(references.rms_norm, *inputs, weight_offset=1.0)
+            ),
+            lambda x: [_like(x, *x.shape), weight_and_bias(x)[0]],
+        ),
+        _rotary("rotary", False),
+        _rotary("rotary_interleaved", True),
+        Op(
+            "swiglu",
+            H.swiglu,
+            functools.partial(references.gated, "silu"),
+            lambda x: [_like(x, *x.shape)],
+        ),
+        Op(
+            "geglu_halves",
+            lambda x, up: H.geglu(torch.cat([x, up], -1)),
+            functools.partial(references.gated, "gelu"),
+            lambda x: [_like(x, *x.shape)],
+        ),
+        Op(
+            "gated_linear",
+            lambda *inputs: torch.ops.hotops._gated_linear(*inputs, "gelu_tanh"),
+            lambda x, up, w, b: F.linear(references.gated("gelu_tanh", x, up), w, b),
+            lambda x: [_like(x, *x.shape), *linear_layer(x, 37)],
         ),
         Op("softmax", lambda x: H.softmax(x, -1), lambda x: F.softmax(x, -1)),
         Op(
@@ -89,14 +174,18 @@ OPS = {
         _cross_entropy(
             "cross_entropy_extras", reduction="none", label_smoothing=0.1, z_loss=0.01, softcap=4.0
         ),
+        _linear_cross_entropy("linear_cross_entropy"),
+        _linear_cross_entropy(
+            "linear_cross_entropy_extras",
+            reduction="none",
+            label_smoothing=0.1,
+            z_loss=0.01,
+            softcap=4.0,
+        ),
     )
 }
 
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
-
-
-def _like(x, *shape):
-    return torch.randn(shape, device=x.device, dtype=x.dtype)
 
 
 # Each gives a random matrix of its argument's shape, in memory that is awkward in one way.

@@ -1,9 +1,12 @@
 """Judges a result against float64, allowing about twice the error that torch itself makes."""
 
+import itertools
 import math
+import random
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 # Both sides of each size at which a row gets more threads.
@@ -32,6 +35,18 @@ def each_shape(shapes):
     return pytest.mark.parametrize("shape", shapes, ids=lambda shape: "x".join(map(str, shape)))
 
 
+def each_sampled(count, **choices):
+    """Parametrizes over `count` seeded combinations, in which each choice comes about equally."""
+    generator = random.Random(0)
+
+    def column(values):
+        picks = list(itertools.islice(itertools.cycle(values), count))
+        return generator.sample(picks, count)
+
+    rows = list(zip(*map(column, choices.values()), strict=True))
+    return pytest.mark.parametrize(tuple(choices), rows, ids=str)
+
+
 def leaves(inputs):
     """The same memory, strides and offsets, as the start of a new graph."""
     return [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
@@ -42,18 +57,19 @@ def widened(inputs):
 
 
 def evaluate(function, inputs, upstream):
-    """The output, then the gradient of each floating-point input."""
+    """The output or outputs, then the gradient of each floating-point input."""
     inputs = leaves(inputs)
-    output = function(*inputs)
+    outputs = tree_leaves(function(*inputs))
+    upstreams = [u.to(y.dtype) for u, y in zip(tree_leaves(upstream), outputs, strict=True)]
     differentiable = [x for x in inputs if x.requires_grad]
-    gradients = torch.autograd.grad(output, differentiable, upstream.to(output.dtype))
-    return [output.detach(), *gradients]
+    gradients = torch.autograd.grad(outputs, differentiable, upstreams)
+    return [*(output.detach() for output in outputs), *gradients]
 
 
 def random_upstream(function, inputs):
     with torch.no_grad():
         output = function(*inputs)
-    return torch.randn(output.shape, dtype=output.dtype, device=output.device)
+    return tree_map(lambda y: torch.randn(y.shape, dtype=y.dtype, device=y.device), output)
 
 
 def assert_matches(ours, reference, *inputs, upstream=None):
@@ -67,7 +83,7 @@ def assert_matches(ours, reference, *inputs, upstream=None):
 
 def assert_all_accurate(actual, torchs, exact):
     for index, results in enumerate(zip(actual, torchs, exact, strict=True)):
-        assert_accurate(*results, name=f"gradient {index - 1}" if index else "output")
+        assert_accurate(*results, name=f"result {index} of the outputs and gradients")
 
 
 def assert_accurate(actual, torchs, exact, name="result"):

@@ -8,11 +8,51 @@ def _accumulation_dtype(x):
     return torch.promote_types(x.dtype, torch.float32)
 
 
+def _rounded(output, dtype):
+    return output if output.dtype == torch.float64 else output.to(dtype)
+
+
 def upcast_layer_norm(x, weight, bias, out_dtype=None):
     """For the mixes of dtypes that torch refuses."""
     wide = _accumulation_dtype(x)
     output = F.layer_norm(x.to(wide), weight.shape, weight.to(wide), bias.to(wide))
-    return output if wide == torch.float64 else output.to(out_dtype or x.dtype)
+    return _rounded(output, out_dtype or x.dtype)
+
+
+def rms_norm(x, weight, eps=1e-5, *, weight_offset=0.0, out_dtype=None):
+    wide = x.to(_accumulation_dtype(x))
+    gain = weight.to(wide.dtype) + weight_offset
+    output = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * gain
+    return _rounded(output, out_dtype or x.dtype)
+
+
+def add_then(norm, x, residual, *parameters, **options):
+    total = x + residual
+    return norm(total, *parameters, **options), total
+
+
+def apply_rotary(q, k, cos, sin, *, interleaved=False):
+    width = cos.shape[-1]
+    cos, sin = (table[:, None] if table.dim() == 3 else table for table in (cos, sin))
+
+    def rotated(x):
+        head = x[..., :width].to(_accumulation_dtype(x))
+        if interleaved:
+            turned = torch.stack([-head[..., 1::2], head[..., ::2]], -1).flatten(-2)
+        else:
+            turned = torch.cat([-head[..., width // 2 :], head[..., : width // 2]], -1)
+        return torch.cat([(head * cos + turned * sin).to(x.dtype), x[..., width:]], -1)
+
+    return rotated(q), rotated(k)
+
+
+ACTIVATIONS = {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, approximate="tanh")}
+
+
+def gated(activation, gate, up=None):
+    if up is None:
+        gate, up = gate.unflatten(-1, (2, gate.shape[-1] // 2)).unbind(-2)
+    return ACTIVATIONS[activation](gate) * up
 
 
 def causal_softmax(scores, scale=1.0):
@@ -52,3 +92,10 @@ def cross_entropy(
     if reduction != "none":
         losses = losses.sum() / (token_weights.sum() if reduction == "mean" else 1)
     return losses.to(logits.dtype)
+
+
+def linear_cross_entropy(x, linear_weight, target, linear_bias=None, *, out_dtype=None, **options):
+    bias = None if linear_bias is None else linear_bias.to(x.dtype)
+    logits = F.linear(x, linear_weight.to(x.dtype), bias).reshape(-1, len(linear_weight))
+    loss = cross_entropy(logits.to(_accumulation_dtype(x)), target.flatten(), **options)
+    return _rounded(loss.view(target.shape) if loss.dim() else loss, out_dtype or x.dtype)

@@ -53,8 +53,9 @@ def test_second_backward_with_retain_graph(device, op):
     assert_same_bits(inputs[0].grad, 2 * first)
 
 
-def test_residual_branch_shares_the_upstream_gradient(device):
-    op = OPS["layer_norm"]
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm", "swiglu"])
+def test_residual_branch_shares_the_upstream_gradient(device, name):
+    op = OPS[name]
     inputs = op.random_inputs((19, 111), device)
     assert_matches(
         lambda residual, *rest: op.ours(*rest) + residual,
@@ -84,7 +85,18 @@ def test_without_autograd(device, op, mode):
     assert not output.requires_grad
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "gelu", "cross_entropy"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "layer_norm",
+        "rms_norm",
+        "gelu",
+        "swiglu",
+        "gated_linear",
+        "cross_entropy",
+        "linear_cross_entropy_extras",
+    ],
+)
 def test_changing_a_saved_input_is_noticed(device, name):
     x, *companions = leaves(OPS[name].random_inputs(SHAPE, device))
     saved = x.clone()
@@ -94,7 +106,19 @@ def test_changing_a_saved_input_is_noticed(device, name):
         output.sum().backward()
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "dropout", "gelu", "cross_entropy"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "layer_norm",
+        "rms_norm",
+        "dropout",
+        "gelu",
+        "swiglu",
+        "gated_linear",
+        "cross_entropy",
+        "linear_cross_entropy",
+    ],
+)
 def test_the_output_may_be_changed_in_place(device, name):
     op = OPS[name]
     assert_matches(
@@ -137,7 +161,7 @@ def test_double_backward(device, op):
     actual = evaluate(gradient_of(op.ours), inputs, upstream)
     exact = evaluate(gradient_of(op.reference), widened(inputs), upstream)
     for ours, expected in zip(actual, exact, strict=True):
-        assert (ours - expected).norm() < 1e-4 * expected.norm()
+        assert (ours - expected).norm() <= 1e-4 * expected.norm()
 
 
 @each_op

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from nn_cases import each_op, targets, weight_and_bias
+from nn_cases import each_op, linear_layer, targets, weight_and_bias
 from nn_oracle import assert_matches, assert_same_bits, evaluate
 
 import hotops.nn
@@ -12,10 +12,38 @@ from hotops.nn import functional as H
 
 ops = torch.ops.hotops
 
-# By name: the op, and its arguments for a matrix.
+
+def trained(*tensors):
+    return [x.detach().requires_grad_() for x in tensors]
+
+
+# By name: the op, and its arguments for a 7 by 19 matrix.
 RAW_CALLS = {
     "layer_norm": (ops.layer_norm, lambda x: (x, [19], *weight_and_bias(x))),
     "layer_norm_bare": (ops.layer_norm, lambda x: (x, [19], None, None, 1e-3, torch.float32)),
+    "rms_norm": (ops.rms_norm, lambda x: (x, [19], *trained(x[0].float()), None, 1.0)),
+    "add_layer_norm": (
+        ops.add_layer_norm,
+        lambda x: (x, *trained(x.float()), [19], *trained(*weight_and_bias(x, torch.float32))),
+    ),
+    "add_rms_norm": (ops.add_rms_norm, lambda x: (x, *trained(2 * x), [19])),
+    "rotary": (
+        ops.apply_rotary,
+        lambda x: (
+            *trained(x[None, None], torch.stack([x, x, x], 1)[None].transpose(1, 2)),
+            *torch.randn(2, 7, 16, device=x.device),
+        ),
+    ),
+    "swiglu": (ops.swiglu, lambda x: (x, *trained(2 * x))),
+    "geglu_halves": (ops.geglu, lambda x: (*trained(x[:, :18]), None, "tanh")),
+    "gated_linear": (
+        ops._gated_linear,
+        lambda x: (x, *trained(2 * x, *linear_layer(x, 5)), "silu"),
+    ),
+    "linear_cross_entropy": (
+        ops.linear_cross_entropy,
+        lambda x: (x, *trained(linear_layer(x, 19, torch.float32)[0]), targets(x)),
+    ),
     "softmax": (ops.softmax, lambda x: (x, 0, torch.float32)),
     "causal_softmax": (ops.softmax, lambda x: (x, -1, None, True, 0.5)),
     "dropout": (ops.dropout, lambda x: (x, 0.25, torch.tensor([7], device=x.device))),
@@ -95,6 +123,24 @@ def test_twin_dropouts_get_distinct_masks(device, backend):
     assert_same_bits(gradient, output.sum(0))
 
 
+class TinyLlama(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = hotops.nn.RMSNorm(24, weight_offset=1.0)
+        self.qkv = torch.nn.Linear(24, 4 * 12)
+        self.rotary = hotops.nn.RotaryEmbedding(8)
+        self.gate_up = torch.nn.Linear(24, 2 * 24)
+        self.swiglu = hotops.nn.SwiGLU()
+        self.loss = hotops.nn.LinearCrossEntropyLoss(24, 111, bias=True, z_loss=0.01)
+
+    def forward(self, x, target):
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (4, 12)).transpose(1, 2).split([2, 1, 1], 1)
+        q, k = self.rotary(q, k)
+        attended = ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).flatten(2)
+        normed, x = H.add_rms_norm(attended, x, [24])
+        return self.loss(x + self.swiglu(self.gate_up(normed)), target) / 3
+
+
 class TinyModel(torch.nn.Module):
     def __init__(self, overwrite_logits):
         super().__init__()
@@ -116,6 +162,15 @@ def test_compiled_modules_match_eager(device, backend, overwrite_logits):
     model = TinyModel(overwrite_logits).to(device)
     eager = copy.deepcopy(model)
     eager.loss = hotops.nn.CrossEntropyLoss(z_loss=0.01)
+    assert_compiled_matches(model, eager, device, backend)
+
+
+def test_compiled_llama_modules_match_eager(device):
+    model = TinyLlama().to(device)
+    assert_compiled_matches(model, copy.deepcopy(model), device, "inductor")
+
+
+def assert_compiled_matches(model, eager, device, backend):
     model.compile(backend=backend, fullgraph=True, dynamic=True)
     for shape, stance in [((3, 7), "default"), ((2, 19), "fail_on_recompile")]:
         x, target = torch.randn(*shape, 24, device=device), torch.randint(111, shape, device=device)

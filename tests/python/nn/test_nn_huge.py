@@ -1,15 +1,17 @@
 """Tensors of more than 2^31 elements: the last rows are right too."""
 
+import functools
+
 import filelock
+import nn_references as references
 import pytest
 import torch
-from nn_cases import OPS, targets
+from nn_cases import OPS, linear_layer, targets, token_targets
 from nn_oracle import assert_accurate, assert_all_accurate, assert_same_bits, evaluate, widened
-from nn_references import cross_entropy
 
 from hotops.nn import functional as H
 
-NEEDED_BYTES = 20 << 30
+NEEDED_BYTES = 24 << 30
 each_width = pytest.mark.parametrize("width", [769, 50257])
 
 
@@ -19,7 +21,7 @@ def room_on_the_gpu(cuda, tmp_path_factory):
     with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "huge.lock"):
         torch.cuda.empty_cache()
         if torch.cuda.mem_get_info()[0] < NEEDED_BYTES:
-            pytest.skip("needs 20 GiB of free GPU memory")
+            pytest.skip("needs 24 GiB of free GPU memory")
         yield
         torch.cuda.empty_cache()
 
@@ -33,12 +35,12 @@ def ends(x, rows=9):
     return torch.cat([x[:rows], x[-rows:]])
 
 
-def assert_ends_match(results, reference, inputs, upstream):
-    """Checks the output and the first gradient. `inputs` and `upstream` hold the ends alone."""
+def assert_ends_match(results, reference, inputs, upstream, count=2):
+    """Checks the first `count` results. `inputs` and `upstream` hold the ends alone."""
     assert_all_accurate(
-        [ends(result) for result in results[:2]],
-        evaluate(reference, inputs, upstream)[:2],
-        evaluate(reference, widened(inputs), upstream)[:2],
+        [ends(result) for result in results[:count]],
+        evaluate(reference, inputs, upstream)[:count],
+        evaluate(reference, widened(inputs), upstream)[:count],
     )
 
 
@@ -51,6 +53,62 @@ def test_layer_norm(width):
     assert_ends_match(results, op.reference, [ends(x), weight, bias], ends(x))
     bias_gradient = sum(rows.sum(0, dtype=torch.float64) for rows in x.chunk(64))
     assert_accurate(results[3], bias_gradient.bfloat16(), bias_gradient)
+
+
+@pytest.mark.parametrize("width", [128, 50257])
+def test_rms_norm(width):
+    op = OPS["rms_norm"]
+    x, weight = op.inputs_for(huge(width))
+    # With the input itself as the upstream gradient, the result would all but cancel.
+    upstream = huge(width)
+    results = evaluate(op.ours, [x, weight], upstream)
+    assert_ends_match(results, op.reference, [ends(x), weight], ends(upstream))
+
+
+def test_add_rms_norm():
+    x = huge(769)
+    weight = torch.randn_like(x[0])
+    results = evaluate(lambda x, r, w: H.add_rms_norm(x, r, [769], w, 1e-5), [x, x, weight], [x, x])
+    reference = functools.partial(references.add_then, references.rms_norm)
+    assert_ends_match(results, reference, [ends(x), ends(x), weight], [ends(x)] * 2, count=4)
+
+
+@pytest.mark.parametrize(("dim", "interleaved"), [(128, False), (38, True)])
+def test_rotary(dim, interleaved):
+    q = huge(19, 3, dim).transpose(1, 2)
+    cos, sin = torch.randn(2, 19, dim, device=q.device)
+    ours, reference = (
+        functools.partial(function, cos=cos, sin=sin, interleaved=interleaved)
+        for function in (H.apply_rotary, references.apply_rotary)
+    )
+    inputs = [q, q[:, :1]]
+    kept = [ends(x) for x in inputs]
+    assert_ends_match(evaluate(ours, inputs, inputs), reference, kept, kept, count=4)
+
+
+@pytest.mark.parametrize("width", [768, 769])
+def test_swiglu(width):
+    op, x = OPS["swiglu"], huge(width)
+    assert_ends_match(evaluate(op.ours, [x, x], x), op.reference, [ends(x)] * 2, ends(x), count=3)
+
+
+def test_swiglu_of_halves():
+    x = huge(2 * 768)
+    upstream = x[:, :768]
+    results = evaluate(H.swiglu, [x], upstream)
+    assert_ends_match(results, OPS["swiglu"].reference, [ends(x)], ends(upstream))
+
+
+@pytest.mark.parametrize(("tokens", "classes"), [(45_001, 50257), (8193, 600_011)])
+def test_linear_cross_entropy(tokens, classes):
+    x = torch.randn(tokens, 32, device="cuda", dtype=torch.bfloat16)
+    weight, target = linear_layer(x, classes)[0], token_targets(x, classes)
+    ours, reference = (
+        functools.partial(function, reduction="none")
+        for function in (H.linear_cross_entropy, references.linear_cross_entropy)
+    )
+    results = evaluate(ours, [x, weight, target], x[:, 0])
+    assert_ends_match(results, reference, [ends(x), weight, ends(target)], ends(x[:, 0]))
 
 
 @pytest.mark.parametrize(
@@ -81,7 +139,7 @@ def test_cross_entropy(width, overwrite_logits):
         upstream,
     )
     assert_ends_match(
-        results, lambda x, t: cross_entropy(x, t, reduction="none"), kept, ends(upstream)
+        results, lambda x, t: references.cross_entropy(x, t, reduction="none"), kept, ends(upstream)
     )
 
 

@@ -21,7 +21,8 @@ def test_input_layout(device, op, layout, dtype, shape):
 def test_upstream_gradient_layout(device, name, layout, shape):
     op = OPS[name]
     inputs = op.random_inputs(shape, device, torch.bfloat16)
-    assert_matches(op.ours, op.reference, *inputs, upstream=LAYOUTS[layout](inputs[0]))
+    upstream = LAYOUTS[layout](op.reference(*inputs))
+    assert_matches(op.ours, op.reference, *inputs, upstream=upstream)
 
 
 @each_op
@@ -43,13 +44,16 @@ def test_stride_zero_gradient_from_sum(device, op):
     torch.testing.assert_close(x.grad, torch.zeros_like(x), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "cross_entropy"])
+@pytest.mark.parametrize(
+    "name",
+    ["layer_norm", "add_rms_norm", "rotary", "swiglu", "cross_entropy", "linear_cross_entropy"],
+)
 @pytest.mark.parametrize("step", [1, 2])
 @each_dtype
 def test_companions_that_are_unaligned_or_strided(device, name, step, dtype):
     op = OPS[name]
     x, *companions = op.random_inputs((19, 768), device, dtype)
-    moved = [c.new_empty(1 + step * len(c))[1::step].copy_(c) for c in companions]
+    moved = [c.new_empty(1 + step * c.numel())[1::step].view(c.shape).copy_(c) for c in companions]
     assert_matches(op.ours, op.reference, x, *moved)
 
 
@@ -59,14 +63,26 @@ def test_more_rows_than_a_grid_dimension_holds(device, op):
     assert_matches(op.ours, op.reference, *op.random_inputs(shape, device))
 
 
-@pytest.mark.parametrize("name", [name for name in OPS if name != "cross_entropy"])
+@pytest.mark.parametrize("name", [name for name in OPS if not name.endswith("cross_entropy")])
 @each_dtype
 def test_no_rows(device, name, dtype):
     op = OPS[name]
     assert_matches(op.ours, op.reference, *op.random_inputs((0, 19), device, dtype))
 
 
-@pytest.mark.parametrize("name", ["layer_norm", "softmax", "dropout", "gelu"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "layer_norm",
+        "rms_norm",
+        "add_layer_norm",
+        "softmax",
+        "dropout",
+        "gelu",
+        "swiglu",
+        "geglu_halves",
+    ],
+)
 def test_no_columns(device, name):
     op = OPS[name]
     assert_matches(op.ours, op.reference, *op.random_inputs((3, 0), device))

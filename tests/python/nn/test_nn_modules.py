@@ -17,6 +17,9 @@ MODULES = {
     "LayerNorm": lambda nn: nn.LayerNorm(19, 1e-3),
     "LayerNorm_2d_no_bias": lambda nn: nn.LayerNorm((7, 19), bias=False),
     "LayerNorm_bare": lambda nn: nn.LayerNorm(19, elementwise_affine=False),
+    "RMSNorm": lambda nn: nn.RMSNorm(19),
+    "RMSNorm_2d": lambda nn: nn.RMSNorm((7, 19), 1e-3),
+    "RMSNorm_bare": lambda nn: nn.RMSNorm(19, elementwise_affine=False),
     "Softmax": lambda nn: nn.Softmax(-1),
     "Softmax_first_dim": lambda nn: nn.Softmax(dim=0),
     "Dropout_eval": lambda nn: nn.Dropout(0.5).eval(),
@@ -62,6 +65,7 @@ def test_same_class_state_and_results_as_torch(device, build):
 
 @each_module
 @each_dtype
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
 @pytest.mark.parametrize("autocast_dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_gives_torchs_dtypes(device, build, dtype, autocast_dtype):
     ours, torchs = twins(build, device)
@@ -101,9 +105,9 @@ def test_pickle_and_deepcopy(build):
 @pytest.mark.parametrize(
     "name",
     [
-        *("LayerNorm", "Softmax", "Dropout", "GELU", "CrossEntropyLoss"),
+        *("LayerNorm", "RMSNorm", "Softmax", "Dropout", "GELU", "CrossEntropyLoss"),
         *("functional.layer_norm", "functional.softmax", "functional.dropout"),
-        "functional.cross_entropy",
+        *("functional.rms_norm", "functional.cross_entropy"),
     ],
 )
 def test_torchs_arguments_come_first(name):
@@ -116,9 +120,9 @@ def test_torchs_arguments_come_first(name):
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace:DeprecationWarning")
-@pytest.mark.parametrize("name", [name for name in MODULES if name.startswith("LayerNorm")])
+@pytest.mark.parametrize("name", [name for name in MODULES if "Norm" in name])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
-def test_a_traced_layer_norm_follows_new_input(device, name, mode):
+def test_a_traced_norm_follows_new_input(device, name, mode):
     ours, torchs = twins(MODULES[name], device)
     with mode():
         traced = torch.jit.trace(ours, torch.randn(2, 7, 19, device=device))

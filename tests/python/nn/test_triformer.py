@@ -1,5 +1,7 @@
 """hotops.compat.triformer: Triformer's interface with torch's mathematics."""
 
+import functools
+
 import nn_references as references
 import pytest
 import torch
@@ -10,7 +12,10 @@ from hotops.compat.triformer import (
     TritonCrossEntropyLoss,
     TritonDropout,
     TritonLayerNorm,
+    TritonRMSNorm,
     TritonSoftmax,
+    TritonSwiglu,
+    fast_rope_embedding,
 )
 
 PAD = 0
@@ -25,6 +30,42 @@ def test_layer_norm_takes_torchs_state(device):
     x, upstream = torch.randn(2, 3, 7, 111, device=device)
     torch.testing.assert_close(evaluate(ours, [x], upstream), evaluate(torchs, [x], upstream))
     assert isinstance(ours, torch.nn.LayerNorm)
+
+
+@pytest.mark.parametrize(("options", "eps"), [({}, 1e-6), ({"eps": 1e-5}, 1e-5)], ids=str)
+def test_rms_norm_starts_with_a_gain_of_one(device, options, eps):
+    assert_matches(
+        TritonRMSNorm(hidden_size=111, **options).to(device),
+        lambda x: F.rms_norm(x, [111], eps=eps),
+        1e-3 * torch.randn(3, 7, 111, device=device),
+    )
+
+
+def test_swiglu_takes_the_gate_first(device):
+    gate, up = torch.randn(2, 3, 7, 111, device=device)
+    assert_matches(TritonSwiglu(), lambda gate, up: F.silu(gate) * up, gate, up)
+
+
+@pytest.mark.parametrize(
+    ("seq", "table_shape"),
+    [(7, (7, 16)), (7, (19, 16)), (7, (1, 1, 19, 16)), (7, (1, 7, 1, 8)), (1, (1, 1, 16))],
+    ids=str,
+)
+def test_rope_reads_the_first_rows_and_half_of_its_tables(device, seq, table_shape):
+    tables = torch.randn(2, *table_shape, device=device)
+    cos, sin = tables.view(2, -1, table_shape[-1])[:, :seq, :8].repeat(1, 1, 2)
+    assert_matches(
+        lambda q, k: fast_rope_embedding(q, k, *tables),
+        functools.partial(references.apply_rotary, cos=cos, sin=sin),
+        *(torch.randn(2, seq, heads, 16, device=device).transpose(1, 2) for heads in (4, 2)),
+    )
+
+
+@each_shape([(6, 16), (7, 12), (2, 7, 16)])
+def test_rope_refuses_tables_that_do_not_fit(shape):
+    q, table = torch.randn(2, 4, 7, 16), torch.randn(shape)
+    with pytest.raises(ValueError, match="cos of 7 or more rows of 8 or 16 columns"):
+        fast_rope_embedding(q, q, table, table)
 
 
 @each_shape([(19, 19), (3, 19, 19), (2, 3, 7, 19)])
