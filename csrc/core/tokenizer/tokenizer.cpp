@@ -62,6 +62,7 @@ std::vector<Share> share_out(std::span<const Text> texts, size_t total, int thre
 
 // Joins the workers' ids, and makes the offsets, which count from each share's start, count from 0.
 void join(std::span<Share> shares, std::span<Worker> workers, PackedIds& packed) {
+  if (shares.empty()) return;
   if (shares.size() == 1) {
     packed.ids = std::move(workers[0].ids);
     return;
