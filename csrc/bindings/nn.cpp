@@ -3,7 +3,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/bindings.h"
-#include "ops/nn/layer_norm.h"
+#include "ops/nn/norm.h"
 
 namespace hotops::bindings {
 namespace {

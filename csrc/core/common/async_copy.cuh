@@ -36,6 +36,11 @@ __device__ __forceinline__ Pack<T, N> read_slot(uint32_t slot) {
   return read_pack<N>(static_cast<const T*>(__cvta_shared_to_generic(slot)));
 }
 
+template <class T, int N>
+__device__ __forceinline__ void write_slot(uint32_t slot, const Pack<T, N>& pack) {
+  write_pack(static_cast<T*>(__cvta_shared_to_generic(slot)), pack);
+}
+
 // Where a value lies in the four bytes that copy_value_async() moves for it.
 template <class T>
 __device__ __forceinline__ int offset_in_word(const T* value) {

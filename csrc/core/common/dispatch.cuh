@@ -24,6 +24,21 @@ void dispatch(DType type, const Body& body) {
   }
 }
 
+// On the device: calls body(pointer), with the buffer's pointer to Wide or, if Wide is float, to
+// whichever type it has.
+template <class Wide, class AnyBuffer, class Body>
+__device__ __forceinline__ void with_typed_pointer(AnyBuffer buffer, const Body& body) {
+  const auto call = [&]<class T>() {
+    body(static_cast<std::conditional_t<std::is_same_v<AnyBuffer, Buffer>, T, const T>*>(
+        buffer.data));
+  };
+  if constexpr (std::is_same_v<Wide, float>) {
+    if (buffer.type == DType::kBFloat16) return call.template operator()<__nv_bfloat16>();
+    if (buffer.type == DType::kFloat16) return call.template operator()<__half>();
+  }
+  call.template operator()<Wide>();
+}
+
 enum class Conversion { kWiden, kWidenOrNarrow };
 
 // Calls body.operator()<In, Out>() for equal types, or float32 and a 16-bit type.

@@ -123,6 +123,21 @@ class RowReader {
     return widen(raw(at));
   }
 
+  // Writes make(position) to `row`, whose values this then reads.
+  template <class Make>
+  __device__ void replace(const RowSpan<N>& span, T* row, const Make& make) {
+    span.for_each([&]<int M>(Position<M> at) {
+      const Pack<T, M> pack = narrow<T>(make(at));
+      write_pack(row + at.column, pack);
+      if constexpr (M == 1) {
+        edge_ = pack[0];
+      } else if constexpr (kStaged) {
+        write_slot(at.slot + slot_offset_, pack);
+      }
+    });
+    start_ = row;
+  }
+
   // The largest value of the whole row.
   __device__ float max(const RowSpan<N>& span, TeamReducer& reducer) const {
     float top = kNegativeInfinity;

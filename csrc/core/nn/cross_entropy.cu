@@ -28,7 +28,7 @@ class Token {
   __device__ Token(const CrossEntropy& problem, const RowLayout& layout, const RowTeam& team)
       : problem_(problem),
         target_(problem.targets[team.row]),
-        start_(static_cast<const T*>(problem.logits.data) + team.offset),
+        start_(static_cast<const T*>(problem.logits.data) + team.row * problem.row_stride),
         span(layout, team, start_, layout.width),
         logits(span, start_),
         weight(target_weight(problem, target_)) {}
@@ -61,7 +61,8 @@ class Token {
     return generate<M>([&](int i) { return spread() * weights[i] + (i == hit ? peak() : 0.f); });
   }
 
-  __device__ void write_gradient(RowGradient terms, T* row) const {
+  __device__ void write_gradient(RowGradient terms, T* matrix) const {
+    T* row = matrix + (start_ - static_cast<const T*>(problem_.logits.data));
     if (ignored()) {
       return span.for_each([&]<int M>(Position<M> at) { store(row + at.column, filled<M>(0.f)); });
     }
@@ -155,8 +156,7 @@ __global__ void __launch_bounds__(kMaxTeamBlock)
     left_out = share / terms.share;
   }
   if (team.leads()) pending[team.row] = left_out;
-  token.write_gradient(terms,
-                       static_cast<T*>(const_cast<void*>(problem.logits.data)) + team.offset);
+  token.write_gradient(terms, static_cast<T*>(const_cast<void*>(problem.logits.data)));
 }
 
 template <class T, bool kPlain>
@@ -168,7 +168,7 @@ __global__ void __launch_bounds__(kMaxTeamBlock)
   RowGradient terms = gradients[team.row];
   terms.share *= upstream.values[team.row * upstream.stride];
   await_copies<0>();
-  token.write_gradient(terms, grad_logits + team.offset);
+  token.write_gradient(terms, grad_logits);
 }
 
 template <class T>
@@ -257,6 +257,15 @@ void cross_entropy_rescale_cuda(Buffer gradient, int64_t rows, int64_t classes,
     launch(rescale_kernel<T>, plan.shape, stream, plan.layout, static_cast<T*>(gradient.data),
            pending, upstream);
   });
+}
+
+int64_t linear_loss_chunk_cuda(int64_t features, Stream /*stream*/) {
+  if (knob("CHUNK", 0)) return knob("CHUNK", 0);
+  // Each chunk rereads the float32 weight gradient, so its logits may take as much memory as that.
+  const int64_t wanted = std::max<int64_t>(4096, 2 * features);
+  // A multiple of this fills the last wave of tiles in the product that has the fewest.
+  const int64_t unit = 32 * device_facts().multiprocessors;
+  return std::max<int64_t>(1, (wanted + unit / 2) / unit) * unit;
 }
 
 }  // namespace hotops::nn

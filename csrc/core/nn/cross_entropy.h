@@ -13,6 +13,7 @@ namespace hotops::nn {
 struct CrossEntropy {
   int64_t rows;
   int64_t classes;
+  int64_t row_stride;  // of the logits, and of their gradient
   ConstBuffer logits;
   const int64_t* targets;
   const float* class_weights;  // may be absent
@@ -47,6 +48,7 @@ void cross_entropy_target_weights_cuda(const CrossEntropy& problem, float* weigh
 void cross_entropy_forward_cuda(const CrossEntropy& problem, CrossEntropyTotals totals,
                                 float* losses, RowGradient* gradients, Stream stream);
 
+// `grad_logits` may be the logits.
 void cross_entropy_backward_cuda(const CrossEntropy& problem, const RowGradient* gradients,
                                  Upstream upstream, Buffer grad_logits, Stream stream);
 
@@ -57,5 +59,8 @@ void cross_entropy_overwrite_cuda(const CrossEntropy& problem, CrossEntropyTotal
 // Multiplies each row of such a gradient by its `pending` and its upstream gradient.
 void cross_entropy_rescale_cuda(Buffer gradient, int64_t rows, int64_t classes,
                                 const float* pending, Upstream upstream, Stream stream);
+
+// How many tokens' logits a linear loss on the current device should hold at a time.
+int64_t linear_loss_chunk_cuda(int64_t features, Stream stream);
 
 }  // namespace hotops::nn

@@ -21,6 +21,15 @@ inline OptionalTensor if_defined(const at::Tensor& tensor) {
   return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
 }
 
+inline at::Tensor as_type(const at::Tensor& tensor, at::ScalarType type) {
+  return !tensor.defined() || tensor.scalar_type() == type ? tensor : tensor.to(type);
+}
+
+// A matrix whose rows are the last dim.
+inline at::Tensor as_rows(const at::Tensor& tensor) {
+  return tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2);
+}
+
 inline bool is_kernel_dtype(at::ScalarType type) {
   return type == at::kFloat || type == at::kHalf || type == at::kBFloat16;
 }
@@ -47,6 +56,10 @@ inline DType dtype_of(const at::Tensor& tensor) {
 // An undefined tensor gives an absent buffer.
 inline ConstBuffer reading(const at::Tensor& tensor) {
   return tensor.defined() ? ConstBuffer{tensor.const_data_ptr(), dtype_of(tensor)} : ConstBuffer{};
+}
+
+inline const float* floats_of(const at::Tensor& tensor) {
+  return static_cast<const float*>(reading(tensor).data);
 }
 
 inline Buffer writing(const at::Tensor& tensor) {

@@ -1,5 +1,6 @@
 #include "ops/common/routing.h"
 
+#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include <algorithm>
@@ -44,6 +45,11 @@ bool autocast_enabled(const at::Tensor& tensor) {
   if (!tensor.is_cuda() && !tensor.is_cpu()) return false;
   return !c10::impl::tls_is_dispatch_key_excluded(tensor.is_cuda() ? c10::DispatchKey::AutocastCUDA
                                                                    : c10::DispatchKey::AutocastCPU);
+}
+
+at::ScalarType product_type(const at::Tensor& tensor) {
+  const bool is_cast = autocast_enabled(tensor) && is_kernel_dtype(tensor.scalar_type());
+  return is_cast ? at::autocast::get_autocast_dtype(tensor.device().type()) : tensor.scalar_type();
 }
 
 void declare_helper(torch::Library& library, const char* name, const std::string& signature) {

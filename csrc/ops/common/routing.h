@@ -33,6 +33,9 @@ inline bool autocast_widens(const at::Tensor& tensor) {
   return tensor.is_cuda() && is_kernel_dtype(tensor.scalar_type()) && autocast_enabled(tensor);
 }
 
+// The dtype in which torch multiplies matrices by this one.
+at::ScalarType product_type(const at::Tensor& tensor);
+
 // Calls, through the dispatcher but below autograd, the op that `kKernel` implements.
 template <auto& kKernel, class... Arguments>
 auto call_helper(const char* name, Arguments&&... arguments) {

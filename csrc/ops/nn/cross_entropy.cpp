@@ -1,9 +1,5 @@
 // The public cross-entropy ops: torch's shapes and arguments, and autograd.
 #include <ATen/SavedTensorHooks.h>
-#include <ATen/TensorSubclassLikeUtils.h>
-#include <torch/csrc/autograd/graph_task.h>
-
-#include <cmath>
 
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
@@ -22,11 +18,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
                             const LossOptions& options) {
     auto [loss, row_terms] = cross_entropy_forward(logits, target, weight, options);
     context->save_for_backward({logits, target, or_undefined(weight), row_terms});
-    context->saved_data["reduction"] = options.reduction;
-    context->saved_data["ignore_index"] = options.ignore_index;
-    context->saved_data["label_smoothing"] = options.label_smoothing;
-    context->saved_data["z_loss"] = options.z_loss;
-    context->saved_data["softcap"] = options.softcap;
+    options.save(context);
     return loss;
   }
 
@@ -34,10 +26,7 @@ struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
     const variable_list saved = context->get_saved_variables();
     const auto& [logits, target, weight, row_terms] =
         std::tie(saved[0], saved[1], saved[2], saved[3]);
-    auto& data = context->saved_data;
-    const LossOptions options{data["reduction"].toInt(), data["ignore_index"].toInt(),
-                              data["label_smoothing"].toDouble(), data["z_loss"].toDouble(),
-                              data["softcap"].toDouble()};
+    const LossOptions options = LossOptions::saved(context);
     const at::Tensor grad_logits =
         needs_aten_backward(gradients[0])
             ? aten_cross_entropy_gradient(gradients[0], logits, target, weight, options)
@@ -65,36 +54,9 @@ struct OverwritingCrossEntropy : torch::autograd::Function<OverwritingCrossEntro
     TORCH_CHECK(!at::GradMode::is_enabled(), kOp,
                 ": create_graph=True needs the logits, but overwrite_logits has replaced them");
     const variable_list saved = context->get_saved_variables();
-    const auto& [gradient, pending] = std::tie(saved[0], saved[1]);
-    // A retained graph needs the stored gradient again, and a compiler cannot trace a write here.
-    if (torch::autograd::get_current_graph_task_keep_graph() ||
-        at::areAnyTensorSubclassLike({gradient, gradients[0]})) {
-      const at::Tensor factors = pending.mul(gradients[0]).unsqueeze(1);
-      return {gradient.mul(factors).to(gradient.scalar_type()), {}, {}, {}};
-    }
-    cross_entropy_rescale(gradient, pending, gradients[0]);
-    return {gradient, {}, {}, {}};
+    return {cross_entropy_rescaled(saved[0], saved[1], gradients[0]), {}, {}, {}};
   }
 };
-
-LossOptions parse_options(std::string_view reduction, int64_t ignore_index, double label_smoothing,
-                          double z_loss, std::optional<double> softcap) {
-  if (reduction == "elementwise_mean") reduction = "mean";  // torch's old name
-  TORCH_CHECK_VALUE(reduction == "mean" || reduction == "sum" || reduction == "none", kOp,
-                    ": expected reduction to be 'mean', 'sum' or 'none', but got '", reduction,
-                    "'");
-  TORCH_CHECK(label_smoothing >= 0 && label_smoothing <= 1, kOp,
-              ": expected label_smoothing between 0 and 1, but got ", label_smoothing);
-  TORCH_CHECK_VALUE(z_loss >= 0 && std::isfinite(z_loss), kOp,
-                    ": expected a finite z_loss of 0 or more, but got ", z_loss);
-  const double cap = softcap.value_or(0);
-  TORCH_CHECK_VALUE(!softcap || (cap > 0 && std::isfinite(cap)), kOp,
-                    ": expected softcap to be None or finite and above 0, but got ", cap);
-  int64_t code = at::Reduction::None;
-  if (reduction == "mean") code = at::Reduction::Mean;
-  if (reduction == "sum") code = at::Reduction::Sum;
-  return {code, ignore_index, label_smoothing, z_loss, cap};
-}
 
 void check_shapes(const at::Tensor& classes_last, const at::Tensor& target,
                   const at::Tensor& weight) {
@@ -135,12 +97,10 @@ at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
                          int64_t ignore_index, double label_smoothing, double z_loss,
                          std::optional<double> softcap) {
   const LossOptions options =
-      parse_options(reduction, ignore_index, label_smoothing, z_loss, softcap);
+      LossOptions::parse(kOp, reduction, ignore_index, label_smoothing, z_loss, softcap);
   const at::Tensor weight = or_undefined(optional_weight);
   TORCH_CHECK(input.dim() >= 1, kOp, ": expected an input with a class dim, but got a scalar");
-  TORCH_CHECK(target.scalar_type() != at::kBool && !target.is_complex(), kOp,
-              ": expected a target of class indices or probabilities, but got ",
-              target.scalar_type());
+  check_target_dtype(kOp, target);
   const bool soft = target.is_floating_point();
   TORCH_CHECK(!soft || target.sym_sizes() == input.sym_sizes(), kOp,
               ": expected a floating-point target to hold probabilities of the input's shape, ",

@@ -2,18 +2,9 @@
 // applies. Both functions can be differentiated.
 #pragma once
 
-#include <ATen/core/Reduction.h>
-#include <ATen/core/Tensor.h>
+#include "ops/nn/loss_options.h"
 
 namespace hotops::ops {
-
-struct LossOptions {
-  int64_t reduction;  // an at::Reduction
-  int64_t ignore_index;
-  double label_smoothing;
-  double z_loss;
-  double softcap;  // 0 for none
-};
 
 // Takes all of torch's shapes, and class indices or probabilities. `weight` may be undefined.
 at::Tensor aten_cross_entropy(const at::Tensor& input, const at::Tensor& target,

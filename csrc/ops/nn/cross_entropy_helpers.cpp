@@ -1,9 +1,10 @@
 #include "ops/nn/cross_entropy_helpers.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
+#include <torch/csrc/autograd/graph_task.h>
 
-#include "core/nn/cross_entropy.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
 
@@ -11,11 +12,6 @@ namespace hotops::ops {
 namespace {
 
 constexpr const char* kOp = "cross_entropy";
-constexpr int64_t kRowTerms = sizeof(nn::RowGradient) / sizeof(float);
-
-const float* floats_of(const at::Tensor& tensor) {
-  return static_cast<const float*>(reading(tensor).data);
-}
 
 void check_matrix(const at::Tensor& logits) {
   check_kernel_dtype(kOp, "logits", logits.scalar_type());
@@ -26,14 +22,6 @@ void check_matrix(const at::Tensor& logits) {
 bool on_kernel(const at::Tensor& logits) {
   return logits.is_cuda() && logits.numel() > 0 && logits.size(1) <= kMaxRowWidth;
 }
-
-at::Tensor checked_upstream(const at::Tensor& grad_loss, const at::Tensor& logits) {
-  const at::IntArrayRef shape = logits.sizes().slice(0, grad_loss.dim() == 0 ? 0 : 1);
-  check_tensor(kOp, "grad_loss", grad_loss, shape, at::kFloat, logits);
-  return grad_loss.expand({logits.size(0)});
-}
-
-nn::Upstream upstream_of(const at::Tensor& rows) { return {floats_of(rows), rows.stride(0)}; }
 
 // Checked arguments, in the form that the kernels read.
 struct Problem {
@@ -49,15 +37,7 @@ struct Problem {
   }
 
   [[nodiscard]] nn::CrossEntropy for_kernel() const {
-    return {logits.size(0),
-            logits.size(1),
-            reading(logits),
-            target.const_data_ptr<int64_t>(),
-            floats_of(weight),
-            options.ignore_index,
-            static_cast<float>(options.label_smoothing),
-            static_cast<float>(options.z_loss),
-            static_cast<float>(options.softcap)};
+    return kernel_problem(logits, target, weight, options);
   }
 
   // Runs launch(totals, losses, stream) between the sums that come before and after it.
@@ -92,7 +72,7 @@ std::tuple<at::Tensor, at::Tensor> forward_kernel(const at::Tensor& logits,
                                                   double z_loss, double softcap) {
   const Problem problem(logits.contiguous(), target, weight,
                         {reduction, ignore_index, label_smoothing, z_loss, softcap});
-  at::Tensor row_terms = empty_on(logits, {logits.size(0), kRowTerms}, at::kFloat);
+  at::Tensor row_terms = empty_on(logits, {logits.size(0), kCrossEntropyRowTerms}, at::kFloat);
   // ATen's backward pass starts again from the logits.
   if (!on_kernel(logits)) return {problem.aten_loss(), row_terms.zero_()};
   const at::Tensor loss = problem.kernel_loss([&](auto totals, float* losses, auto stream) {
@@ -109,7 +89,8 @@ at::Tensor backward_kernel(const at::Tensor& grad_loss, const at::Tensor& logits
                            double label_smoothing, double z_loss, double softcap) {
   const Problem problem(packed(logits), target, weight,
                         {reduction, ignore_index, label_smoothing, z_loss, softcap});
-  check_tensor(kOp, "row_terms", row_terms, {logits.size(0), kRowTerms}, at::kFloat, logits);
+  check_tensor(kOp, "row_terms", row_terms, {logits.size(0), kCrossEntropyRowTerms}, at::kFloat,
+               logits);
   const at::Tensor upstream = checked_upstream(grad_loss, logits);
   if (logits.numel() == 0) return empty_on(logits, logits.sizes(), logits.scalar_type());
   if (!on_kernel(logits)) {
@@ -182,13 +163,6 @@ void rescale_kernel(const at::Tensor& gradient, const at::Tensor& pending,
   });
 }
 
-// A schema has no structs, so the options travel one by one.
-template <auto& kKernel, class... Tensors>
-auto call_with_options(const char* name, const LossOptions& options, const Tensors&... tensors) {
-  return call_helper<kKernel>(name, tensors..., options.reduction, options.ignore_index,
-                              options.label_smoothing, options.z_loss, options.softcap);
-}
-
 }  // namespace
 
 std::tuple<at::Tensor, at::Tensor> cross_entropy_forward(const at::Tensor& logits,
@@ -217,15 +191,46 @@ std::tuple<at::Tensor, at::Tensor> cross_entropy_forward_overwriting(const at::T
   return result;
 }
 
-void cross_entropy_rescale(const at::Tensor& gradient, const at::Tensor& pending,
-                           const at::Tensor& grad_loss) {
+at::Tensor cross_entropy_rescaled(const at::Tensor& gradient, const at::Tensor& pending,
+                                  const at::Tensor& grad_loss) {
+  // A retained graph needs the stored gradient again, and a compiler cannot trace a write here.
+  if (torch::autograd::get_current_graph_task_keep_graph() ||
+      at::areAnyTensorSubclassLike({gradient, grad_loss})) {
+    return gradient.mul(pending.mul(grad_loss).unsqueeze(1)).to(gradient.scalar_type());
+  }
   call_helper<rescale_kernel>("hotops::_cross_entropy_rescale", gradient, pending, grad_loss);
   torch::autograd::impl::bump_version(gradient);
+  return gradient;
+}
+
+void check_target_dtype(const char* op, const at::Tensor& target) {
+  TORCH_CHECK(target.scalar_type() != at::kBool && !target.is_complex(), op,
+              ": expected a target of class indices or probabilities, but got ",
+              target.scalar_type());
+}
+
+nn::CrossEntropy kernel_problem(const at::Tensor& logits, const at::Tensor& target,
+                                const at::Tensor& weight, const LossOptions& options) {
+  return {logits.size(0),
+          logits.size(1),
+          logits.stride(0),
+          reading(logits),
+          target.const_data_ptr<int64_t>(),
+          floats_of(weight),
+          options.ignore_index,
+          static_cast<float>(options.label_smoothing),
+          static_cast<float>(options.z_loss),
+          static_cast<float>(options.softcap)};
+}
+
+at::Tensor checked_upstream(const at::Tensor& grad_loss, const at::Tensor& matrix) {
+  const at::IntArrayRef shape = matrix.sizes().slice(0, grad_loss.dim() == 0 ? 0 : 1);
+  check_tensor(kOp, "grad_loss", grad_loss, shape, at::kFloat, matrix);
+  return grad_loss.expand({matrix.size(0)});
 }
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
-  const std::string options =
-      "int reduction, int ignore_index, float label_smoothing, float z_loss, float softcap";
+  const std::string options = kLossOptionsSchema;
   const std::string forward =
       " logits, Tensor target, Tensor? weight, " + options + ") -> (Tensor, Tensor)";
   define_helper<forward_kernel>(library, "_cross_entropy_forward", "(Tensor" + forward);

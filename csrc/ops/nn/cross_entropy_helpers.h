@@ -2,7 +2,7 @@
 // float32 weights, and return float32 losses.
 #pragma once
 
-#include "ops/common/buffers.h"
+#include "core/nn/cross_entropy.h"
 #include "ops/nn/cross_entropy_aten.h"
 
 namespace hotops::ops {
@@ -23,8 +23,26 @@ std::tuple<at::Tensor, at::Tensor> cross_entropy_forward_overwriting(const at::T
                                                                      const OptionalTensor& weight,
                                                                      const LossOptions& options);
 
-// Multiplies the rows of such a gradient, in place, by their pending factor and grad_loss.
-void cross_entropy_rescale(const at::Tensor& gradient, const at::Tensor& pending,
-                           const at::Tensor& grad_loss);
+// Such a gradient times each row's pending factor and grad_loss, in place where that is safe. For
+// use in a backward pass.
+at::Tensor cross_entropy_rescaled(const at::Tensor& gradient, const at::Tensor& pending,
+                                  const at::Tensor& grad_loss);
+
+// What the linear loss shares with these.
+
+inline constexpr int64_t kCrossEntropyRowTerms = sizeof(nn::RowGradient) / sizeof(float);
+
+void check_target_dtype(const char* op, const at::Tensor& target);
+
+// The logits' rows and the other tensors are contiguous. `weight` may be undefined.
+nn::CrossEntropy kernel_problem(const at::Tensor& logits, const at::Tensor& target,
+                                const at::Tensor& weight, const LossOptions& options);
+
+// Expands one value, or one for each row of `matrix`, to the latter.
+at::Tensor checked_upstream(const at::Tensor& grad_loss, const at::Tensor& matrix);
+
+inline nn::Upstream upstream_of(const at::Tensor& rows) {
+  return {floats_of(rows), rows.stride(0)};
+}
 
 }  // namespace hotops::ops

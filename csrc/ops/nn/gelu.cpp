@@ -1,9 +1,8 @@
-#include "core/nn/gelu.h"
-
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/gelu.h>
 #include <ATen/ops/gelu_backward.h>
 
+#include "core/nn/activation.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
 
@@ -12,10 +11,10 @@ namespace {
 
 constexpr const char* kOp = "gelu";
 
-nn::GeluForm parse_form(std::string_view approximate) {
+nn::Activation parse_form(std::string_view approximate) {
   TORCH_CHECK(approximate == "none" || approximate == "tanh", kOp,
               ": expected approximate to be 'none' or 'tanh', but got '", approximate, "'");
-  return approximate == "none" ? nn::GeluForm::kExact : nn::GeluForm::kTanh;
+  return approximate == "none" ? nn::Activation::kGelu : nn::Activation::kGeluTanh;
 }
 
 // Results keep the input's memory order, as torch's do, and operands are brought into it.
@@ -26,13 +25,13 @@ at::Tensor in_order_of(const at::Tensor& result, const at::Tensor& operand) {
 
 at::Tensor forward_kernel(const at::Tensor& input, std::string_view approximate) {
   check_kernel_dtype(kOp, "input", input.scalar_type());
-  const nn::GeluForm form = parse_form(approximate);
+  const nn::Activation form = parse_form(approximate);
   at::Tensor output = at::empty_like(input);
   if (input.numel() == 0) return output;
   const at::Tensor x = in_order_of(output, input);
   if (!x.is_cuda()) return at::gelu_out(output, x, approximate);
   on_gpu(x, [&](auto stream) {
-    nn::gelu_forward_cuda(reading(x), writing(output), x.numel(), form, stream);
+    nn::activation_forward_cuda(reading(x), writing(output), x.numel(), form, stream);
   });
   return output;
 }
@@ -41,14 +40,15 @@ at::Tensor backward_kernel(const at::Tensor& grad_output, const at::Tensor& inpu
                            std::string_view approximate) {
   check_kernel_dtype(kOp, "input", input.scalar_type());
   check_tensor(kOp, "grad_output", grad_output, input.sizes(), input.scalar_type(), input);
-  const nn::GeluForm form = parse_form(approximate);
+  const nn::Activation form = parse_form(approximate);
   at::Tensor grad_input = at::empty_like(input);
   if (input.numel() == 0) return grad_input;
   const at::Tensor dy = in_order_of(grad_input, grad_output);
   const at::Tensor x = in_order_of(grad_input, input);
   if (!x.is_cuda()) return at::gelu_backward_out(grad_input, dy, x, approximate);
   on_gpu(x, [&](auto stream) {
-    nn::gelu_backward_cuda(reading(dy), reading(x), writing(grad_input), x.numel(), form, stream);
+    nn::activation_backward_cuda(reading(dy), reading(x), writing(grad_input), x.numel(), form,
+                                 stream);
   });
   return grad_input;
 }

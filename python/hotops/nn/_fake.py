@@ -1,6 +1,6 @@
 """Shapes and dtypes of the helper ops' results, for torch.compile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -25,30 +25,64 @@ def _loss(logits: Tensor, reduction: int) -> Tensor:
     return logits.new_empty(shape, dtype=torch.float32)
 
 
-@register_fake("hotops::_layer_norm_forward")
-def _layer_norm_forward(
+def _row_terms(rows: Tensor) -> Tensor:
+    return rows.new_empty((rows.shape[0], _ROW_TERMS), dtype=torch.float32)
+
+
+@register_fake("hotops::_norm_forward")
+def _norm_forward(
     input: Tensor,
-    dims: int,
+    addend: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
+    dims: int,
+    centers: bool,
     eps: float,
+    weight_offset: float,
     out_dtype: torch.dtype,
     keep_moments: bool,
-) -> tuple[Tensor, Tensor | None]:
+) -> tuple[Tensor | None, ...]:
     moments = input.new_empty((*input.shape[:-dims], 2), dtype=torch.float32)
-    return input.new_empty(input.shape, dtype=out_dtype), moments if keep_moments else None
+    return (
+        input.new_empty(input.shape, dtype=out_dtype),
+        None if addend is None else _contiguous_like(input),
+        moments if keep_moments else None,
+    )
 
 
-@register_fake("hotops::_layer_norm_backward")
-def _layer_norm_backward(
+@register_fake("hotops::_norm_backward")
+def _norm_backward(
     grad_output: Tensor,
+    grad_sum: Tensor | None,
     input: Tensor,
-    dims: int,
     weight: Tensor | None,
     bias: Tensor | None,
-    moments: Tensor,
+    *others: Any,
 ) -> tuple[Tensor | None, ...]:
-    return _contiguous_like(input), _contiguous_like(weight), _contiguous_like(bias)
+    addend_dtype = others[-1]
+    return (
+        _contiguous_like(input),
+        None if addend_dtype == input.dtype else input.new_empty(input.shape, dtype=addend_dtype),
+        _contiguous_like(weight),
+        _contiguous_like(bias),
+    )
+
+
+@register_fake("hotops::_rotary")
+def _rotary(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(q), torch.empty_like(k)
+
+
+@register_fake("hotops::_gated_forward")
+def _gated_forward(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
+    return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2) if up is None else gate.shape)
+
+
+@register_fake("hotops::_gated_backward")
+def _gated_backward(
+    grad_output: Tensor, gate: Tensor, up: Tensor | None, activation: str, recompute: bool
+) -> tuple[Tensor | None, ...]:
+    return tuple(map(_contiguous_like, (gate, up, grad_output if recompute else None)))
 
 
 @register_fake("hotops::_softmax_forward")
@@ -82,8 +116,7 @@ def _gelu_backward(grad_output: Tensor, input: Tensor, approximate: str) -> Tens
 def _cross_entropy_forward(
     logits: Tensor, target: Tensor, weight: Tensor | None, reduction: int, *_: Any
 ) -> tuple[Tensor, Tensor]:
-    row_terms = logits.new_empty((logits.shape[0], _ROW_TERMS), dtype=torch.float32)
-    return _loss(logits, reduction), row_terms
+    return _loss(logits, reduction), _row_terms(logits)
 
 
 @register_fake("hotops::_cross_entropy_forward_overwriting")
@@ -101,3 +134,37 @@ def _cross_entropy_backward(grad_loss: Tensor, logits: Tensor, *_: Any) -> Tenso
 @register_fake("hotops::_cross_entropy_rescale")
 def _cross_entropy_rescale(gradient: Tensor, pending: Tensor, grad_loss: Tensor) -> None:
     return None
+
+
+def _gradients(operands: Sequence[Any], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
+    return tuple(_contiguous_like(operands[i]) if wanted[i] else None for i in range(len(wanted)))
+
+
+@register_fake("hotops::_linear_cross_entropy_forward")
+def _linear_cross_entropy_forward(
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    wanted: Sequence[bool],
+    reduction: int,
+    *_: Any,
+) -> tuple[Tensor | None, ...]:
+    gradients = _gradients((input, linear_weight, linear_bias), wanted)
+    return _loss(input, reduction), None if any(wanted) else _row_terms(input), *gradients
+
+
+@register_fake("hotops::_linear_cross_entropy_backward")
+def _linear_cross_entropy_backward(
+    grad_loss: Tensor,
+    row_terms: Tensor,
+    input: Tensor,
+    linear_weight: Tensor,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor | None,
+    wanted: Sequence[bool],
+    *_: Any,
+) -> tuple[Tensor | None, ...]:
+    return _gradients((input, linear_weight, linear_bias), wanted)

@@ -12,7 +12,20 @@ from torch.overrides import has_torch_function_variadic
 
 from hotops._native import _C
 
-__all__ = ["cross_entropy", "dropout", "gelu", "layer_norm", "softmax"]
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "apply_rotary",
+    "cross_entropy",
+    "dropout",
+    "geglu",
+    "gelu",
+    "layer_norm",
+    "linear_cross_entropy",
+    "rms_norm",
+    "softmax",
+    "swiglu",
+]
 
 _ops = torch.ops.hotops
 _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
@@ -35,6 +48,69 @@ def layer_norm(
             pass  # The op's error names the argument.
     output: Tensor = _ops.layer_norm.default(input, normalized_shape, weight, bias, eps, out_dtype)
     return output
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """RMS norm with a gain of `weight + weight_offset`, or of 1 without a weight."""
+    output: Tensor = _ops.rms_norm.default(
+        input, normalized_shape, weight, eps, weight_offset, out_dtype
+    )
+    return output
+
+
+def add_layer_norm(
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The layer norm of `x + residual`, and that sum, from one kernel."""
+    normed, total = _ops.add_layer_norm.default(
+        x, residual, normalized_shape, weight, bias, eps, out_dtype
+    )
+    return normed, total
+
+
+def add_rms_norm(
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    weight_offset: float = 0.0,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The RMS norm of `x + residual`, and that sum, from one kernel."""
+    normed, total = _ops.add_rms_norm.default(
+        x, residual, normalized_shape, weight, eps, weight_offset, out_dtype
+    )
+    return normed, total
+
+
+def apply_rotary(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Rotary embedding of `q` and `k`, each [batch, heads, seq, dim].
+
+    `cos` and `sin` are [seq, width] or [batch, seq, width], with an entry for each rotated column,
+    and columns after `width` pass through. A pair is half the width apart, or with `interleaved`
+    two neighbours.
+    """
+    q, k = _ops.apply_rotary.default(q, k, cos, sin, interleaved)
+    return q, k
 
 
 def softmax(
@@ -101,6 +177,18 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     return output
 
 
+def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """`silu(gate) * up`. Without `up`, they are the two halves of `gate`'s last dim."""
+    output: Tensor = _ops.swiglu.default(gate, up)
+    return output
+
+
+def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "none") -> Tensor:
+    """`gelu(gate) * up`. Without `up`, they are the two halves of `gate`'s last dim."""
+    output: Tensor = _ops.geglu.default(gate, up, approximate)
+    return output
+
+
 def _legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
     if not is_compiling():
         return _reduction.legacy_get_string(size_average, reduce)
@@ -135,5 +223,40 @@ def cross_entropy(
     op = _ops.cross_entropy_overwrite.default if overwrites else _ops.cross_entropy.default
     loss: Tensor = op(
         input, target, weight, reduction, ignore_index, label_smoothing, z_loss, softcap
+    )
+    return loss
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`cross_entropy` of `linear(input, linear_weight, linear_bias)`, a chunk of tokens at a time.
+
+    `input` is [..., features] and `target` is [...]. An `ignore_index` of None means -100.
+    `out_dtype` is the dtype of the loss, which is accumulated in float32.
+    """
+    loss: Tensor = _ops.linear_cross_entropy.default(
+        input,
+        linear_weight,
+        target,
+        linear_bias,
+        weight,
+        reduction,
+        -100 if ignore_index is None else ignore_index,
+        label_smoothing,
+        z_loss,
+        softcap,
+        out_dtype,
     )
     return loss

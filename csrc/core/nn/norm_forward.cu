@@ -1,7 +1,7 @@
-// Layer norm forward: each row is read once, kept on chip for three passes, and written once.
+// A norm's forward pass: each row is read once, kept on chip between passes, and written once.
 #include "core/common/parameter.cuh"
 #include "core/common/row_team.cuh"
-#include "core/nn/layer_norm.h"
+#include "core/nn/norm.h"
 
 namespace hotops::nn {
 namespace {
@@ -16,18 +16,32 @@ constexpr int kPacksPerThread = 4;
 
 template <class In, class Out, class Parameter, bool kStaged>
 __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
-    layer_norm_forward_kernel(LayerNormForward args, RowLayout layout, float inverse_width) {
+    norm_forward_kernel(NormForward args, RowLayout layout, float inverse_width) {
   constexpr int N = kPackSize<In, Out>;
   const RowTeam team(layout);
   const In* input = static_cast<const In*>(args.input.data) + team.offset;
   const RowSpan<N> span(layout, team, input, layout.width);
-  const RowReader<In, N, kStaged> row(span, input);
+  RowReader<In, N, kStaged> row(span, input);
   TeamReducer reducer(layout.cluster);
+  if (args.addend.data != nullptr) {
+    with_typed_pointer<In>(args.addend, [&]<class T>(const T* matrix) {
+      const RowReader<T, N, kStaged> addend(span, matrix + team.offset, staged_bytes(layout));
+      await_copies<0>();
+      row.replace(span, static_cast<In*>(args.sum.data) + team.offset, [&]<int M>(Position<M> at) {
+        const Floats<M> x = row[at];
+        const Floats<M> y = addend[at];
+        return generate<M>([&](int i) { return x[i] + y[i]; });
+      });
+    });
+  }
   await_copies<0>();
 
-  float total = 0.f;
-  span.for_each([&](auto at) { total += sum_of(row[at]); });
-  const float rough_mean = reducer.reduce<Sum>(total) * inverse_width;
+  float rough_mean = 0.f;
+  if (args.centers) {
+    float total = 0.f;
+    span.for_each([&](auto at) { total += sum_of(row[at]); });
+    rough_mean = reducer.reduce<Sum>(total) * inverse_width;
+  }
 
   // The deviations' own mean is the first pass's rounding error, which matters on a large offset.
   Floats<2> powers{};
@@ -41,7 +55,7 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
     }
   });
   powers = reducer.reduce<Sum>(powers);
-  const float correction = powers[0] * inverse_width;
+  const float correction = args.centers ? powers[0] * inverse_width : 0.f;
   const float variance = powers[1] * inverse_width - correction * correction;
   const float inverse_deviation = rsqrtf((variance < 0.f ? 0.f : variance) + args.epsilon);
   if (team.leads() && args.moments != nullptr) {
@@ -58,7 +72,9 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
     const Floats<M> bias = parameter(args.bias, 0.f);
     const Floats<M> x = row[at];
     store(output + at.column, generate<M>([&](int i) {
-            return ((x[i] - rough_mean) * inverse_deviation + shift) * weight[i] + bias[i];
+            return ((x[i] - rough_mean) * inverse_deviation + shift) *
+                       (weight[i] + args.weight_offset) +
+                   bias[i];
           }));
   };
   if (layout.width % N == 0) {
@@ -76,17 +92,18 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
 }
 
 template <class In, class Out, class Parameter>
-void launch_forward(const LayerNormForward& args, Stream stream) {
-  const RowPlan plan =
-      plan_row_reduction({args.rows, args.width, kPackSize<In, Out>, 1}, kPacksPerThread);
-  launch(plan.staged ? layer_norm_forward_kernel<In, Out, Parameter, true>
-                     : layer_norm_forward_kernel<In, Out, Parameter, false>,
+void launch_forward(const NormForward& args, Stream stream) {
+  const int matrices = args.addend.data != nullptr ? 2 : 1;
+  const RowPlan plan = plan_row_reduction({args.rows, args.width, kPackSize<In, Out>, matrices},
+                                          knob("FWD_PACKS", kPacksPerThread));
+  launch(plan.staged ? norm_forward_kernel<In, Out, Parameter, true>
+                     : norm_forward_kernel<In, Out, Parameter, false>,
          plan.shape, stream, args, plan.layout, 1.f / static_cast<float>(args.width));
 }
 
 }  // namespace
 
-void layer_norm_forward_cuda(const LayerNormForward& args, Stream stream) {
+void norm_forward_cuda(const NormForward& args, Stream stream) {
   const DType parameters = args.weight.data != nullptr ? args.weight.type : args.bias.type;
   dispatch<Conversion::kWidenOrNarrow>(args.input.type, args.output.type,
                                        [&]<class In, class Out>() {

@@ -1,10 +1,10 @@
+// What torch.ops.hotops.layer_norm runs.
 #pragma once
 
 #include "ops/common/buffers.h"
 
 namespace hotops::ops {
 
-// What torch.ops.hotops.layer_norm runs.
 at::Tensor layer_norm(const at::Tensor& input, c10::SymIntArrayRef normalized_shape,
                       const OptionalTensor& weight, const OptionalTensor& bias, double eps,
                       std::optional<at::ScalarType> out_dtype);

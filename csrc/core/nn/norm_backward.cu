@@ -1,11 +1,11 @@
-// Layer norm backward: reads the input and the gradient once and writes one gradient. The grid is
+// A norm's backward pass reads the input and the gradient once and writes one gradient. The grid is
 // persistent. A thread keeps the same columns in all of its rows, so their weights and parameter
 // gradients stay in registers. Each block leaves one partial row, and a second kernel adds those.
 #include <algorithm>
 #include <numeric>
 
 #include "core/common/row_team.cuh"
-#include "core/nn/layer_norm.h"
+#include "core/nn/norm.h"
 
 namespace hotops::nn {
 namespace {
@@ -23,11 +23,13 @@ using RowSums = Floats<2>;
 template <int M>
 struct Columns {
   template <class In>
-  __device__ void load_weight(ConstBuffer vector, int column) {
+  __device__ void load_weight(const Norm& norm, int column) {
+    const ConstBuffer vector = norm.weight;
     if (vector.data == nullptr) return;
     weight = vector.type == DType::kFloat32
                  ? load_singly<M>(static_cast<const float*>(vector.data) + column)
                  : load_singly<M>(static_cast<const In*>(vector.data) + column);
+    weight = generate<M>([&](int i) { return weight[i] + norm.weight_offset; });
   }
 
   __device__ void add(const Floats<M>& dy, const Floats<M>& x, RowMoments moments, RowSums& sums) {
@@ -58,7 +60,7 @@ struct Columns {
 // For rows wider than a cluster, or without clusters: an extra pass finds their sums.
 template <class In, class Out>
 __global__ void __launch_bounds__(kMaxTeamBlock)
-    row_sums_kernel(LayerNormBackward args, RowLayout layout, RowSums* row_sums) {
+    row_sums_kernel(NormBackward args, RowLayout layout, RowSums* row_sums) {
   const RowTeam team(layout);
   const In* input = static_cast<const In*>(args.input.data) + team.offset;
   const Out* grad_output = static_cast<const Out*>(args.grad_output.data) + team.offset;
@@ -67,7 +69,7 @@ __global__ void __launch_bounds__(kMaxTeamBlock)
   RowSums sums{};
   span.for_each([&]<int M>(Position<M> at) {
     Columns<M> columns;
-    columns.template load_weight<In>(args.weight, at.column);
+    columns.template load_weight<In>(args, at.column);
     columns.add(load<M>(grad_output + at.column), load<M>(input + at.column), moments, sums);
   });
   sums = TeamReducer(1).reduce<Sum>(sums);
@@ -98,22 +100,26 @@ struct Singles {
   uint32_t dy;
 };
 
-template <class In, class Out>
+// With kAdds, there is a `grad_sum`, a `grad_addend` or both.
+template <class In, class Out, bool kAdds>
 __global__ void __launch_bounds__(kMaxTeamBlock, 1)
-    layer_norm_backward_kernel(LayerNormBackward args, RowLayout layout, const RowSums* row_sums,
-                               float* partials) {
+    norm_backward_kernel(NormBackward args, RowLayout layout, const RowSums* row_sums,
+                         float* partials) {
   constexpr int N = kPackSize<In, Out>;
   const int width = layout.width;
   const RowTeam team(layout);
-  const auto* input = static_cast<const In*>(args.input.data) + team.offset;
-  const auto* grad_output = static_cast<const Out*>(args.grad_output.data) + team.offset;
-  const RowSpan<N> span(layout, team, input, width);
+  const auto* input = static_cast<const In*>(args.input.data);
+  const auto* grad_output = static_cast<const Out*>(args.grad_output.data);
+  const auto* grad_sum = static_cast<const In*>(args.grad_sum.data);
+  const bool has_grad_sum = kAdds && grad_sum != nullptr;
+  const RowSpan<N> span(layout, team, input + team.offset, width);
   const int row_step = gridDim.x / layout.slices * blockDim.y;
   const int matrix_bytes = staged_bytes(layout);
-  const int stage_bytes = 2 * matrix_bytes + block_threads() * kSlotBytes;
+  constexpr int kMatrices = kAdds ? 3 : 2;
+  const int stage_bytes = kMatrices * matrix_bytes + block_threads() * kSlotBytes;
   const auto x_slot = [&](Position<N> at, int stage) { return at.slot + stage * stage_bytes; };
   const auto singles_slot = [&](int stage) {
-    return x_slot(span.pack(0), stage) + 2 * matrix_bytes;
+    return x_slot(span.pack(0), stage) + kMatrices * matrix_bytes;
   };
 
   Columns<N> pack_columns[kPacks];
@@ -126,41 +132,50 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
     if (span.has_edge()) body(span.edge(), edge_columns);
   };
 
-  const int x_edge = offsetof(Singles, x) + offset_in_word(input + span.edge().column);
-  const int dy_edge = offsetof(Singles, dy) + offset_in_word(grad_output + span.edge().column);
+  const int x_edge =
+      offsetof(Singles, x) + offset_in_word(input + team.offset + span.edge().column);
+  const int dy_edge =
+      offsetof(Singles, dy) + offset_in_word(grad_output + team.offset + span.edge().column);
 
-  // `input`, `grad_output` and `moments` run ahead, at the next row to fetch.
+  // `ahead` and `moments` run ahead, at the next row to fetch.
   const int64_t step = int64_t{row_step} * width;
+  int64_t ahead = team.offset;
   const RowMoments* moments = args.moments + team.row;
   const auto prefetch = [&](bool exists, int stage) {
     if (exists) {
       copy_value_async(singles_slot(stage), moments);
       for_each([&]<int M>(Position<M> at, Columns<M>& /*columns*/) {
         if constexpr (M == 1) {
-          copy_value_async(singles_slot(stage) + offsetof(Singles, x), input + at.column);
-          copy_value_async(singles_slot(stage) + offsetof(Singles, dy), grad_output + at.column);
+          copy_value_async(singles_slot(stage) + offsetof(Singles, x), input + ahead + at.column);
+          copy_value_async(singles_slot(stage) + offsetof(Singles, dy),
+                           grad_output + ahead + at.column);
         } else {
-          copy_async<N>(x_slot(at, stage), input + at.column);
-          copy_async<N>(x_slot(at, stage) + matrix_bytes, grad_output + at.column);
+          copy_async<N>(x_slot(at, stage), input + ahead + at.column);
+          copy_async<N>(x_slot(at, stage) + matrix_bytes, grad_output + ahead + at.column);
+          if (has_grad_sum) {
+            copy_async<N>(x_slot(at, stage) + 2 * matrix_bytes, grad_sum + ahead + at.column);
+          }
         }
       });
     }
     commit_copies();
-    input += step;
-    grad_output += step;
+    ahead += step;
     moments += row_step;
   };
 
   const int rounds = ceil_div<int64_t>(layout.rows - team.first_row_of_block, row_step);
   const int rows = team.active ? ceil_div<int64_t>(layout.rows - team.row, row_step) : 0;
   for (int stage = 0; stage < kStages - 1; ++stage) prefetch(stage < rows, stage);
-  for_each(
-      [&](auto at, auto& columns) { columns.template load_weight<In>(args.weight, at.column); });
+  for_each([&](auto at, auto& columns) { columns.template load_weight<In>(args, at.column); });
   TeamReducer reducer(layout.cluster);
 
   const float inverse_width = 1.f / static_cast<float>(width);
-  In* grad_input = static_cast<In*>(args.grad_input.data) + team.offset;
+  int64_t offset = team.offset;
   for (int round = 0, stage = 0; round < rounds; ++round) {
+    Floats<1> edge_grad_sum{};
+    if (has_grad_sum && span.has_edge() && round < rows) {
+      edge_grad_sum = load<1>(grad_sum + offset + span.edge().column);
+    }
     prefetch(round + kStages - 1 < rows, (stage == 0 ? kStages : stage) - 1);
     await_copies<kStages - 1>();
     const uint32_t singles = singles_slot(stage);
@@ -185,12 +200,25 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
     sums = row_sums == nullptr ? reducer.reduce<Sum>(sums)
                                : row_sums[team.row + int64_t{round} * row_step];
 
-    const RowSums means{sums[0] * inverse_width, sums[1] * inverse_width};
-    for_each_of_row([&](auto at, auto& columns, const auto& dy, const auto& x) {
-      store(grad_input + at.column, columns.grad_input(dy, x, row_moments, means));
+    const RowSums means{args.centers ? sums[0] * inverse_width : 0.f, sums[1] * inverse_width};
+    for_each_of_row([&]<int M>(Position<M> at, auto& columns, const auto& dy, const auto& x) {
+      Floats<M> gradient = columns.grad_input(dy, x, row_moments, means);
+      if (has_grad_sum) {
+        Floats<M> more;
+        if constexpr (M == 1) {
+          more = edge_grad_sum;
+        } else {
+          more = widen(read_slot<N, In>(x_slot(at, stage) + 2 * matrix_bytes));
+        }
+        gradient = generate<M>([&](int i) { return gradient[i] + more[i]; });
+      }
+      const auto write = [&](auto* matrix) { store(matrix + offset + at.column, gradient); };
+      write(static_cast<In*>(args.grad_input.data));
+      if (kAdds && args.grad_addend.data != nullptr)
+        with_typed_pointer<In>(args.grad_addend, write);
     });
     stage = stage == kStages - 1 ? 0 : stage + 1;
-    grad_input += step;
+    offset += step;
   }
 
   if (partials == nullptr) return;
@@ -200,6 +228,7 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
   const int begin = sliced ? span.pack(0).column - static_cast<int>(threadIdx.x) * N : 0;
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
+    if ((which == 0 ? args.grad_weight : args.grad_bias).data == nullptr) continue;
     float* partial = partials + (int64_t{2} * (blockIdx.x / layout.slices) + which) * width;
     write_partial_row(begin, sliced ? span.end() : width, teams, partial, [&](float* shared) {
       for_each([&]<int M>(Position<M> at, Columns<M>& columns) {
@@ -263,10 +292,12 @@ RowPlan plan_persistent(const void* kernel, const RowWork& work) {
 }
 
 template <class In, class Out>
-void launch_backward(const LayerNormBackward& args, const AllocateFloats& allocate, Stream stream) {
+void launch_backward(const NormBackward& args, const AllocateFloats& allocate, Stream stream) {
   constexpr int N = kPackSize<In, Out>;
-  const auto kernel = layer_norm_backward_kernel<In, Out>;
-  const RowWork work{args.rows, args.width, N, 2 * kStages};
+  const bool adds = args.grad_sum.data != nullptr || args.grad_addend.data != nullptr;
+  const auto kernel =
+      adds ? norm_backward_kernel<In, Out, true> : norm_backward_kernel<In, Out, false>;
+  const RowWork work{args.rows, args.width, N, (adds ? 3 : 2) * kStages};
   const RowPlan plan = plan_persistent(reinterpret_cast<const void*>(kernel), work);
 
   RowSums* row_sums = nullptr;
@@ -289,8 +320,7 @@ void launch_backward(const LayerNormBackward& args, const AllocateFloats& alloca
 
 }  // namespace
 
-void layer_norm_backward_cuda(const LayerNormBackward& args, const AllocateFloats& allocate,
-                              Stream stream) {
+void norm_backward_cuda(const NormBackward& args, const AllocateFloats& allocate, Stream stream) {
   dispatch<Conversion::kWidenOrNarrow>(
       args.input.type, args.grad_output.type,
       [&]<class In, class Out>() { launch_backward<In, Out>(args, allocate, stream); });

@@ -1,0 +1,106 @@
+#include "ops/nn/chunked_linear.h"
+
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/zeros.h>
+
+#include "core/nn/cross_entropy.h"
+#include "ops/common/device.h"
+
+namespace hotops::ops {
+namespace {
+
+using at::Tensor;
+
+constexpr int64_t kCpuChunkTokens = 1024;
+
+int64_t chunk_tokens(const Tensor& input) {
+  int64_t tokens = kCpuChunkTokens;
+  if (input.is_cuda()) {
+    on_gpu(input, [&](auto stream) { tokens = nn::linear_loss_chunk_cuda(input.size(1), stream); });
+  }
+  return std::min(tokens, input.size(0));
+}
+
+// Unaligned rows of logits make the products six times as slow. The added classes have zero
+// weights, so their logits are already their gradient.
+int64_t padded_classes(const Tensor& weight) {
+  constexpr int64_t kAligned = 8;
+  constexpr int64_t kTile = 128;
+  const int64_t classes = weight.size(0);
+  return weight.is_cuda() && classes % kAligned != 0 ? ceil_div(classes, kTile) * kTile : classes;
+}
+
+Tensor padded(const Tensor& parameter, int64_t rows, at::ScalarType type) {
+  if (!parameter.defined() || parameter.size(0) == rows) return as_type(parameter, type);
+  at::DimVector shape(parameter.sizes());
+  shape[0] = rows;
+  Tensor copy = empty_on(parameter, shape, type);
+  copy.slice(0, 0, parameter.size(0)).copy_(parameter);
+  copy.slice(0, parameter.size(0)).zero_();
+  return copy;
+}
+
+// total = left @ right, plus the old total if `adds`. It may be float32 beside 16-bit factors.
+void add_product(Tensor& total, const Tensor& left, const Tensor& right, bool adds) {
+  const at::ScalarType type = total.scalar_type();
+  const int beta = adds ? 1 : 0;
+  if (type == left.scalar_type() || !total.is_cuda()) {
+    total.addmm_(left.to(type), right.to(type), beta);
+  } else {
+    at::addmm_out(total, total, left, right, type, beta);
+  }
+}
+
+// The parameters' gradients come padded, and in the dtype that they were summed in.
+LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const Tensor& raw_bias,
+                           WantedGradients wanted, FunctionRef<void(Chunk, const Tensor&)> visit) {
+  const at::ScalarType type = input.scalar_type();
+  const int64_t tokens = input.size(0);
+  const int64_t step = chunk_tokens(input);
+  const int64_t columns = padded_classes(raw_weight);
+  const Tensor weight = padded(raw_weight, columns, type);
+  const Tensor bias = padded(raw_bias, columns, type);
+
+  Tensor grad_input;
+  Tensor grad_weight;
+  Tensor grad_bias;
+  if (wanted[0]) grad_input = empty_on(input, input.sizes(), type);
+  if (wanted[1]) {
+    const bool rounds_once = step == tokens && raw_weight.scalar_type() == type;
+    grad_weight = empty_on(input, weight.sizes(), rounds_once ? type : at::kFloat);
+    if (tokens == 0) grad_weight.zero_();
+  }
+  if (wanted[2]) grad_bias = at::zeros({columns}, input.options().dtype(at::kFloat));
+
+  const Tensor buffer = empty_on(input, {step, columns}, type);
+  for (int64_t first = 0; first < tokens; first += step) {
+    const Chunk chunk{first, std::min(step, tokens - first)};
+    const Tensor x = chunk.of(input);
+    Tensor logits = buffer.narrow(0, 0, chunk.count);
+    bias.defined() ? at::addmm_out(logits, bias, x, weight.t()) : at::mm_out(logits, x, weight.t());
+    visit(chunk, logits.narrow(1, 0, raw_weight.size(0)));
+    if (wanted[0]) chunk.of(grad_input).addmm_(logits, weight, /*beta=*/0);
+    if (wanted[1]) add_product(grad_weight, logits.t(), x, first > 0);
+    if (wanted[2]) grad_bias.add_(logits.sum(0, /*keepdim=*/false, at::kFloat));
+  }
+  return {grad_input, grad_weight, grad_bias};
+}
+
+}  // namespace
+
+LinearGradients chunked_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                               WantedGradients wanted,
+                               FunctionRef<void(Chunk, const Tensor&)> visit) {
+  const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
+  // The logits are freed before the rounded copies are made.
+  const auto [grad_input, grad_weight, grad_bias] =
+      run_chunks(packed(input), weight, bias, wanted, visit);
+  const auto like = [](const Tensor& gradient, const Tensor& parameter) {
+    if (!gradient.defined()) return gradient;
+    return gradient.narrow(0, 0, parameter.size(0)).to(parameter.scalar_type());
+  };
+  return {grad_input, like(grad_weight, weight), like(grad_bias, bias)};
+}
+
+}  // namespace hotops::ops

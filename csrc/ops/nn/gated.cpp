@@ -1,0 +1,106 @@
+// The public gated activations, and their fusion with the linear layer that follows.
+#include <ATen/ops/_unsafe_view.h>
+#include <ATen/ops/linear.h>
+
+#include "ops/common/routing.h"
+#include "ops/nn/gated_helpers.h"
+
+namespace hotops::ops {
+namespace {
+
+using at::Tensor;
+
+struct Gated : torch::autograd::Function<Gated> {
+  static constexpr bool is_traceable = true;
+
+  static Tensor forward(AutogradContext* context, const Tensor& gate, const OptionalTensor& up,
+                        std::string_view activation) {
+    context->save_for_backward({gate, or_undefined(up)});
+    context->saved_data["activation"] = std::string(activation);
+    return gated_forward(gate, or_undefined(up), activation);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    const auto results = gated_backward(gradients[0], saved[0], saved[1],
+                                        context->saved_data["activation"].toStringView(), false);
+    return {std::get<0>(results), std::get<1>(results), {}};
+  }
+};
+
+// The weight's gradient needs the product. Writing it again costs less than keeping it.
+struct GatedLinear : torch::autograd::Function<GatedLinear> {
+  static constexpr bool is_traceable = true;
+
+  static Tensor forward(AutogradContext* context, const Tensor& weight, const Tensor& gate,
+                        const OptionalTensor& up, const OptionalTensor& bias,
+                        std::string_view activation) {
+    context->save_for_backward({gate, or_undefined(up), weight});
+    context->saved_data["activation"] = std::string(activation);
+    context->saved_data["trains_bias"] = bias && bias->requires_grad();
+    const Tensor product = gated_forward(gate, or_undefined(up), activation);
+    at::SymDimVector shape(product.sym_sizes());
+    shape.back() = weight.sym_size(0);
+    // A Function's output can't be changed in place if autograd knows it as a view.
+    return at::_unsafe_view_symint(at::linear(as_rows(product), weight, bias), shape);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    const auto& [gate, up, weight] = std::tie(saved[0], saved[1], saved[2]);
+    const auto [grad_gate, grad_up, product] = gated_backward(
+        gradients[0].matmul(weight), gate, up, context->saved_data["activation"].toStringView(),
+        context->needs_input_grad(0));
+    const Tensor dy = as_rows(gradients[0]);
+    return {product.defined() ? dy.t().mm(as_rows(product)) : Tensor(),
+            grad_gate,
+            grad_up,
+            context->saved_data["trains_bias"].toBool() ? dy.sum(0) : Tensor(),
+            {}};
+  }
+};
+
+bool has_kernel(const Tensor& gate, const Tensor& up) {
+  return kernels_cover({gate, up}) &&
+         (!up.defined() || (up.scalar_type() == gate.scalar_type() &&
+                            up.device() == gate.device() && up.sym_sizes() == gate.sym_sizes()));
+}
+
+Tensor gated(const Tensor& gate, const OptionalTensor& up, std::string_view activation) {
+  return has_kernel(gate, or_undefined(up)) ? Gated::apply(gate, up, activation)
+                                            : aten_gated(gate, or_undefined(up), activation);
+}
+
+Tensor swiglu(const Tensor& gate, const OptionalTensor& up) { return gated(gate, up, "silu"); }
+
+Tensor geglu(const Tensor& gate, const OptionalTensor& up, std::string_view approximate) {
+  TORCH_CHECK(approximate == "none" || approximate == "tanh",
+              "geglu: expected approximate to be 'none' or 'tanh', but got '", approximate, "'");
+  return gated(gate, up, approximate == "none" ? "gelu" : "gelu_tanh");
+}
+
+Tensor gated_linear(const Tensor& gate, const OptionalTensor& up, const Tensor& weight,
+                    const OptionalTensor& optional_bias, std::string_view activation) {
+  const Tensor bias = or_undefined(optional_bias);
+  const at::ScalarType type = gate.scalar_type();
+  const bool has_one_type =
+      autocast_enabled(gate) ? product_type(gate) == type : weight.scalar_type() == type;
+  if (!has_kernel(gate, or_undefined(up)) || !kernels_cover({weight, bias}) || !has_one_type ||
+      gate.dim() == 0 || weight.dim() != 2 || (bias.defined() && bias.dim() != 1)) {
+    return at::linear(gated(gate, up, activation), weight, optional_bias);
+  }
+  return GatedLinear::apply(weight.to(type), gate, up, if_defined(as_type(bias, type)), activation);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(hotops, library) {
+  define_public<swiglu>(library, "swiglu", "(Tensor gate, Tensor? up=None) -> Tensor");
+  define_public<geglu>(library, "geglu",
+                       "(Tensor gate, Tensor? up=None, str approximate=\"none\") -> Tensor");
+  define_public<gated_linear>(
+      library, "_gated_linear",
+      "(Tensor gate, Tensor? up, Tensor weight, Tensor? bias, str activation) -> Tensor");
+}
+
+}  // namespace hotops::ops

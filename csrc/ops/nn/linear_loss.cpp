@@ -1,0 +1,163 @@
+// The public linear_cross_entropy: its shapes and dtypes, and autograd.
+#include <ATen/ops/linear.h>
+
+#include "ops/common/device.h"
+#include "ops/nn/cross_entropy_helpers.h"
+#include "ops/nn/linear_loss_helpers.h"
+
+namespace hotops::ops {
+namespace {
+
+using at::Tensor;
+
+constexpr const char* kOp = "linear_cross_entropy";
+
+Tensor aten_logits(const Tensor& input, const Tensor& weight, const Tensor& bias) {
+  const at::ScalarType type = input.scalar_type();
+  return at::linear(input, weight.to(type), if_defined(as_type(bias, type)));
+}
+
+LinearGradients aten_backward(const Tensor& grad_loss, const LinearLossOperands& operands,
+                              const LossOptions& options) {
+  const auto& [input, weight, bias, target, class_weights] = operands;
+  const Tensor logits = aten_logits(input, weight, or_undefined(bias));
+  const Tensor gradient =
+      aten_cross_entropy_gradient(grad_loss, logits, target, or_undefined(class_weights), options)
+          .to(logits.scalar_type());
+  return {gradient.mm(weight.to(input.scalar_type())), gradient.t().mm(input),
+          bias ? gradient.sum(0) : Tensor()};
+}
+
+// A gradient that the forward pass made, times the upstream gradient.
+Tensor finished(const Tensor& gradient, const Tensor& grad_loss) {
+  if (!gradient.defined()) return gradient;
+  const Tensor matrix = as_rows(gradient);
+  const Tensor scaled =
+      cross_entropy_rescaled(matrix, grad_loss.new_ones_symint({matrix.sym_size(0)}), grad_loss);
+  return gradient.dim() == 1 ? scaled.squeeze(0) : scaled;
+}
+
+struct LinearLoss : torch::autograd::Function<LinearLoss> {
+  static constexpr bool is_traceable = true;
+
+  static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
+                        const OptionalTensor& bias, const Tensor& target,
+                        const OptionalTensor& class_weights, const LossOptions& options) {
+    const WantedGradients wanted{input.requires_grad(), weight.requires_grad(),
+                                 bias && bias->requires_grad()};
+    // Each token's own upstream gradient, and float16's loss scale, must come before the products.
+    const bool waits = options.reduction == at::Reduction::None || input.scalar_type() == at::kHalf;
+    const auto [loss, row_terms, gradients] = linear_loss_forward(
+        {input, weight, bias, target, class_weights}, waits ? WantedGradients{} : wanted, options);
+    context->save_for_backward({input, weight, or_undefined(bias), target,
+                                or_undefined(class_weights), row_terms, gradients[0], gradients[1],
+                                gradients[2]});
+    context->saved_data["input"] = wanted[0];
+    context->saved_data["weight"] = wanted[1];
+    context->saved_data["bias"] = wanted[2];
+    options.save(context);
+    return loss;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& upstream) {
+    const variable_list saved = context->get_saved_variables();
+    const LinearLossOperands operands{saved[0], saved[1], if_defined(saved[2]), saved[3],
+                                      if_defined(saved[4])};
+    const Tensor& row_terms = saved[5];
+    const Tensor& grad_loss = upstream[0];
+    const LossOptions options = LossOptions::saved(context);
+    LinearGradients gradients;
+    if (needs_aten_backward(grad_loss)) {
+      gradients = aten_backward(grad_loss, operands, options);
+    } else if (row_terms.defined()) {
+      auto& data = context->saved_data;
+      const WantedGradients wanted{data["input"].toBool(), data["weight"].toBool(),
+                                   data["bias"].toBool()};
+      gradients = linear_loss_backward(grad_loss, row_terms, operands, wanted, options);
+    } else {
+      gradients = {finished(saved[6], grad_loss), finished(saved[7], grad_loss),
+                   finished(saved[8], grad_loss)};
+    }
+    return {gradients[0], gradients[1], gradients[2], {}, {}, {}};
+  }
+};
+
+void check_arguments(const Tensor& input, const Tensor& linear_weight, const Tensor& bias,
+                     const Tensor& target, const Tensor& weight) {
+  TORCH_CHECK(input.dim() >= 1 && linear_weight.dim() == 2 && linear_weight.sym_size(0) >= 1 &&
+                  input.sym_size(-1) == linear_weight.sym_size(1),
+              kOp,
+              ": expected an input of shape [..., features] and a linear_weight of shape "
+              "[classes, features], but got ",
+              input.sym_sizes(), " and ", linear_weight.sym_sizes());
+  TORCH_CHECK_TYPE(input.is_floating_point() && linear_weight.is_floating_point(), kOp,
+                   ": expected a floating-point input and linear_weight, but got ",
+                   input.scalar_type(), " and ", linear_weight.scalar_type());
+  check_same_device(kOp, "linear_weight", linear_weight, input);
+  const c10::SymInt classes = linear_weight.sym_size(0);
+  for (const auto& [name, vector] : {std::pair("linear_bias", bias), std::pair("weight", weight)}) {
+    if (!vector.defined()) continue;
+    TORCH_CHECK(vector.dim() == 1 && vector.sym_size(0) == classes, kOp, ": expected a ", name,
+                " for each of ", classes, " classes, but got shape ", vector.sym_sizes());
+    check_same_device(kOp, name, vector, input);
+  }
+
+  check_target_dtype(kOp, target);
+  at::SymDimVector shape(input.sym_sizes().slice(0, input.dim() - 1));
+  if (target.is_floating_point()) shape.push_back(classes);
+  TORCH_CHECK_VALUE(target.sym_sizes() == c10::SymIntArrayRef(shape), kOp,
+                    ": expected a target of shape ", c10::SymIntArrayRef(shape), " to hold ",
+                    target.is_floating_point() ? "probabilities" : "class indices", ", but got ",
+                    target.sym_sizes());
+  check_same_device(kOp, "target", target, input);
+}
+
+// Of a matrix of tokens, in float32 or wider.
+Tensor loss_of_rows(const Tensor& x, const Tensor& linear_weight, const Tensor& bias,
+                    const Tensor& target, const Tensor& weight, const LossOptions& options) {
+  const bool soft = target.is_floating_point();
+  const Tensor labels = soft ? as_rows(target) : target.to(at::kLong).flatten();
+  if (soft || !kernels_cover({x, linear_weight, bias, weight}) || needs_gradient({weight})) {
+    const Tensor logits = aten_logits(x, linear_weight, bias);
+    const at::ScalarType wide = c10::promoteTypes(logits.scalar_type(), at::kFloat);
+    return aten_cross_entropy(logits.to(wide), labels, as_type(weight, wide), options);
+  }
+  const OptionalTensor class_weights = if_defined(as_type(weight, at::kFloat));
+  if (needs_gradient({x, linear_weight, bias})) {
+    return LinearLoss::apply(x, linear_weight, if_defined(bias), labels, class_weights, options);
+  }
+  return linear_loss_forward({x, linear_weight, if_defined(bias), labels, class_weights}, {},
+                             options)
+      .loss;
+}
+
+Tensor linear_cross_entropy(const Tensor& input, const Tensor& linear_weight, const Tensor& target,
+                            const OptionalTensor& linear_bias, const OptionalTensor& weight,
+                            std::string_view reduction, int64_t ignore_index,
+                            double label_smoothing, double z_loss, std::optional<double> softcap,
+                            std::optional<at::ScalarType> out_dtype) {
+  const LossOptions options =
+      LossOptions::parse(kOp, reduction, ignore_index, label_smoothing, z_loss, softcap);
+  check_arguments(input, linear_weight, or_undefined(linear_bias), target, or_undefined(weight));
+  TORCH_CHECK_TYPE(!out_dtype || at::isFloatingType(*out_dtype), kOp,
+                   ": expected a floating-point out_dtype, but got ", *out_dtype);
+  Tensor loss = loss_of_rows(as_rows(input).to(product_type(input)), linear_weight,
+                             or_undefined(linear_bias), target, or_undefined(weight), options);
+  if (options.reduction == at::Reduction::None && input.dim() != 2) {
+    loss = loss.view_symint(input.sym_sizes().slice(0, input.dim() - 1));
+  }
+  return loss.to(out_dtype.value_or((autocast_enabled(input) ? loss : input).scalar_type()));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(hotops, library) {
+  define_public<linear_cross_entropy>(
+      library, kOp,
+      "(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, "
+      "Tensor? weight=None, str reduction=\"mean\", int ignore_index=-100, "
+      "float label_smoothing=0.0, float z_loss=0.0, float? softcap=None, "
+      "ScalarType? out_dtype=None) -> Tensor");
+}
+
+}  // namespace hotops::ops

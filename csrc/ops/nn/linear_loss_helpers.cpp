@@ -1,0 +1,202 @@
+#include "ops/nn/linear_loss_helpers.h"
+
+#include <ATen/ops/where.h>
+
+#include "ops/common/device.h"
+#include "ops/nn/chunked_linear.h"
+#include "ops/nn/cross_entropy_helpers.h"
+
+namespace hotops::ops {
+namespace {
+
+using at::Tensor;
+
+constexpr const char* kOp = "linear_cross_entropy";
+
+void check_operands(const LinearLossOperands& operands, WantedGradients wanted) {
+  const auto& [input, weight, bias, target, class_weights] = operands;
+  TORCH_CHECK(input.dim() == 2 && weight.dim() == 2 && weight.size(0) >= 1 &&
+                  weight.size(0) <= kMaxRowWidth,
+              kOp, ": expected two matrices and from 1 to ", kMaxRowWidth, " classes, but got ",
+              input.sizes(), " and ", weight.sizes());
+  const int64_t classes = weight.size(0);
+  check_kernel_dtype(kOp, "input", input.scalar_type());
+  check_kernel_dtype(kOp, "linear_weight", weight.scalar_type());
+  check_tensor(kOp, "linear_weight", weight, {classes, input.size(1)}, weight.scalar_type(), input);
+  check_tensor(kOp, "target", target, {input.size(0)}, at::kLong, input);
+  if (bias) check_tensor(kOp, "linear_bias", *bias, {classes}, bias->scalar_type(), input);
+  if (class_weights) check_tensor(kOp, "weight", *class_weights, {classes}, at::kFloat, input);
+  TORCH_CHECK(bias || !wanted[2], kOp, ": the gradient of an absent linear_bias was asked for");
+}
+
+// The cross-entropy of each chunk's logits, as a part of the whole batch's.
+class ChunkScorer {
+ public:
+  ChunkScorer(const LinearLossOperands& operands, const LossOptions& options)
+      : target_(operands.target.contiguous()),
+        class_weights_(packed(or_undefined(operands.class_weights))),
+        options_(options),
+        on_kernel_(target_.is_cuda() && target_.numel() > 0) {
+    options_.reduction = at::Reduction::None;
+    // Also where the targets' range is checked on a GPU.
+    const Tensor weights = target_weights(operands.linear_weight.size(0));
+    if (options.reduction == at::Reduction::Mean) denominator_ = weights.sum();
+    if (class_weights_.defined()) weight_sum_ = class_weights_.sum();
+  }
+
+  // Fills the chunk's `losses`, and either its `row_terms` or, if they are undefined, its gradient.
+  void score(Chunk chunk, const Tensor& logits, const Tensor& losses,
+             const Tensor& row_terms) const {
+    if (!on_kernel_) {
+      chunk.of(losses).copy_(shared(
+          aten_cross_entropy(logits.to(at::kFloat), chunk.of(target_), class_weights_, options_)));
+      if (!row_terms.defined()) aten_overwrite(chunk, logits, losses.new_ones({chunk.count}));
+      return;
+    }
+    const nn::CrossEntropyTotals totals{floats_of(denominator_), floats_of(weight_sum_)};
+    float* const out = losses.mutable_data_ptr<float>() + chunk.first;
+    on_gpu(logits, [&](auto stream) {
+      if (row_terms.defined()) {
+        auto* terms = static_cast<nn::RowGradient*>(row_terms.mutable_data_ptr()) + chunk.first;
+        return nn::cross_entropy_forward_cuda(problem(chunk, logits), totals, out, terms, stream);
+      }
+      const Tensor ones = empty_on(logits, {chunk.count}, at::kFloat);
+      nn::cross_entropy_overwrite_cuda(problem(chunk, logits), totals, out,
+                                       ones.mutable_data_ptr<float>(), stream);
+    });
+  }
+
+  // Replaces the logits by their gradient. `upstream` has a value for each token.
+  void differentiate(Chunk chunk, const Tensor& logits, const Tensor& row_terms,
+                     const Tensor& upstream) const {
+    if (!on_kernel_) return aten_overwrite(chunk, logits, chunk.of(upstream));
+    const auto* terms = static_cast<const nn::RowGradient*>(row_terms.const_data_ptr());
+    on_gpu(logits, [&](auto stream) {
+      nn::cross_entropy_backward_cuda(problem(chunk, logits), terms + chunk.first,
+                                      upstream_of(chunk.of(upstream)), writing(logits), stream);
+    });
+  }
+
+  // The sum of the losses, or torch's 0 / 0 for a mean over no tokens.
+  [[nodiscard]] Tensor total(const Tensor& losses) const {
+    return losses.numel() == 0 ? shared(losses.sum()) : losses.sum();
+  }
+
+ private:
+  [[nodiscard]] Tensor target_weights(int64_t classes) const {
+    if (!on_kernel_) {
+      const Tensor counted = target_.ne(options_.ignore_index).to(at::kFloat);
+      if (!class_weights_.defined()) return counted;
+      return at::where(counted > 0, class_weights_.index_select(0, target_.clamp(0, classes - 1)),
+                       0);
+    }
+    Tensor weights = empty_on(target_, target_.sizes(), at::kFloat);
+    nn::CrossEntropy targets_alone{};
+    targets_alone.rows = target_.numel();
+    targets_alone.classes = classes;
+    targets_alone.targets = target_.const_data_ptr<int64_t>();
+    targets_alone.class_weights = floats_of(class_weights_);
+    targets_alone.ignore_index = options_.ignore_index;
+    on_gpu(target_, [&](auto stream) {
+      nn::cross_entropy_target_weights_cuda(targets_alone, weights.mutable_data_ptr<float>(),
+                                            stream);
+    });
+    return weights;
+  }
+
+  [[nodiscard]] nn::CrossEntropy problem(Chunk chunk, const Tensor& logits) const {
+    return kernel_problem(logits, chunk.of(target_), class_weights_, options_);
+  }
+
+  [[nodiscard]] Tensor shared(const Tensor& values) const {
+    return denominator_.defined() ? values / denominator_ : values;
+  }
+
+  void aten_overwrite(Chunk chunk, const Tensor& logits, const Tensor& upstream) const {
+    logits.copy_(aten_cross_entropy_gradient(shared(upstream), logits, chunk.of(target_),
+                                             class_weights_, options_));
+  }
+
+  Tensor target_;
+  Tensor class_weights_;
+  LossOptions options_;
+  bool on_kernel_;
+  Tensor denominator_;
+  Tensor weight_sum_;
+};
+
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> forward_kernel(
+    const Tensor& input, const Tensor& linear_weight, const OptionalTensor& linear_bias,
+    const Tensor& target, const OptionalTensor& weight, WantedGradients wanted, int64_t reduction,
+    int64_t ignore_index, double label_smoothing, double z_loss, double softcap) {
+  const LinearLossOperands operands{input, linear_weight, linear_bias, target, weight};
+  check_operands(operands, wanted);
+  const bool differentiates = wanted != WantedGradients{};
+  TORCH_CHECK(!differentiates || input.scalar_type() != at::kHalf, kOp,
+              ": float16 gradients must wait for the backward pass's loss scale");
+  const ChunkScorer scorer(operands, {reduction, ignore_index, label_smoothing, z_loss, softcap});
+  const Tensor losses = empty_on(input, {input.size(0)}, at::kFloat);
+  const Tensor row_terms =
+      differentiates ? Tensor() : losses.new_zeros({input.size(0), kCrossEntropyRowTerms});
+  const auto [grad_input, grad_weight, grad_bias] = chunked_linear(
+      input, linear_weight, or_undefined(linear_bias), wanted,
+      [&](Chunk chunk, const Tensor& logits) { scorer.score(chunk, logits, losses, row_terms); });
+  return {reduction == at::Reduction::None ? losses : scorer.total(losses), row_terms, grad_input,
+          grad_weight, grad_bias};
+}
+
+std::tuple<Tensor, Tensor, Tensor> backward_kernel(
+    const Tensor& grad_loss, const Tensor& row_terms, const Tensor& input,
+    const Tensor& linear_weight, const OptionalTensor& linear_bias, const Tensor& target,
+    const OptionalTensor& weight, WantedGradients wanted, int64_t reduction, int64_t ignore_index,
+    double label_smoothing, double z_loss, double softcap) {
+  const LinearLossOperands operands{input, linear_weight, linear_bias, target, weight};
+  check_operands(operands, wanted);
+  check_tensor(kOp, "row_terms", row_terms, {input.size(0), kCrossEntropyRowTerms}, at::kFloat,
+               input);
+  const Tensor upstream = checked_upstream(grad_loss, input);
+  const Tensor terms = row_terms.contiguous();
+  const ChunkScorer scorer(operands, {reduction, ignore_index, label_smoothing, z_loss, softcap});
+  const auto [grad_input, grad_weight, grad_bias] =
+      chunked_linear(input, linear_weight, or_undefined(linear_bias), wanted,
+                     [&](Chunk chunk, const Tensor& logits) {
+                       scorer.differentiate(chunk, logits, terms, upstream);
+                     });
+  return {grad_input, grad_weight, grad_bias};
+}
+
+}  // namespace
+
+LinearLossResults linear_loss_forward(const LinearLossOperands& operands, WantedGradients wanted,
+                                      const LossOptions& options) {
+  const auto& [input, weight, bias, target, class_weights] = operands;
+  const auto [loss, row_terms, grad_input, grad_weight, grad_bias] =
+      call_with_options<forward_kernel>("hotops::_linear_cross_entropy_forward", options, input,
+                                        weight, bias, target, class_weights, wanted);
+  return {loss, row_terms, {grad_input, grad_weight, grad_bias}};
+}
+
+LinearGradients linear_loss_backward(const Tensor& grad_loss, const Tensor& row_terms,
+                                     const LinearLossOperands& operands, WantedGradients wanted,
+                                     const LossOptions& options) {
+  const auto& [input, weight, bias, target, class_weights] = operands;
+  const auto [grad_input, grad_weight, grad_bias] = call_with_options<backward_kernel>(
+      "hotops::_linear_cross_entropy_backward", options, grad_loss, row_terms, input, weight, bias,
+      target, class_weights, wanted);
+  return {grad_input, grad_weight, grad_bias};
+}
+
+TORCH_LIBRARY_FRAGMENT(hotops, library) {
+  const std::string operands =
+      std::string(
+          "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, "
+          "Tensor? weight, bool[3] wanted, ") +
+      kLossOptionsSchema;
+  define_helper<forward_kernel>(library, "_linear_cross_entropy_forward",
+                                "(" + operands + ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+  define_helper<backward_kernel>(
+      library, "_linear_cross_entropy_backward",
+      "(Tensor grad_loss, Tensor row_terms, " + operands + ") -> (Tensor, Tensor, Tensor)");
+}
+
+}  // namespace hotops::ops

@@ -1,0 +1,37 @@
+// The helper ops under the linear loss. They hold the logits of one chunk of tokens at a time.
+#pragma once
+
+#include <array>
+
+#include "ops/nn/loss_options.h"
+
+namespace hotops::ops {
+
+struct LinearLossOperands {
+  at::Tensor input;  // [tokens, features], in the dtype of the products
+  at::Tensor linear_weight;
+  OptionalTensor linear_bias;
+  at::Tensor target;             // int64
+  OptionalTensor class_weights;  // float32
+};
+
+// For the input, the linear weight and the bias.
+using WantedGradients = std::array<bool, 3>;
+using LinearGradients = std::array<at::Tensor, 3>;
+
+struct LinearLossResults {
+  at::Tensor loss;       // float32
+  at::Tensor row_terms;  // for linear_loss_backward, if no gradient was wanted
+  LinearGradients gradients;
+};
+
+// Gradients are those of an upstream gradient of 1, and can't be had in float16.
+LinearLossResults linear_loss_forward(const LinearLossOperands& operands, WantedGradients wanted,
+                                      const LossOptions& options);
+
+// Computes the logits again.
+LinearGradients linear_loss_backward(const at::Tensor& grad_loss, const at::Tensor& row_terms,
+                                     const LinearLossOperands& operands, WantedGradients wanted,
+                                     const LossOptions& options);
+
+}  // namespace hotops::ops
