@@ -121,8 +121,8 @@ def test_whatever_a_product_takes(device, gate_shape, up_shape, up_dtype):
 
 @each_dtype
 def test_autocast_leaves_the_dtype_alone(device, dtype):
-    with torch.autocast(device, torch.bfloat16):
-        assert_matches(*ours_and_reference("gelu"), torch.randn(7, 38, device=device, dtype=dtype))
+    functions = map(torch.autocast(device, torch.bfloat16), ours_and_reference("gelu"))
+    assert_matches(*functions, torch.randn(7, 38, device=device, dtype=dtype))
 
 
 def test_only_one_input_needs_a_gradient(device):

@@ -123,6 +123,17 @@ def test_twin_dropouts_get_distinct_masks(device, backend):
     assert_same_bits(gradient, output.sum(0))
 
 
+def test_one_compilation_serves_all_positions(device):
+    rotary = hotops.nn.RotaryEmbedding(8, interleaved=True)
+    compiled = torch.compile(rotary, backend="aot_eager", fullgraph=True, dynamic=True)
+    for (batch, seq), stance in [((3, 7), "default"), ((2, 19), "fail_on_recompile")]:
+        q, k = (torch.randn(batch, heads, seq, 12, device=device) for heads in (4, 1))
+        positions = torch.randint(19, (batch, seq), device=device)
+        with torch.compiler.set_stance(stance):
+            outputs = compiled(q, k, positions)
+        torch.testing.assert_close(outputs, rotary(q, k, positions))
+
+
 class TinyLlama(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -167,7 +167,8 @@ def rotated_as_complex_numbers(x, positions, dim, base, interleaved):
     real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + dim // 2)
     angles = positions.view(-1, 1, x.shape[2], 1) / base ** (2 * pairs.double() / dim)
     result = x.to(torch.float64, copy=True)
-    turned = torch.complex(result[..., real], result[..., imaginary]) * torch.exp(1j * angles)
+    turn = torch.polar(torch.ones_like(angles), angles)
+    turned = torch.complex(result[..., real], result[..., imaginary]) * turn
     result[..., real], result[..., imaginary] = turned.real, turned.imag
     return result
 
