@@ -1,7 +1,6 @@
 """Changes the class of one module, and changes it back."""
 
 import inspect
-from functools import cache
 from typing import Any
 
 from torch import nn
@@ -10,6 +9,8 @@ from hotops._patch._recipe import ModuleClass, Recipe, bare_forward
 
 # These give a module a subclass of their own, which must stay on top of ours.
 _TORCH_WRAPPERS = ("torch.distributed.", "torch.nn.utils.parametrize")
+
+_subclasses: dict[tuple[ModuleClass, Recipe], ModuleClass] = {}
 
 
 def qualified_name(cls: type) -> str:
@@ -60,8 +61,13 @@ def _rewrap(current: ModuleClass, cls: ModuleClass) -> ModuleClass:
     return type(current.__name__, (*mixins, _rewrap(inner, cls)), members)
 
 
-@cache
 def _subclass(original: ModuleClass, recipe: Recipe) -> ModuleClass:
+    if (original, recipe) not in _subclasses:
+        _subclasses[original, recipe] = _derive(original, recipe)
+    return _subclasses[original, recipe]
+
+
+def _derive(original: ModuleClass, recipe: Recipe) -> ModuleClass:
     base = recipe.base(original)
     members = recipe.members(original)
     # Trainer and generate read the signature. `functools.wraps` would also set `__wrapped__`,

@@ -6,7 +6,11 @@ from torch.nn.modules import module as _registry
 
 def is_ordinary(tensor: Tensor) -> bool:
     """False for DTensors, quantised weights and the like, which know only torch's own ops."""
-    return type(tensor) in (Tensor, nn.Parameter) and not tensor.is_nested
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and (tensor.is_cuda or tensor.is_cpu)
+        and not tensor.is_nested
+    )
 
 
 def has_global_hooks() -> bool:

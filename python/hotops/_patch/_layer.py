@@ -45,7 +45,7 @@ class DecoderLayer(Recipe):
 
         return {"forward": forward}
 
-    def _run(self, layer: nn.Module, residual: Tensor, arguments: dict[str, Any]) -> Tensor:
+    def _run(self, layer: nn.Module, residual: Tensor, arguments: dict[str, Any]) -> Any:
         dtype = product_dtype(residual)
         x = normalize(getattr(layer, self.first_norm), residual, dtype)
         x = self._attend(getattr(layer, self.attention), x, arguments)

@@ -1,0 +1,178 @@
+"""Each family, patched, against itself as transformers runs it."""
+
+import copy
+import lzma
+import math
+import os
+import statistics
+
+import pytest
+import torch
+from patch_models import (
+    FAMILIES,
+    assert_agree,
+    assert_same_step,
+    batch,
+    build,
+    error,
+    ops_called,
+    pair,
+    patched_copy,
+    step,
+)
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hotops
+
+each_family = pytest.mark.parametrize("family", FAMILIES)
+
+
+@each_family
+@pytest.mark.parametrize(("tied", "attention"), [(True, None), (False, "eager")])
+def test_loss_and_gradients_in_float32(family, tied, attention, device):
+    plain, patched = pair(family, device, tie_word_embeddings=tied, attn_implementation=attention)
+    assert (patched.lm_head.weight is patched.get_input_embeddings().weight) == tied
+    assert_same_step(patched, plain, batch(device))
+
+
+@each_family
+@pytest.mark.parametrize(
+    ("weights", "autocast"),
+    [(torch.float32, True), (torch.bfloat16, True), (torch.bfloat16, False)],
+    ids=["float32-autocast", "bfloat16-autocast", "bfloat16"],
+)
+def test_bfloat16_is_as_accurate_as_the_plain_model(family, weights, autocast, device):
+    plain = build(family, device).to(weights)
+    inputs = batch(device, rows=8, length=24)
+    exact = step(copy.deepcopy(plain).double(), inputs)
+    ours, theirs = step(patched_copy(plain), inputs, autocast), step(plain, inputs, autocast)
+    errors = {name: error(theirs[name], exact[name]) for name in exact}
+    typical = statistics.median(errors.values())
+    for name in exact:
+        assert ours[name].dtype == theirs[name].dtype, name
+        # The plain model can be lucky in a gain of 16 numbers, and more so in the loss.
+        limit = 2**-10 if name == "loss" else 2 * max(errors[name], typical)
+        assert error(ours[name], exact[name]) < limit < 0.5, name
+
+
+@each_family
+def test_every_part_is_swapped_and_runs(family, device):
+    model = build(family, device)
+    assert hotops.patch(model).left_alone == {}
+    inputs = batch(device)
+    called = ops_called(lambda: model(**inputs))
+    if family == "gpt2":
+        assert called >= {"add_layer_norm", "gelu", "linear_cross_entropy"}
+    else:
+        expected = {"rms_norm", "add_rms_norm", "apply_rotary", "_gated_linear"}
+        assert called >= expected | {"linear_cross_entropy"}
+
+
+@each_family
+def test_generate_with_a_cache(family, device):
+    plain, patched = pair(family, device)
+    inputs = batch(device)
+    options = {"max_new_tokens": 4, "output_logits": True, "return_dict_in_generate": True}
+    prompt = {"input_ids": inputs["input_ids"], "attention_mask": inputs["attention_mask"].flip(1)}
+    ours, theirs = (model.eval().generate(**prompt, **options) for model in (patched, plain))
+    assert torch.equal(ours.sequences, theirs.sequences)
+    torch.testing.assert_close(ours.logits, theirs.logits)
+
+
+@each_family
+@pytest.mark.parametrize("autocast", [False, True])
+def test_hidden_states_keep_their_values_and_dtype(family, autocast, device):
+    plain, patched = pair(family, device)
+    inputs = batch(device)
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        ours, theirs = (m(**inputs, output_hidden_states=True) for m in (patched, plain))
+    assert list(ours) == list(theirs)
+    assert len(ours.hidden_states) == 3
+    for actual, expected in zip(ours.hidden_states, theirs.hidden_states, strict=True):
+        assert actual.dtype == expected.dtype
+        assert error(actual, expected) < (0.03 if autocast else 1e-5)
+
+
+@each_family
+def test_compiles_whole(family, device):
+    torch.compiler.reset()
+    plain, patched = pair(family, device, num_hidden_layers=1)
+    graphs = []
+
+    def backend(graph, example_inputs):
+        graphs.append(graph.code)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
+
+    inputs = batch(device)
+    compiled = torch.compile(patched, backend=backend, fullgraph=True)
+    assert_agree(step(compiled, inputs), step(plain, inputs))
+    (code,) = graphs
+    assert "hotops.linear_cross_entropy" in code
+    assert ("hotops.apply_rotary" in code) == (family != "gpt2")
+
+
+@pytest.mark.parametrize("activation", ["gelu", "gelu_new", "swish", "relu"])
+def test_other_activations(activation, device):
+    plain, patched = pair("llama", device, hidden_act=activation)
+    assert_same_step(patched, plain, batch(device))
+
+
+def test_gpt2_with_cross_attention(device):
+    plain, patched = pair("gpt2", device, add_cross_attention=True)
+    encoded = torch.randn(3, 5, 32, device=device)
+    assert_same_step(patched, plain, batch(device) | {"encoder_hidden_states": encoded})
+
+
+def test_packed_rows_have_positions_of_their_own(device):
+    plain, patched = pair("llama", device)
+    inputs = batch(device)
+    del inputs["attention_mask"]
+    positions = torch.arange(13) % torch.tensor([[13], [5], [7]])
+    assert_same_step(patched, plain, inputs | {"position_ids": positions.to(device)})
+
+
+def test_float32_norms_in_a_bfloat16_model(device):
+    plain = build("qwen3", device).bfloat16()
+    for name, module in plain.named_modules():
+        if name.endswith("norm"):
+            module.float()
+    inputs = batch(device)
+    ours, theirs = step(patched_copy(plain), inputs, True), step(plain, inputs, True)
+    for name in theirs:
+        assert ours[name].dtype == theirs[name].dtype, name
+        assert error(ours[name], theirs[name]) < 0.1, name
+
+
+def test_norm_of_transposed_heads_keeps_their_memory_order(device):
+    models = pair("gemma3_text", device)
+    heads = torch.randn(2, 7, 4, 16, device=device).transpose(1, 2)
+    theirs, ours = (model.model.layers[0].self_attn.q_norm(heads) for model in models)
+    torch.testing.assert_close(ours, theirs)
+    assert ours.stride() == heads.stride()
+
+
+@pytest.mark.skipif(bool(os.environ.get("HF_HUB_OFFLINE")), reason="downloads GPT-2")
+def test_pretrained_gpt2_has_the_same_perplexity(data_dir, device):
+    name = "openai-community/gpt2"
+    with lzma.open(data_dir / "text/english.txt.xz", "rt", encoding="utf-8") as file:
+        text = file.read(12_000)
+    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    rows = ids[0, :2048].view(4, 1, 512).to(device)
+    model = AutoModelForCausalLM.from_pretrained(name, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
+    model.to(device).requires_grad_(False)
+
+    def perplexity():
+        return math.exp(sum(model(row, labels=row).loss.item() for row in rows) / len(rows))
+
+    plain = perplexity()
+    hotops.patch(model)
+    with_logits = perplexity()
+    model.train()
+    fused = perplexity()
+    print(f"perplexity: plain {plain:.5f}, patched {with_logits:.5f}, fused loss {fused:.5f}")
+    assert "linear_cross_entropy" in ops_called(
+        lambda: model(ids[:, :4].to(device), labels=rows[0, :, :4])
+    )
+    assert 10 < plain < 60
+    assert with_logits == pytest.approx(plain, rel=1e-4)
+    assert fused == pytest.approx(plain, rel=1e-4)

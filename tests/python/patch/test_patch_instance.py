@@ -1,0 +1,250 @@
+"""What patch changes in an instance, what it leaves, and how it is undone."""
+
+import copy
+import inspect
+import io
+import subprocess
+import sys
+
+import pytest
+import torch
+from patch_models import (
+    FAMILIES,
+    assert_agree,
+    assert_same_step,
+    batch,
+    build,
+    ops_called,
+    pair,
+    patched_copy,
+    step,
+)
+from torch import nn
+from transformers import AutoModelForCausalLM, GPTJConfig, activations
+from transformers.models.llama import modeling_llama
+
+import hotops
+
+
+def _anatomy(model):
+    return [(name, type(m), sorted(vars(m))) for name, m in model.named_modules()]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_unpatch_restores_exactly_and_other_instances_are_untouched(family):
+    model, other = build(family), build(family)
+    inputs = batch()
+    anatomy, expected = _anatomy(model), step(model, inputs)
+    parameters = model.state_dict(keep_vars=True)
+    signature = inspect.signature(model.forward)
+
+    first, second = hotops.patch(model), hotops.patch(model)
+    assert first == second
+    assert inspect.signature(model.forward) == signature
+    assert list(model.state_dict()) == list(parameters)
+    assert all(p is parameters[name] for name, p in model.state_dict(keep_vars=True).items())
+    assert ops_called(lambda: other(**inputs)) == set()
+
+    hotops.unpatch(model)
+    assert _anatomy(model) == anatomy
+    torch.testing.assert_close(step(model, inputs), expected, rtol=0, atol=0)
+
+
+def _reload(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    file.seek(0)
+    return torch.load(file, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, _reload])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text"])
+def test_a_copy_is_patched_and_independent(family, duplicate):
+    plain, patched = pair(family)
+    twin = duplicate(patched)
+    assert _anatomy(twin) == _anatomy(patched)
+    hotops.unpatch(patched)
+    inputs = batch()
+    assert_same_step(twin, plain, inputs)
+    assert all(parameter.grad is None for parameter in patched.parameters())
+    assert "linear_cross_entropy" in ops_called(lambda: twin(**inputs))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_save_pretrained_writes_the_same_files(family, tmp_path):
+    plain, patched = pair(family)
+    plain.save_pretrained(tmp_path / "plain")
+    patched.save_pretrained(tmp_path / "patched")
+    ours, theirs = (
+        {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()}
+        for folder in ("patched", "plain")
+    )
+    assert ours == theirs
+    assert_same_step(AutoModelForCausalLM.from_pretrained(tmp_path / "patched"), patched, batch())
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "phi3"])
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward"])
+def test_a_hook_on_any_module_sees_the_same_tensors(family, kind):
+    plain, patched = pair(family, num_hidden_layers=1)
+    inputs = batch()
+
+    def seen_by_hook(model, name):
+        seen = []
+
+        def hook(module, args, *output):
+            last = output[0] if output else args
+            seen.append(last[:1] if isinstance(last, tuple) else last)
+
+        with getattr(model.get_submodule(name), f"register_{kind}_hook")(hook):
+            step(model, inputs)
+        return seen
+
+    names = [name for name, _ in plain.named_modules() if name.count(".") > 2]
+    for name in [*names, "lm_head"]:
+        torch.testing.assert_close(seen_by_hook(patched, name), seen_by_hook(plain, name))
+
+
+def test_global_hooks_see_every_module():
+    def modules_called(model):
+        called = []
+        with nn.modules.module.register_module_forward_hook(lambda m, *_: called.append(m)):
+            model(**batch())
+        return [name for name, module in model.named_modules() if module in called]
+
+    plain, patched = pair("llama")
+    assert modules_called(patched) == modules_called(plain)
+
+
+def test_modules_replaced_after_the_patch_are_used():
+    plain, patched = pair("llama")
+    for model in (plain, patched):
+        layer = model.model.layers[0]
+        layer.mlp.act_fn = nn.Tanh()
+        layer.post_attention_layernorm = nn.Softsign()
+        model.model.layers[1].mlp.down_proj.forward = lambda x: x[..., :32]
+        model.model.layers[1].mlp.down_proj.requires_grad_(False)
+    assert_same_step(patched, plain, batch())
+
+
+class HalvedNorm(modeling_llama.LlamaRMSNorm):
+    def forward(self, x):
+        return super().forward(x) / 2
+
+
+def test_what_is_left_alone_is_reported():
+    plain = build("llama", num_hidden_layers=1, hidden_act="relu")
+    layer = plain.model.layers[0]
+    layer.input_layernorm = HalvedNorm(32)
+    layer.post_attention_layernorm.forward = torch.tanh
+    layer.post_attention_layernorm.requires_grad_(False)
+    patched = copy.deepcopy(plain)
+    report = hotops.patch(patched)
+    assert_same_step(patched, plain, batch())
+    assert list(report.swapped) == [
+        "",
+        "model.layers.0",
+        "model.layers.0.self_attn",
+        "model.norm",
+        "lm_head",
+    ]
+    assert str(report).splitlines() == [
+        "hotops swapped 5 modules",
+        "    1 LlamaForCausalLM: hotops's loss",
+        "    1 LlamaDecoderLayer: residual add fused with the norm",
+        "    1 LlamaAttention: rotary embedding in one kernel",
+        "    1 LlamaRMSNorm: hotops's kernel",
+        "    1 Linear: fused with the loss",
+        "and left alone 3 modules",
+        "    1 LlamaMLP: no fused kernel for ReLU",
+        "    1 HalvedNorm: a subclass of LlamaRMSNorm",
+        "    1 LlamaRMSNorm: the instance has a forward of its own",
+    ]
+
+
+def test_a_class_that_other_code_has_changed_is_left_alone(monkeypatch):
+    monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda norm, x: x * norm.weight)
+    plain = build("llama")
+    patched = copy.deepcopy(plain)
+    assert "replaced the forward" in hotops.patch(patched).left_alone["model.norm"]
+    assert_same_step(patched, plain, batch())
+
+
+def test_a_forward_with_a_step_that_we_lack_is_left_alone(monkeypatch):
+    later_release = "lambda self, x: self.down_proj(self.act_fn(self.up_proj(x))) * self.multiplier"
+    monkeypatch.setattr(
+        modeling_llama.LlamaMLP, "forward", eval(later_release, vars(modeling_llama))
+    )
+    assert "multiplier" in hotops.patch(build("llama")).left_alone["model.layers.0.mlp"]
+
+
+def test_an_unknown_family_gets_the_general_kernels():
+    config = GPTJConfig(vocab_size=101, n_embd=32, n_layer=1, n_head=4, rotary_dim=4)
+    plain = AutoModelForCausalLM.from_config(config)
+    patched = copy.deepcopy(plain)
+    report = hotops.patch(patched)
+    assert report.left_alone == {"": "GPTJForCausalLM: not a model whose loss hotops knows"}
+    assert {"transformer.ln_f", "transformer.h.0.mlp.act"} <= report.swapped.keys()
+    assert_same_step(patched, plain, batch())
+
+
+@pytest.mark.parametrize("name", [name for name in activations.ACT2CLS if "gelu" in name])
+def test_each_gelu_of_transformers_keeps_its_values(name, device):
+    plain = activations.ACT2FN[name]
+    x = torch.linspace(-12, 12, 999, device=device)
+    torch.testing.assert_close(patched_copy(plain)(x), plain(x))
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Linear(8, 24),
+            nn.LayerNorm(24, elementwise_affine=False),
+            nn.GELU("tanh"),
+            nn.RMSNorm(24),
+            nn.Dropout(0.0),
+            nn.Softmax(dim=-1),
+            nn.Linear(24, 5),
+        )
+        self.loss = nn.CrossEntropyLoss(torch.rand(5), label_smoothing=0.1)
+
+    def forward(self, x, target):
+        return (self.loss(self.body(x), target),)
+
+
+def test_a_model_of_torch_modules(device):
+    plain = Classifier().to(device)
+    patched = patched_copy(plain)
+    inputs = {"x": torch.randn(9, 8).to(device), "target": torch.randint(5, (9,)).to(device)}
+    assert_agree(step(patched, inputs), step(plain, inputs))
+    assert isinstance(patched.body[1], hotops.nn.LayerNorm)
+    assert "p=0.0" in repr(patched)
+    patched.body[4].p = 0.5
+    expected = {"gelu", "rms_norm", "dropout", "softmax", "cross_entropy"}
+    assert ops_called(lambda: patched.body[:2](inputs["x"]))  # Layer norm skips its public op.
+    assert ops_called(lambda: patched(**inputs)) >= expected
+    hotops.unpatch(patched)
+    assert _anatomy(patched) == _anatomy(plain)
+
+
+def test_hotops_modules_stay_hotops_modules():
+    model = nn.Sequential(hotops.nn.Softmax(is_causal=True))
+    assert str(hotops.patch(model)) == "hotops swapped 0 modules"
+    hotops.unpatch(model)
+    assert type(model[0]) is hotops.nn.Softmax
+
+
+def test_transformers_is_not_imported():
+    script = (
+        "import sys, torch, hotops\n"
+        "assert hotops.patch(torch.nn.LayerNorm(4)).swapped\n"
+        "assert 'transformers' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize("function", [hotops.patch, hotops.unpatch])
+def test_only_modules_are_accepted(function):
+    with pytest.raises(TypeError, match=r"model to be a torch\.nn\.Module, but got str"):
+        function("gpt2")
