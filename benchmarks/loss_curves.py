@@ -1,0 +1,134 @@
+"""Trains a patched and a plain model from the same weights on the same batches of a text.
+
+Both run under bfloat16 autocast. A second plain run, in float32, shows how far rounding alone
+moves the loss.
+"""
+
+import argparse
+import json
+import lzma
+import math
+import statistics
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+import hotops
+from report import argument_parser, machine_facts
+from step_models import Setup, gpt2, llama
+
+NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
+SETUPS = {
+    "gpt2": Setup("gpt2", gpt2(layers=4, width=768, **NO_DROPOUT), 8, 256),
+    "llama": Setup("llama", llama(layers=4, width=512), 8, 256),
+}
+TINY_SETUPS = {
+    "gpt2": Setup("gpt2", gpt2(layers=1, width=64, **NO_DROPOUT), 2, 16),
+    "llama": Setup("llama", llama(layers=1, width=256), 2, 16),
+}
+PLAIN, PATCHED, FLOAT32 = "plain", "patched", "plain in float32"
+PEAK_LEARNING_RATE = 6e-4
+WARMUP_SHARE = 0.1
+
+# Each run's loss at every step.
+Curves = dict[str, list[float]]
+
+
+def read_text(path: Path) -> str:
+    opener = lzma.open if path.suffix == ".xz" else open
+    with opener(path, "rt", encoding="utf-8-sig") as file:
+        return file.read()
+
+
+def draw_batches(tokens: Tensor, setup: Setup, steps: int) -> Tensor:
+    windows = tokens.unfold(0, setup.length, 1)
+    generator = torch.Generator().manual_seed(0)
+    starts = torch.randint(len(windows), (steps, setup.batch_size), generator=generator)
+    return windows[starts].long()
+
+
+def train(setup: Setup, run: str, batches: Tensor, vocab_size: int) -> list[float]:
+    device = batches.device.type
+    model = setup.build(device, vocab_size=vocab_size)
+    if run == PATCHED:
+        hotops.patch(model)
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
+    losses = []
+    for step, ids in enumerate(batches):
+        with torch.autocast(device, torch.bfloat16, enabled=run != FLOAT32):
+            loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.param_groups[0]["lr"] = learning_rate(step, len(batches))
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return torch.stack(losses).tolist()
+
+
+def learning_rate(step: int, steps: int) -> float:
+    warmup = min(1.0, (step + 1) / (WARMUP_SHARE * steps))
+    return PEAK_LEARNING_RATE * warmup * (1 + math.cos(math.pi * step / steps)) / 2
+
+
+def print_gaps(model: str, curves: Curves) -> None:
+    print(f"{model}: the plain loss goes from {curves[PLAIN][0]:.4f} to {curves[PLAIN][-1]:.4f}")
+    for run in (PATCHED, FLOAT32):
+        sizes = [abs(loss - plain) for loss, plain in zip(curves[run], curves[PLAIN], strict=True)]
+        print(
+            f"  gap of {run:<17} largest {max(sizes):.4f}, mean {statistics.fmean(sizes):.4f}, "
+            f"final {sizes[-1]:.4f}",
+            flush=True,
+        )
+
+
+def load_inputs(parser: argparse.ArgumentParser, text: Path, tokenizer: Path) -> tuple[Tensor, int]:
+    """The text's tokens, and the size of the vocabulary."""
+    path = tokenizer
+    try:
+        loaded = hotops.Tokenizer(read_text(path))
+        path = text
+        tokens, _ = loaded.encode_packed([read_text(path)])
+    except (OSError, ValueError, EOFError, lzma.LZMAError) as error:
+        parser.error(f"cannot read {path}: {error}")
+    return tokens, loaded.vocab_size
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    add = parser.add_argument
+    add("text", type=Path, help="a UTF-8 file, plain or .xz")
+    add("tokenizer", type=Path, help="a tokenizer.json, plain or .xz")
+    add("--models", nargs="+", choices=SETUPS, default=list(SETUPS))
+    add("--steps", type=int, default=200)
+    add("--tiny", action="store_true", help="a dry run on the CPU, with tiny models")
+    arguments = parser.parse_args()
+    setups, device = (TINY_SETUPS, "cpu") if arguments.tiny else (SETUPS, "cuda")
+    if arguments.steps < 1:
+        parser.error(f"--steps must be at least 1, but is {arguments.steps}")
+    tokens, vocab_size = load_inputs(parser, arguments.text, arguments.tokenizer)
+    length = max(setup.length for setup in setups.values())
+    if len(tokens) < length:
+        parser.error(f"{arguments.text} has {len(tokens)} tokens, and needs at least {length}")
+
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    models: dict[str, Curves] = {}
+    results = {"machine": machine_facts(), "losses": models}
+    for name in arguments.models:
+        batches = draw_batches(tokens, setups[name], arguments.steps).to(device)
+        models[name] = {
+            run: train(setups[name], run, batches, vocab_size) for run in (PLAIN, PATCHED, FLOAT32)
+        }
+        print_gaps(name, models[name])
+        (arguments.out / "loss_curves.json").write_text(json.dumps(results) + "\n")
+    try:
+        from loss_plot import plot_curves
+    except ModuleNotFoundError as error:
+        print(f"No plot: {error}")
+    else:
+        plot_curves(models, PLAIN, arguments.out / "loss_curves.png")
+
+
+if __name__ == "__main__":
+    main()
