@@ -1,0 +1,119 @@
+import re
+
+import pytest
+import torch
+
+import corpus
+import hotops
+
+transformers = pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+
+import finetune  # noqa: E402
+
+TEXT = corpus.read_text(None, "utf-8")[:20_000] + "naïve café"
+CONTEXT = 32
+
+
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pretrained")
+    hotops.Tokenizer.train([TEXT], 400).save(folder / "tokenizer.json")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+    tokenizer.save_pretrained(folder)
+    config = transformers.LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        max_position_embeddings=64,
+    )
+    torch.manual_seed(0)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(pretrained, tmp_path):
+    """Runs finetune.py in this process, and returns its exit status."""
+
+    def run(*options, out="tuned", text=TEXT, device="cpu"):
+        (tmp_path / "text.txt").write_text(text, encoding="utf-8")
+        paths = [tmp_path / "text.txt", "--model", pretrained, "--out", tmp_path / out]
+        sizes = ["--steps", 12, "--context", CONTEXT, "--learning-rate", 1e-2]
+        cpu = ["--cpu"] if device == "cpu" else []
+        return finetune.main([str(word) for word in (*paths, *sizes, *cpu, *options)])
+
+    return run
+
+
+def printed_losses(capsys):
+    match = re.search(r"Held-out loss: (\S+) before, (\S+) after", capsys.readouterr().out)
+    return [float(loss) for loss in match.groups()]
+
+
+def held_out_loss(folder):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder).encode(TEXT)
+    _, held_out = finetune.split_examples(tokens, CONTEXT, None)
+    ids = torch.stack([example["input_ids"] for example in held_out])
+    return model(ids, labels=ids).loss.item()
+
+
+def test_reports_the_falling_loss_of_the_model_it_saves(device, run, pretrained, tmp_path, capsys):
+    assert run(device=device) == 0
+    before, after = printed_losses(capsys)
+    assert after < before - 0.3
+    expected = [held_out_loss(pretrained), held_out_loss(tmp_path / "tuned")]
+    assert [before, after] == pytest.approx(expected, abs=1e-3 if device == "cpu" else 2e-2)
+
+
+def test_the_patch_does_not_change_the_result(run, monkeypatch, capsys):
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+    ) as profiler:
+        assert run() == 0
+    assert "hotops::linear_cross_entropy" in {row.key for row in profiler.key_averages()}
+    patched = printed_losses(capsys)
+    monkeypatch.setattr(hotops, "patch", lambda model: "not patched")
+    assert run(out="plain") == 0
+    assert patched == pytest.approx(printed_losses(capsys), abs=1e-3)
+
+
+def test_the_end_of_the_text_is_held_out():
+    parts = finetune.split_examples(list(range(41)), 2, None)
+    training, held_out = (torch.cat([example["labels"] for example in part]) for part in parts)
+    assert training.tolist() == list(range(36))
+    assert held_out.tolist() == [36, 37, 38, 39]
+
+
+def test_every_sequence_starts_as_the_tokenizer_starts_a_text():
+    training, held_out = finetune.split_examples([9, 1, 2, 3, 4, 5], 3, 9)
+    sequences = [example["input_ids"].tolist() for example in training + held_out]
+    assert sequences == [[9, 1, 2], [9, 3, 4]]
+
+
+def test_a_folder_in_use_is_left_alone(run, tmp_path, capsys):
+    (tmp_path / "tuned").mkdir()
+    (tmp_path / "tuned/model.safetensors").write_bytes(b"old")
+    assert run() == 1
+    assert "is not empty" in capsys.readouterr().err
+    assert [file.read_bytes() for file in (tmp_path / "tuned").iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize(
+    "options, text, cause",
+    [
+        ([], "", "the text has 0 tokens"),
+        (["--context", 65], TEXT, "at most 64 tokens"),
+        (["--model", "/absent/model"], TEXT, "/absent/model"),
+        (["--encoding", "ascii"], TEXT, "--encoding"),
+        (["--learning-rate", 1e30], TEXT, "no longer finite"),
+    ],
+    ids=["empty", "context", "model", "encoding", "diverged"],
+)
+def test_names_what_is_wrong_and_saves_nothing(run, tmp_path, capsys, options, text, cause):
+    assert run(*options, text=text) == 1
+    assert cause in capsys.readouterr().err
+    assert not list(tmp_path.glob("tuned/*"))
