@@ -27,7 +27,7 @@ def parse_arguments(
     add(
         "--tokenizer", type=Path, help="a tokenizer.json (default: GPT-2's, or the demo trains one)"
     )
-    add("--out", type=Path, help="the run's folder (default: runs/TEXT-SIZE-OPS)")
+    add("--out", type=Path, help="the run's folder (default: runs/TEXT[-llama]-SIZE-OPS)")
     add("--device", choices=["cpu", "cuda"], help="default: cuda, if it can be used")
     add("--compile", action="store_true", help="compile the model and its loss as one graph")
     add("--deterministic", action="store_true", help="use torch's deterministic algorithms")
@@ -38,7 +38,8 @@ def parse_arguments(
     add = parser.add_argument_group(
         "the run (these must not change when it is resumed)"
     ).add_argument
-    add("--size", choices=SIZES, default="small", help="the model, and the defaults below")
+    add("--model", choices=["gpt2", "llama"], help="the architecture (default: gpt2)")
+    add("--size", choices=SIZES, default="small", help="the model's sizes, and the defaults below")
     add("--ops", choices=["hotops", "torch"], help="whose modules to use (default: hotops)")
     add(
         "--attention",
@@ -71,5 +72,6 @@ def parse_arguments(
         parser.error("--device cuda needs a GPU and a CUDA build: see `python -m hotops info`")
     arguments.device = arguments.device or ("cuda" if has_cuda else "cpu")
     text_name = arguments.text.name.partition(".")[0] if arguments.text else "demo"
-    arguments.out = arguments.out or Path("runs", f"{text_name}-{arguments.size}-{config.ops}")
+    run_name = text_name if config.model == "gpt2" else f"{text_name}-{config.model}"
+    arguments.out = arguments.out or Path("runs", f"{run_name}-{arguments.size}-{config.ops}")
     return arguments, config

@@ -20,6 +20,7 @@ class Config:
     seed: int = 0
     ops: str = "hotops"
     attention: str = "softmax"
+    model: str = "gpt2"
 
 
 SIZES = {

@@ -34,7 +34,7 @@ class RunFolder:
         advice = f"To start afresh, pass another --out or delete {self.checkpoint}"
         try:
             state = torch.load(self.checkpoint, map_location="cpu")
-            saved = state["run"]
+            saved = {"model": "gpt2"} | state["run"]  # A run that names no model is a GPT-2.
         except (RuntimeError, OSError, EOFError, UnpicklingError, LookupError) as error:
             raise ValueError(f"cannot read the checkpoint: {error!r}. {advice}") from error
         differences = [

@@ -1,4 +1,4 @@
-"""Trains GPT-2 with hashed n-gram embeddings on a text file. Run it again to resume."""
+"""Trains GPT-2 or Llama, with n-gram embeddings, on a text file. Run it again to resume."""
 
 import argparse
 import contextlib
@@ -22,9 +22,11 @@ from arguments import parse_arguments
 from config import Config
 from corpus import read_text, tokenize
 from gpt2 import GPT2
+from llama import Llama
 from run_folder import RunFolder
 from trainer import Trainer
 
+MODELS = {"gpt2": GPT2, "llama": Llama}
 DEMO_VOCAB_SIZE = 4096
 LOG_LINES = 10
 SAMPLE_TOKENS = 60
@@ -134,7 +136,8 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
     tokens = tokenize(text, tokenizer, config.context)
     print(f"Text: {len(text):,} characters, {len(tokens):,} tokens")
 
-    model = GPT2(config, hotops.ngram.compress_vocab(tokenizer)).to(arguments.device)
+    token_map = hotops.ngram.compress_vocab(tokenizer)
+    model = MODELS[config.model](config, token_map).to(arguments.device)
     ngram_weights = model.ngrams.table.weight.numel()
     weights = sum(parameter.numel() for parameter in model.parameters()) - ngram_weights
     print(

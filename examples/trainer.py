@@ -9,7 +9,7 @@ from torch import Tensor
 
 from config import Config
 from corpus import draw_batch
-from gpt2 import GPT2
+from language_model import LanguageModel
 
 WARMUP_SHARE = 0.1
 FINAL_RATE_SHARE = 0.1
@@ -17,7 +17,9 @@ MAX_GRAD_NORM = 1.0
 
 
 class Trainer:
-    def __init__(self, model: GPT2, config: Config, tokens: Tensor, *, compiled: bool) -> None:
+    def __init__(
+        self, model: LanguageModel, config: Config, tokens: Tensor, *, compiled: bool
+    ) -> None:
         self.model = model
         self.config = config
         self.tokens = tokens

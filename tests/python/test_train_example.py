@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import lzma
 import signal
@@ -10,12 +11,12 @@ import torch
 import corpus
 import train
 from config import SIZES
-from gpt2 import GPT2
 from hotops import Tokenizer
 from run_folder import write_atomically
 from trainer import Trainer
 
 TEXT = corpus.read_text(None, "utf-8")[:20_000] + "naïve café"
+EVERY_MODEL = pytest.mark.parametrize("model", train.MODELS)
 
 
 @pytest.fixture(scope="module")
@@ -50,8 +51,9 @@ def assert_same_run(left, right):
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
-def test_the_loss_falls_and_a_sample_is_printed(device, run, tmp_path, capsys):
-    assert run("run", "--steps", 40, "--prompt", "The object", device=device) == 0
+@EVERY_MODEL
+def test_the_loss_falls_and_a_sample_is_printed(device, model, run, tmp_path, capsys):
+    assert run("run", "--model", model, "--steps", 40, "--prompt", "The object", device=device) == 0
     losses = losses_in(tmp_path / "run")
     assert len(losses) == 40
     assert statistics.fmean(losses[-5:]) < losses[0] - 0.7
@@ -80,28 +82,78 @@ def test_a_text_file_gets_gpt2s_tokenizer(inputs, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "options", [["--attention", "softmax"], ["--attention", "fused"], ["--compile"]], ids=" ".join
 )
-def test_the_loss_follows_torchs(device, run, tmp_path, options):
-    assert run("ours", "--dropout", 0, *options, device=device) == 0
-    assert run("torch", "--dropout", 0, "--ops", "torch", device=device) == 0
+@EVERY_MODEL
+def test_the_loss_follows_torchs(device, model, run, tmp_path, options):
+    assert run("ours", "--model", model, "--dropout", 0, *options, device=device) == 0
+    assert run("torch", "--model", model, "--dropout", 0, "--ops", "torch", device=device) == 0
     tolerance = 1e-3 if device == "cpu" else 3e-2
     expected = pytest.approx(losses_in(tmp_path / "torch"), abs=tolerance)
     assert losses_in(tmp_path / "ours") == expected
 
 
-def test_the_model_does_not_see_the_future(device):
-    model = GPT2(SIZES["small"], torch.arange(99)).to(device).eval()
+def test_llama_gives_the_loss_of_transformers_llama(device):
+    transformers = pytest.importorskip("transformers")
+    config = dataclasses.replace(SIZES["small"], layers=1)
+    ours = train.MODELS["llama"](config, torch.arange(128)).eval()
+    for weights in ours.parameters():  # Large enough for every layer to matter.
+        torch.nn.init.normal_(weights, mean=float(weights.dim() == 1), std=0.2)
+    sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    theirs = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(vocab_size=128, rms_norm_eps=1e-5, **sizes, **heads)
+    )
+    block = ours.blocks[0]
+    in_their_order = [
+        ours.tokens.weight,
+        *block.attention.qkv.weight.split([96, 48, 48]),
+        block.attention.out.weight,
+        *block.gate_and_up.weight.chunk(2),
+        *(layer.weight for layer in (block.down, block.attention_norm, block.mlp_norm, ours.norm)),
+        ours.tokens.weight,
+    ]
+    theirs.load_state_dict(dict(zip(theirs.state_dict(), in_their_order, strict=True)))
+
+    ids = torch.randint(128, (2, 20))
+    expected = theirs(inputs_embeds=ours.tokens(ids) + ours.ngrams(ids), labels=ids).loss
+    loss = ours.to(device)(ids[:, :-1].to(device), ids[:, 1:].to(device))
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+
+
+@EVERY_MODEL
+def test_the_model_does_not_see_the_future(device, model):
+    model = train.MODELS[model](SIZES["small"], torch.arange(99)).to(device).eval()
     ids = torch.randint(98, (2, 19), device=device)
     targets = ids.masked_fill(torch.arange(19, device=device) >= 7, -100)
     assert model(ids, targets) == model(ids + (targets < 0), targets)
 
 
-def test_a_stopped_and_resumed_run_ends_with_the_same_weights(device, run, tmp_path):
-    assert run("whole", "--deterministic", device=device) == 0
-    assert run("parts", "--deterministic", "--stop-at", 5, device=device) == 0
+@EVERY_MODEL
+def test_a_stopped_and_resumed_run_ends_with_the_same_weights(device, model, run, tmp_path):
+    options = ["--model", model, "--deterministic"]
+    assert run("whole", *options, device=device) == 0
+    assert run("parts", *options, "--stop-at", 5, device=device) == 0
     assert len(losses_in(tmp_path / "parts")) == 5
     for _ in range(2):  # The second time, the run is already complete.
-        assert run("parts", "--deterministic", device=device) == 0
+        assert run("parts", *options, device=device) == 0
         assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_checkpoint_that_names_no_model_is_a_gpt2(run, tmp_path, capsys):
+    assert run("run", "--stop-at", 1) == 0
+    state = torch.load(tmp_path / "run/checkpoint.pt")
+    del state["run"]["model"]
+    torch.save(state, tmp_path / "run/checkpoint.pt")
+    assert run("run", "--model", "llama") == 1
+    assert "model was gpt2 and is now llama" in capsys.readouterr().err
+    assert run("run", "--stop-at", 2) == 0
+    assert "Resuming from step 1" in capsys.readouterr().out
+
+
+def test_each_model_has_its_own_default_folder():
+    folders = [
+        train.parse_arguments(None, ["--model", model])[0].out.name for model in train.MODELS
+    ]
+    assert folders == ["demo-small-hotops", "demo-llama-small-hotops"]
 
 
 def test_ctrl_c_loses_nothing(run, tmp_path, monkeypatch):

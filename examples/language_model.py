@@ -1,0 +1,77 @@
+"""What GPT-2 and Llama share: embeddings, first weights and sampling."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from config import Config
+from hotops.ngram import NGramHasher
+
+INIT_STD = 0.02
+# Matrix products are much faster on a GPU when the vocabulary is a multiple of this.
+VOCAB_MULTIPLE = 64
+
+
+class HashedNGrams(nn.Module):
+    """Each position's bigram and trigram, as rows of a table side by side."""
+
+    def __init__(self, config: Config, token_map: Tensor) -> None:
+        super().__init__()
+        self.hasher = NGramHasher(
+            token_map=token_map,
+            orders=(2, 3),
+            heads=config.ngram_heads,
+            table_size=config.ngram_table_size,
+        )
+        primes = self.hasher.primes[0]
+        self.table = nn.Embedding(int(primes.sum()), config.width // len(primes))
+
+    def forward(self, ids: Tensor) -> Tensor:
+        rows: Tensor = self.table(self.hasher(ids))
+        return rows.flatten(2)
+
+
+class LanguageModel(nn.Module):
+    """Calling it with ids and their targets gives the mean loss. `tokens` is also its output layer.
+
+    Its first weights depend on the seed and the sizes alone, whatever the ops and the device.
+    """
+
+    ngrams: HashedNGrams
+
+    def __init__(self, config: Config, vocab_size: int) -> None:
+        super().__init__()
+        self.context = config.context
+        self.vocab_size = vocab_size
+        padded_vocab_size = math.ceil(vocab_size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
+        self.tokens = nn.Embedding(padded_vocab_size, config.width)
+
+    @torch.no_grad()
+    def generate(self, prompt: list[int], count: int, top_k: int = 40) -> list[int]:
+        """The prompt and `count` more ids, each drawn from the `top_k` likeliest."""
+        ids = torch.tensor(prompt, device=self.tokens.weight.device)
+        for _ in range(count):
+            hidden = self._hidden(ids[None, -self.context :])[0, -1]
+            logits = self.tokens.weight[: self.vocab_size] @ hidden
+            best = logits.topk(min(top_k, self.vocab_size))
+            ids = torch.cat([ids, best.indices[best.values.softmax(0).multinomial(1)]])
+        return ids.tolist()
+
+    def _hidden(self, ids: Tensor) -> Tensor:
+        """The output layer's input."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def _initialize(self, config: Config, blocks: Iterable[nn.Module]) -> None:
+        generator = torch.Generator().manual_seed(config.seed)
+        for module in self.modules():
+            if isinstance(module, nn.Linear | nn.Embedding):
+                module.weight.normal_(std=INIT_STD, generator=generator)
+            if isinstance(module, nn.Linear) and module.bias is not None:
+                module.bias.zero_()
+        # Keeps the residual stream's variance independent of the depth.
+        for block in blocks:
+            for name in ("attention.out.weight", "down.weight"):
+                block.get_parameter(name).div_(math.sqrt(2 * config.layers))

@@ -1,0 +1,71 @@
+"""Llama, with hashed n-gram embeddings added to its input."""
+
+from torch import Tensor, nn
+
+from config import Config
+from language_model import HashedNGrams, LanguageModel
+from layers import CausalAttention
+from llama_layers import LAYERS
+
+HEADS_PER_KEY = 2
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.head_width = config.width // config.heads
+        key_width = config.width // HEADS_PER_KEY
+        self.widths = [config.width, key_width, key_width]
+        self.qkv = nn.Linear(config.width, sum(self.widths), bias=False)
+        self.rotary = LAYERS[config.ops].RotaryEmbedding(self.head_width)
+        self.attend = CausalAttention(config)
+        self.out = nn.Linear(config.width, config.width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (
+            part.unflatten(2, (-1, self.head_width)).transpose(1, 2)
+            for part in self.qkv(x).split(self.widths, 2)
+        )
+        output: Tensor = self.out(self.attend(*self.rotary(q, k), v))
+        return output
+
+
+class Block(nn.Module):
+    """Leaves its last residual sum to the next norm, which adds as it reads."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        layers = LAYERS[config.ops]
+        inner_width = 8 * config.width // 3  # As many weights as GPT-2's two matrices have.
+        self.attention_norm = layers.AddRMSNorm(config.width)
+        self.attention = Attention(config)
+        self.mlp_norm = layers.AddRMSNorm(config.width)
+        self.gate_and_up = nn.Linear(config.width, 2 * inner_width, bias=False)
+        self.swiglu = layers.SwiGLU()
+        self.down = nn.Linear(inner_width, config.width, bias=False)
+
+    def forward(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        x, residual = self.attention_norm(update, residual)
+        x, residual = self.mlp_norm(self.attention(x), residual)
+        return self.down(self.swiglu(self.gate_and_up(x))), residual
+
+
+class Llama(LanguageModel):
+    def __init__(self, config: Config, token_map: Tensor) -> None:
+        super().__init__(config, len(token_map))
+        layers = LAYERS[config.ops]
+        self.ngrams = HashedNGrams(config, token_map)
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.norm = layers.AddRMSNorm(config.width)
+        self.loss = layers.linear_cross_entropy
+        self._initialize(config, self.blocks)
+
+    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
+        return self.loss(self._hidden(ids), self.tokens.weight, targets)
+
+    def _hidden(self, ids: Tensor) -> Tensor:
+        update, residual = self.ngrams(ids), self.tokens(ids)
+        for block in self.blocks:
+            update, residual = block(update, residual)
+        hidden: Tensor = self.norm(update, residual)[0]
+        return hidden
