@@ -1,0 +1,58 @@
+"""Gradient clipping that also takes sparse gradients."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+import hotops._native  # noqa: F401  (defines the ops)
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_` for dense and sparse gradients together.
+
+    A sparse gradient counts with its repeated rows summed, as its dense form would. Returns the
+    norm before clipping.
+    """
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    graded = [(p, p.grad) for p in parameters if p.grad is not None]
+    dense = {p: gradient for p, gradient in graded if not gradient.is_sparse}
+    sparse = {p: gradient for p, gradient in graded if gradient.is_sparse and gradient._nnz()}
+    norm_type = float(norm_type)
+    if sparse and norm_type < 0:
+        raise ValueError(
+            f"clip_grad_norm_: expected norm_type >= 0 for sparse gradients, but got {norm_type}"
+        )
+    with torch.no_grad():
+        parts = [*dense.values(), *(_row_norms(g, norm_type) for g in sparse.values())]
+        norm = torch.nn.utils.get_total_norm(parts, norm_type, error_if_nonfinite, foreach)
+        torch.nn.utils.clip_grads_with_norm_(list(dense), max_norm, norm, foreach)
+        factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
+        for parameter, gradient in sparse.items():
+            # Not in place: autograd lets the sparse gradients of a + b share their values.
+            parameter.grad = torch.sparse_coo_tensor(
+                gradient._indices(),
+                gradient._values() * factor.to(gradient.device),
+                gradient.shape,
+                check_invariants=False,
+                is_coalesced=gradient.is_coalesced(),
+            )
+    return norm
+
+
+def _row_norms(gradient: Tensor, norm_type: float) -> Tensor:
+    sizes = gradient.shape[: gradient.sparse_dim()]
+    rows, *inner_indices = gradient._indices()
+    for size, index in zip(sizes[1:], inner_indices, strict=True):
+        rows = rows * size + index
+    values = gradient._values().reshape(len(rows), -1)
+    _, sums = torch.ops.hotops._merge_rows(rows, values, math.prod(sizes))
+    norms: Tensor = torch.linalg.vector_norm(sums, norm_type, dim=1)
+    return norms
