@@ -1,6 +1,7 @@
 """Hashed n-gram memory."""
 
 from hotops.ngram._compress import compress_vocab
+from hotops.ngram._embedding import NGramEmbedding
 from hotops.ngram._hasher import NGramHasher
 
-__all__ = ["NGramHasher", "compress_vocab"]
+__all__ = ["NGramEmbedding", "NGramHasher", "compress_vocab"]

@@ -1,23 +1,31 @@
 """NGramHasher: token ids in, rows of n-gram tables out."""
 
 import json
-import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
 from hotops._native import _C
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernel)
-from hotops.ngram._constants import choose_primes, draw_multipliers
+from hotops.ngram._arguments import (
+    MAX_INT64,
+    MAX_TABLE_SIZE,
+    checked_constant,
+    checked_distinct,
+    checked_int,
+    checked_table_sizes,
+    checked_token_map,
+)
+from hotops.ngram._checkpoints import TableSize, find_conflicts
+from hotops.ngram._constants import choose_primes, deepseek_multipliers, qwen_multipliers
 
 _MAX_ORDER = 8
-_MAX_TABLE_SIZE = 2**40
-_MAX_INT64 = 2**63 - 1
 
 
 class NGramHasher(torch.nn.Module):
@@ -30,13 +38,15 @@ class NGramHasher(torch.nn.Module):
         orders: The lengths of the n-grams, each from 1 to 8.
         heads: How many rows each order gives.
         table_size: The least number of rows for a head: one int, or one for each order.
-        layer_ids: The layers to hash for. Each id seeds its layer's multipliers.
-        pad_id: The raw id that is read before a sequence's start.
+        layer_ids: The layers to hash for. A layer's id (for "qwen", its place in this list)
+            seeds its multipliers.
+        pad_id: The raw id that is read before a sequence's start. For "qwen" it is `eos_id`.
         seed: Seeds the multipliers.
-        scheme: Whose formula to follow. Only "deepseek" is supported.
-        eos_id: Must be None, since DeepSeek's scheme does not look for the ends of documents.
+        scheme: Whose formula to follow: "deepseek" or "qwen".
+        eos_id: For "qwen", the end-of-text id: no n-gram reaches back past one.
         id_bound: A bound above all compressed ids; by default, the largest plus one. The
             multipliers depend on it, so pass 2**bits with an xxhash map that may grow.
+        multipliers, primes, offsets: A checkpoint's constants, in place of the derived ones.
 
     A checkpoint's multipliers, primes, offsets and token map replace the module's. If any other
     setting differs, loading fails and names it.
@@ -46,6 +56,8 @@ class NGramHasher(torch.nn.Module):
     primes: Tensor
     offsets: Tensor
     token_map: Tensor | None
+    # The tables that were sized for these primes, which a checkpoint must therefore fit.
+    _tables: tuple[TableSize, ...] = ()
 
     def __init__(
         self,
@@ -61,44 +73,57 @@ class NGramHasher(torch.nn.Module):
         scheme: str = "deepseek",
         eos_id: int | None = None,
         id_bound: int | None = None,
+        multipliers: Tensor | ArrayLike | None = None,
+        primes: Tensor | ArrayLike | None = None,
+        offsets: Tensor | ArrayLike | None = None,
     ) -> None:
         super().__init__()
-        if scheme != "deepseek":
-            raise ValueError(f"expected scheme to be 'deepseek', but got {scheme!r}")
-        if eos_id is not None:
-            raise ValueError(
-                "scheme 'deepseek' takes no eos_id: pass cu_seqlens to separate packed documents"
-            )
+        _check_scheme(scheme, token_map is not None, pad_id, eos_id)
         if token_map is not None:
-            token_map = _checked_token_map(token_map, vocab_size)
+            token_map = checked_token_map(token_map, vocab_size)
             vocab_size = len(token_map)
         elif vocab_size is None:
             raise ValueError("expected vocab_size or token_map, but got neither")
 
         self.scheme = scheme
-        self.vocab_size = _checked_int("vocab_size", vocab_size, 1)
-        self.pad_id = _checked_int("pad_id", pad_id, 0, self.vocab_size - 1)
-        self.heads = _checked_int("heads", heads, 1)
-        self.orders = _checked_distinct("orders", orders, 1, _MAX_ORDER)
-        self.layer_ids = _checked_distinct("layer_ids", layer_ids, 0)
-        seed = _checked_int("seed", seed, 0)
+        self.vocab_size = checked_int("vocab_size", vocab_size, 1)
+        if eos_id is not None:
+            pad_id = checked_int("eos_id", eos_id, 0, self.vocab_size - 1)
+        self.pad_id = checked_int("pad_id", pad_id, 0, self.vocab_size - 1)
+        self.heads = checked_int("heads", heads, 1)
+        self.orders = checked_distinct("orders", orders, 1, _MAX_ORDER)
+        self.layer_ids = checked_distinct("layer_ids", layer_ids, 0)
+        seed = checked_int("seed", seed, 0)
         id_count = self.vocab_size if token_map is None else int(token_map.max()) + 1
-        id_bound = _checked_int(
-            "id_bound", id_count if id_bound is None else id_bound, id_count, _MAX_INT64 + 1
+        id_bound = checked_int(
+            "id_bound", id_count if id_bound is None else id_bound, id_count, MAX_INT64 + 1
         )
-        table_sizes = _checked_table_sizes(table_size, len(self.orders))
+        table_sizes = checked_table_sizes(table_size, len(self.orders))
 
-        multipliers = [
-            draw_multipliers(seed, layer_id, max(self.orders), id_bound)
-            for layer_id in self.layer_ids
-        ]
-        primes = np.array(choose_primes(table_sizes, self.heads, len(self.layer_ids)), np.int64)
+        layers, span = len(self.layer_ids), max(self.orders)
+        if multipliers is None and scheme == "qwen":
+            multipliers = [qwen_multipliers(seed, i, span, id_bound) for i in range(layers)]
+        elif multipliers is None:
+            multipliers = [deepseek_multipliers(seed, i, span, id_bound) for i in self.layer_ids]
+        largest = MAX_INT64 // max(1, id_count - 1)
+        multipliers = checked_constant("multipliers", multipliers, (layers, span), 1, largest)
+        if not (multipliers % 2).all():
+            raise ValueError(f"expected odd multipliers, but got {multipliers.tolist()}")
+
+        shape = (layers, len(self.orders) * self.heads)
+        if primes is None:
+            primes = choose_primes(table_sizes, self.heads, layers)
+        primes = checked_constant("primes", primes, shape, 1, 2 * MAX_TABLE_SIZE)
+        if offsets is None:
+            offsets = primes.cumsum(1) - primes
+        offsets = checked_constant("offsets", offsets, shape, 0, MAX_INT64 // 2)
+
         self.register_buffer("token_map", token_map)
         # Kept outside torch, so that they outlive a start on the meta device.
         self._initial = {
-            "multipliers": np.array(multipliers, np.int64),
+            "multipliers": multipliers,
             "primes": primes,
-            "offsets": primes.cumsum(1) - primes,
+            "offsets": offsets,
             # JSON, as bytes, because formats such as safetensors hold nothing but tensors.
             "_settings_json": np.frombuffer(json.dumps(self._settings()).encode(), np.uint8),
         }
@@ -106,6 +131,10 @@ class NGramHasher(torch.nn.Module):
             self._initial["token_map"] = token_map.numpy().astype(np.int64)
         for name, values in self._initial.items():
             self.register_buffer(name, torch.tensor(values))
+
+    @property
+    def eos_id(self) -> int | None:
+        return self.pad_id if self.scheme == "qwen" else None
 
     def reset_parameters(self) -> None:
         """Puts back the constants that the constructor chose."""
@@ -129,21 +158,8 @@ class NGramHasher(torch.nn.Module):
             mask: [batch, seq]. A position that is zero here reads as pad, with all before it.
             history: The max(orders) - 1 raw ids before each row or document, oldest first.
         """
-        # A call is mostly overhead, so it avoids Module.__getattr__ and, where it can, torch.ops.
-        buffers: dict[str, Any] = self._buffers
-        arguments = (
-            input_ids,
-            buffers["multipliers"],
-            buffers["primes"],
-            buffers["offsets"],
-            buffers["token_map"],
-            self.orders,
-            self.vocab_size,
-            self.pad_id,
-            cu_seqlens,
-            mask,
-            history,
-        )
+        arguments = self._op_arguments(input_ids, cu_seqlens, mask, history)
+        # A call is mostly overhead, so it avoids torch.ops where it can.
         if not (
             is_compiling() or has_torch_function_variadic(input_ids, cu_seqlens, mask, history)
         ):
@@ -157,9 +173,42 @@ class NGramHasher(torch.nn.Module):
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._settings().items())
 
+    def _op_arguments(
+        self,
+        input_ids: Tensor,
+        cu_seqlens: Tensor | None,
+        mask: Tensor | None,
+        history: Tensor | None,
+    ) -> tuple[Any, ...]:
+        buffers = self._buffers  # Faster than Module.__getattr__.
+        return (
+            input_ids,
+            buffers["multipliers"],
+            buffers["primes"],
+            buffers["offsets"],
+            buffers["token_map"],
+            self.orders,
+            self.vocab_size,
+            self.pad_id,
+            cu_seqlens,
+            mask,
+            history,
+            self.scheme == "qwen",
+        )
+
+    def _readable(self, name: str) -> Tensor:
+        """A constant's values, even on the meta device."""
+        constant = self.get_buffer(name)
+        return torch.tensor(self._initial[name], device="cpu") if constant.is_meta else constant
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NGramHasher":
+        def keeping_dtype(constant: Tensor) -> Tensor:
+            # Module.type() casts integers too.
+            converted = fn(constant)
+            return converted if converted.dtype == constant.dtype else constant.to(converted.device)
+
         was_meta = self.multipliers.is_meta
-        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
         if was_meta:
             self.reset_parameters()
         return self
@@ -173,7 +222,7 @@ class NGramHasher(torch.nn.Module):
             "orders": list(self.orders),
             "heads": self.heads,
             "layer_ids": list(self.layer_ids),
-            "pad_id": self.pad_id,
+            "pad_id" if self.eos_id is None else "eos_id": self.pad_id,
         }
 
     def _load_from_state_dict(
@@ -194,74 +243,21 @@ class NGramHasher(torch.nn.Module):
         )
 
     def _conflicts_with(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
-        dtypes = {prefix + name: buffer.dtype for name, buffer in self.named_buffers()}
-        # Loading would cast them back, but a float has already rounded the multipliers.
-        conflicts = [
-            f"{key} is {found} in the checkpoint, but {dtype} in the module"
-            for key, dtype in dtypes.items()
-            if key in state_dict
-            and (found := getattr(state_dict[key], "dtype", type(state_dict[key]))) != dtype
-        ]
-        if conflicts:
-            return conflicts
-        missing = [key for key in dtypes if key not in state_dict]
-        if 0 < len(missing) < len(dtypes):
-            conflicts.append(f"the checkpoint holds only part of the hash: it lacks {missing}")
-        multipliers = state_dict.get(prefix + "multipliers")
-        if multipliers is not None and not multipliers.is_meta and not (multipliers % 2).all():
-            conflicts.append(
-                f"{prefix}multipliers must be odd: averaging the model's buffers has rounded them"
+        buffers = dict(self.named_buffers())
+        return find_conflicts(state_dict, prefix, buffers, self._settings(), self._tables)
+
+
+def _check_scheme(scheme: str, has_token_map: bool, pad_id: int, eos_id: int | None) -> None:
+    if scheme == "deepseek":
+        if eos_id is not None:
+            raise ValueError(
+                "scheme 'deepseek' takes no eos_id: pass cu_seqlens to separate packed documents"
             )
-        encoded = state_dict.get(prefix + "_settings_json")
-        if encoded is not None and not encoded.is_meta:
-            saved = json.loads(bytes(encoded.tolist()))
-            conflicts += [
-                f"{prefix}{name} is {saved.get(name)} in the checkpoint, but {value} in the module"
-                for name, value in self._settings().items()
-                if saved.get(name) != value
-            ]
-        return conflicts
-
-
-def _checked_int(name: str, value: int, low: int, high: int = _MAX_INT64) -> int:
-    if not hasattr(value, "__index__") or getattr(value, "ndim", 0) > 0:
-        raise TypeError(f"expected {name} to be an integer, but got {value!r}")
-    value = operator.index(value)
-    if not low <= value <= high:
-        bounds = f"at least {low}" if value < low and high >= _MAX_INT64 else f"{low} to {high}"
-        raise ValueError(f"expected {name} to be {bounds}, but got {value}")
-    return value
-
-
-def _checked_distinct(
-    name: str, values: Sequence[int], low: int, high: int = _MAX_INT64
-) -> tuple[int, ...]:
-    if not isinstance(values, Iterable):
-        raise TypeError(f"expected {name} to be a sequence of integers, but got {values!r}")
-    checked = tuple(_checked_int(f"each of {name}", value, low, high) for value in values)
-    if not checked or len(set(checked)) < len(checked):
-        raise ValueError(f"expected one or more distinct {name}, but got {checked}")
-    return checked
-
-
-def _checked_table_sizes(table_size: int | Sequence[int], order_count: int) -> list[int]:
-    sizes = list(table_size) if isinstance(table_size, Iterable) else [table_size] * order_count
-    if len(sizes) != order_count:
-        raise ValueError(
-            f"expected one table_size, or one for each of {order_count} orders, but got {sizes}"
-        )
-    return [_checked_int("table_size", size, 1, _MAX_TABLE_SIZE) for size in sizes]
-
-
-def _checked_token_map(token_map: Tensor | Sequence[int], vocab_size: int | None) -> Tensor:
-    ids = torch.as_tensor(token_map, device="cpu")
-    if ids.dim() != 1 or len(ids) == 0 or ids.dtype not in (torch.int32, torch.int64):
-        raise ValueError(
-            "expected token_map to be int32 or int64 of shape [vocab], "
-            f"but got {ids.dtype} of shape {list(ids.shape)}"
-        )
-    if vocab_size not in (None, len(ids)):
-        raise ValueError(f"vocab_size is {vocab_size}, but token_map has {len(ids)} entries")
-    if ids.min() < 0:
-        raise ValueError(f"expected no negative id in token_map, but got {int(ids.min())}")
-    return ids
+    elif scheme != "qwen":
+        raise ValueError(f"expected scheme to be 'deepseek' or 'qwen', but got {scheme!r}")
+    elif eos_id is None:
+        raise ValueError("scheme 'qwen' needs eos_id, the end-of-text id")
+    elif has_token_map:
+        raise ValueError("scheme 'qwen' hashes raw ids: pass vocab_size, and no token_map")
+    elif pad_id not in (0, eos_id):
+        raise ValueError(f"scheme 'qwen' pads with eos_id, {eos_id}, but pad_id is {pad_id}")

@@ -1,0 +1,239 @@
+"""NGramEmbedding: token ids in, the rows of one layer's n-gram table out."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from hotops.ngram._arguments import checked_int
+from hotops.ngram._checkpoints import TableSize, rows_needed
+from hotops.ngram._hasher import NGramHasher
+from hotops.ngram._pinned import empty_on_host, is_on_host
+from hotops.ngram._prefetch import Prefetch, is_inference
+
+
+class NGramEmbedding(torch.nn.Module):
+    """Hashes each position's n-grams and fetches their rows of a table, in one launch.
+
+    Args:
+        hasher: Gives the rows. Several embeddings may share one.
+        head_dim: The length of a row.
+        layer_id: Which of the hasher's `layer_ids` this table is for, if it has several.
+        sparse: Whether the table's gradient is a sparse tensor of the rows used, for
+            `SparseRowAdam`.
+        pad_rows_to: Rounds the number of rows up to a multiple of this. Qwen uses 128.
+        process_group: Must be None: a table is not sharded.
+        pin_memory: Keeps the table in pinned host memory, wherever the module is moved. The GPU
+            reads it over the bus; see `prefetch`.
+        device, dtype: Where and as what the table is made. The hasher moves to `device` too.
+    """
+
+    def __init__(
+        self,
+        hasher: NGramHasher,
+        head_dim: int,
+        *,
+        layer_id: int | None = None,
+        sparse: bool = False,
+        pad_rows_to: int = 1,
+        process_group: object = None,
+        pin_memory: bool = False,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(hasher, NGramHasher):
+            raise TypeError(f"expected hasher to be an NGramHasher, but got {hasher!r}")
+        if process_group is not None:
+            raise NotImplementedError(
+                "expected process_group to be None: a table cannot be sharded across processes"
+            )
+        if layer_id is None and len(hasher.layer_ids) == 1:
+            layer_id = hasher.layer_ids[0]
+        if layer_id is None or layer_id not in hasher.layer_ids:
+            raise ValueError(
+                f"expected layer_id to be one of the hasher's, {hasher.layer_ids}, "
+                f"but got {layer_id}"
+            )
+        dtype = dtype or torch.get_default_dtype()
+        if not dtype.is_floating_point:
+            raise TypeError(f"expected a floating-point dtype, but got {dtype}")
+        self.head_dim = checked_int("head_dim", head_dim, 1)
+        self.pad_rows_to = checked_int("pad_rows_to", pad_rows_to, 1)
+        self.embedding_dim = hasher.primes.shape[1] * self.head_dim
+        self.layer_id = layer_id
+        self.sparse = bool(sparse)
+        self.pin_memory = bool(pin_memory)
+        self._layer_index = hasher.layer_ids.index(layer_id)
+        self._prefetch: Prefetch | None = None
+
+        primes, offsets = hasher._readable("primes"), hasher._readable("offsets")
+        rows = rows_needed(primes, offsets, self._layer_index, self.pad_rows_to)
+        like = torch.empty(0, device=device, dtype=dtype)
+        shape = (rows, self.head_dim)
+        on_host = self.pin_memory and not like.is_meta
+        self.weight = torch.nn.Parameter(
+            empty_on_host(shape, dtype) if on_host else like.new_empty(shape)
+        )
+        # A shared hasher keeps its values when one table starts on the meta device.
+        self.hasher = hasher if device is None or like.is_meta else hasher.to(device)
+        hasher._tables += (TableSize(self._layer_index, self.pad_rows_to, rows),)
+        self.register_state_dict_post_hook(_copy_the_hash)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws the table from the standard normal distribution, as torch.nn.Embedding does."""
+        self._finish_reads()
+        torch.nn.init.normal_(self.weight)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        *,
+        cu_seqlens: Tensor | None = None,
+        mask: Tensor | None = None,
+        history: Tensor | None = None,
+    ) -> Tensor:
+        """Returns the rows side by side, [batch, seq, embedding_dim]. Called as the hasher is."""
+        # A decoding step is mostly overhead, so this avoids Module.__getattr__.
+        hasher: Any = self._modules["hasher"]
+        arguments = hasher._op_arguments(input_ids, cu_seqlens, mask, history)
+        look_up = NGramEmbedding._look_up_on_host if self.pin_memory else NGramEmbedding._look_up
+        # The compiler can neither return a sparse gradient nor follow a prefetch.
+        if is_compiling() and (self.pin_memory or (self.sparse and self._needs_grad())):
+            return _outside_the_graph(look_up, self, arguments)
+        return look_up(self, arguments)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def prefetch(
+        self,
+        input_ids: Tensor,
+        *,
+        cu_seqlens: Tensor | None = None,
+        mask: Tensor | None = None,
+        history: Tensor | None = None,
+    ) -> None:
+        """Starts a host table's lookup on a side stream, for the next call with these tensors.
+
+        That call looks up afresh if they or the table have changed. A table that is already on
+        the ids' device needs no prefetch, and gets none.
+        """
+        self._prefetch = None
+        if not (self.pin_memory and input_ids.is_cuda):
+            return
+        self._pin()
+        arguments = self.hasher._op_arguments(input_ids, cu_seqlens, mask, history)
+        # Changes to these could not be noticed, so the call does its own lookup.
+        if self.weight.is_inference() or (
+            torch.cuda.is_current_stream_capturing() and any(map(is_inference, arguments))
+        ):
+            return
+        self._prefetch = Prefetch(self._look_up_unseen, self.weight, arguments)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{len(self.weight)}, {self.head_dim}, layer_id={self.layer_id}, "
+            f"sparse={self.sparse}, pin_memory={self.pin_memory}"
+        )
+
+    def _needs_grad(self) -> bool:
+        return torch.is_grad_enabled() and self.weight.requires_grad
+
+    def _look_up(self, arguments: Sequence[Any]) -> Tensor:
+        table = self._parameters.get("weight")
+        rows: Tensor = torch.ops.hotops._ngram_embedding.default(
+            self.weight if table is None else table, self._layer_index, self.sparse, *arguments
+        )
+        return rows
+
+    def _look_up_on_host(self, arguments: Sequence[Any]) -> Tensor:
+        self._pin()
+        if (prefetch := self._prefetch) is not None:
+            self._prefetch = None
+            if (rows := prefetch.result_for(self.weight, arguments)) is not None:
+                return rows
+        if not self._needs_grad():
+            return self._look_up(arguments)
+        # Autograd does not check hidden tensors for later writes, so they are copies.
+        return self._look_up_unseen([a.clone() if isinstance(a, Tensor) else a for a in arguments])
+
+    def _look_up_unseen(self, arguments: Sequence[Any]) -> Tensor:
+        """Hides what it saves from activation checkpointing, whose rerun has no prefetch."""
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            return self._look_up(arguments)
+
+    def _finish_reads(self) -> None:
+        """Waits for kernels that read a host table, before the CPU overwrites or frees it."""
+        self._prefetch = None
+        if self.pin_memory and self.hasher.primes.is_cuda:
+            torch.cuda.synchronize(self.hasher.primes.device)
+
+    def _pin(self) -> None:
+        """Puts a table back in pinned memory after a copy or a loader has replaced it."""
+        table = self.weight
+        if self.pin_memory and not table.is_meta and not is_on_host(table):
+            table.data = empty_on_host(table.shape, table.dtype).copy_(table.detach())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NGramEmbedding":
+        def staying_on_host(tensor: Tensor) -> Tensor:
+            target = fn(torch.empty(0, dtype=tensor.dtype, device=tensor.device))
+            if target.is_meta:
+                return fn(tensor)
+            if tensor is not self.weight:
+                return tensor.to("cpu", target.dtype)
+            if tensor.dtype == target.dtype and is_on_host(tensor):
+                return tensor
+            table = empty_on_host(tensor.shape, target.dtype)
+            return table if tensor.is_meta else table.copy_(tensor)
+
+        self._finish_reads()
+        if recurse:
+            for child in self.children():
+                child._apply(fn)  # type: ignore[no-untyped-call]
+        super()._apply(staying_on_host if self.pin_memory else fn, False)  # type: ignore[no-untyped-call]
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_prefetch": None}  # type: ignore[no-untyped-call]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        if self.pin_memory:
+            self._pin()
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
+    ) -> None:
+        conflicts = self.hasher._conflicts_with(state_dict, prefix + "hasher.")
+        table = state_dict.get(prefix + "weight")
+        has_hash = prefix + "hasher.primes" in state_dict
+        if has_hash and table is not None and table.shape[1:] != (self.head_dim,):
+            conflicts.append(
+                f"{prefix}weight has shape {list(table.shape)} in the checkpoint, "
+                f"but the module's head_dim is {self.head_dim}"
+            )
+        # A reported error would not stop torch from loading the table or the hash alone.
+        if conflicts:
+            raise RuntimeError("cannot load this n-gram table:\n\t" + "\n\t".join(conflicts))
+        self._finish_reads()
+        super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
+        if self.pin_memory:
+            self._pin()
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _outside_the_graph(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+    return function(*arguments)
+
+
+def _copy_the_hash(
+    embedding: NGramEmbedding, state_dict: dict[str, Any], prefix: str, metadata: object
+) -> None:
+    """Gives each embedding its own copy of a shared hash, as safetensors refuses aliases."""
+    if len(embedding.hasher._tables) == 1:
+        return
+    for name, buffer in embedding.hasher.named_buffers(prefix + "hasher"):
+        if state_dict.get(name, buffer) is not buffer:  # It is the buffer under keep_vars.
+            state_dict[name] = state_dict[name].clone()

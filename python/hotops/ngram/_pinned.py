@@ -1,0 +1,48 @@
+"""Pinned host memory of the exact size: torch's allocator rounds up to a power of two."""
+
+import math
+import mmap
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PORTABLE_AND_MAPPED = 3
+
+
+class _PinnedPages(mmap.mmap):
+    """Pages of their own, since CUDA pins whole pages. They live as long as a tensor's storage."""
+
+    _pinned_by: int | None = None
+
+    def pin(self, address: int) -> None:
+        self._runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        status = self._runtime.cudaHostRegister(address, len(self), _PORTABLE_AND_MAPPED)
+        if int(status):
+            raise RuntimeError(
+                f"could not pin {len(self)} bytes of host memory for the table: "
+                + self._runtime.cudaGetErrorString(status)
+            )
+        self._address, self._pinned_by = address, os.getpid()
+
+    def __del__(self, getpid: Any = os.getpid) -> None:
+        # A forked worker must not call CUDA. At exit the module's globals may be gone.
+        if self._pinned_by == getpid():
+            self._runtime.cudaHostUnregister(self._address)
+
+
+def empty_on_host(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A CPU tensor, pinned if there is a GPU to read it."""
+    if not torch.cuda.is_available():
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    pages = _PinnedPages(-1, math.prod(shape) * dtype.itemsize)
+    with torch.inference_mode(False):
+        tensor = torch.frombuffer(pages, dtype=dtype).view(shape).detach()
+    pages.pin(tensor.data_ptr())
+    return tensor
+
+
+def is_on_host(tensor: Tensor) -> bool:
+    return tensor.is_cpu and (tensor.is_pinned() or not torch.cuda.is_available())
