@@ -1,0 +1,136 @@
+"""Carries a call's ids, mask and cache from a transformers decoder stack to its Engram layers."""
+
+import inspect
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotops.ngram._cache import EngramCache
+from hotops.ngram._linked_cache import find_cache, link, linked_cache
+
+# A call travels among the keyword arguments, which checkpointing keeps for its second run.
+_KEYWORD = "hotops_engram_call"
+# It is also kept here while it lasts, for older stacks that don't hand those on to their layers.
+_running = threading.local()
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _Call:
+    """No dataclass, since wrappers such as FSDP look inside those and rebuild them."""
+
+    def __init__(self, input_ids: Tensor, options: dict[str, Any]) -> None:
+        self.input_ids = input_ids
+        self.options = options
+
+
+class StackHooks:
+    def __init__(self, signature: inspect.Signature) -> None:
+        kinds = {name: parameter.kind for name, parameter in signature.parameters.items()}
+        self._names = tuple(kinds)
+        self._takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds.values()
+
+    def before(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        given = {**dict(zip(self._names, args, strict=False)), **kwargs}
+        input_ids = given.get("input_ids")
+        if input_ids is None:
+            raise ValueError("this model's Engram layers need input_ids, not inputs_embeds")
+        input_ids = input_ids.flatten(0, -2)
+        cache = _cache_for(stack, given)
+        past = 0 if cache is None else cache.length
+        mask = _padding_mask(given.get("attention_mask"), input_ids, past)
+        positions = None if past else given.get("position_ids")
+        cu_seqlens = _packing(positions, input_ids, mask)
+        call = _Call(input_ids, {"mask": mask, "cu_seqlens": cu_seqlens, "cache": cache})
+        _running.call = call
+        return args, {**kwargs, _KEYWORD: call} if self._takes_any_keyword else kwargs
+
+    def after(self, stack: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        call, _running.call = getattr(_running, "call", None), None
+        if call is None or output is None or call.options["cache"] is None:
+            return
+        # A layer that is run again for its backward pass must not add to the cache again.
+        cache, call.options["cache"] = call.options["cache"], None
+        attention_cache = find_cache(output.values() if isinstance(output, dict) else output)
+        if attention_cache is not None:
+            link(attention_cache, cache)
+
+
+def add_memory(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    kwargs = dict(kwargs)
+    call = kwargs.pop(_KEYWORD, None) or getattr(_running, "call", None)
+    if call is None:
+        raise RuntimeError(
+            f"a {type(block).__name__} with an Engram layer was called without the input_ids that "
+            "its model provides. If gradient checkpointing did that, upgrade transformers"
+        )
+    hidden = args[0] if args else kwargs["hidden_states"]
+    # A growing cache can't live in the buffers of a CUDA graph, which each replay overwrites.
+    add = _add if call.options["cache"] is None else _add_outside_the_graph
+    hidden = add(block.engram, hidden, call)
+    return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
+
+
+def _add(engram: Any, hidden: Tensor, call: _Call) -> Tensor:
+    # With a device map, the block moves its inputs only after this.
+    device = engram.embedding.hasher.primes.device
+    options = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in call.options.items()}
+    hidden = hidden.to(device)
+    memory: Tensor = engram(hidden, call.input_ids.to(device), **options)
+    return hidden + memory
+
+
+_add_outside_the_graph = torch._disable_dynamo(_add)
+
+
+def _cache_for(stack: Any, given: dict[str, Any]) -> EngramCache | None:
+    if stack.training and stack.gradient_checkpointing and torch.is_grad_enabled():
+        return None
+    attention_cache = find_cache(given.values())
+    if attention_cache is not None:
+        return linked_cache(attention_cache)
+    # The stack may be about to make a cache. Following it would break a compiled training step.
+    use_cache = given.get("use_cache")
+    if use_cache is None:
+        use_cache = getattr(stack.config, "use_cache", False)
+    return EngramCache() if use_cache and not torch.compiler.is_compiling() else None
+
+
+def _padding_mask(attention_mask: Any, input_ids: Tensor, past: int) -> Tensor | None:
+    """Which of the new positions are tokens."""
+    if isinstance(attention_mask, dict):  # One for each kind of layer, with a static cache.
+        attention_mask = next((mask for mask in attention_mask.values() if mask is not None), None)
+    if attention_mask is None:
+        return None
+    if not isinstance(attention_mask, Tensor):
+        raise TypeError(
+            "this model's Engram layers need attention_mask to be a tensor, "
+            f"but got {type(attention_mask).__name__}"
+        )
+    batch, length = input_ids.shape
+    first = min(past, attention_mask.shape[-1] - length)
+    if attention_mask.dim() < 4:
+        return attention_mask.flatten(0, -2)[:, first : first + length].bool()
+    # Only padding does not attend to itself.
+    own = attention_mask[:, 0].diagonal(first, -2, -1).expand(batch, length)
+    return own == 0 if own.is_floating_point() else own.bool()
+
+
+def _packing(position_ids: Tensor | None, input_ids: Tensor, mask: Tensor | None) -> Tensor | None:
+    """cu_seqlens, with a new document wherever a token's position fails to grow.
+
+    Empty documents fill it up to a fixed size, so that nothing waits for the GPU.
+    """
+    if position_ids is None:
+        return None
+    positions = position_ids.flatten(0, -2) if position_ids.dim() > 1 else position_ids[None]
+    # Multimodal rotary positions come in several sets, of which the first counts the tokens.
+    positions = positions[: len(input_ids)].expand_as(input_ids)
+    restarts = positions[:, 1:] <= positions[:, :-1]
+    if mask is not None:
+        restarts = restarts & mask[:, 1:]
+    documents = nn.functional.pad(restarts, (1, 0), value=True).flatten().cumsum(0)
+    numbers = torch.arange(1, input_ids.numel() + 2, device=documents.device)
+    return torch.searchsorted(documents, numbers)
