@@ -181,8 +181,10 @@ class Engram(nn.Module):
 
     def _gates(self, query: Tensor, rows: Tensor, mask: Tensor | None, gain: Tensor) -> Tensor:
         key = self.key_proj(rows).view(query.shape)
-        if mask is not None and torch.is_grad_enabled():
-            # A NaN in the padding, times a gradient of zero, would reach the weights.
+        is_fused = key.is_cuda and key.dtype != torch.float64
+        if mask is not None and torch.is_grad_enabled() and not is_fused:
+            # A NaN in the padding, times a zero gradient, would reach the weights. The kernel
+            # sees to that itself.
             query = torch.where(mask[:, :, None, None], query, 0)
         eps = self.norm_eps or torch.finfo(gain.dtype).eps
         gates: Tensor = torch.ops.hotops._engram_gate.default(query, key, gain, eps)
