@@ -40,7 +40,13 @@ def fast_rope_embedding(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple
     seq, pairs = q.shape[-2], q.shape[-1] // 2
 
     def whole_width(name: str, table: Tensor) -> Tensor:
-        rows = table.squeeze()
+        if seq == 1 and table.dim() > 2 and table.shape[0] == q.shape[0] > 1:
+            # Squeezed, the batch would pass for positions, and all would get the first one's.
+            raise ValueError(
+                f"fast_rope_embedding: expected one {name} for the whole batch, but got "
+                f"{list(table.shape)}; hotops.nn.functional.apply_rotary takes one for each row"
+            )
+        rows = table.squeeze(tuple(range(table.dim() - 1)))
         rows = rows[None] if rows.dim() == 1 else rows
         if rows.dim() != 2 or rows.shape[0] < seq or rows.shape[1] not in (pairs, 2 * pairs):
             raise ValueError(

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from hotops.nn import functional
+from hotops.nn._bypass import can_bypass
 
 
 class LayerNorm(nn.LayerNorm):
@@ -236,16 +237,14 @@ class LinearCrossEntropyLoss(nn.Module):
                     "LinearCrossEntropyLoss: with out_features, expected input of shape "
                     f"[tokens, in_features], but got {list(input.shape)}"
                 )
-            return functional.cross_entropy(
-                self.linear(input).unflatten(1, (self.num_classes, *self.out_features)),
-                target,
-                self.weight,
-                ignore_index=-100 if self.ignore_index is None else self.ignore_index,
-                reduction=self.reduction,
-                label_smoothing=self.label_smoothing,
-                z_loss=self.z_loss,
-                softcap=self.softcap,
-            )
+            logits = self.linear(input).unflatten(1, (self.num_classes, *self.out_features))
+            return self._loss_of(logits, target)
+        if type(self.linear).forward is not nn.Linear.forward or not can_bypass(self.linear):
+            # An adapter or a hook acts only if the layer is called.
+            classes_at = min(1, input.dim() - 1)
+            if target.is_floating_point():
+                target = target.movedim(-1, classes_at)
+            return self._loss_of(self.linear(input).movedim(-1, classes_at), target)
         return functional.linear_cross_entropy(
             input,
             self.linear.weight,
@@ -254,6 +253,18 @@ class LinearCrossEntropyLoss(nn.Module):
             weight=self.weight,
             reduction=self.reduction,
             ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            z_loss=self.z_loss,
+            softcap=self.softcap,
+        )
+
+    def _loss_of(self, logits: Tensor, target: Tensor) -> Tensor:
+        return functional.cross_entropy(
+            logits,
+            target,
+            self.weight,
+            ignore_index=-100 if self.ignore_index is None else self.ignore_index,
+            reduction=self.reduction,
             label_smoothing=self.label_smoothing,
             z_loss=self.z_loss,
             softcap=self.softcap,

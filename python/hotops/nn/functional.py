@@ -31,6 +31,11 @@ _ops = torch.ops.hotops
 _is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
+def _constant(shape: Sequence[int]) -> Sequence[int]:
+    """`torch.jit.trace` makes tensors of a shape's sizes, and can't give those to a custom op."""
+    return [int(size) for size in shape] if _is_tracing() else shape
+
+
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -46,7 +51,9 @@ def layer_norm(
             return _C.layer_norm(input, normalized_shape, weight, bias, eps, out_dtype)
         except TypeError:
             pass  # The op's error names the argument.
-    output: Tensor = _ops.layer_norm.default(input, normalized_shape, weight, bias, eps, out_dtype)
+    output: Tensor = _ops.layer_norm.default(
+        input, _constant(normalized_shape), weight, bias, eps, out_dtype
+    )
     return output
 
 
@@ -61,7 +68,7 @@ def rms_norm(
 ) -> Tensor:
     """RMS norm with a gain of `weight + weight_offset`, or of 1 without a weight."""
     output: Tensor = _ops.rms_norm.default(
-        input, normalized_shape, weight, eps, weight_offset, out_dtype
+        input, _constant(normalized_shape), weight, eps, weight_offset, out_dtype
     )
     return output
 
@@ -78,7 +85,7 @@ def add_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """The layer norm of `x + residual`, and that sum, from one kernel."""
     normed, total = _ops.add_layer_norm.default(
-        x, residual, normalized_shape, weight, bias, eps, out_dtype
+        x, residual, _constant(normalized_shape), weight, bias, eps, out_dtype
     )
     return normed, total
 
@@ -95,7 +102,7 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """The RMS norm of `x + residual`, and that sum, from one kernel."""
     normed, total = _ops.add_rms_norm.default(
-        x, residual, normalized_shape, weight, eps, weight_offset, out_dtype
+        x, residual, _constant(normalized_shape), weight, eps, weight_offset, out_dtype
     )
     return normed, total
 

@@ -358,3 +358,25 @@ def test_target_out_of_range_raises_on_the_cpu(target):
     x, weight, _, _ = random_inputs((2, 24), 19, "cpu")
     with pytest.raises(ARGUMENT_ERRORS, match=rf"(?is)target.*{target}"):
         ours(x, weight, torch.tensor([0, target]))
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("change", ["adapter", "hook"])
+@pytest.mark.parametrize("tokens", [(), (5,), (2, 5)])
+@pytest.mark.parametrize("soft", [False, True])
+def test_module_calls_a_layer_that_does_more_than_its_product(device, change, tokens, soft):
+    module = LinearCrossEntropyLoss(8, 7, reduction="none", device=device)
+    if change == "adapter":
+        module.linear = Doubled(8, 7, bias=False, device=device)
+    else:
+        module.linear.register_forward_hook(lambda layer, inputs, output: 2 * output)
+    x = torch.randn(*tokens, 8, device=device)
+    labels = torch.randint(7, tokens, device=device)
+    probabilities = torch.rand(*tokens, 7, device=device) if soft else F.one_hot(labels, 7)
+    logits = 2 * F.linear(x, module.linear.weight)
+    expected = -(probabilities * logits.log_softmax(-1)).sum(-1)
+    torch.testing.assert_close(module(x, probabilities if soft else labels), expected)

@@ -131,6 +131,19 @@ def test_a_traced_norm_follows_new_input(device, name, mode):
     torch.testing.assert_close(run(traced, [x], upstream), [tensor.float() for tensor in exact])
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.trace:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
+def test_a_traced_norm_takes_its_shape_from_a_tensor(name):
+    def ours(x):
+        normed, _ = getattr(hotops.nn.functional, f"add_{name}")(x, x, x.shape[-1:])
+        return normed + getattr(hotops.nn.functional, name)(x, x.shape[-1:])
+
+    x, norm = torch.randn(5, 19), getattr(torch.nn.functional, name)
+    traced = torch.jit.trace(ours, torch.randn(2, 19))
+    torch.testing.assert_close(traced(x), norm(x + x, [19]) + norm(x, [19]))
+
+
 def test_dropout_module_follows_train_and_eval(device):
     module, ones = hotops.nn.Dropout(0.75), torch.ones(999, device=device)
     assert module(ones).unique().tolist() == [0, 4]

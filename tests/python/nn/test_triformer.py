@@ -68,6 +68,20 @@ def test_rope_refuses_tables_that_do_not_fit(shape):
         fast_rope_embedding(q, q, table, table)
 
 
+@each_shape([(3, 1, 16), (3, 1, 1, 16)])
+def test_rope_does_not_take_a_batch_of_tables_for_positions(shape):
+    q, table = torch.randn(3, 4, 1, 16), torch.randn(shape)
+    with pytest.raises(ValueError, match="one cos for the whole batch"):
+        fast_rope_embedding(q, q, table, table)
+
+
+def test_rope_turns_a_single_pair():
+    q, cos, sin = torch.randn(2, 3, 5, 2), torch.randn(5, 1), torch.randn(5, 1)
+    turned = torch.view_as_complex(q)[..., None] * torch.complex(cos, sin)
+    expected = torch.view_as_real(turned).flatten(-2)
+    torch.testing.assert_close(fast_rope_embedding(q, q, cos, sin), (expected, expected))
+
+
 @each_shape([(19, 19), (3, 19, 19), (2, 3, 7, 19)])
 def test_softmax_is_over_the_last_dim(device, shape):
     x = torch.randn(shape, device=device)
