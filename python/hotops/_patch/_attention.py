@@ -1,5 +1,6 @@
 """Attention keeps transformers' own code, in a copy that finds our rotary embedding."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import CellType, FunctionType
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from hotops._patch._guards import is_ordinary
-from hotops._patch._recipe import ModuleClass, Recipe, bare_forward
+from hotops._patch._recipe import ModuleClass, Recipe, bare_forward, is_stock
 from hotops.nn import functional
 
 _ROTARY = "apply_rotary_pos_emb"
+_ROTARY_PARTS = (_ROTARY, "rotate_half")
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,11 @@ class RotaryAttention(Recipe):
     def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
         if _ROTARY not in bare_forward(original).__code__.co_names:
             return f"its forward does not call {_ROTARY}"
-        return None
+        return _replaced_rotary(original)
 
     def members(self, original: ModuleClass) -> dict[str, Any]:
-        theirs = bare_forward(original).__globals__[_ROTARY]
+        source = sys.modules[original.__module__]
+        theirs = getattr(source, _ROTARY)
 
         def rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kw: Any) -> Any:
             if args or kw or not is_ordinary(q):
@@ -34,7 +37,30 @@ class RotaryAttention(Recipe):
                 cos, sin = cos.float(), sin.float()
             return functional.apply_rotary(q, k, cos, sin)
 
-        return {"forward": _with_global(original.forward, _ROTARY, rotate)}
+        copied = original.forward
+        copy = _with_global(copied, _ROTARY, rotate)
+        names = {*bare_forward(original).__code__.co_names, *_ROTARY_PARTS} & vars(source).keys()
+        copied_globals = [(name, getattr(source, name)) for name in sorted(names)]
+        # Unpickling gets here without asking for an objection.
+        is_usable = _replaced_rotary(original) is None
+
+        def forward(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            # Attention is what other code most often replaces, and the copy would not see that.
+            is_current = original.forward is copied and all(
+                getattr(source, name) is value for name, value in copied_globals
+            )
+            run = copy if is_usable and is_current else original.forward
+            return run(attention, *args, **kwargs)
+
+        return {"forward": forward}
+
+
+def _replaced_rotary(original: ModuleClass) -> str | None:
+    namespace = vars(sys.modules[original.__module__])
+    for name in _ROTARY_PARTS:
+        if name in namespace and not is_stock(namespace[name], original):
+            return f"other code has replaced {name}"
+    return None
 
 
 def _with_global(function: Any, name: str, value: Any) -> Callable[..., Any]:

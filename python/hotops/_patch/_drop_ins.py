@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import hotops.nn
 from hotops._patch._guards import is_ordinary
-from hotops._patch._recipe import ModuleClass, Recipe
+from hotops._patch._recipe import ModuleClass, Recipe, positional_names
 
 
 @dataclass(frozen=True)
@@ -23,10 +23,13 @@ class DropIn(Recipe):
 
     def members(self, original: ModuleClass) -> dict[str, Any]:
         drop_in = self.base(original)
+        input_name = positional_names(original)[0]
 
-        def forward(module: nn.Module, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            input = args[0] if args else kwargs.get(input_name)
+            is_ours = isinstance(input, Tensor) and is_ordinary(input)
             # A wrapper may hold on to this function after `unpatch`.
-            cls = drop_in if is_ordinary(input) and isinstance(module, drop_in) else original
-            return cls.forward(module, input, *args, **kwargs)
+            cls = drop_in if is_ours and isinstance(module, drop_in) else original
+            return cls.forward(module, *args, **kwargs)
 
         return {"forward": forward, **dict(self.options)}

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from hotops._patch._classes import recipe_of
-from hotops._patch._guards import has_global_hooks, is_ordinary, is_plain_linear
+from hotops._patch._guards import is_ordinary, is_plain_linear
 from hotops._patch._recipe import ModuleClass, Recipe
 from hotops.nn import functional
+from hotops.nn._bypass import has_global_hooks
 
 
 @dataclass(frozen=True)

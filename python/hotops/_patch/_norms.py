@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from hotops._patch._classes import recipe_of
 from hotops._patch._drop_ins import DropIn
-from hotops._patch._guards import can_bypass, is_ordinary
+from hotops._patch._guards import is_ordinary
 from hotops._patch._recipe import ModuleClass, Recipe
 from hotops.nn import functional
+from hotops.nn._bypass import can_bypass
 
 
 @dataclass(frozen=True)

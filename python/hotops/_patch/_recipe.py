@@ -10,6 +10,9 @@ from torch import nn
 
 ModuleClass = type[nn.Module]
 
+# The packages whose decorators transformers puts on its own functions.
+_STOCK_DECORATORS = ("transformers.", "kernels.")
+
 
 @dataclass(frozen=True)
 class Recipe(ABC):
@@ -33,6 +36,15 @@ def bare_forward(original: ModuleClass) -> Callable[..., Any]:
     """The forward function without its decorators."""
     function: Callable[..., Any] = inspect.unwrap(original.forward)
     return function
+
+
+def is_stock(function: Any, original: ModuleClass) -> bool:
+    """Whether `function` is as the class's own file defines it: not replaced, and not wrapped."""
+    # A function's `__module__` won't do, as `functools.wraps` copies it.
+    home: str = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    if hasattr(function, "__wrapped__"):
+        return home.startswith(_STOCK_DECORATORS) and is_stock(function.__wrapped__, original)
+    return home == original.__module__
 
 
 def unknown_steps(original: ModuleClass, known: set[str]) -> str | None:

@@ -27,7 +27,7 @@ class SkippedLogits(tuple[()]):
         raise RuntimeError(_MESSAGE)
 
     __getitem__ = __neg__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
-    __mul__ = __rmul__ = __truediv__ = __matmul__ = _refuse
+    __mul__ = __rmul__ = __truediv__ = __matmul__ = __array__ = _refuse
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:

@@ -8,7 +8,7 @@ from hotops._patch._causal_lm import CausalLM
 from hotops._patch._classes import original_class, qualified_name, recipe_of, restore, swap
 from hotops._patch._families import RECIPES
 from hotops._patch._head import Head
-from hotops._patch._recipe import ModuleClass, Recipe, bare_forward
+from hotops._patch._recipe import ModuleClass, Recipe, is_stock
 from hotops._patch._report import Report
 
 
@@ -62,7 +62,7 @@ def _objection(module: nn.Module, original: ModuleClass, recipe: Recipe) -> str 
         return None
     if "forward" in vars(module):
         return "the instance has a forward of its own"
-    if getattr(bare_forward(original), "__globals__", {}).get("__name__") != original.__module__:
+    if not is_stock(original.forward, original):
         return "other code has replaced the forward of its class"
     return recipe.objection(module, original)
 

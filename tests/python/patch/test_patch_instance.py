@@ -1,6 +1,7 @@
 """What patch changes in an instance, what it leaves, and how it is undone."""
 
 import copy
+import functools
 import inspect
 import io
 import subprocess
@@ -168,6 +169,62 @@ def test_a_class_that_other_code_has_changed_is_left_alone(monkeypatch):
     patched = copy.deepcopy(plain)
     assert "replaced the forward" in hotops.patch(patched).left_alone["model.norm"]
     assert_same_step(patched, plain, batch())
+
+
+def _double_first_result(monkeypatch, owner, name):
+    function = getattr(owner, name)
+
+    @functools.wraps(function, updated=())
+    def doubled(*args, **kwargs):
+        result = function(*args, **kwargs)
+        return (2 * result[0], *result[1:]) if isinstance(result, tuple) else 2 * result
+
+    monkeypatch.setattr(owner, name, doubled)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "module"),
+    [
+        (modeling_llama.LlamaRMSNorm, "forward", "model.norm"),
+        (modeling_llama.LlamaMLP, "forward", "model.layers.0.mlp"),
+        (modeling_llama.LlamaDecoderLayer, "forward", "model.layers.0"),
+        (modeling_llama, "apply_rotary_pos_emb", "model.layers.0.self_attn"),
+        (modeling_llama, "rotate_half", "model.layers.0.self_attn"),
+    ],
+)
+def test_a_function_that_other_code_has_wrapped_still_runs(owner, name, module, monkeypatch):
+    _double_first_result(monkeypatch, owner, name)
+    plain = build("llama")
+    patched = copy.deepcopy(plain)
+    assert "other code has replaced" in hotops.patch(patched).left_alone[module]
+    assert_same_step(patched, plain, batch())
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (modeling_llama.LlamaAttention, "forward"),
+        (modeling_llama, "apply_rotary_pos_emb"),
+        (modeling_llama, "rotate_half"),
+        (modeling_llama, "eager_attention_forward"),
+    ],
+)
+def test_attention_follows_changes_after_the_patch(owner, name, monkeypatch):
+    plain, patched = pair("llama", attn_implementation="eager")
+    _double_first_result(monkeypatch, owner, name)
+    assert_same_step(patched, plain, batch())
+    monkeypatch.setattr("hotops._patch._classes._subclasses", {})  # As when it is unpickled.
+    assert_same_step(copy.deepcopy(patched), plain, batch())
+    monkeypatch.undo()
+    assert "apply_rotary" in ops_called(lambda: patched(**batch()))
+
+
+@pytest.mark.parametrize("plain", [nn.LayerNorm(8), nn.RMSNorm(8), nn.GELU(), nn.Softmax(-1)])
+def test_a_torch_module_takes_its_input_by_name(plain):
+    inputs = dict.fromkeys(inspect.signature(plain.forward).parameters, torch.randn(3, 8))
+    patched = patched_copy(plain)
+    torch.testing.assert_close(patched(**inputs), plain(**inputs))
+    assert ops_called(lambda: patched(**inputs))
 
 
 def test_a_forward_with_a_step_that_we_lack_is_left_alone(monkeypatch):

@@ -1,5 +1,6 @@
 """The loss's options, and when the logits are there."""
 
+import numpy as np
 import pytest
 import torch
 from accelerate.utils import convert_to_fp32
@@ -79,6 +80,7 @@ def test_narrow_logits_give_a_float32_loss(dtype, device):
         lambda logits: logits[..., :-1, :],
         lambda logits: logits / 2.0,
         lambda logits: 2 * logits,
+        np.asarray,
         lambda logits: torch.softmax(logits, -1),
         lambda logits: nn.functional.cross_entropy(logits, torch.tensor([0])),
     ],
