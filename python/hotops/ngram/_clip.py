@@ -39,12 +39,17 @@ def clip_grad_norm_(
             # Not in place: autograd lets the sparse gradients of a + b share their values.
             parameter.grad = torch.sparse_coo_tensor(
                 gradient._indices(),
-                gradient._values() * factor.to(gradient.device),
+                _scaled(gradient._values(), factor),
                 gradient.shape,
                 check_invariants=False,
                 is_coalesced=gradient.is_coalesced(),
             )
     return norm
+
+
+def _scaled(values: Tensor, factor: Tensor) -> Tensor:
+    # Given a dimension, the factor keeps its precision beside 16-bit values.
+    return torch.mul(values, factor.to(values.device)[None], out=torch.empty_like(values))
 
 
 def _row_norms(gradient: Tensor, norm_type: float) -> Tensor:
@@ -53,6 +58,8 @@ def _row_norms(gradient: Tensor, norm_type: float) -> Tensor:
     for size, index in zip(sizes[1:], inner_indices, strict=True):
         rows = rows * size + index
     values = gradient._values().reshape(len(rows), -1)
+    if values.dtype == torch.float64:
+        values = values.float()
     _, sums = torch.ops.hotops._merge_rows(rows, values, math.prod(sizes))
     norms: Tensor = torch.linalg.vector_norm(sums, norm_type, dim=1)
     return norms

@@ -72,6 +72,7 @@ class SparseRowAdam(Optimizer):
             # torch would cast them to the table's dtype. It reports groups that differ in size.
             groups = [self.defaults | group for group in saved["param_groups"]]
             for group, saved_group in zip(self.param_groups, groups, strict=False):
+                _check_group(saved_group | {"params": []})
                 if saved_group["rowwise"] != group["rowwise"]:
                     raise ValueError(
                         f"SparseRowAdam: the state was saved with rowwise={saved_group['rowwise']},"
@@ -132,8 +133,9 @@ def _check_group(group: Group) -> None:
         raise ValueError(f"SparseRowAdam: expected two betas in [0, 1), but got {betas}")
     if not eps > 0:
         raise ValueError(f"SparseRowAdam: expected eps > 0, but got {eps}")
-    if group.get("weight_decay"):
-        raise ValueError(f"SparseRowAdam has no weight_decay, but got {group['weight_decay']}")
+    for option in ("weight_decay", "maximize"):
+        if group.get(option):
+            raise ValueError(f"SparseRowAdam has no {option}, but got {group[option]}")
     for table in group["params"]:
         if table.dim() != 2 or table.dtype not in _TABLE_DTYPES:
             raise ValueError(
