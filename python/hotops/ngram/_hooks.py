@@ -1,11 +1,14 @@
 """Carries a call's ids, mask and cache from a transformers decoder stack to its Engram layers."""
 
+import functools
 import inspect
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from hotops.ngram._cache import EngramCache
 from hotops.ngram._linked_cache import find_cache, link, linked_cache
@@ -24,6 +27,26 @@ class _Call:
     def __init__(self, input_ids: Tensor, options: dict[str, Any]) -> None:
         self.input_ids = input_ids
         self.options = options
+
+
+class _Checkpoint:
+    """A layer's checkpoint function that brings the running call back for the second run."""
+
+    def __init__(self, checkpoint: Callable[..., Any]) -> None:
+        self._checkpoint = checkpoint
+
+    def __call__(self, layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            layer = functools.partial(_during, getattr(_running, "call", None), layer)
+        return self._checkpoint(layer, *args, **kwargs)
+
+
+def _during(call: _Call | None, layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    outer, _running.call = getattr(_running, "call", None), call
+    try:
+        return layer(*args, **kwargs)
+    finally:
+        _running.call = outer
 
 
 class StackHooks:
@@ -45,6 +68,8 @@ class StackHooks:
         cu_seqlens = _packing(positions, input_ids, mask)
         call = _Call(input_ids, {"mask": mask, "cu_seqlens": cu_seqlens, "cache": cache})
         _running.call = call
+        if _is_checkpointing(stack) and not torch.compiler.is_compiling():
+            _wrap_checkpoints(stack)
         return args, {**kwargs, _KEYWORD: call} if self._takes_any_keyword else kwargs
 
     def after(self, stack: nn.Module, args: tuple[Any, ...], output: Any) -> None:
@@ -64,7 +89,7 @@ def add_memory(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arg
     if call is None:
         raise RuntimeError(
             f"a {type(block).__name__} with an Engram layer was called without the input_ids that "
-            "its model provides. If gradient checkpointing did that, upgrade transformers"
+            "its model provides. Call the whole model"
         )
     hidden = args[0] if args else kwargs["hidden_states"]
     # A growing cache can't live in the buffers of a CUDA graph, which each replay overwrites.
@@ -82,11 +107,25 @@ def _add(engram: Any, hidden: Tensor, call: _Call) -> Tensor:
     return hidden + memory
 
 
-_add_outside_the_graph = torch._disable_dynamo(_add)
+_add_outside_the_graph = _disable_dynamo(_add)
+
+
+def _is_checkpointing(stack: nn.Module) -> bool:
+    enabled = getattr(stack, "gradient_checkpointing", False)
+    return enabled and stack.training and torch.is_grad_enabled()
+
+
+def _wrap_checkpoints(stack: nn.Module) -> None:
+    """At each call, since enabling checkpointing sets these functions anew."""
+    blocks: list[Any] = [block for child in stack.children() for block in child.children()]
+    for block in blocks:
+        checkpoint = vars(block).get("_gradient_checkpointing_func")
+        if "engram" in block._modules and checkpoint and not isinstance(checkpoint, _Checkpoint):
+            block._gradient_checkpointing_func = _Checkpoint(checkpoint)
 
 
 def _cache_for(stack: Any, given: dict[str, Any]) -> EngramCache | None:
-    if stack.training and stack.gradient_checkpointing and torch.is_grad_enabled():
+    if _is_checkpointing(stack):
         return None
     attention_cache = find_cache(given.values())
     if attention_cache is not None:

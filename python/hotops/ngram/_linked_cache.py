@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 from hotops.ngram._cache import EngramCache
 
@@ -17,7 +18,7 @@ def find_cache(values: Iterable[Any]) -> Any:
     return next((value for value in values if isinstance(value, Cache)), None)
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def linked_cache(attention_cache: Any) -> EngramCache:
     """Its EngramCache, cut to its length, which accounts for any crop or reset."""
     cache: EngramCache = getattr(attention_cache, "_engram_cache", None) or EngramCache()
@@ -32,11 +33,11 @@ def linked_cache(attention_cache: Any) -> EngramCache:
     return cache
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def link(attention_cache: Any, cache: EngramCache) -> None:
     attention_cache._engram_cache = cache
     if not hasattr(attention_cache, "_unlinked_class"):
-        attention_cache.__class__ = _following(type(attention_cache))
+        attention_cache.__class__ = _following(attention_cache.__class__)
 
 
 @functools.cache

@@ -110,7 +110,7 @@ def test_is_the_layer_added_to_the_blocks_input(device, family):
     assert_close(model.base_model(ids, return_dict=False)[0], by_hand.base_model(ids)[0])
 
 
-@main_families
+@each_family
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_of_two_passes(device, family, reentrant):
     model = with_memory(family, device)
@@ -279,6 +279,27 @@ def test_bad_arguments_change_nothing():
     assert "hotops_engram" not in config.to_dict(), "other models may share that config"
     with pytest.raises(ValueError, match="already"):
         attach(model, small_hasher(layer_ids=[1]))
+
+
+def test_trains_and_saves_beside_lora(tmp_path):
+    import peft
+
+    model, batch = plain_model("llama"), left_padded("cpu")
+    attach(model, small_hasher(), 4)
+    base = copy.deepcopy(model)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", modules_to_save=["engram"])
+    model = peft.get_peft_model(model, config)
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    for _ in range(3):
+        gradients = loss_and_gradients(model, batch)
+        optimizer.step()
+    assert gradients[
+        "base_model.model.model.layers.2.engram.modules_to_save.default.key_norm"
+    ].any()
+    model.save_pretrained(tmp_path)
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert_close(loaded(**batch).logits, model.eval()(**batch).logits)
+    assert_same_generation(loaded, batch)
 
 
 def test_copies_are_independent():
