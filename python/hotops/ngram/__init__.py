@@ -1,7 +1,29 @@
 """Hashed n-gram memory."""
 
+from hotops.ngram._attach import attach
+from hotops.ngram._cache import EngramCache
+from hotops.ngram._clip import clip_grad_norm_
+from hotops.ngram._combined import CombinedOptimizer
 from hotops.ngram._compress import compress_vocab
 from hotops.ngram._embedding import NGramEmbedding
+from hotops.ngram._engram import Engram
 from hotops.ngram._hasher import NGramHasher
+from hotops.ngram._optimizer import SparseRowAdam
+from hotops.ngram._reload import from_pretrained
+from hotops.ngram._report import table_report
+from hotops.ngram._trainer import prepare_trainer
 
-__all__ = ["NGramEmbedding", "NGramHasher", "compress_vocab"]
+__all__ = [
+    "CombinedOptimizer",
+    "Engram",
+    "EngramCache",
+    "NGramEmbedding",
+    "NGramHasher",
+    "SparseRowAdam",
+    "attach",
+    "clip_grad_norm_",
+    "compress_vocab",
+    "from_pretrained",
+    "prepare_trainer",
+    "table_report",
+]

@@ -1,10 +1,11 @@
 """NGramEmbedding: token ids in, the rows of one layer's n-gram table out."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 
 from hotops.ngram._arguments import checked_int
@@ -12,9 +13,12 @@ from hotops.ngram._checkpoints import TableSize, rows_needed
 from hotops.ngram._hasher import NGramHasher
 from hotops.ngram._pinned import empty_on_host, is_on_host
 from hotops.ngram._prefetch import Prefetch, is_inference
+from hotops.ngram._pretrained import FinishesLoading
+
+_Result = TypeVar("_Result")
 
 
-class NGramEmbedding(torch.nn.Module):
+class NGramEmbedding(FinishesLoading):
     """Hashes each position's n-grams and fetches their rows of a table, in one launch.
 
     Args:
@@ -77,10 +81,10 @@ class NGramEmbedding(torch.nn.Module):
         self.weight = torch.nn.Parameter(
             empty_on_host(shape, dtype) if on_host else like.new_empty(shape)
         )
-        # A shared hasher keeps its values when one table starts on the meta device.
+        # A hasher keeps its values when a table starts on the meta device.
         self.hasher = hasher if device is None or like.is_meta else hasher.to(device)
         hasher._tables += (TableSize(self._layer_index, self.pad_rows_to, rows),)
-        self.register_state_dict_post_hook(_copy_the_hash)
+        self.register_state_dict_post_hook(_copy_the_hash)  # type: ignore[no-untyped-call]
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -106,7 +110,6 @@ class NGramEmbedding(torch.nn.Module):
             return _outside_the_graph(look_up, self, arguments)
         return look_up(self, arguments)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def prefetch(
         self,
         input_ids: Tensor,
@@ -120,17 +123,13 @@ class NGramEmbedding(torch.nn.Module):
         That call looks up afresh if they or the table have changed. A table that is already on
         the ids' device needs no prefetch, and gets none.
         """
-        self._prefetch = None
         if not (self.pin_memory and input_ids.is_cuda):
             return
-        self._pin()
         arguments = self.hasher._op_arguments(input_ids, cu_seqlens, mask, history)
-        # Changes to these could not be noticed, so the call does its own lookup.
-        if self.weight.is_inference() or (
-            torch.cuda.is_current_stream_capturing() and any(map(is_inference, arguments))
-        ):
-            return
-        self._prefetch = Prefetch(self._look_up_unseen, self.weight, arguments)
+        if is_compiling():
+            _outside_the_graph(NGramEmbedding._start_prefetch, self, arguments)
+        else:
+            self._start_prefetch(arguments)
 
     def extra_repr(self) -> str:
         return (
@@ -148,16 +147,23 @@ class NGramEmbedding(torch.nn.Module):
         )
         return rows
 
+    def _start_prefetch(self, arguments: Sequence[Any]) -> None:
+        self._prefetch = None
+        self._pin()
+        # Changes to these could not be noticed, so the call does its own lookup.
+        if self.weight.is_inference() or (
+            torch.cuda.is_current_stream_capturing() and any(map(is_inference, arguments))
+        ):
+            return
+        self._prefetch = Prefetch(self._look_up_unseen, self.weight, arguments)
+
     def _look_up_on_host(self, arguments: Sequence[Any]) -> Tensor:
         self._pin()
         if (prefetch := self._prefetch) is not None:
             self._prefetch = None
             if (rows := prefetch.result_for(self.weight, arguments)) is not None:
                 return rows
-        if not self._needs_grad():
-            return self._look_up(arguments)
-        # Autograd does not check hidden tensors for later writes, so they are copies.
-        return self._look_up_unseen([a.clone() if isinstance(a, Tensor) else a for a in arguments])
+        return self._look_up_unseen(arguments) if self._needs_grad() else self._look_up(arguments)
 
     def _look_up_unseen(self, arguments: Sequence[Any]) -> Tensor:
         """Hides what it saves from activation checkpointing, whose rerun has no prefetch."""
@@ -172,8 +178,7 @@ class NGramEmbedding(torch.nn.Module):
 
     def _pin(self) -> None:
         """Puts a table back in pinned memory after a copy or a loader has replaced it."""
-        table = self.weight
-        if self.pin_memory and not table.is_meta and not is_on_host(table):
+        if self.pin_memory and not (table := self.weight).is_meta and not is_on_host(table):
             table.data = empty_on_host(table.shape, table.dtype).copy_(table.detach())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NGramEmbedding":
@@ -200,8 +205,7 @@ class NGramEmbedding(torch.nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        if self.pin_memory:
-            self._pin()
+        self._pin()
 
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **options: Any
@@ -219,12 +223,17 @@ class NGramEmbedding(torch.nn.Module):
             raise RuntimeError("cannot load this n-gram table:\n\t" + "\n\t".join(conflicts))
         self._finish_reads()
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
-        if self.pin_memory:
-            self._pin()
+        self._pin()
+
+    def _finish_loading(self, absent: list[str]) -> None:
+        self._pin()
+        if absent:
+            self.reset_parameters()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _outside_the_graph(function: Callable[..., Tensor], *arguments: object) -> Tensor:
+# torch.compiler.disable would load the compiler at import, which takes a second.
+@_disable_dynamo
+def _outside_the_graph(function: Callable[..., _Result], *arguments: object) -> _Result:
     return function(*arguments)
 
 

@@ -24,11 +24,12 @@ from hotops.ngram._arguments import (
 )
 from hotops.ngram._checkpoints import TableSize, find_conflicts
 from hotops.ngram._constants import choose_primes, deepseek_multipliers, qwen_multipliers
+from hotops.ngram._pretrained import FinishesLoading
 
 _MAX_ORDER = 8
 
 
-class NGramHasher(torch.nn.Module):
+class NGramHasher(FinishesLoading):
     """Hashes each position's last few tokens into rows of one embedding table for each layer.
 
     Args:
@@ -241,6 +242,18 @@ class NGramHasher(torch.nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+    def _finish_loading(self, absent: list[str]) -> None:
+        loaded = {name: buffer for name, buffer in self.named_buffers() if name not in absent}
+        if not loaded:
+            self.reset_parameters()
+        elif absent:
+            raise RuntimeError(
+                f"the checkpoint's hash lacks {absent}, or was made with other settings "
+                f"than the module's: {self.extra_repr()}"
+            )
+        elif conflicts := self._conflicts_with(loaded, ""):
+            raise RuntimeError("cannot load this n-gram hash:\n\t" + "\n\t".join(conflicts))
 
     def _conflicts_with(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
         buffers = dict(self.named_buffers())

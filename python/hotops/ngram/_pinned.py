@@ -3,7 +3,8 @@
 import math
 import mmap
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,9 +28,10 @@ class _PinnedPages(mmap.mmap):
             )
         self._address, self._pinned_by = address, os.getpid()
 
-    def __del__(self, getpid: Any = os.getpid) -> None:
-        # A forked worker must not call CUDA. At exit the module's globals may be gone.
-        if self._pinned_by == getpid():
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        # At exit this module's globals may be gone, and a forked worker must not call CUDA.
+        if not is_exiting() and self._pinned_by == os.getpid():
+            torch.cuda.synchronize()  # A kernel may still be reading.
             self._runtime.cudaHostUnregister(self._address)
 
 

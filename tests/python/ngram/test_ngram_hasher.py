@@ -1,76 +1,28 @@
 import copy
-import functools
 import itertools
-import operator
-import os
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
+from hash_oracle import (
+    VOCAB,
+    formula,
+    make_hasher,
+    make_qwen_hasher,
+    op_arguments,
+    random_ids,
+    run_python,
+    with_ends,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from hotops.ngram import NGramHasher
-
-VOCAB = 989
-
-
-def formula(hasher, ids, cu_seqlens=None, mask=None, history=None):
-    """The hash in Python's unbounded integers, one sequence at a time."""
-    batch, length = ids.shape
-    span = max(hasher.orders)
-    token_map = range(hasher.vocab_size) if hasher.token_map is None else hasher.token_map.tolist()
-    pads = [hasher.pad_id] * span
-    flat = ids.flatten().tolist()
-    switched_on = [True] * len(flat) if mask is None else mask.flatten().tolist()
-    bounds = (
-        [length * row for row in range(batch + 1)] if cu_seqlens is None else cu_seqlens.tolist()
-    )
-
-    windows = [pads] * len(flat)
-    for sequence, (start, end) in enumerate(itertools.pairwise(bounds)):
-        seen = pads if history is None else history[sequence].tolist()
-        for position in range(start, end):
-            windows[position] = seen = (
-                [*seen, flat[position]][-span:] if switched_on[position] else pads
-            )
-
-    layers = [constant.tolist() for constant in (hasher.multipliers, hasher.primes, hasher.offsets)]
-    orders = [order for order in hasher.orders for _ in range(hasher.heads)]
-    rows = []
-    for window in windows:
-        for multipliers, primes, offsets in zip(*layers, strict=True):
-            terms = [token_map[i] * m for i, m in zip(window[::-1], multipliers, strict=True)]
-            rows += [
-                functools.reduce(operator.xor, terms[:order]) % prime + offset
-                for order, prime, offset in zip(orders, primes, offsets, strict=True)
-            ]
-    return torch.tensor(rows, dtype=torch.int64).view(batch, length, *hasher.primes.shape)
-
-
-def make_hasher(device="cpu", **options):
-    return NGramHasher(token_map=torch.randint(500, (VOCAB,)), pad_id=7, **options).to(device)
-
-
-def random_ids(*shape, device="cpu", dtype=torch.int64):
-    return torch.randint(VOCAB, shape, dtype=dtype).to(device)
 
 
 def assert_follows_formula(hasher, ids, **arguments):
     rows = hasher(ids, **arguments)
     assert rows.device == ids.device
     torch.testing.assert_close(rows.cpu(), formula(hasher, ids, **arguments), rtol=0, atol=0)
-
-
-def op_arguments(hasher, ids):
-    names = ("multipliers", "primes", "offsets", "token_map", "orders", "vocab_size", "pad_id")
-    return {"input_ids": ids} | {name: getattr(hasher, name) for name in names}
-
-
-def run_python(code, **environment):
-    command = [sys.executable, "-c", f"import torch, hotops\n{code}"]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (300, 1), (3, 2), (5, 111), (0, 4), (4, 0)])
@@ -104,8 +56,9 @@ def test_hashes_compressed_ids_beyond_32_bits(device):
 @pytest.mark.parametrize(
     "packed, masked, continued", list(itertools.product([False, True], repeat=3))
 )
-def test_strided_arguments_combine(device, dtype, orders, packed, masked, continued):
-    ids = random_ids(201, 7, device=device, dtype=dtype).T[1::2, 1::2]
+@pytest.mark.parametrize("make", [make_hasher, make_qwen_hasher])
+def test_strided_arguments_combine(device, make, dtype, orders, packed, masked, continued):
+    ids = with_ends(random_ids(201, 7, device=device, dtype=dtype)).T[1::2, 1::2]
     arguments = {}
     if packed:
         bounds = torch.tensor([0, 0, 1, 3, 3, 100, 150, 257, 300, 300], dtype=dtype, device=device)
@@ -116,8 +69,9 @@ def test_strided_arguments_combine(device, dtype, orders, packed, masked, contin
         arguments["mask"] = mask if dtype == torch.int32 else mask.long()
     if continued:
         sequences = 9 if packed else 3
-        arguments["history"] = random_ids(max(orders) - 1, sequences, device=device, dtype=dtype).T
-    assert_follows_formula(make_hasher(device, orders=orders, heads=2), ids, **arguments)
+        history = random_ids(max(orders) - 1, sequences, device=device, dtype=dtype)
+        arguments["history"] = with_ends(history).T
+    assert_follows_formula(make(device, orders=orders, heads=2), ids, **arguments)
 
 
 def test_padding_after_the_last_document_is_never_read(device):
@@ -126,14 +80,16 @@ def test_padding_after_the_last_document_is_never_read(device):
     assert_follows_formula(make_hasher(device), ids, cu_seqlens=cu_seqlens)
 
 
-def test_decoding_with_history_equals_the_full_pass(device):
-    hasher, ids = make_hasher(device), random_ids(3, 19, device=device)
+@pytest.mark.parametrize("make", [make_hasher, make_qwen_hasher])
+def test_decoding_with_history_equals_the_full_pass(device, make):
+    hasher, ids = make(device), with_ends(random_ids(3, 19, device=device))
     steps = [hasher(ids[:, t : t + 1], history=ids[:, t - 2 : t]) for t in range(2, 19)]
     assert torch.equal(torch.cat(steps, 1), hasher(ids)[:, 2:])
 
 
-def test_large_batch_is_the_same_on_any_device_and_thread_count(device):
-    hasher, ids = make_hasher(), random_ids(19, 4001)
+@pytest.mark.parametrize("make", [make_hasher, make_qwen_hasher])
+def test_large_batch_is_the_same_on_any_device_and_thread_count(device, make):
+    hasher, ids = make(), with_ends(random_ids(19, 4001))
     threads = torch.get_num_threads()
     try:
         torch.set_num_threads(1)
@@ -156,6 +112,24 @@ def test_primes_are_the_smallest_unused():
     assert hasher.offsets.tolist() == [[0, 11, 24, 41], [0, 23, 52, 83]]
 
 
+def test_given_constants_replace_the_derived_ones(device):
+    given = {"multipliers": [3, 5, 7], "primes": torch.tensor([11, 13])}
+    with torch.device("meta"):
+        hasher = NGramHasher(VOCAB, heads=1, **given)
+    ids = torch.tensor([[2, 4, 9]], device=device)
+    # At the last position: 9 * 3 ^ 4 * 5 = 15, and 15 ^ 2 * 7 = 1.
+    assert hasher.to_empty(device=device)(ids)[0, -1].tolist() == [[15 % 11, 1 + 11]]
+    placed = NGramHasher(VOCAB, heads=1, offsets=[100, 0], **given).to(device)
+    assert placed(ids)[0, -1].tolist() == [[15 % 11 + 100, 1]]
+
+
+def test_no_cast_touches_the_constants(device):
+    hasher = make_hasher(device)
+    before = copy.deepcopy(hasher.state_dict())
+    hasher.half().to(torch.bfloat16).type(torch.float32).to(device)
+    torch.testing.assert_close(hasher.state_dict(), before, rtol=0, atol=0)
+
+
 def test_a_checkpoints_constants_take_effect(device):
     saved, ids = make_hasher(device, seed=1, table_size=101), random_ids(2, 19, device=device)
     with torch.device("meta"):
@@ -174,6 +148,7 @@ def test_a_checkpoints_constants_take_effect(device):
         {"layer_ids": (1,)},
         {"vocab_size": VOCAB + 1},
         {"token_map": range(VOCAB)},
+        {"scheme": "qwen", "eos_id": 0},
     ],
     ids=str,
 )
@@ -232,6 +207,19 @@ def test_survives_copying_and_pickling():
         {"scheme": "other"},
         {"eos_id": 3},
         {"id_bound": VOCAB - 1},
+        {"scheme": "qwen"},
+        {"eos_id": VOCAB, "scheme": "qwen"},
+        {"pad_id": 1, "scheme": "qwen", "eos_id": 2},
+        {"token_map": range(VOCAB), "scheme": "qwen", "eos_id": 2},
+        {"multipliers": [1, 3]},
+        {"multipliers": [1, 3, 4]},
+        {"multipliers": [1, 3, -5]},
+        {"multipliers": [1, 3, 2**62 + 1]},
+        {"multipliers": [1.0, 3.0, 5.0]},
+        {"multipliers": [[1, 3], [5, 7], [9, 11]], "layer_ids": (0, 1)},
+        {"primes": [0] * 16},
+        {"primes": [5] * 15},
+        {"offsets": [-1] * 16},
     ],
     ids=lambda options: str(options)[:30],
 )

@@ -1,0 +1,41 @@
+"""Lets a module finish its own loading inside transformers' from_pretrained."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MARK = "_is_hf_initialized"
+
+
+class FinishesLoading(torch.nn.Module):
+    """from_pretrained skips load_state_dict, and knows how to initialize only its own modules.
+
+    It builds on the meta device, assigns each loaded tensor with a mark, assigns uninitialized
+    memory for the others, and then marks each module. That last step calls `_finish_loading`.
+    """
+
+    def _finish_loading(self, absent: list[str]) -> None:
+        """`absent` names the tensors that the checkpoint did not give."""
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and not hasattr(self, _MARK):
+            old = self._buffers.get(name, self._parameters.get(name))
+            if old is not None and (old.is_meta or hasattr(old, _MARK)):
+                self.__dict__.setdefault("_replaced", {})[name] = old
+        elif name == _MARK and (replaced := self.__dict__.pop("_replaced", None)):
+            absent = []
+            for key, old in replaced.items():
+                if hasattr(getattr(self, key), _MARK):
+                    continue
+                if old.is_meta:
+                    absent.append(key)
+                else:  # A shared module, which the checkpoint holds under another name.
+                    super().__setattr__(key, old)
+            self._finish_loading(absent)
+        super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        super()._load_from_state_dict(*arguments, **options)
+        self.__dict__.pop("_replaced", None)  # With assign=True, these came from a checkpoint.
