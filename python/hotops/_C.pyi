@@ -29,6 +29,7 @@ def ngram_hash(
     cu_seqlens: Tensor | None,
     mask: Tensor | None,
     history: Tensor | None,
+    pad_is_eos: bool,
     /,
 ) -> Tensor: ...
 

@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "core/ngram/divisor.h"
+#include "core/common/divisor.h"
 #include "core/ngram/hash.h"
 
 namespace hotops::ngram {

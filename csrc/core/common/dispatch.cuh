@@ -11,6 +11,11 @@
 
 namespace hotops {
 
+template <class T>
+inline constexpr DType kDTypeOf = std::is_same_v<T, float>    ? DType::kFloat32
+                                  : std::is_same_v<T, __half> ? DType::kFloat16
+                                                              : DType::kBFloat16;
+
 // Calls body.operator()<T>().
 template <class Body>
 void dispatch(DType type, const Body& body) {

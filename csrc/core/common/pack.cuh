@@ -97,6 +97,16 @@ __device__ __forceinline__ Floats<N> load(const T* aligned) {
   return widen(read_pack<N>(aligned));
 }
 
+// Also takes more values than one pack holds.
+template <int N, class T>
+__device__ __forceinline__ Floats<N> load_any(const T* aligned) {
+  constexpr int kValues = std::min(N, kPackSize<T>);
+  Floats<kValues> parts[N / kValues];
+#pragma unroll
+  for (int i = 0; i < N / kValues; ++i) parts[i] = load<kValues>(aligned + i * kValues);
+  return generate<N>([&](int i) { return parts[i / kValues][i % kValues]; });
+}
+
 template <class T, int N>
 __device__ __forceinline__ void write_pack(T* aligned, const Pack<T, N>& pack) {
   *reinterpret_cast<PackBits<T, N>*>(aligned) = same_bits<PackBits<T, N>>(pack);

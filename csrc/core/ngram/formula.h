@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "core/ngram/divisor.h"
+#include "core/common/divisor.h"
 #include "core/ngram/hash.h"
 
 namespace hotops::ngram {
@@ -70,6 +70,7 @@ HOTOPS_HOST_DEVICE Window<kSpan> read_window(const HashConstants& constants,
       id = batch.history(sequence, constants.max_order - 1 - (back - earlier));
     }
     if (id < 0 || id >= constants.vocab_size) reject(id);
+    if (constants.pad_is_eos && back > 0 && id == constants.pad_id) visible = false;
     window[back] = constants.token_map != nullptr ? constants.token_map[id] : id;
   }
   return window;

@@ -34,7 +34,8 @@ struct HashConstants {
   const int64_t* offsets = nullptr;      // as primes
   const int64_t* token_map = nullptr;    // [vocab_size], or null to hash the raw ids
   int64_t vocab_size = 0;
-  int64_t pad_id = 0;  // raw, below vocab_size
+  int64_t pad_id = 0;       // raw, below vocab_size
+  bool pad_is_eos = false;  // whether an earlier pad_id also hides all before it
   std::array<int, kMaxOrder> orders{};
   int order_count = 0;
   int max_order = 0;

@@ -4,10 +4,8 @@
 // takes one position a thread and puts their windows in shared memory. Then each thread keeps the
 // constants of one pack of neighbouring heads in registers and walks down the positions, so that a
 // warp's stores are contiguous.
-#include <cassert>
-
 #include "core/common/launch.cuh"
-#include "core/ngram/formula.h"
+#include "core/ngram/assertions.cuh"
 #include "core/ngram/hash.h"
 
 namespace hotops::ngram {
@@ -19,19 +17,6 @@ template <int kPack>
 struct alignas(kPack * sizeof(int64_t)) RowPack {
   int64_t rows[kPack];
 };
-
-// Out of line, so that the kernel's loops hold no code for the message.
-__device__ __noinline__ void reject_id() {
-  assert(false && "ngram_hash: an id in input_ids or history is outside the vocabulary");
-  __trap();
-}
-
-__device__ void check_boundaries(const TokenBatch& batch, int64_t first, int64_t step) {
-  for (int64_t index = first; index <= batch.documents; index += step) {
-    assert(is_valid_boundary(batch, index) &&
-           "ngram_hash: cu_seqlens must rise from 0 to the number of positions");
-  }
-}
 
 // Writes one pack of heads for this thread's share of the block's positions.
 template <bool kNarrow, int kSpan, int kPack>
@@ -63,7 +48,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int packs = constants.width() / kPack;
   const int pack = blockIdx.y * blockDim.x + threadIdx.x;
 
-  if (batch.cu_seqlens) check_boundaries(batch, first + thread, int64_t{gridDim.x} * threads);
+  if (batch.cu_seqlens) check_boundaries(batch);
   if (thread < positions) {
     windows[thread] = read_window<kSpan>(constants, batch, row_length, first + thread,
                                          [](int64_t) { reject_id(); });
@@ -71,8 +56,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   // A reciprocal costs a true division, so the block finds each one once.
   if (threadIdx.y == 0 && pack < packs) {
     for (int i = 0; i < kPack; ++i) {
-      assert(constants.primes[pack * kPack + i] > 0 && "ngram_hash: primes must be positive");
-      shared_heads[threadIdx.x][i] = read_head(constants, pack * kPack + i);
+      shared_heads[threadIdx.x][i] = checked_head(constants, pack * kPack + i);
     }
   }
   Window<kSpan> multipliers{};

@@ -27,7 +27,10 @@ inline at::Tensor as_type(const at::Tensor& tensor, at::ScalarType type) {
 
 // A matrix whose rows are the last dim.
 inline at::Tensor as_rows(const at::Tensor& tensor) {
-  return tensor.dim() == 1 ? tensor.unsqueeze(0) : tensor.flatten(0, -2);
+  if (tensor.dim() == 2) return tensor;
+  c10::SymInt rows = 1;
+  for (int64_t dim = 0; dim + 1 < tensor.dim(); ++dim) rows *= tensor.sym_size(dim);
+  return tensor.reshape_symint({rows, tensor.sym_size(-1)});
 }
 
 inline bool is_kernel_dtype(at::ScalarType type) {

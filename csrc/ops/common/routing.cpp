@@ -1,6 +1,7 @@
 #include "ops/common/routing.h"
 
 #include <ATen/autocast_mode.h>
+#include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include <algorithm>
@@ -32,6 +33,26 @@ bool kernels_cover(std::initializer_list<at::Tensor> tensors) {
 
 bool needs_aten_backward(const at::Tensor& gradient) {
   return at::GradMode::is_enabled() || !kernels_cover({gradient});
+}
+
+variable_list gradients_through_aten(FunctionRef<at::Tensor(const variable_list&)> forward,
+                                     const variable_list& inputs, const at::Tensor& upstream) {
+  const bool create_graph = at::GradMode::is_enabled();
+  const at::AutoGradMode with_gradients(true);
+  variable_list aliases = inputs;
+  variable_list learned;
+  // An alias keeps out the paths from one input to another.
+  for (at::Tensor& input : aliases) {
+    if (needs_gradient({input})) learned.push_back(input = input.alias());
+  }
+  const variable_list found = torch::autograd::grad({forward(aliases)}, learned, {upstream},
+                                                    /*retain_graph=*/create_graph, create_graph);
+  variable_list gradients;
+  auto next = found.begin();
+  for (const at::Tensor& input : aliases) {
+    gradients.push_back(needs_gradient({input}) ? *next++ : at::Tensor());
+  }
+  return gradients;
 }
 
 bool needs_gradient(std::initializer_list<at::Tensor> tensors) {

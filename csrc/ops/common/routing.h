@@ -10,6 +10,7 @@
 
 #include <initializer_list>
 
+#include "core/common/function_ref.h"
 #include "ops/common/buffers.h"
 
 namespace hotops::ops {
@@ -23,6 +24,11 @@ bool kernels_cover(std::initializer_list<at::Tensor> tensors);
 
 // In a backward pass: whether it must be composed from ATen, to be differentiated or batched.
 bool needs_aten_backward(const at::Tensor& gradient);
+
+// In such a pass: runs `forward` again on the saved inputs, and returns autograd's gradient for
+// each that needs one.
+variable_list gradients_through_aten(FunctionRef<at::Tensor(const variable_list&)> forward,
+                                     const variable_list& inputs, const at::Tensor& upstream);
 
 bool needs_gradient(std::initializer_list<at::Tensor> tensors);
 

@@ -8,14 +8,12 @@
 #include <algorithm>
 #include <limits>
 
-#include "core/ngram/hash.h"
 #include "ops/common/device.h"
 
 namespace hotops::ops {
 namespace {
 
 using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
 
 constexpr const char* kOp = "ngram_hash";
 
@@ -110,59 +108,77 @@ ngram::TokenBatch checked_batch(const Tensor& input_ids, const OptionalTensor& c
 Tensor hash_kernel(const Tensor& input_ids, const Tensor& multipliers, const Tensor& primes,
                    const Tensor& offsets, const OptionalTensor& token_map, at::IntArrayRef orders,
                    int64_t vocab_size, int64_t pad_id, const OptionalTensor& cu_seqlens,
-                   const OptionalTensor& mask, const OptionalTensor& history) {
-  ngram::HashConstants constants = checked_layout(primes, orders, vocab_size, pad_id);
-  const ngram::TokenBatch batch =
-      checked_batch(input_ids, cu_seqlens, mask, history, constants.max_order);
-
-  const Tensor dense_multipliers = contiguous_constant(
-      "multipliers", multipliers, {constants.layers, constants.max_order}, input_ids);
-  const Tensor dense_primes = contiguous_constant("primes", primes, primes.sizes(), input_ids);
-  const Tensor dense_offsets = contiguous_constant("offsets", offsets, primes.sizes(), input_ids);
-  const Tensor dense_map =
-      token_map ? contiguous_constant("token_map", *token_map, {vocab_size}, input_ids) : Tensor();
-  constants.multipliers = dense_multipliers.const_data_ptr<int64_t>();
-  constants.primes = dense_primes.const_data_ptr<int64_t>();
-  constants.offsets = dense_offsets.const_data_ptr<int64_t>();
-  if (token_map) constants.token_map = dense_map.const_data_ptr<int64_t>();
-
-  Tensor table_rows =
-      at::empty({batch.rows, batch.length, primes.size(0), primes.size(1)}, primes.options());
+                   const OptionalTensor& mask, const OptionalTensor& history, bool pad_is_eos) {
+  const HashProblem problem(input_ids, multipliers, primes, offsets, token_map, orders, vocab_size,
+                            pad_id, cu_seqlens, mask, history, pad_is_eos);
+  Tensor table_rows = at::empty(
+      {input_ids.size(0), input_ids.size(1), primes.size(0), primes.size(1)}, primes.options());
   auto* const out = table_rows.mutable_data_ptr<int64_t>();
-  if (input_ids.is_cuda()) {
-    on_gpu(input_ids, [&](auto stream) { ngram::hash_cuda(constants, batch, out, stream); });
+  if (!input_ids.is_cuda()) {
+    problem.hash_on_cpu(out);
     return table_rows;
   }
-  // The core's exceptions would all reach Python as RuntimeError.
-  try {
-    ngram::hash_cpu(constants, batch, out, at::get_num_threads());
-  } catch (const std::out_of_range& error) {
-    TORCH_CHECK_INDEX(false, error.what());
-  } catch (const std::invalid_argument& error) {
-    TORCH_CHECK_VALUE(false, error.what());
-  }
+  on_gpu(input_ids,
+         [&](auto stream) { ngram::hash_cuda(problem.constants, problem.batch, out, stream); });
   return table_rows;
 }
 
 }  // namespace
 
+HashProblem::HashProblem(const Tensor& input_ids, const Tensor& multipliers, const Tensor& primes,
+                         const Tensor& offsets, const OptionalTensor& token_map,
+                         at::IntArrayRef orders, int64_t vocab_size, int64_t pad_id,
+                         const OptionalTensor& cu_seqlens, const OptionalTensor& mask,
+                         const OptionalTensor& history, bool pad_is_eos)
+    : constants(checked_layout(primes, orders, vocab_size, pad_id)),
+      batch(checked_batch(input_ids, cu_seqlens, mask, history, constants.max_order)) {
+  Tensor* kept = contiguous_constants_.data();
+  const auto values = [&](const char* name, const Tensor& tensor, at::IntArrayRef shape) {
+    *kept = contiguous_constant(name, tensor, shape, input_ids);
+    return (kept++)->const_data_ptr<int64_t>();
+  };
+  constants.multipliers =
+      values("multipliers", multipliers, {constants.layers, constants.max_order});
+  constants.primes = values("primes", primes, primes.sizes());
+  constants.offsets = values("offsets", offsets, primes.sizes());
+  if (token_map) constants.token_map = values("token_map", *token_map, {vocab_size});
+  constants.pad_is_eos = pad_is_eos;
+}
+
+void HashProblem::keep_only_layer(int64_t layer) {
+  TORCH_CHECK_INDEX(layer >= 0 && layer < constants.layers, kOp, ": expected a layer from 0 to ",
+                    constants.layers - 1, ", but got ", layer);
+  constants.layers = 1;
+  constants.multipliers += layer * constants.max_order;
+  constants.primes += layer * constants.width();
+  constants.offsets += layer * constants.width();
+}
+
+void HashProblem::hash_on_cpu(int64_t* table_rows) const {
+  // The core's exceptions would all reach Python as RuntimeError.
+  try {
+    ngram::hash_cpu(constants, batch, table_rows, at::get_num_threads());
+  } catch (const std::out_of_range& error) {
+    TORCH_CHECK_INDEX(false, error.what());
+  } catch (const std::invalid_argument& error) {
+    TORCH_CHECK_VALUE(false, error.what());
+  }
+}
+
 Tensor ngram_hash(const Tensor& input_ids, const Tensor& multipliers, const Tensor& primes,
                   const Tensor& offsets, const OptionalTensor& token_map, at::IntArrayRef orders,
                   int64_t vocab_size, int64_t pad_id, const OptionalTensor& cu_seqlens,
-                  const OptionalTensor& mask, const OptionalTensor& history) {
+                  const OptionalTensor& mask, const OptionalTensor& history, bool pad_is_eos) {
   static const auto op = c10::Dispatcher::singleton()
                              .findSchemaOrThrow("hotops::ngram_hash", "")
                              .typed<decltype(ngram_hash)>();
   return op.call(input_ids, multipliers, primes, offsets, token_map, orders, vocab_size, pad_id,
-                 cu_seqlens, mask, history);
+                 cu_seqlens, mask, history, pad_is_eos);
 }
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
-  library.def(
-      "ngram_hash(Tensor input_ids, Tensor multipliers, Tensor primes, Tensor offsets, "
-      "Tensor? token_map, int[] orders, int vocab_size, int pad_id, Tensor? cu_seqlens=None, "
-      "Tensor? mask=None, Tensor? history=None) -> Tensor",
-      {at::Tag::pt2_compliant_tag});
+  library.def((std::string("ngram_hash(") + kHashSchema + ") -> Tensor").c_str(),
+              {at::Tag::pt2_compliant_tag});
   library.impl("ngram_hash", c10::DispatchKey::CPU, TORCH_FN(hash_kernel));
   library.impl("ngram_hash", c10::DispatchKey::CUDA, TORCH_FN(hash_kernel));
   // Integers have no gradient, and the default autograd fallback would box every call.

@@ -1,14 +1,16 @@
 """What the n-gram ops return, for the compiler and the meta device."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-import hotops._native  # noqa: F401  (defines the ops)
+from hotops._fake import contiguous_like, register_fake
+
+_GATE_SLOPES = 3
 
 
-def _ngram_hash(
-    input_ids: Tensor, multipliers: Tensor, primes: Tensor, *arguments: object, **options: object
-) -> Tensor:
+def _check_ids(input_ids: Tensor, primes: Tensor) -> None:
     if input_ids.dim() != 2:
         raise ValueError(
             f"ngram_hash: expected input_ids of shape [batch, seq], but got {list(input_ids.shape)}"
@@ -18,7 +20,74 @@ def _ngram_hash(
             f"ngram_hash: expected primes on the input's device, {input_ids.device}, "
             f"but it is on {primes.device}"
         )
+
+
+@register_fake("hotops::ngram_hash")
+def _ngram_hash(
+    input_ids: Tensor, multipliers: Tensor, primes: Tensor, *_: Any, **options: Any
+) -> Tensor:
+    _check_ids(input_ids, primes)
     return primes.new_empty((*input_ids.shape, *primes.shape))
 
 
-torch.library.register_fake("hotops::ngram_hash", _ngram_hash)
+@register_fake("hotops::_ngram_lookup")
+def _ngram_lookup(
+    table: Tensor,
+    layer: int,
+    keep_rows: bool,
+    input_ids: Tensor,
+    multipliers: Tensor,
+    primes: Tensor,
+    *_: Any,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    _check_ids(input_ids, primes)
+    columns = primes.shape[1]
+    output = primes.new_empty((*input_ids.shape, columns * table.shape[1]), dtype=table.dtype)
+    return output, primes.new_empty(input_ids.numel() * columns) if keep_rows else None
+
+
+@register_fake("hotops::_merge_rows")
+def _merge_rows(rows: Tensor, values: Tensor, table_rows: int) -> tuple[Tensor, Tensor]:
+    return rows.new_empty(rows.shape), values.new_empty(values.shape, dtype=torch.float32)
+
+
+@register_fake("hotops::_dense_table_gradient")
+def _dense_table_gradient(rows: Tensor, values: Tensor, table_rows: int) -> Tensor:
+    return values.new_empty((table_rows, values.shape[1]))
+
+
+@register_fake("hotops::_sparse_row_adam")
+def _sparse_row_adam(*_: Any) -> None:
+    return None
+
+
+@register_fake("hotops::_engram_gate_forward")
+def _engram_gate_forward(
+    hidden: Tensor, key: Tensor, gain: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    return gain.new_empty(key.shape[:-1]), gain.new_empty((*key.shape[:-1], _GATE_SLOPES))
+
+
+@register_fake("hotops::_engram_gate_backward")
+def _engram_gate_backward(
+    grad_gates: Tensor, slopes: Tensor, *operands: Tensor
+) -> tuple[Tensor | None, ...]:
+    return tuple(map(contiguous_like, operands))
+
+
+@register_fake("hotops::_engram_mix_forward")
+def _engram_mix_forward(gates: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return value.new_empty((*gates.shape, value.shape[2])), gates.new_empty(gates.shape[:2])
+
+
+@register_fake("hotops::_engram_mix_backward")
+def _engram_mix_backward(
+    grad_output: Tensor,
+    mean_squares: Tensor,
+    gates: Tensor,
+    value: Tensor,
+    taps: Tensor | None,
+    *_: Any,
+) -> tuple[Tensor | None, ...]:
+    return tuple(map(contiguous_like, (gates, value, taps)))

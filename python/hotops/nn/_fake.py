@@ -1,23 +1,15 @@
 """Shapes and dtypes of the helper ops' results, for torch.compile."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-import hotops._native  # noqa: F401  (defines the ops)
+from hotops._fake import contiguous_like, register_fake
 
 _NO_REDUCTION = 0
 _ROW_TERMS = 3
-
-_Kernel = TypeVar("_Kernel")
-# torch's decorator has no annotations, and would erase those of the kernels.
-register_fake: Callable[[str], Callable[[_Kernel], _Kernel]] = torch.library.register_fake
-
-
-def _contiguous_like(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.new_empty(tensor.shape)
 
 
 def _loss(logits: Tensor, reduction: int) -> Tensor:
@@ -45,7 +37,7 @@ def _norm_forward(
     moments = input.new_empty((*input.shape[:-dims], 2), dtype=torch.float32)
     return (
         input.new_empty(input.shape, dtype=out_dtype),
-        None if addend is None else _contiguous_like(input),
+        None if addend is None else contiguous_like(input),
         moments if keep_moments else None,
     )
 
@@ -61,10 +53,10 @@ def _norm_backward(
 ) -> tuple[Tensor | None, ...]:
     addend_dtype = others[-1]
     return (
-        _contiguous_like(input),
+        contiguous_like(input),
         None if addend_dtype == input.dtype else input.new_empty(input.shape, dtype=addend_dtype),
-        _contiguous_like(weight),
-        _contiguous_like(bias),
+        contiguous_like(weight),
+        contiguous_like(bias),
     )
 
 
@@ -82,7 +74,7 @@ def _gated_forward(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
 def _gated_backward(
     grad_output: Tensor, gate: Tensor, up: Tensor | None, activation: str, recompute: bool
 ) -> tuple[Tensor | None, ...]:
-    return tuple(map(_contiguous_like, (gate, up, grad_output if recompute else None)))
+    return tuple(map(contiguous_like, (gate, up, grad_output if recompute else None)))
 
 
 @register_fake("hotops::_softmax_forward")
@@ -137,7 +129,7 @@ def _cross_entropy_rescale(gradient: Tensor, pending: Tensor, grad_loss: Tensor)
 
 
 def _gradients(operands: Sequence[Any], wanted: Sequence[bool]) -> tuple[Tensor | None, ...]:
-    return tuple(_contiguous_like(operands[i]) if wanted[i] else None for i in range(len(wanted)))
+    return tuple(contiguous_like(operands[i]) if wanted[i] else None for i in range(len(wanted)))
 
 
 @register_fake("hotops::_linear_cross_entropy_forward")

@@ -4,7 +4,7 @@
 
 #include "core/common/portability.h"
 
-namespace hotops::ngram {
+namespace hotops {
 
 // Exact division of any 64-bit value by a fixed one from 1 to 2^63, through its reciprocal. A GPU
 // has no integer divider, and its 64-bit % is a subroutine.
@@ -50,4 +50,4 @@ class Divisor {
   uint64_t reciprocal_;
 };
 
-}  // namespace hotops::ngram
+}  // namespace hotops

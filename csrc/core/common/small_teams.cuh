@@ -1,0 +1,41 @@
+// Rows that a warp or less walks along, in packs if their width allows and else a value at a time.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "core/common/team_reduce.cuh"
+
+namespace hotops {
+
+inline constexpr int kSmallTeamsBlock = 128;
+
+// Calls body.operator()<N>() with kPack if it divides the width, and otherwise with 1.
+template <int kPack, class Body>
+void dispatch_pack(int64_t width, const Body& body) {
+  width % kPack == 0 ? body.template operator()<kPack>() : body.template operator()<1>();
+}
+
+inline LaunchShape small_teams(int64_t rows, int64_t packs_per_row) {
+  const unsigned lanes = std::bit_ceil<unsigned>(std::clamp<int64_t>(packs_per_row, 1, kWarpSize));
+  const unsigned teams = kSmallTeamsBlock / lanes;
+  return {grid_extent(ceil_div<int64_t>(rows, teams)), dim3(lanes, teams)};
+}
+
+__device__ __forceinline__ int64_t small_team_index() {
+  return int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
+}
+
+// Calls body(column) on this thread's packs of a row.
+template <int N, class Body>
+__device__ __forceinline__ void for_each_column(int width, const Body& body) {
+#pragma unroll 4
+  for (int column = threadIdx.x * N; column < width; column += blockDim.x * N) body(column);
+}
+
+template <int N>
+__device__ __forceinline__ float dot(const Floats<N>& a, const Floats<N>& b) {
+  return sum_of(generate<N>([&](int i) { return a[i] * b[i]; }));
+}
+
+}  // namespace hotops

@@ -1,0 +1,29 @@
+// Sums the entries of a sparse gradient that belong to the same row, in a fixed order.
+#pragma once
+
+#include "core/common/buffer.h"
+#include "core/common/portability.h"
+
+namespace hotops::ngram {
+
+// In place of the row of each entry but the first of its run.
+inline constexpr int64_t kMergedAway = -1;
+
+struct Merge {
+  int64_t count;
+  int width;
+  int64_t table_rows;  // a row past them trips an assertion
+  const int64_t* sorted_rows;
+  const int64_t* order;  // each sorted entry's place in `values`
+  ConstBuffer values;    // [count, width]
+  int64_t* rows;         // [count]
+  float* sums;           // [count, width]; zeros for entries that are merged away
+};
+
+void merge_cuda(const Merge& merge, const AllocateFloats& allocate, Stream stream);
+
+// Copies merged sums to their rows of a table.
+void scatter_rows_cuda(int64_t count, int width, const int64_t* rows, const float* sums,
+                       Buffer table, Stream stream);
+
+}  // namespace hotops::ngram
