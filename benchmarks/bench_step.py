@@ -37,7 +37,7 @@ class Race:
     def __init__(self, entries: list[Entry], arguments: argparse.Namespace) -> None:
         setups, device = (TINY_SETUPS, "cpu") if arguments.tiny else (SETUPS, "cuda")
         self._running = {
-            (model, contender): TrialProcess(setups[model], contender, device, arguments.skip_mask)
+            (model, contender): TrialProcess(setups[model], contender, device)
             for model, contender in entries
         }
         # A measurement, or the reason why there is none.
@@ -45,7 +45,7 @@ class Race:
 
     def warm_up(self) -> None:
         # The GPU has room for the compilers' passes and one other.
-        compiling = [entry for entry in self._running if entry[1] == "compile"]
+        compiling = [entry for entry in self._running if entry[1].startswith("compile")]
         for entry in compiling:
             self._running[entry].start("warm_up")
         for entry in [entry for entry in self._running if entry not in compiling]:
@@ -97,11 +97,6 @@ def main() -> int:
     add("--peers", nargs="*", choices=[*PEERS, "none"], default=PEERS, help="default: all")
     add("--profile", action="store_true", help="list the patched step's top kernels")
     add("--tiny", action="store_true", help="a dry run on the CPU, with tiny models")
-    add(
-        "--skip-mask",
-        action="store_true",
-        help="keep transformers from building a causal mask, which it may do when compiled",
-    )
     arguments = parser.parse_args()
     models = [model for model in SETUPS if model in arguments.models]
     contenders = [OURS, *(peer for peer in PEERS if peer in arguments.peers)]

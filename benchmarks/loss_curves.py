@@ -28,7 +28,7 @@ TINY_SETUPS = {
     "llama": Setup("llama", llama(layers=1, width=256), 2, 16),
 }
 PLAIN, PATCHED, FLOAT32 = "plain", "patched", "plain in float32"
-PEAK_LEARNING_RATE = 6e-4
+PEAK_LEARNING_RATE = 3e-4
 WARMUP_SHARE = 0.1
 
 # Each run's loss at every step.

@@ -31,6 +31,15 @@ def _compiled(model: nn.Module, tokens: int) -> Loss:
     return torch.compile(_eager(model, tokens), dynamic=False)
 
 
+def _compiled_without_mask(model: nn.Module, tokens: int) -> Loss:
+    """When compiled, transformers builds a causal mask, but not for an attention of a new name."""
+    from transformers import AttentionInterface
+
+    AttentionInterface.register("causal", AttentionInterface()["sdpa"])
+    model.set_attn_implementation("causal")
+    return _compiled(model, tokens)
+
+
 def _liger(model: nn.Module, _tokens: int, **loss_options: int) -> Loss:
     if model.config.model_type == "gpt2":
         return _liger_gpt2(model, **loss_options)
@@ -71,6 +80,7 @@ CONTENDERS: dict[str, Callable[[nn.Module, int], Loss]] = {
     OURS: _patched,
     "eager": _eager,
     "compile": _compiled,
+    "compile-tuned": _compiled_without_mask,
     "liger": _liger,
     "liger-tuned": _liger_in_large_chunks,
 }

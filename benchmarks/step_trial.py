@@ -29,11 +29,9 @@ class Measurement:
 
 
 class Trial:
-    def __init__(self, setup: Setup, contender: str, device: str, skip_mask: bool) -> None:
+    def __init__(self, setup: Setup, contender: str, device: str) -> None:
         self._device = device
         self._model = setup.build(device)
-        if skip_mask:
-            _use_attention_without_mask(self._model)
         shape = (setup.batch_size, setup.length)
         self._ids = torch.randint(self._model.config.vocab_size, shape, device=device)
         self._loss_of = CONTENDERS[contender](self._model, self._ids.numel())
@@ -123,14 +121,6 @@ def _create_trial(*arguments: Any) -> None:
 
 def _call_trial(method: str) -> Any:
     return getattr(_trial, method)()
-
-
-def _use_attention_without_mask(model: torch.nn.Module) -> None:
-    """transformers builds no mask for an attention function that it doesn't know by name."""
-    from transformers import AttentionInterface
-
-    AttentionInterface.register("causal", AttentionInterface()["sdpa"])
-    model.set_attn_implementation("causal")
 
 
 def _short_kernel_name(name: str) -> str:

@@ -11,10 +11,6 @@
 
 namespace hotops {
 
-inline int knob(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
-}
 inline constexpr int kWarpSize = 32;
 
 // Throws std::runtime_error, naming `action`, unless `status` is success.

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <condition_variable>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 
@@ -51,7 +52,11 @@ class ThreadPool {
  private:
   void offer(Job& job) {
     std::unique_lock lock(mutex_);
-    for (; idle_ < vacancies_ + job.vacancies; ++idle_) std::thread([this] { serve(); }).detach();
+    try {
+      for (; idle_ < vacancies_ + job.vacancies; ++idle_) std::thread([this] { serve(); }).detach();
+    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
+      // At the system's limit on threads, those that there are do the work.
+    }
     open_jobs_.push_back(&job);
     const int wanted = job.vacancies;
     const bool needs_all = wanted >= idle_;

@@ -259,13 +259,10 @@ void cross_entropy_rescale_cuda(Buffer gradient, int64_t rows, int64_t classes,
   });
 }
 
-int64_t linear_loss_chunk_cuda(int64_t features, Stream /*stream*/) {
-  if (knob("CHUNK", 0)) return knob("CHUNK", 0);
-  // Each chunk rereads the float32 weight gradient, so its logits may take as much memory as that.
-  const int64_t wanted = std::max<int64_t>(4096, 2 * features);
+int64_t linear_loss_chunk_cuda(int64_t about, Stream /*stream*/) {
   // A multiple of this fills the last wave of tiles in the product that has the fewest.
   const int64_t unit = 32 * device_facts().multiprocessors;
-  return std::max<int64_t>(1, (wanted + unit / 2) / unit) * unit;
+  return std::max<int64_t>(1, (about + unit / 2) / unit) * unit;
 }
 
 }  // namespace hotops::nn

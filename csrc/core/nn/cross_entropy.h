@@ -61,6 +61,6 @@ void cross_entropy_rescale_cuda(Buffer gradient, int64_t rows, int64_t classes,
                                 const float* pending, Upstream upstream, Stream stream);
 
 // How many tokens' logits a linear loss on the current device should hold at a time.
-int64_t linear_loss_chunk_cuda(int64_t features, Stream stream);
+int64_t linear_loss_chunk_cuda(int64_t about, Stream stream);
 
 }  // namespace hotops::nn

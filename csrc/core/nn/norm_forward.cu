@@ -94,8 +94,10 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
 template <class In, class Out, class Parameter>
 void launch_forward(const NormForward& args, Stream stream) {
   const int matrices = args.addend.data != nullptr ? 2 : 1;
-  const RowPlan plan = plan_row_reduction({args.rows, args.width, kPackSize<In, Out>, matrices},
-                                          knob("FWD_PACKS", kPacksPerThread));
+  const RowWork work{args.rows, args.width, kPackSize<In, Out>, matrices};
+  // Too few threads to a narrow row would each move only a part of a cache line.
+  const int packs_per_thread = std::clamp(work.packs() / 8, 2, kPacksPerThread) / matrices;
+  const RowPlan plan = plan_row_reduction(work, packs_per_thread);
   launch(plan.staged ? norm_forward_kernel<In, Out, Parameter, true>
                      : norm_forward_kernel<In, Out, Parameter, false>,
          plan.shape, stream, args, plan.layout, 1.f / static_cast<float>(args.width));

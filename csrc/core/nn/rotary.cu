@@ -1,99 +1,62 @@
-// Rotary embedding of q and k: one read and one write of each. A thread takes two packs of a few of
-// one token's heads, so that it loads their cosines and sines once.
+// Rotary embedding of q and k: one read and one write of each. A thread makes one pack. It also
+// reads its partner's, which a neighbour brings into the cache.
 #include "core/nn/rotary.h"
 
+#include "core/common/divisor.h"
 #include "core/common/launch.cuh"
-#include "core/common/parameter.cuh"
+#include "core/common/pack.cuh"
 
 namespace hotops::nn {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kHeadsPerThread = 2;
+constexpr int kThreads = 256;
 
-// A token takes units * lanes threads.
 struct Grid {
-  unsigned units;  // pairs of packs in a head
-  unsigned lanes;  // a thread's heads are this far apart
+  Divisor packs;  // in a head
+  Divisor heads;  // of q and k together
+  Divisor length;
 };
-
-template <int N, class T>
-__device__ Floats<N> load_table(const T* values) {
-  if constexpr (N == 1) {
-    return load<1>(values);
-  } else {
-    return PackReader<false>::load<N>(values, 0, 0.f);
-  }
-}
 
 template <class T, class Table, int N, bool kInterleaved>
 __global__ void __launch_bounds__(kThreads)
     rotary_kernel(const __grid_constant__ Rotary args, Grid grid) {
-  const uint64_t thread = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const uint64_t token = thread / (grid.units * grid.lanes);
-  if (token >= args.batch * args.length) return;
-  const unsigned in_token = thread - token * (grid.units * grid.lanes);
-  const int lane = in_token / grid.units;
-  const int unit = in_token - lane * grid.units;
-  const int64_t sequence = token / static_cast<uint64_t>(args.length);
+  const uint64_t pack = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const uint64_t row = grid.packs.quotient(pack);
+  const uint64_t token = grid.heads.quotient(row);
+  const int64_t sequence = grid.length.quotient(token);
+  if (sequence >= args.batch) return;
   const int64_t position = token - sequence * args.length;
-  const auto offset = [&](const HeadStrides& strides, int head) {
+  const int column = pack * N - row * args.dim;
+  int head = row - token * (args.q.count + args.k.count);
+  const RotatedHeads& heads = head < args.q.count ? args.q : args.k;
+  if (head >= args.q.count) head -= args.q.count;
+  const auto offset = [&](const HeadStrides& strides) {
     return sequence * strides.batch + head * strides.head + position * strides.token;
   };
+  const T* input = static_cast<const T*>(heads.input) + offset(heads.input_strides);
+  T* output = static_cast<T*>(heads.output) + offset(heads.output_strides) + column;
+  if (column >= args.width) return write_pack(output, read_pack<N>(input + column));
 
-  // Whole packs of neighbouring pairs may lie anywhere, and coalesce best half a width apart.
-  const bool rotates = 2 * unit * N < args.width;
-  const bool adjacent = !rotates || (kInterleaved && N == 1);
-  const int first = adjacent ? 2 * unit * N : unit * N;
-  const int columns[2] = {first, first + (adjacent ? N : args.width / 2)};
-
-  Pack<T, N> packs[kHeadsPerThread][2];
-  const auto for_each_head = [&](const auto& body) {
-#pragma unroll
-    for (int i = 0; i < kHeadsPerThread; ++i) {
-      const int head = lane + i * grid.lanes;
-      const bool is_q = head < args.q.count;
-      if (head < args.q.count + args.k.count) {
-        body(is_q ? args.q : args.k, is_q ? head : head - args.q.count, packs[i]);
-      }
-    }
+  constexpr bool kPairsInPack = kInterleaved && N > 1;
+  const bool leads = kInterleaved ? column % 2 == 0 : 2 * column < args.width;
+  const int distance = kPairsInPack ? 0 : (kInterleaved ? 1 : args.width / 2);
+  const int partner = column + (leads ? distance : -distance);
+  const int64_t table_row =
+      sequence * args.table_strides.batch + position * args.table_strides.token;
+  const auto table = [&](ConstBuffer values, int at) {
+    return load_any<N>(static_cast<const Table*>(values.data) + table_row + at);
   };
-  for_each_head([&](const RotatedHeads& heads, int head, Pack<T, N>* pair) {
-    const T* input = static_cast<const T*>(heads.input) + offset(heads.input_strides, head);
-    pair[0] = read_pack<N>(input + columns[0]);
-    if (columns[1] < args.dim) pair[1] = read_pack<N>(input + columns[1]);
-  });
-
-  Floats<N> cos[2];
-  Floats<N> sin[2];
-  if (rotates) {
-    const int64_t row = offset(args.table_strides, 0);
-#pragma unroll
-    for (int side = 0; side < 2; ++side) {
-      cos[side] = load_table<N>(static_cast<const Table*>(args.cos.data) + row + columns[side]);
-      sin[side] = load_table<N>(static_cast<const Table*>(args.sin.data) + row + columns[side]);
-    }
-  }
-
-  for_each_head([&](const RotatedHeads& heads, int head, Pack<T, N>* pair) {
-    if (rotates) {
-      const Floats<N> x[2] = {widen(pair[0]), widen(pair[1])};
-#pragma unroll
-      for (int side = 0; side < 2; ++side) {
-        pair[side] = narrow<T>(generate<N>([&](int i) {
-          constexpr bool kInPack = kInterleaved && N > 1;
-          const int other_side = kInPack ? side : 1 - side;
-          const int other = kInPack ? i ^ 1 : i;
-          const bool leads = (kInPack ? i % 2 : side) == 0;
-          const float sine = args.transposed ? -sin[other_side][other] : sin[side][i];
-          return x[side][i] * cos[side][i] + x[other_side][other] * (leads ? -sine : sine);
+  const Floats<N> x = load<N>(input + column);
+  const Floats<N> others = kPairsInPack ? x : load<N>(input + partner);
+  const Floats<N> cos = table(args.cos, column);
+  const Floats<N> sin = table(args.sin, args.transposed ? partner : column);
+  const float sign = leads == args.transposed ? 1.f : -1.f;
+  store(output, generate<N>([&](int i) {
+          if constexpr (!kPairsInPack) return x[i] * cos[i] + others[i] * sin[i] * sign;
+          const int other = kPairsInPack ? i ^ 1 : i;
+          const float sine = args.transposed ? sin[other] : sin[i];
+          return x[i] * cos[i] + others[other] * sine * (i % 2 == 0 ? sign : -sign);
         }));
-      }
-    }
-    T* output = static_cast<T*>(heads.output) + offset(heads.output_strides, head);
-    write_pack(output + columns[0], pair[0]);
-    if (columns[1] < args.dim) write_pack(output + columns[1], pair[1]);
-  });
 }
 
 bool moves_in_packs(const Rotary& args, int pack_size) {
@@ -112,11 +75,11 @@ bool moves_in_packs(const Rotary& args, int pack_size) {
 
 template <class T, class Table, int N>
 void launch_rotary(const Rotary& args, Stream stream) {
-  const Grid grid{static_cast<unsigned>(ceil_div(args.dim, 2 * N)),
-                  static_cast<unsigned>(ceil_div(args.q.count + args.k.count, kHeadsPerThread))};
-  const int64_t threads = args.batch * args.length * grid.units * grid.lanes;
+  const int heads = args.q.count + args.k.count;
+  const int64_t packs = args.batch * args.length * heads * (args.dim / N);
   launch(args.interleaved ? rotary_kernel<T, Table, N, true> : rotary_kernel<T, Table, N, false>,
-         {grid_extent(ceil_div<int64_t>(threads, kThreads)), kThreads}, stream, args, grid);
+         {grid_extent(ceil_div<int64_t>(packs, kThreads)), kThreads}, stream, args,
+         Grid{Divisor(args.dim / N), Divisor(heads), Divisor(args.length)});
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <string_view>
 
 #include "core/tokenizer/buffer.h"
@@ -16,6 +17,9 @@ class SharedWords {
   explicit SharedWords(size_t budget_bytes);
 
   bool is_on() const { return !slots_.empty(); }
+
+  // Each thread calls this first. Otherwise all would wait for each new page, and zero one apiece.
+  void touch_a_new_page();
 
   void prefetch(uint64_t hash) const { __builtin_prefetch(&slot_of(hash)); }
 
@@ -41,6 +45,7 @@ class SharedWords {
 
   std::unique_ptr<void, FreeMemory> memory_;
   std::span<Slot> slots_;
+  std::atomic<size_t> touched_slots_ = 0;
 };
 
 }  // namespace hotops::tokenizer

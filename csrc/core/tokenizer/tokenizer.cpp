@@ -141,9 +141,10 @@ Buffer<TokenId> Tokenizer::encode(const Text& text, const EncodeOptions& options
 PackedIds Tokenizer::encode_packed(std::span<const Text> texts, int threads,
                                    const EncodeOptions& options) const {
   PackedIds packed{{}, std::vector<int64_t>(texts.size() + 1)};
+  threads = std::max(threads, 1);
   const size_t total = total_length(texts);
   std::vector<Share> shares = share_out(texts, total, threads);
-  std::vector<Worker> workers(std::min<size_t>(std::max(threads, 1), shares.size()));
+  std::vector<Worker> workers(std::min<size_t>(threads, shares.size()));
   const auto encode_share = [&](Share& share, int index) {
     Worker& worker = workers[index];
     if (!worker.encoder) {

@@ -226,8 +226,10 @@ void WordEncoder::encode(const Passage& passage, Buffer<TokenId>& ids, OnMisses 
 
 void WordEncoder::share_with(SharedWords* shared) {
   shared_ = shared;
+  if (shared == nullptr) return;
+  shared->touch_a_new_page();
   // Small pages are slow to come by while many threads ask for them.
-  if (shared != nullptr) cache_.reserve(kHugePageBytes);
+  cache_.reserve(kHugePageBytes);
 }
 
 void WordEncoder::add_to(CacheStats& stats) const {

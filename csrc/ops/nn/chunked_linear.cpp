@@ -6,6 +6,7 @@
 
 #include "core/nn/cross_entropy.h"
 #include "ops/common/device.h"
+#include "ops/common/without_autocast.h"
 
 namespace hotops::ops {
 namespace {
@@ -13,11 +14,16 @@ namespace {
 using at::Tensor;
 
 constexpr int64_t kCpuChunkTokens = 1024;
+constexpr int64_t kGpuChunkTokens = 4096;
+// Each chunk's product is summed in float32. Rounding the running total this many times makes 1.6
+// times the error of rounding it once, and saves a float32 copy of the weight's gradient.
+constexpr int64_t kMostRoundings = 4;
 
 int64_t chunk_tokens(const Tensor& input) {
   int64_t tokens = kCpuChunkTokens;
   if (input.is_cuda()) {
-    on_gpu(input, [&](auto stream) { tokens = nn::linear_loss_chunk_cuda(input.size(1), stream); });
+    on_gpu(input,
+           [&](auto stream) { tokens = nn::linear_loss_chunk_cuda(kGpuChunkTokens, stream); });
   }
   return std::min(tokens, input.size(0));
 }
@@ -59,16 +65,17 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
   const int64_t tokens = input.size(0);
   const int64_t step = chunk_tokens(input);
   const int64_t columns = padded_classes(raw_weight);
-  const Tensor weight = padded(raw_weight, columns, type);
-  const Tensor bias = padded(raw_bias, columns, type);
+  const int64_t rows = getenv("NOPAD") ? raw_weight.size(0) : columns;
+  const Tensor weight = padded(raw_weight, rows, type);
+  const Tensor bias = padded(raw_bias, rows, type);
 
   Tensor grad_input;
   Tensor grad_weight;
   Tensor grad_bias;
   if (wanted[0]) grad_input = empty_on(input, input.sizes(), type);
   if (wanted[1]) {
-    const bool rounds_once = step == tokens && raw_weight.scalar_type() == type;
-    grad_weight = empty_on(input, weight.sizes(), rounds_once ? type : at::kFloat);
+    const bool stays_narrow = tokens <= kMostRoundings * step && raw_weight.scalar_type() == type;
+    grad_weight = empty_on(input, weight.sizes(), stays_narrow ? type : at::kFloat);
     if (tokens == 0) grad_weight.zero_();
   }
   if (wanted[2]) grad_bias = at::zeros({columns}, input.options().dtype(at::kFloat));
@@ -77,7 +84,7 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
   for (int64_t first = 0; first < tokens; first += step) {
     const Chunk chunk{first, std::min(step, tokens - first)};
     const Tensor x = chunk.of(input);
-    Tensor logits = buffer.narrow(0, 0, chunk.count);
+    Tensor logits = buffer.narrow(0, 0, chunk.count).narrow(1, 0, rows);
     bias.defined() ? at::addmm_out(logits, bias, x, weight.t()) : at::mm_out(logits, x, weight.t());
     visit(chunk, logits.narrow(1, 0, raw_weight.size(0)));
     if (wanted[0]) chunk.of(grad_input).addmm_(logits, weight, /*beta=*/0);
@@ -92,7 +99,7 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
 LinearGradients chunked_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
                                WantedGradients wanted,
                                FunctionRef<void(Chunk, const Tensor&)> visit) {
-  const c10::impl::ExcludeDispatchKeyGuard without_autocast(c10::autocast_dispatch_keyset);
+  const WithoutAutocast guard;
   // The logits are freed before the rounded copies are made.
   const auto [grad_input, grad_weight, grad_bias] =
       run_chunks(packed(input), weight, bias, wanted, visit);

@@ -3,6 +3,7 @@
 #include <ATen/ops/linear.h>
 
 #include "ops/common/routing.h"
+#include "ops/common/without_autocast.h"
 #include "ops/nn/gated_helpers.h"
 
 namespace hotops::ops {
@@ -47,6 +48,7 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
+    const WithoutAutocast guard;
     const auto& [gate, up, weight] = std::tie(saved[0], saved[1], saved[2]);
     const auto [grad_gate, grad_up, product] = gated_backward(
         gradients[0].matmul(weight), gate, up, context->saved_data["activation"].toStringView(),

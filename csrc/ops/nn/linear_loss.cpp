@@ -2,6 +2,7 @@
 #include <ATen/ops/linear.h>
 
 #include "ops/common/device.h"
+#include "ops/common/without_autocast.h"
 #include "ops/nn/cross_entropy_helpers.h"
 #include "ops/nn/linear_loss_helpers.h"
 
@@ -19,6 +20,7 @@ Tensor aten_logits(const Tensor& input, const Tensor& weight, const Tensor& bias
 
 LinearGradients aten_backward(const Tensor& grad_loss, const LinearLossOperands& operands,
                               const LossOptions& options) {
+  const WithoutAutocast guard;
   const auto& [input, weight, bias, target, class_weights] = operands;
   const Tensor logits = aten_logits(input, weight, or_undefined(bias));
   const Tensor gradient =

@@ -24,6 +24,7 @@ void check_operands(const LinearLossOperands& operands, WantedGradients wanted) 
   check_kernel_dtype(kOp, "linear_weight", weight.scalar_type());
   check_tensor(kOp, "linear_weight", weight, {classes, input.size(1)}, weight.scalar_type(), input);
   check_tensor(kOp, "target", target, {input.size(0)}, at::kLong, input);
+  if (bias) check_kernel_dtype(kOp, "linear_bias", bias->scalar_type());
   if (bias) check_tensor(kOp, "linear_bias", *bias, {classes}, bias->scalar_type(), input);
   if (class_weights) check_tensor(kOp, "weight", *class_weights, {classes}, at::kFloat, input);
   TORCH_CHECK(bias || !wanted[2], kOp, ": the gradient of an absent linear_bias was asked for");

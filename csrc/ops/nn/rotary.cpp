@@ -6,6 +6,7 @@
 
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
+#include "ops/common/without_autocast.h"
 
 namespace hotops::ops {
 namespace {
@@ -55,7 +56,7 @@ Pair checked_tables(const Tensor& q, const Tensor& k, const Tensor& cos, const T
 Tensor quarter_turned(const Tensor& x, bool interleaved) {
   if (interleaved) {
     return at::stack({-x.slice(-1, 1, std::nullopt, 2), x.slice(-1, 0, std::nullopt, 2)}, -1)
-        .flatten(-2);
+        .reshape_symint(x.sym_sizes());
   }
   const c10::SymInt half = x.sym_size(-1) / 2;
   return at::cat({-x.slice_symint(-1, half), x.slice_symint(-1, 0, half)}, -1);
@@ -63,6 +64,8 @@ Tensor quarter_turned(const Tensor& x, bool interleaved) {
 
 Tensor aten_rotated(const Tensor& heads, const Tensor& cos, const Tensor& sin, bool interleaved,
                     bool transposed) {
+  // The CPU's autocast would refuse to concatenate its other 16-bit dtype.
+  const WithoutAutocast guard;
   const c10::SymInt width = cos.sym_size(-1);
   const Tensor x =
       heads.slice_symint(-1, 0, width).to(c10::promoteTypes(heads.scalar_type(), at::kFloat));
