@@ -47,6 +47,7 @@ class SpelledHash : public testing::Test {
                                   .offsets = &offset_,
                                   .vocab_size = 16,
                                   .pad_id = 0xF,
+                                  .pad_is_eos = pad_is_eos_,
                                   .orders = {3},
                                   .order_count = 1,
                                   .max_order = 3,
@@ -56,6 +57,8 @@ class SpelledHash : public testing::Test {
     hash_cpu(constants, batch, table_rows.data(), threads);
     return table_rows;
   }
+
+  bool pad_is_eos_ = false;
 
  private:
   Values multipliers_ = {0x1, 0x10, 0x100};
@@ -83,6 +86,12 @@ TEST_F(SpelledHash, HidesAMaskedPositionAndAllBeforeIt) {
   const std::vector<uint8_t> mask = {1, 0, 1, 1};
   EXPECT_EQ(hash({1, -100, 3, 4}, 1, {.mask = {.data = mask.data(), .element_bytes = 1}}),
             (Values{0xFF1, 0xFFF, 0xFF3, 0xF34}));
+}
+
+TEST_F(SpelledHash, HidesWhatPrecedesAnEarlierEndOfText) {
+  EXPECT_EQ(hash({1, 2, 0xF, 3}, 1), (Values{0xFF1, 0xF12, 0x12F, 0x2F3}));
+  pad_is_eos_ = true;
+  EXPECT_EQ(hash({1, 2, 0xF, 3}, 1), (Values{0xFF1, 0xF12, 0x12F, 0xFF3}));
 }
 
 TEST_F(SpelledHash, RejectsIdsOutsideTheVocabulary) {

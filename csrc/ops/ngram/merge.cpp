@@ -15,6 +15,8 @@ namespace {
 using at::Tensor;
 
 constexpr const char* kOp = "merge_rows";
+// A plain bool would choose the overload that starts with the dim.
+constexpr std::optional<bool> kStable = true;
 
 void check_entries(const Tensor& rows, const Tensor& values, int64_t table_rows) {
   TORCH_CHECK(values.dim() == 2 && values.size(1) <= kMaxRowWidth, kOp,
@@ -32,9 +34,9 @@ void check_entries(const Tensor& rows, const Tensor& values, int64_t table_rows)
 
 // The rows in order, and the place of each.
 std::tuple<Tensor, Tensor> sorted(const Tensor& rows, int64_t table_rows) {
-  if (table_rows >= std::numeric_limits<int32_t>::max()) return rows.sort(/*stable=*/true, 0);
+  if (table_rows >= std::numeric_limits<int32_t>::max()) return rows.sort(kStable, 0);
   // Narrow keys halve the passes of a radix sort. A row out of range stays so.
-  const auto [keys, order] = rows.clamp(-1, table_rows).to(at::kInt).sort(/*stable=*/true, 0);
+  const auto [keys, order] = rows.clamp(-1, table_rows).to(at::kInt).sort(kStable, 0);
   return {keys.to(at::kLong), order};
 }
 
