@@ -36,20 +36,28 @@ def clip_grad_norm_(
         torch.nn.utils.clip_grads_with_norm_(list(dense), max_norm, norm, foreach)
         factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
         for parameter, gradient in sparse.items():
-            # Not in place: autograd lets the sparse gradients of a + b share their values.
-            parameter.grad = torch.sparse_coo_tensor(
-                gradient._indices(),
-                _scaled(gradient._values(), factor),
-                gradient.shape,
-                check_invariants=False,
-                is_coalesced=gradient.is_coalesced(),
-            )
+            parameter.grad = _scaled(gradient, factor)
     return norm
 
 
-def _scaled(values: Tensor, factor: Tensor) -> Tensor:
+def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
+    """A copy, because autograd lets the sparse gradients of a + b share their values."""
+    values = torch.empty_like(gradient._values())
     # Given a dimension, the factor keeps its precision beside 16-bit values.
-    return torch.mul(values, factor.to(values.device)[None], out=torch.empty_like(values))
+    torch.mul(gradient._values(), factor.to(values.device)[None], out=values)
+    # torch.sparse_coo_tensor would warn about invariants, even when told not to check them.
+    scaled: Tensor = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
+        gradient.sparse_dim(),
+        gradient.dense_dim(),
+        gradient.shape,
+        gradient._indices(),
+        values,
+        dtype=values.dtype,
+        layout=gradient.layout,
+        device=values.device,
+        is_coalesced=gradient.is_coalesced(),
+    )
+    return scaled
 
 
 def _row_norms(gradient: Tensor, norm_type: float) -> Tensor:

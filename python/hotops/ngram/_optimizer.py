@@ -97,9 +97,8 @@ class SparseRowAdam(Optimizer):
         if not state:
             for name, shape in _state_shapes(table, group["rowwise"]).items():
                 state[name] = torch.zeros(shape, dtype=torch.float32, device=table.device)
-        lr, lr_scale = group["lr"], None
-        if isinstance(lr, Tensor) and not lr.is_cpu:
-            lr, lr_scale = 1.0, lr
+        lr = group["lr"]
+        lr_on_gpu = lr if isinstance(lr, Tensor) and not lr.is_cpu else None
         found_inf = _scalar_beside(table, getattr(self, "found_inf", None))
         rows, sums = torch.ops.hotops._merge_rows(*_rows_and_values(gradient), len(table))
         if table.is_cpu and table.is_pinned():
@@ -112,8 +111,8 @@ class SparseRowAdam(Optimizer):
             rows,
             sums,
             state["step"],
-            float(lr),
-            _scalar_beside(table, lr_scale),
+            float(lr) if lr_on_gpu is None else 1.0,
+            _scalar_beside(table, lr_on_gpu),
             *map(float, group["betas"]),
             group["eps"],
             zlib.crc32(f"{group['seed']} {place} {list(table.shape)}".encode()),

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 
 
@@ -27,6 +28,11 @@ def in_float64(gradient):
 
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def skip_unless_torch_accumulates(device, dtype):
+    if (device, dtype) == ("cpu", torch.float16):
+        pytest.skip("torch can't add sparse float16 tensors on the CPU")
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from sparse_gradients import (
     assert_equal,
     in_float64,
     new_table,
+    skip_unless_torch_accumulates,
     sparse_gradient,
     twin_of,
 )
@@ -155,6 +156,7 @@ def test_tables_and_seeds_have_their_own_rounding_noise(device):
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_accumulates_16_bit_gradients(device, dtype):
+    skip_unless_torch_accumulates(device, dtype)
     embedding = torch.nn.Embedding(9, 5, sparse=True, device=device, dtype=dtype)
     optimizer = SparseRowAdam(embedding.parameters(), betas=(0.0, 0.9))
     ids = torch.randint(9, (4, 6), device=device)

@@ -55,7 +55,7 @@ def test_merge_rows_gives_the_same_bits_for_any_layout(device):
     [
         (torch.zeros(3), torch.ones(3, 2), 5, "rows"),
         (torch.zeros(3, 1).long(), torch.ones(3, 2), 5, "rows"),
-        (torch.zeros(3).long(), torch.ones(4, 2), 5, "values"),
+        (torch.zeros(3).long(), torch.ones(4, 2), 5, "rows"),
         (torch.zeros(3).long(), torch.ones(3), 5, "values"),
         (torch.zeros(3).long(), torch.ones(3, 2).long(), 5, "values"),
         (torch.zeros(3).long(), torch.ones(3, 2), -1, "table_rows"),

@@ -11,6 +11,7 @@ from sparse_gradients import (
     in_float64,
     never_waiting,
     new_table,
+    skip_unless_torch_accumulates,
     sparse_gradient,
     twin_of,
 )
@@ -210,9 +211,10 @@ def test_loss_scaling_changes_nothing_and_skips_overflows(device, form, unscale)
     torch.testing.assert_close(scaled.state_dict(), plain.state_dict())
 
 
-def engram_layer(device, dtype=torch.float32):
+def engram_layer(device, dtype=torch.float32, pin_memory=False):
     torch.manual_seed(0)
-    embedding = NGramEmbedding(NGramHasher(12, heads=2, table_size=101), 8, sparse=True)
+    hasher = NGramHasher(12, heads=2, table_size=101)
+    embedding = NGramEmbedding(hasher, 8, sparse=True, pin_memory=pin_memory)
     return Engram(embedding, 24, branches=2).to(device, dtype)
 
 
@@ -259,6 +261,7 @@ def test_two_runs_of_100_steps_give_identical_tables(device, dtype, rowwise):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_an_engram_table_accumulates_its_gradient(device, dtype):
+    skip_unless_torch_accumulates(device, dtype)
     layer = engram_layer(device, dtype)
     table = layer.embedding.weight
     batches = engram_batches(3, device, dtype)
@@ -312,9 +315,8 @@ def test_a_captured_step_replays(cuda):
 
 
 def test_a_table_in_pinned_memory_trains_as_one_on_the_gpu(cuda):
-    on_gpu, on_host = engram_layer(cuda), engram_layer(cuda)
-    table = torch.nn.Parameter(on_host.embedding.weight.detach().cpu().pin_memory())
-    on_host.embedding.weight = table
+    on_gpu, on_host = engram_layer(cuda), engram_layer(cuda, pin_memory=True)
+    table = on_host.embedding.weight
     first = table.detach().clone()
     batches = engram_batches(3, cuda)
     for layer in (on_gpu, on_host):
