@@ -203,13 +203,15 @@ class NGramHasher(FinishesLoading):
         return torch.tensor(self._initial[name], device="cpu") if constant.is_meta else constant
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NGramHasher":
-        def keeping_dtype(constant: Tensor) -> Tensor:
-            # Module.type() casts integers too.
+        def keeping_values(constant: Tensor) -> Tensor:
             converted = fn(constant)
-            return converted if converted.dtype == constant.dtype else constant.to(converted.device)
+            if converted.dtype != constant.dtype:  # Module.type() casts integers too.
+                return constant.to(converted.device)
+            # to_empty() reaches a shared hasher once for each embedding.
+            return converted if converted is constant or was_meta else converted.copy_(constant)
 
         was_meta = self.multipliers.is_meta
-        super()._apply(keeping_dtype, recurse)  # type: ignore[no-untyped-call]
+        super()._apply(keeping_values, recurse)  # type: ignore[no-untyped-call]
         if was_meta:
             self.reset_parameters()
         return self

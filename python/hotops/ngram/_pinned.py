@@ -30,9 +30,18 @@ class _PinnedPages(mmap.mmap):
 
     def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # At exit this module's globals may be gone, and a forked worker must not call CUDA.
-        if not is_exiting() and self._pinned_by == os.getpid():
+        if is_exiting() or self._pinned_by != os.getpid():
+            return
+        _to_unpin.append(self)
+        # Waiting would ruin a graph's capture, so the next table to go takes these pages along.
+        if not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize()  # A kernel may still be reading.
-            self._runtime.cudaHostUnregister(self._address)
+            while _to_unpin:
+                pages = _to_unpin.pop()
+                pages._runtime.cudaHostUnregister(pages._address)
+
+
+_to_unpin: list[_PinnedPages] = []
 
 
 def empty_on_host(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

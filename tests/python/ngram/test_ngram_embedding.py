@@ -1,7 +1,6 @@
 """NGramEmbedding's values and gradients, against the formula in Python and float64 index_add."""
 
 import ctypes
-import gc
 
 import pytest
 import torch
@@ -226,7 +225,6 @@ def test_a_decoding_step_is_one_launch_and_replays_with_padded_rows(cuda):
     embedding, ids = make_embedding(cuda), random_ids(4, 3, device=cuda)
     arguments = {"history": ids[:, :2], "mask": torch.ones(4, 1, dtype=torch.bool, device=cuda)}
     embedding(ids[:, 2:], **arguments)
-    gc.collect()
     graph = torch.cuda.CUDAGraph(keep_graph=True)
     with torch.no_grad(), torch.cuda.graph(graph):
         rows = embedding(ids[:, 2:], **arguments)

@@ -1,7 +1,6 @@
 """A table in pinned host memory, and its prefetch, against the same table on the device."""
 
 import copy
-import gc
 import pickle
 
 import pytest
@@ -13,14 +12,6 @@ from hotops.ngram import NGramEmbedding
 
 # About 20 ms, in which work on another stream would overtake.
 DELAY_CYCLES = 40_000_000
-
-
-@pytest.fixture(autouse=True)
-def unpinned_afterwards():
-    """Unpinning waits for the GPU, which would spoil a later test's graph capture."""
-    yield
-    if torch.cuda.is_initialized():
-        gc.collect(1)
 
 
 def make_embedding(device, **options):
@@ -206,11 +197,11 @@ def test_replays_in_a_cuda_graph(cuda, prefetch):
     embedding, ids = make_embedding(cuda), random_ids(4, 1, device=cuda)
     embedding.prefetch(ids)
     embedding(ids)
-    gc.collect()
     if prefetch == "before":
         embedding.prefetch(ids)
-    graph = torch.cuda.CUDAGraph()
+    graph, spare = torch.cuda.CUDAGraph(), make_embedding("cpu")
     with torch.cuda.graph(graph):
+        del spare  # As the garbage collector may.
         if prefetch == "inside":
             embedding.prefetch(ids)
         rows = embedding(ids)

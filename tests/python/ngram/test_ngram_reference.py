@@ -90,7 +90,7 @@ def test_reproduces_qwen(device, data_dir):
 
 
 @pytest.mark.parametrize("given_constants", [False, True])
-@pytest.mark.parametrize("index, layer_id", enumerate([5, 2]))
+@pytest.mark.parametrize("index, layer_id", [(0, 5), (1, 2)])
 def test_equals_transformers_qwen_embedding(device, index, layer_id, given_constants):
     qwen = pytest.importorskip("transformers.models.qwen4_exp.modeling_qwen4_exp")
     config = SimpleNamespace(
