@@ -18,11 +18,11 @@ def draw_hidden(layer: Engram, ids: Tensor) -> Tensor:
 
     The gate's slope is unbounded at a score of zero, where rounding would decide the gradients.
     """
-    direction = F.normalize(key_and_value(layer, ids)[0].float() * layer.query_norm_weight, dim=3)
+    direction = F.normalize(key_and_value(layer, ids)[0].float() * layer.query_norm, dim=3)
     noise = torch.randn_like(direction)
     along = (noise * direction).sum(3, keepdim=True)
     wanted = torch.empty_like(along).uniform_(0.5, 2).copysign(along)
-    return (noise + (wanted - along) * direction).to(layer.query_norm_weight.dtype)
+    return (noise + (wanted - along) * direction).to(layer.query_norm.dtype)
 
 
 class Reference:

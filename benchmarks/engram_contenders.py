@@ -31,7 +31,7 @@ def table_rows(layer: Engram, ids: Tensor) -> Tensor:
 def key_and_value(layer: Engram, ids: Tensor) -> tuple[Tensor, Tensor]:
     rows = F.embedding(table_rows(layer, ids), layer.embedding.weight).flatten(2)
     key = layer.key_proj(rows).unflatten(2, (layer.branches, -1))
-    return normed(key, layer.key_norm_weight), layer.value_proj(rows)
+    return normed(key, layer.key_norm), layer.value_proj(rows)
 
 
 def conv1d(x: Tensor, taps: Tensor, dilation: int) -> Tensor:
@@ -57,10 +57,10 @@ def engram_in_torch(
     convolve: Callable[[Tensor, Tensor, int], Tensor] = conv1d,
 ) -> Tensor:
     key, value = key_and_value(layer, ids)
-    score = (normed(hidden, layer.query_norm_weight) * key).sum(3) / math.sqrt(layer.hidden_size)
+    score = (normed(hidden, layer.query_norm) * key).sum(3) / math.sqrt(layer.hidden_size)
     gate = (score.sign() * score.abs().clamp_min(GATE_FLOOR).sqrt()).sigmoid()
     gated = gate[..., None] * value[:, :, None]
-    conv_input = normed(gated, layer.conv_norm_weight, CONV_EPS)
+    conv_input = normed(gated, layer.conv_norm, CONV_EPS)
     return gated + F.silu(convolve(conv_input, layer.conv_weight, layer.dilation))
 
 
