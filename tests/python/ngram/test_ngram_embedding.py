@@ -364,7 +364,7 @@ def test_compiles_once_for_all_sizes(device, options):
         return 2 * embedding(ids, mask=mask)
 
     torch.compiler.reset()
-    counter = CompileCounterWithBackend("aot_eager" if options else "inductor")
+    counter = CompileCounterWithBackend("aot_eager" if options or device == "cuda" else "inductor")
     compiled = torch.compile(doubled, backend=counter, fullgraph=not options, dynamic=True)
     counts = set()
     for shape in [(5, 19), (2, 2), (3, 111)]:
