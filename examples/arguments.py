@@ -29,7 +29,7 @@ def parse_arguments(
     )
     add("--out", type=Path, help="the run's folder (default: runs/TEXT[-llama]-SIZE-OPS)")
     add("--device", choices=["cpu", "cuda"], help="default: cuda, if it can be used")
-    add("--compile", action="store_true", help="compile the model and its loss as one graph")
+    add("--compile", action="store_true", help="compile the model and its loss")
     add("--deterministic", action="store_true", help="use torch's deterministic algorithms")
     add("--stop-at", type=positive_int, metavar="STEP", help="save and stop after this step")
     add("--save-every", type=positive_int, default=500, metavar="STEPS", help="default: 500")
@@ -46,6 +46,12 @@ def parse_arguments(
         choices=["softmax", "fused"],
         help="scores through the causal softmax of --ops (default), or torch's fused attention",
     )
+    add(
+        "--ngrams",
+        choices=["engram", "input", "none"],
+        help="an Engram layer (a new run's default), plain n-gram rows added to the input, or none",
+    )
+    add("--held-out", type=float, metavar="SHARE", help="of the text, to score on (default: 0)")
     add("--steps", type=positive_int, help="the length of the learning-rate schedule")
     add("--batch-size", type=positive_int, help="sequences a step")
     add("--context", type=positive_int, help="tokens a sequence")
@@ -64,6 +70,8 @@ def parse_arguments(
         parser.error(f"--learning-rate must be positive and finite, but is {config.learning_rate}")
     if not 0 <= config.dropout < 1:
         parser.error(f"--dropout must be from 0 to below 1, but is {config.dropout}")
+    if not 0 <= config.held_out < 1:
+        parser.error(f"--held-out must be from 0 to below 1, but is {config.held_out}")
     if not 0 <= config.seed < 2**64:
         parser.error(f"--seed must be from 0 to below 2**64, but is {config.seed}")
 
@@ -73,5 +81,7 @@ def parse_arguments(
     arguments.device = arguments.device or ("cuda" if has_cuda else "cpu")
     text_name = arguments.text.name.partition(".")[0] if arguments.text else "demo"
     run_name = text_name if config.model == "gpt2" else f"{text_name}-{config.model}"
+    if arguments.ngrams == "none":
+        run_name += "-none"
     arguments.out = arguments.out or Path("runs", f"{run_name}-{arguments.size}-{config.ops}")
     return arguments, config

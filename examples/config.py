@@ -21,7 +21,12 @@ class Config:
     ops: str = "hotops"
     attention: str = "softmax"
     model: str = "gpt2"
+    ngrams: str = "engram"
+    held_out: float = 0.0
 
+
+# What a checkpoint means by leaving a field out.
+UNNAMED = {"model": "gpt2", "ngrams": "input", "held_out": 0.0}
 
 SIZES = {
     "small": Config(
@@ -34,6 +39,17 @@ SIZES = {
         batch_size=4,
         steps=200,
         learning_rate=3e-3,
+    ),
+    "27m": Config(
+        layers=4,
+        heads=6,
+        width=384,
+        context=256,
+        ngram_heads=4,
+        ngram_table_size=100_000,
+        batch_size=16,
+        steps=600,
+        learning_rate=1e-3,
     ),
     "124m": Config(
         layers=12,

@@ -1,14 +1,11 @@
-"""Turns a text file into batches of token ids."""
+"""Turns a text file into token ids."""
 
 import lzma
 from pathlib import Path
 from pydoc_data.topics import topics
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from config import Config
 from hotops import Tokenizer
 
 
@@ -34,16 +31,3 @@ def tokenize(text: str, tokenizer: Tokenizer, context: int) -> Tensor:
             f"{context + 1}. Use a longer text or a shorter --context"
         )
     return tokens
-
-
-def draw_batch(
-    tokens: Tensor, config: Config, random: np.random.Generator, device: torch.device
-) -> tuple[Tensor, Tensor]:
-    """Ids and their targets, each [batch_size, context], from random places in the text."""
-    starts = random.integers(len(tokens) - config.context, size=config.batch_size)
-    windows = tokens.unfold(0, config.context + 1, 1)[torch.from_numpy(starts)].long()
-    ids, targets = (
-        part.contiguous().to(device, non_blocking=True)
-        for part in (windows[:, :-1], windows[:, 1:])
-    )
-    return ids, targets

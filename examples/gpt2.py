@@ -1,10 +1,11 @@
-"""GPT-2, with hashed n-gram embeddings added to its input."""
+"""GPT-2, with a memory of n-grams."""
 
 from torch import Tensor, nn
 
 from config import Config
-from language_model import HashedNGrams, LanguageModel
+from language_model import LanguageModel
 from layers import NAMESPACES, CausalAttention, cross_entropy
+from ngram_memory import HashedNGrams, build_engram
 
 
 class Attention(nn.Module):
@@ -46,11 +47,12 @@ class GPT2(LanguageModel):
         super().__init__(config, len(token_map))
         ops = NAMESPACES[config.ops]
         self.positions = nn.Embedding(config.context, config.width)
-        self.ngrams = HashedNGrams(config, token_map)
+        self.ngrams = HashedNGrams(config, token_map) if config.ngrams == "input" else None
         self.dropout = ops.Dropout(config.dropout)
-        self.blocks = nn.Sequential(*(Block(config) for _ in range(config.layers)))
+        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = ops.LayerNorm(config.width)
         self.loss = cross_entropy(config.ops)
+        self.engram = build_engram(config, token_map) if config.ngrams == "engram" else None
         self._initialize(config, self.blocks)
 
     def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
@@ -59,6 +61,13 @@ class GPT2(LanguageModel):
         return loss
 
     def _hidden(self, ids: Tensor) -> Tensor:
-        x = self.tokens(ids) + self.positions.weight[: ids.shape[1]] + self.ngrams(ids)
-        hidden: Tensor = self.norm(self.blocks(self.dropout(x)))
+        x = self.tokens(ids) + self.positions.weight[: ids.shape[1]]
+        if self.ngrams is not None:
+            x = x + self.ngrams(ids)
+        x = self.blocks[0](self.dropout(x))
+        if self.engram is not None:
+            x = x + self.engram(x, ids)
+        for block in list(self.blocks)[1:]:
+            x = block(x)
+        hidden: Tensor = self.norm(x)
         return hidden

@@ -7,39 +7,23 @@ import torch
 from torch import Tensor, nn
 
 from config import Config
-from hotops.ngram import NGramHasher
+from hotops.ngram import Engram, NGramEmbedding
+from ngram_memory import HashedNGrams
 
 INIT_STD = 0.02
 # Matrix products are much faster on a GPU when the vocabulary is a multiple of this.
 VOCAB_MULTIPLE = 64
 
 
-class HashedNGrams(nn.Module):
-    """Each position's bigram and trigram, as rows of a table side by side."""
-
-    def __init__(self, config: Config, token_map: Tensor) -> None:
-        super().__init__()
-        self.hasher = NGramHasher(
-            token_map=token_map,
-            orders=(2, 3),
-            heads=config.ngram_heads,
-            table_size=config.ngram_table_size,
-        )
-        primes = self.hasher.primes[0]
-        self.table = nn.Embedding(int(primes.sum()), config.width // len(primes))
-
-    def forward(self, ids: Tensor) -> Tensor:
-        rows: Tensor = self.table(self.hasher(ids))
-        return rows.flatten(2)
-
-
 class LanguageModel(nn.Module):
     """Calling it with ids and their targets gives the mean loss. `tokens` is also its output layer.
 
     Its first weights depend on the seed and the sizes alone, whatever the ops and the device.
+    `engram` follows the first block. It is built last, so it changes no other first weight.
     """
 
-    ngrams: HashedNGrams
+    ngrams: HashedNGrams | None
+    engram: Engram | None
 
     def __init__(self, config: Config, vocab_size: int) -> None:
         super().__init__()
@@ -67,7 +51,7 @@ class LanguageModel(nn.Module):
     def _initialize(self, config: Config, blocks: Iterable[nn.Module]) -> None:
         generator = torch.Generator().manual_seed(config.seed)
         for module in self.modules():
-            if isinstance(module, nn.Linear | nn.Embedding):
+            if isinstance(module, nn.Linear | nn.Embedding | NGramEmbedding):
                 module.weight.normal_(std=INIT_STD, generator=generator)
             if isinstance(module, nn.Linear) and module.bias is not None:
                 module.bias.zero_()

@@ -1,11 +1,13 @@
-"""Llama, with hashed n-gram embeddings added to its input."""
+"""Llama, with a memory of n-grams."""
 
+import torch
 from torch import Tensor, nn
 
 from config import Config
-from language_model import HashedNGrams, LanguageModel
+from language_model import LanguageModel
 from layers import CausalAttention
 from llama_layers import LAYERS
+from ngram_memory import HashedNGrams, build_engram
 
 HEADS_PER_KEY = 2
 
@@ -54,18 +56,24 @@ class Llama(LanguageModel):
     def __init__(self, config: Config, token_map: Tensor) -> None:
         super().__init__(config, len(token_map))
         layers = LAYERS[config.ops]
-        self.ngrams = HashedNGrams(config, token_map)
+        self.ngrams = HashedNGrams(config, token_map) if config.ngrams == "input" else None
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = layers.AddRMSNorm(config.width)
         self.loss = layers.linear_cross_entropy
+        self.engram = build_engram(config, token_map) if config.ngrams == "engram" else None
         self._initialize(config, self.blocks)
 
     def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
         return self.loss(self._hidden(ids), self.tokens.weight, targets)
 
     def _hidden(self, ids: Tensor) -> Tensor:
-        update, residual = self.ngrams(ids), self.tokens(ids)
-        for block in self.blocks:
+        residual = self.tokens(ids)
+        update = torch.zeros_like(residual) if self.ngrams is None else self.ngrams(ids)
+        update, residual = self.blocks[0](update, residual)
+        if self.engram is not None:
+            residual = residual + update
+            update = self.engram(residual, ids)
+        for block in list(self.blocks)[1:]:
             update, residual = block(update, residual)
         hidden: Tensor = self.norm(update, residual)[0]
         return hidden

@@ -5,46 +5,56 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import torch
 
+from config import UNNAMED
 from trainer import Trainer
 
 
 class RunFolder:
-    """`identity` is all that must be the same for a run to continue from a checkpoint."""
+    """Reads the checkpoint in `path`, if there is one, and writes the next."""
 
-    def __init__(self, path: Path, identity: dict[str, object]) -> None:
-        path.mkdir(parents=True, exist_ok=True)
+    def __init__(self, path: Path) -> None:
         self.checkpoint = path / "checkpoint.pt"
         self.log = path / "losses.json"
+        self.saved_run: dict[str, Any] = {}
+        self._saved_state: dict[str, Any] = {}
+        self._identity: dict[str, object] = {}
+        self._advice = f"To start afresh, pass another --out or delete {self.checkpoint}"
+        if self.checkpoint.exists():
+            try:
+                self._saved_state = torch.load(self.checkpoint, map_location="cpu")
+                self.saved_run = UNNAMED | self._saved_state["run"]
+            except (RuntimeError, OSError, EOFError, UnpicklingError, LookupError) as error:
+                raise ValueError(
+                    f"cannot read the checkpoint: {error!r}. {self._advice}"
+                ) from error
+
+    def start(self, trainer: Trainer, identity: dict[str, object]) -> None:
+        """Resumes the saved run, if any. `identity` is all that must be the same for that."""
+        self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
         self._identity = identity
-
-    def save(self, trainer: Trainer) -> None:
-        log = json.dumps({"run": self._identity, "losses": trainer.losses}, indent=1)
-        state = {"run": self._identity, **trainer.state_dict()}
-        write_atomically(self.log, lambda file: file.write(log.encode()))
-        write_atomically(self.checkpoint, lambda file: torch.save(state, file))
-
-    def restore(self, trainer: Trainer) -> None:
-        """Loads the checkpoint, if there is one."""
-        if not self.checkpoint.exists():
+        if not self.saved_run:
             return
-        advice = f"To start afresh, pass another --out or delete {self.checkpoint}"
-        try:
-            state = torch.load(self.checkpoint, map_location="cpu")
-            saved = {"model": "gpt2"} | state["run"]  # A run that names no model is a GPT-2.
-        except (RuntimeError, OSError, EOFError, UnpicklingError, LookupError) as error:
-            raise ValueError(f"cannot read the checkpoint: {error!r}. {advice}") from error
         differences = [
-            f"{name} was {saved.get(name)} and is now {value}"
-            for name, value in self._identity.items()
-            if saved.get(name) != value
+            f"{name} was {self.saved_run.get(name)} and is now {value}"
+            for name, value in identity.items()
+            if self.saved_run.get(name) != value
         ]
         if differences:
-            raise ValueError(f"cannot resume: {'; '.join(differences)}. {advice}")
-        trainer.load_state_dict(state)
+            raise ValueError(f"cannot resume: {'; '.join(differences)}. {self._advice}")
+        trainer.load_state_dict(self._saved_state)
+        self._saved_state = {}
+
+    def save(self, trainer: Trainer) -> None:
+        state = {"run": self._identity, **trainer.state_dict()}
+        log: dict[str, object] = {"run": self._identity, "losses": trainer.losses}
+        if trainer.held_out_losses:
+            log["held_out_losses"] = trainer.held_out_losses
+        write_atomically(self.log, lambda file: file.write(json.dumps(log, indent=1).encode()))
+        write_atomically(self.checkpoint, lambda file: torch.save(state, file))
 
 
 def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:

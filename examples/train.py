@@ -1,4 +1,4 @@
-"""Trains GPT-2 or Llama, with n-gram embeddings, on a text file. Run it again to resume."""
+"""Trains GPT-2 or Llama, with an Engram layer, on a text file. Run it again to resume."""
 
 import argparse
 import contextlib
@@ -111,7 +111,8 @@ def train(trainer: Trainer, folder: RunFolder, arguments: argparse.Namespace) ->
             if step % log_every == 0 or step == last_step:
                 loss = statistics.fmean(trainer.losses[-log_every:])
                 rate = statistics.median(rates)
-                progress.write(f"step {step:>6}   loss {loss:6.3f}   {rate:,.0f} tokens/s")
+                score = f"   held out {trainer.score_held_out():6.3f}" if config.held_out else ""
+                progress.write(f"step {step:>6}   loss {loss:6.3f}{score}   {rate:,.0f} tokens/s")
                 sys.stdout.flush()
                 rates.clear()
             stopping = step == last_step or interrupted.is_set()
@@ -136,9 +137,13 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
     tokens = tokenize(text, tokenizer, config.context)
     print(f"Text: {len(text):,} characters, {len(tokens):,} tokens")
 
+    folder = RunFolder(arguments.out)
+    if arguments.ngrams is None and folder.saved_run:
+        config = dataclasses.replace(config, ngrams=folder.saved_run["ngrams"])
     token_map = hotops.ngram.compress_vocab(tokenizer)
     model = MODELS[config.model](config, token_map).to(arguments.device)
-    ngram_weights = model.ngrams.table.weight.numel()
+    memory = model.engram or model.ngrams
+    ngram_weights = sum(parameter.numel() for parameter in memory.parameters()) if memory else 0
     weights = sum(parameter.numel() for parameter in model.parameters()) - ngram_weights
     print(
         f"Model: {weights / 1e6:.1f}M weights and {ngram_weights / 1e6:.1f}M for n-grams, "
@@ -150,8 +155,9 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
     identity = dataclasses.asdict(config) | {
         name: fingerprint(data) for name, data in inputs.items()
     }
-    folder = RunFolder(arguments.out, identity)
-    folder.restore(trainer)
+    folder.start(trainer, identity)
+    if config.held_out:
+        print(f"Passes over the text that is not held out: {trainer.batches.passes:.2f}")
     if trainer.steps_done:
         print(f"Resuming from step {trainer.steps_done} of {config.steps}")
 

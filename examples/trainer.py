@@ -7,13 +7,34 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from batches import Batches
 from config import Config
-from corpus import draw_batch
+from hotops.ngram import CombinedOptimizer, SparseRowAdam, clip_grad_norm_
 from language_model import LanguageModel
 
 WARMUP_SHARE = 0.1
 FINAL_RATE_SHARE = 0.1
 MAX_GRAD_NORM = 1.0
+BETAS = (0.9, 0.95)
+# As in the Engram paper, the table learns faster than the rest, and has no weight decay.
+TABLE_RATE_FACTOR = 5
+
+
+def build_optimizer(model: LanguageModel) -> CombinedOptimizer:
+    matrices, vectors, tables = [], [], []
+    for name, parameter in model.named_parameters():
+        if name == "engram.embedding.weight":
+            tables.append(parameter)
+        elif parameter.dim() == 1 or name.endswith("_norm"):
+            vectors.append(parameter)
+        else:
+            matrices.append(parameter)
+    groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
+    optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, betas=BETAS, fused=True)]
+    if tables:
+        table_group = {"params": tables, "rate_factor": TABLE_RATE_FACTOR}
+        optimizers.append(SparseRowAdam([table_group], betas=BETAS))
+    return CombinedOptimizer(optimizers)
 
 
 class Trainer:
@@ -24,15 +45,12 @@ class Trainer:
         self.config = config
         self.tokens = tokens
         self.losses: list[float] = []
+        self.held_out_losses: dict[int, float] = {}
         self._device = model.tokens.weight.device
-        self._loss_of = torch.compile(model, fullgraph=True) if compiled else model
-        matrices = [parameter for parameter in model.parameters() if parameter.dim() > 1]
-        vectors = [parameter for parameter in model.parameters() if parameter.dim() == 1]
-        self._optimizer = torch.optim.AdamW(
-            [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}],
-            betas=(0.9, 0.95),
-            fused=True,
-        )
+        self.batches = Batches(tokens, config, self._device)
+        # A graph can't return a sparse gradient, so an Engram layer's lookup stays outside.
+        self._loss_of = torch.compile(model, fullgraph=model.engram is None) if compiled else model
+        self._optimizer = build_optimizer(model)
 
     @property
     def steps_done(self) -> int:
@@ -48,6 +66,18 @@ class Trainer:
             )
         self.losses += losses.tolist()
 
+    @torch.no_grad()
+    def score_held_out(self) -> float:
+        """Records and returns the mean loss on the held-out text, without dropout."""
+        self.model.eval()
+        batches = list(self.batches.held_out())
+        with self._autocast():
+            total = sum(len(ids) * self.model(ids, targets).float() for ids, targets in batches)
+        self.model.train()
+        loss = float(total) / sum(len(ids) for ids, _ in batches)
+        self.held_out_losses[self.steps_done] = loss
+        return loss
+
     def state_dict(self) -> dict[str, Any]:
         if not all(weights.isfinite().all() for weights in self.model.parameters()):
             raise ValueError("the weights are no longer finite. Try a lower --learning-rate")
@@ -55,28 +85,33 @@ class Trainer:
             "model": self.model.state_dict(),
             "optimizer": self._optimizer.state_dict(),
             "losses": self.losses,
+            "held_out_losses": self.held_out_losses,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         self._optimizer.load_state_dict(state["optimizer"])
         self.losses = state["losses"]
+        self.held_out_losses = state.get("held_out_losses", {})
 
     def _take_step(self, step: int) -> Tensor:
         # The batch and dropout depend on the seed and step alone, so resuming needs no RNG state.
         random = np.random.default_rng([self.config.seed, step])
-        ids, targets = draw_batch(self.tokens, self.config, random, self._device)
+        ids, targets = self.batches.draw(step, random)
         torch.manual_seed(random.integers(2**63))
 
-        with torch.autocast("cuda", torch.bfloat16, enabled=self._device.type == "cuda"):
+        with self._autocast():
             loss: Tensor = self._loss_of(ids, targets)
         loss.backward()  # type: ignore[no-untyped-call]
-        torch.nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
+        clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
         for group in self._optimizer.param_groups:
-            group["lr"] = self._learning_rate(step)
+            group["lr"] = self._learning_rate(step) * group.get("rate_factor", 1)
         self._optimizer.step()
         self._optimizer.zero_grad()
         return loss.detach()
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast("cuda", torch.bfloat16, enabled=self._device.type == "cuda")
 
     def _learning_rate(self, step: int) -> float:
         """A linear warm-up, under a cosine decay."""

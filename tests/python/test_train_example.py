@@ -1,22 +1,28 @@
 import dataclasses
 import json
 import lzma
+import shutil
 import signal
 import statistics
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 import corpus
 import train
+from batches import Batches
 from config import SIZES
 from hotops import Tokenizer
 from run_folder import write_atomically
-from trainer import Trainer
+from trainer import Trainer, build_optimizer
 
 TEXT = corpus.read_text(None, "utf-8")[:20_000] + "naïve café"
 EVERY_MODEL = pytest.mark.parametrize("model", train.MODELS)
+# Written when `--ngrams input` was the only form: a checkpoint at step 6, and all 12 losses.
+INPUT_NGRAM_RUNS = Path(__file__).with_name("input_ngram_runs")
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +99,7 @@ def test_the_loss_follows_torchs(device, model, run, tmp_path, options):
 
 def test_llama_gives_the_loss_of_transformers_llama(device):
     transformers = pytest.importorskip("transformers")
-    config = dataclasses.replace(SIZES["small"], layers=1)
+    config = dataclasses.replace(SIZES["small"], layers=1, ngrams="input")
     ours = train.MODELS["llama"](config, torch.arange(128)).eval()
     for weights in ours.parameters():  # Large enough for every layer to matter.
         torch.nn.init.normal_(weights, mean=float(weights.dim() == 1), std=0.2)
@@ -147,6 +153,99 @@ def test_a_checkpoint_that_names_no_model_is_a_gpt2(run, tmp_path, capsys):
     assert "model was gpt2 and is now llama" in capsys.readouterr().err
     assert run("run", "--stop-at", 2) == 0
     assert "Resuming from step 1" in capsys.readouterr().out
+
+
+@EVERY_MODEL
+def test_a_run_that_names_no_ngrams_continues_as_it_began(
+    model, run, tmp_path, monkeypatch, capsys
+):
+    sizes = {"layers": 1, "heads": 2, "width": 4, "ngram_heads": 1, "ngram_table_size": 20}
+    monkeypatch.setitem(SIZES, "small", dataclasses.replace(SIZES["small"], **sizes))
+    text = tmp_path / "fox.txt"
+    text.write_text("The quick brown fox jumps over the lazy dog. " * 9)
+    shutil.copytree(INPUT_NGRAM_RUNS / model, tmp_path / "run")
+    options = ["--model", model, "--dropout", 0, "--learning-rate", 0.05]
+    options += ["--tokenizer", INPUT_NGRAM_RUNS / "tokenizer.json"]
+
+    assert run("run", *options, "--ngrams", "engram", text=text) == 1
+    assert "ngrams was input and is now engram" in capsys.readouterr().err
+    assert run("run", *options, "--stop-at", 9, text=text) == 0
+    assert "Resuming from step 6" in capsys.readouterr().out
+    assert run("run", *options, text=text) == 0
+    assert run("afresh", *options, "--ngrams", "input", text=text) == 0
+    expected = pytest.approx(losses_in(INPUT_NGRAM_RUNS / model), abs=1e-3)
+    assert losses_in(tmp_path / "run") == expected
+    assert losses_in(tmp_path / "afresh") == expected
+
+
+@EVERY_MODEL
+def test_the_engram_layer_is_all_that_differs_and_all_of_it_learns(device, model):
+    config = dataclasses.replace(SIZES["small"], context=19)
+    without = train.MODELS[model](dataclasses.replace(config, ngrams="none"), torch.arange(99))
+    model = train.MODELS[model](config, torch.arange(99))
+    first = {name: weights.detach().clone() for name, weights in model.named_parameters()}
+    shared = {name: weights for name, weights in first.items() if not name.startswith("engram.")}
+    torch.testing.assert_close(shared, without.state_dict(), rtol=0, atol=0)
+
+    Trainer(model.to(device), config, torch.randint(99, (500,)), compiled=False).advance(3)
+    changed = {name: weights.cpu() != first[name] for name, weights in model.named_parameters()}
+    assert all(places.any() for places in changed.values())
+    lookups = 3 * config.batch_size * config.context * 2 * config.ngram_heads
+    assert changed["engram.embedding.weight"].any(1).sum() <= lookups
+
+
+def test_the_engram_layers_gains_biases_and_table_do_not_decay():
+    model = train.MODELS["llama"](SIZES["small"], torch.arange(99))
+    decaying = set(build_optimizer(model).param_groups[0]["params"])
+    names = {name for name, weights in model.engram.named_parameters() if weights in decaying}
+    assert names == {"key_proj.weight", "value_proj.weight", "conv_weight"}
+
+
+def test_each_pass_takes_every_target_once_except_those_held_out():
+    config = dataclasses.replace(SIZES["small"], context=10, batch_size=3, held_out=0.25)
+    batches, reseeded = (
+        Batches(torch.arange(201), dataclasses.replace(config, seed=seed), torch.device("cpu"))
+        for seed in (0, 1)
+    )
+    held_out = torch.cat([targets for _, targets in batches.held_out()])
+    assert len(held_out) == 5
+    assert torch.equal(held_out, torch.cat([targets for _, targets in reseeded.held_out()]))
+    drawn = torch.cat([batches.draw(step, np.random.default_rng())[1] for step in range(10)])
+    assert not torch.equal(*drawn.chunk(2))
+    for one_pass in drawn.chunk(2):
+        assert sorted(torch.cat([one_pass, held_out]).flatten().tolist()) == list(range(1, 201))
+
+
+@pytest.mark.parametrize("ngrams", ["engram", "none"])
+def test_held_out_loss_is_logged_and_survives_a_resume(device, ngrams, run, tmp_path, capsys):
+    options = ["--ngrams", ngrams, "--held-out", 0.01, "--deterministic", "--steps", 20]
+    assert run("whole", *options, device=device) == 0
+    assert run("parts", *options, "--stop-at", 5, device=device) == 0
+    assert run("parts", *options, device=device) == 0
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    whole, parts = (
+        json.loads((tmp_path / name / "losses.json").read_text())["held_out_losses"]
+        for name in ("whole", "parts")
+    )
+    assert list(whole) == [str(step) for step in range(2, 21, 2)]
+    assert whole.items() < parts.items()
+    assert whole["20"] < whole["2"]
+    assert f"held out {whole['20']:6.3f}" in capsys.readouterr().out
+
+
+def test_held_out_loss_is_the_mean_over_tokens_without_dropout():
+    config = dataclasses.replace(SIZES["small"], context=10, held_out=0.25)
+    model = train.MODELS["gpt2"](config, torch.arange(99))
+    trainer = Trainer(model, config, torch.randint(99, (201,)), compiled=False)
+    loss = trainer.score_held_out()
+    assert model.training
+    ids, targets = map(torch.cat, zip(*trainer.batches.held_out(), strict=True))
+    assert loss == pytest.approx(model.eval()(ids, targets).item(), rel=1e-5)
+
+
+def test_holding_out_everything_is_an_error(run, capsys):
+    assert run("run", "--held-out", 0.9999) == 1
+    assert "leaves nothing to train on" in capsys.readouterr().err
 
 
 def test_each_model_has_its_own_default_folder():
