@@ -259,10 +259,10 @@ void cross_entropy_rescale_cuda(Buffer gradient, int64_t rows, int64_t classes,
   });
 }
 
-int64_t linear_loss_chunk_cuda(int64_t about, Stream /*stream*/) {
+int64_t linear_loss_chunk_cuda(int64_t tokens, Stream /*stream*/) {
   // A multiple of this fills the last wave of tiles in the product that has the fewest.
-  const int64_t unit = 32 * device_facts().multiprocessors;
-  return std::max<int64_t>(1, (about + unit / 2) / unit) * unit;
+  const int64_t unit = 16 * device_facts().multiprocessors;
+  return ceil_div(tokens, unit) * unit;
 }
 
 }  // namespace hotops::nn

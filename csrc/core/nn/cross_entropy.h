@@ -60,7 +60,7 @@ void cross_entropy_overwrite_cuda(const CrossEntropy& problem, CrossEntropyTotal
 void cross_entropy_rescale_cuda(Buffer gradient, int64_t rows, int64_t classes,
                                 const float* pending, Upstream upstream, Stream stream);
 
-// How many tokens' logits a linear loss on the current device should hold at a time.
-int64_t linear_loss_chunk_cuda(int64_t about, Stream stream);
+// Rounds a linear loss's chunk of tokens up to a size that suits the current device.
+int64_t linear_loss_chunk_cuda(int64_t tokens, Stream stream);
 
 }  // namespace hotops::nn

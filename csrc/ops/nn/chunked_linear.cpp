@@ -15,15 +15,20 @@ using at::Tensor;
 
 constexpr int64_t kCpuChunkTokens = 1024;
 constexpr int64_t kGpuChunkTokens = 4096;
+// Products that write this many bytes of logits are near their full speed.
+constexpr int64_t kEnoughLogitBytes = int64_t{500} << 20;
 // Each chunk's product is summed in float32. Rounding the running total this many times makes 1.6
 // times the error of rounding it once, and saves a float32 copy of the weight's gradient.
 constexpr int64_t kMostRoundings = 4;
 
-int64_t chunk_tokens(const Tensor& input) {
+int64_t chunk_tokens(const Tensor& input, int64_t classes) {
   int64_t tokens = kCpuChunkTokens;
   if (input.is_cuda()) {
-    on_gpu(input,
-           [&](auto stream) { tokens = nn::linear_loss_chunk_cuda(kGpuChunkTokens, stream); });
+    const int64_t enough = std::max(kEnoughLogitBytes / (classes * input.element_size()),
+                                    ceil_div(input.size(0), kMostRoundings));
+    on_gpu(input, [&](auto stream) {
+      tokens = nn::linear_loss_chunk_cuda(std::clamp<int64_t>(enough, 1, kGpuChunkTokens), stream);
+    });
   }
   return std::min(tokens, input.size(0));
 }
@@ -63,11 +68,10 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
                            WantedGradients wanted, FunctionRef<void(Chunk, const Tensor&)> visit) {
   const at::ScalarType type = input.scalar_type();
   const int64_t tokens = input.size(0);
-  const int64_t step = chunk_tokens(input);
+  const int64_t step = chunk_tokens(input, raw_weight.size(0));
   const int64_t columns = padded_classes(raw_weight);
-  const int64_t rows = getenv("NOPAD") ? raw_weight.size(0) : columns;
-  const Tensor weight = padded(raw_weight, rows, type);
-  const Tensor bias = padded(raw_bias, rows, type);
+  const Tensor weight = padded(raw_weight, columns, type);
+  const Tensor bias = padded(raw_bias, columns, type);
 
   Tensor grad_input;
   Tensor grad_weight;
@@ -84,7 +88,7 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
   for (int64_t first = 0; first < tokens; first += step) {
     const Chunk chunk{first, std::min(step, tokens - first)};
     const Tensor x = chunk.of(input);
-    Tensor logits = buffer.narrow(0, 0, chunk.count).narrow(1, 0, rows);
+    Tensor logits = buffer.narrow(0, 0, chunk.count);
     bias.defined() ? at::addmm_out(logits, bias, x, weight.t()) : at::mm_out(logits, x, weight.t());
     visit(chunk, logits.narrow(1, 0, raw_weight.size(0)));
     if (wanted[0]) chunk.of(grad_input).addmm_(logits, weight, /*beta=*/0);
