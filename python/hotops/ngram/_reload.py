@@ -37,7 +37,7 @@ def from_pretrained(
         name: value for name, value in overrides.items() if value is not None
     }
     # The checkpoint's multipliers and token map replace the ones made here.
-    size = record["hasher"]["vocab_size"]
+    size = record["hasher"].get("vocab_size", 0)
     token_map = torch.arange(size, device="cpu") if record["has_token_map"] else None
     hasher = NGramHasher(token_map=token_map, **record["hasher"])
 
@@ -52,12 +52,19 @@ def from_pretrained(
     model, report = loader.from_pretrained(
         name_or_path, **{"attn_implementation": None, **options, "output_loading_info": True}
     )
-    if missing := sorted(key for key in report["missing_keys"] if ".engram." in key):
-        raise ValueError(f"{name_or_path}: the weights lack these of the Engram layers: {missing}")
+    for kind, verb in ("missing_keys", "lack"), ("unexpected_keys", "also hold"):
+        if keys := sorted(key for key in report[kind] if ".engram." in key):
+            raise ValueError(f"{name_or_path}: against config.json, the weights {verb} {keys}")
     for module in model.modules():
-        if isinstance(module, NGramHasher):  # So that a reset keeps the checkpoint's hash.
-            module._initial = {k: v.cpu().numpy().copy() for k, v in module.named_buffers()}
+        if isinstance(module, NGramHasher):
+            _adopt_loaded_hash(module)
     return (model, report) if options.get("output_loading_info") else model
+
+
+def _adopt_loaded_hash(hasher: NGramHasher) -> None:
+    """Checks it as load_state_dict would have, and makes it the one that a reset restores."""
+    hasher._finish_loading(absent=[])
+    hasher._initial = {name: value.cpu().numpy().copy() for name, value in hasher.named_buffers()}
 
 
 def _checked_record(config: dict[str, Any], source: object) -> dict[str, Any]:

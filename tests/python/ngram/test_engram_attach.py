@@ -13,9 +13,14 @@ from safetensors.torch import load_file, save_file
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import hotops
-from hotops.ngram import CombinedOptimizer, NGramHasher, SparseRowAdam, attach
-from hotops.ngram._reload import from_pretrained
-from hotops.ngram._trainer import prepare_trainer
+from hotops.ngram import (
+    CombinedOptimizer,
+    NGramHasher,
+    SparseRowAdam,
+    attach,
+    from_pretrained,
+    prepare_trainer,
+)
 
 LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}
 FAMILIES = {
@@ -394,6 +399,23 @@ def test_never_loads_without_the_layers(tmp_path):
 
     plain_model("llama").save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="describes Engram layers"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "named"),
+    [
+        ("hasher", {"pad_id": 2}, "pad_id"),
+        ("hasher", {"orders": [3, 2]}, "orders"),
+        ("layer", {"conv_kernel": 0}, "conv_weight"),
+        ("layer", {"bias": False}, "key_proj.bias"),
+    ],
+)
+def test_a_config_that_contradicts_the_weights(tmp_path, part, change, named):
+    model = with_memory("llama")
+    model.config.hotops_engram[part].update(change)
+    model.save_pretrained(tmp_path)
+    with pytest.raises((ValueError, RuntimeError), match=named):
         from_pretrained(tmp_path)
 
 
