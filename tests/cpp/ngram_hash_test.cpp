@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/common/divisor.h"
-#include "core/ngram/hash.h"
+#include "core/ngram/four_heads.h"
 
 namespace hotops::ngram {
 namespace {
@@ -30,6 +30,28 @@ TEST(Divisor, EqualsHardwareDivision) {
       ASSERT_EQ(divisor.remainder(dividend), dividend % value) << dividend << " % " << value;
       if (!divisor.is_narrow()) continue;
       ASSERT_EQ(divisor.narrow_remainder(dividend), dividend % value) << dividend << " % " << value;
+    }
+  }
+}
+
+TEST(FourHeads, EqualHardwareDivision) {
+  std::mt19937_64 random(0);
+  const Values offsets = {0, 7, int64_t{1} << 40, int64_t{1} << 62};
+  for (int shift = 34; shift < 64; ++shift) {
+    const Values primes = {shift - 33, 646403, static_cast<int64_t>(random() >> shift) + 1,
+                           FourHeads::kLargestPrime - (shift - 34)};
+    const FourHeads heads(primes.data(), offsets.data());
+    for (int i = 0; i < 2000; ++i) {
+      const uint64_t prime = primes[i % 4];
+      const uint64_t multiple = random() / prime * prime;
+      for (const uint64_t mixed : {random(), multiple - 1, multiple, multiple + prime / 2,
+                                   uint64_t{0} - static_cast<uint64_t>(i)}) {
+        Values rows(4);
+        heads.write_rows(Limbs(mixed), rows.data());
+        for (int head = 0; head < 4; ++head) {
+          ASSERT_EQ(rows[head], mixed % primes[head] + offsets[head]) << mixed;
+        }
+      }
     }
   }
 }

@@ -1,9 +1,11 @@
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "core/common/parallel_for.h"
-#include "core/ngram/formula.h"
+#include "core/common/simd.h"
+#include "core/ngram/four_heads.h"
 #include "core/ngram/hash.h"
 
 namespace hotops::ngram {
@@ -11,6 +13,7 @@ namespace {
 
 // Enough work to repay starting a thread.
 constexpr int64_t kTableRowsPerTask = int64_t{1} << 17;
+constexpr int64_t kTile = 64;
 
 void check_boundaries(const TokenBatch& batch) {
   for (int64_t index = 0; index <= batch.documents; ++index) {
@@ -39,29 +42,94 @@ std::vector<Head> read_heads(const HashConstants& constants) {
                           std::to_string(vocab_size - 1) + ", but got " + std::to_string(id));
 }
 
+// For each group of heads, as many of its first ones as go four at a time.
+std::vector<FourHeads> read_fours(const HashConstants& constants) {
+  std::vector<FourHeads> fours;
+  const int64_t* primes = constants.primes;
+  if (*std::max_element(primes, primes + constants.width()) > FourHeads::kLargestPrime) return {};
+  for (int first = 0; first < constants.width(); first += constants.heads) {
+    for (int i = 0; i + FourHeads::kCount <= constants.heads; i += FourHeads::kCount) {
+      fours.emplace_back(primes + first + i, constants.offsets + first + i);
+    }
+  }
+  return fours;
+}
+
+// Calls body(window) for each position. Within a sequence, a window follows from the last one.
+template <int kSpan, class Body>
+void for_each_window(const HashConstants constants, const TokenBatch batch, int64_t position,
+                     int64_t end, const Body& body) {
+  const Divisor row_length(batch.length);
+  const auto reject = [&](int64_t id) { reject_id(id, constants.vocab_size); };
+  while (position < end) {
+    const int64_t row = position / batch.length;
+    const int64_t row_start = row * batch.length;
+    int64_t stop = std::min(end, row_start + batch.length);
+    if (batch.cu_seqlens) {
+      const int64_t document = find_document(batch, position);
+      stop = document < batch.documents ? std::min(stop, batch.cu_seqlens(0, document + 1))
+                                        : position + 1;
+    }
+    Window<kSpan> window = read_window<kSpan>(constants, batch, row_length, position, reject);
+    body(window);
+    for (++position; position < stop; ++position) {
+      const int64_t column = position - row_start;
+      if (batch.mask && batch.mask(row, column) == 0) break;
+      if (constants.pad_is_eos && batch.ids(row, column - 1) == constants.pad_id) break;
+      const int64_t id = batch.ids(row, column);
+      if (id < 0 || id >= constants.vocab_size) reject(id);
+      for (int back = kSpan - 1; back > 0; --back) window[back] = window[back - 1];
+      window[0] = constants.token_map != nullptr ? constants.token_map[id] : id;
+      body(window);
+    }
+  }
+}
+
 template <int kSpan>
 void hash_positions(const HashConstants& constants, const TokenBatch& batch, int64_t* table_rows,
                     int threads) {
   const std::vector<Head> heads = read_heads(constants);
+  const std::vector<FourHeads> fours = read_fours(constants);
   std::vector<Window<kSpan>> groups(constants.width() / constants.heads);
   for (size_t group = 0; group < groups.size(); ++group) {
     groups[group] = read_multipliers<kSpan>(constants, static_cast<int>(group));
   }
-  const Divisor row_length(batch.length);
-  const auto reject = [&](int64_t id) { reject_id(id, constants.vocab_size); };
 
-  const int64_t grain = ceil_div<int64_t>(kTableRowsPerTask, constants.width());
-  parallel_for(batch.positions(), grain, threads, [&](int64_t begin, int64_t end) {
-    int64_t* out = table_rows + begin * constants.width();
-    for (int64_t position = begin; position < end; ++position) {
-      const auto window = read_window<kSpan>(constants, batch, row_length, position, reject);
-      const Head* head = heads.data();
-      for (const Window<kSpan>& multipliers : groups) {
-        const uint64_t mixed = mix<kSpan>(window, multipliers);
-        for (int i = 0; i < constants.heads; ++i) *out++ = head++->table_row(mixed);
+  const int width = constants.width();
+  const int in_fours = static_cast<int>(fours.size() / groups.size()) * FourHeads::kCount;
+  // A tile goes through one short loop after another, so that their latencies overlap.
+  const auto hash_tile = [&](int64_t begin, int count) {
+    std::array<Window<kSpan>, kTile> windows;
+    Window<kSpan>* next = windows.data();
+    for_each_window<kSpan>(constants, batch, begin, begin + count,
+                           [&](const Window<kSpan>& window) { *next++ = window; });
+    const FourHeads* four = fours.data();
+    for (int first = 0; first < width; first += constants.heads) {
+      const Window<kSpan> multipliers = groups[first / constants.heads];
+      std::array<uint64_t, kTile> mixes;
+      std::array<Limbs, kTile> limbs;
+      for (int i = 0; i < count; ++i) mixes[i] = mix<kSpan>(windows[i], multipliers);
+      for (int i = 0; i < count; ++i) limbs[i] = Limbs(mixes[i]);
+      const int64_t stride = width;
+      int64_t* const out = table_rows + begin * stride;
+      int column = first;
+      for (; column < first + in_fours; column += FourHeads::kCount) {
+        const FourHeads held = *four++;
+        for (int i = 0; i < count; ++i) held.write_rows(limbs[i], out + i * stride + column);
+      }
+      for (; column < first + constants.heads; ++column) {
+        const Head head = heads[column];
+        for (int i = 0; i < count; ++i) out[i * stride + column] = head.table_row(mixes[i]);
       }
     }
-  });
+  };
+  const auto hash_range = [&](int64_t begin, int64_t end) {
+    for (; begin < end; begin += kTile)
+      hash_tile(begin, static_cast<int>(std::min(kTile, end - begin)));
+  };
+  const int64_t grain = ceil_div<int64_t>(kTableRowsPerTask, constants.width());
+  parallel_for(batch.positions(), grain, threads,
+               [&](int64_t begin, int64_t end) { vectorized([&] { hash_range(begin, end); }); });
 }
 
 }  // namespace

@@ -10,7 +10,7 @@ import hotops._native  # noqa: F401  (defines the ops)
 
 
 def clip_grad_norm_(
-    parameters: Tensor | Iterable[Tensor],
+    params: Tensor | Iterable[Tensor],
     max_norm: float,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
@@ -21,8 +21,8 @@ def clip_grad_norm_(
     A sparse gradient counts with its repeated rows summed, as its dense form would. Returns the
     norm before clipping.
     """
-    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    graded = [(p, p.grad) for p in parameters if p.grad is not None]
+    params = [params] if isinstance(params, Tensor) else list(params)
+    graded = [(p, p.grad) for p in params if p.grad is not None]
     dense = {p: gradient for p, gradient in graded if not gradient.is_sparse}
     sparse = {p: gradient for p, gradient in graded if gradient.is_sparse and gradient._nnz()}
     norm_type = float(norm_type)
