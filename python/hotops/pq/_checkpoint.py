@@ -7,16 +7,24 @@ from collections.abc import Callable
 from torch import Tensor
 
 from hotops._atomic import FilePath, check_destination
+from hotops._lockstep import Lockstep
 from hotops.pq import _file
 from hotops.pq._arguments import checked_int
 from hotops.pq._file import Arrays, Fields, Loaded
 
 
 class Checkpoint:
-    """A fit's state, tied to its `settings` and to `evidence`: tensors that stand for its data."""
+    """A fit's state, tied to its `settings` and to `evidence`: tensors that stand for its data.
 
-    def __init__(self, path: FilePath, estimator: str, settings: Fields, *evidence: Tensor) -> None:
-        check_destination(path)
+    Only rank 0 touches the file, and nothing in it depends on how the rows are sharded.
+    """
+
+    def __init__(
+        self, ranks: Lockstep, path: FilePath, estimator: str, settings: Fields, *evidence: Tensor
+    ) -> None:
+        if ranks.leads:
+            check_destination(path)
+        self._ranks = ranks
         digest = hashlib.sha256()
         for tensor in evidence:
             digest.update(tensor.numpy(force=True).tobytes())
@@ -27,10 +35,11 @@ class Checkpoint:
 
     def save(self, state: Fields, arrays: Arrays) -> None:
         fields = {"settings": self._settings, "digest": self._digest, "state": state}
-        _file.save(self._path, self._kind, fields, arrays)
+        if self._ranks.leads:
+            _file.save(self._path, self._kind, fields, arrays)
 
     def load(self, build: Callable[[Fields, Arrays], Loaded]) -> Loaded | None:
-        def build_if_ours(fields: Fields, arrays: Arrays) -> Loaded:
+        def checked(fields: Fields, arrays: Arrays) -> tuple[Fields, Arrays]:
             advice = "delete it or name another file"
             for name, value in self._settings.items():
                 if (saved := fields["settings"][name]) != value:
@@ -39,11 +48,14 @@ class Checkpoint:
                     )
             if fields["digest"] != self._digest:
                 raise ValueError(f"the checkpoint comes from a fit on other data: {advice}")
-            return build(fields["state"], arrays)
+            build(fields["state"], arrays)  # here, a complaint gets the file's name
+            return fields["state"], arrays
 
-        if not os.path.exists(self._path):
-            return None
-        return _file.load(self._path, self._kind, build_if_ours)
+        saved = None
+        if self._ranks.leads and os.path.exists(self._path):
+            saved = _file.load(self._path, self._kind, checked)
+        saved = self._ranks.from_leader(saved)
+        return None if saved is None else build(*saved)
 
 
 def checked_iterations_done(saved: object, limit: int) -> int:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from hotops.pq._shard import Shard
+
 ENCODER_SAMPLE = 0
 # Iteration i re-seeds with the draw STARTING_CENTERS + i.
 STARTING_CENTERS = 1
@@ -11,18 +13,23 @@ _TAKEN_KEY = -1
 
 
 class RowDraw:
-    """Keeps the `count` rows with the smallest random keys, in the order of their keys."""
+    """Keeps the `count` rows with the smallest random keys, in the order of their keys.
 
-    def __init__(self, count: int, seed: int, draw: int) -> None:
+    `taken` are rows that count towards `count` but aren't returned.
+    """
+
+    def __init__(self, shard: Shard, count: int, seed: int, draw: int, taken: Tensor) -> None:
+        self._shard = shard
         self._count = count
         self._seed = seed
         self._draw = draw
         self._threshold = torch.iinfo(torch.int64).max
-        self._keys: list[Tensor] = []
-        self._rows: list[Tensor] = []
+        self._keys = [taken.new_full((len(taken),), _TAKEN_KEY, dtype=torch.int64)]
+        self._rows = [taken]
         self._unmerged = 0
 
     def offer(self, first_row: int, rows: Tensor) -> None:
+        first_row += self._shard.start
         keys = torch.ops.hotops._pq_row_keys(rows, first_row, len(rows), self._seed, self._draw)
         (chosen,) = torch.where(keys <= self._threshold)
         if len(chosen) > self._count:
@@ -35,8 +42,14 @@ class RowDraw:
             self._merge()
 
     def rows(self) -> Tensor:
+        """The draw from the rows of all ranks."""
+        keys, rows = self._drawn()
+        return self._shard.first_by_key(keys[None], rows[None], self._count)[0]
+
+    def _drawn(self) -> tuple[Tensor, Tensor]:
         self._merge()
-        return self._rows[0][self._keys[0] != _TAKEN_KEY]
+        is_new = self._keys[0] != _TAKEN_KEY
+        return self._keys[0][is_new], self._rows[0][is_new]
 
     def _merge(self) -> None:
         keys, rows = torch.cat(self._keys), torch.cat(self._rows)
@@ -57,12 +70,17 @@ class RowDraw:
 
 
 class DistinctCodeDraw(RowDraw):
-    """Draws codes that differ from each other and from `taken`, which counts towards `count`."""
+    """Draws codes that differ from each other and from `taken`."""
 
-    def __init__(self, count: int, seed: int, draw: int, taken: Tensor) -> None:
-        super().__init__(count, seed, draw)
-        self._keys.append(taken.new_full((len(taken),), _TAKEN_KEY, dtype=torch.int64))
-        self._rows.append(taken)
+    def rows(self) -> Tensor:
+        keys, codes = self._drawn()
+        if self._shard.ranks.group is None:
+            return codes
+        # Ranks may have drawn the same code, so the keys alone can't name the winners.
+        is_taken = self._keys[0] == _TAKEN_KEY
+        self._keys = [self._keys[0][is_taken], self._shard.concatenated(keys)[0]]
+        self._rows = [self._rows[0][is_taken], self._shard.concatenated(codes)[0]]
+        return self._drawn()[1]
 
     def _eligible(self, rows: Tensor, candidates: Tensor) -> Tensor:
         return candidates[_first_occurrences(rows[candidates])]

@@ -10,6 +10,8 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from hotops._atomic import FilePath
+from hotops._distributed import failing_together
+from hotops._lockstep import Group
 from hotops.pq import _file
 from hotops.pq._arguments import (
     MAX_CODEWORDS,
@@ -25,6 +27,7 @@ from hotops.pq._file import Arrays, Fields
 from hotops.pq._modules import EncoderModule
 from hotops.pq._output import Output
 from hotops.pq._run import Device, plan_run
+from hotops.pq._shard import Shard
 from hotops.pq._source import Array, CodeSource, Data, Source
 from hotops.pq._train_encoder import train_encoder
 
@@ -37,6 +40,8 @@ class PQEncoder(Estimator):
         m: How many pieces there are. It must divide the vectors' width.
         iterations: The most k-means iterations to train for.
         seed: Seeds the sample and the k-means++ start.
+        process_group: The ranks that fit together, each on its own rows. All get the codewords
+            of one process over those rows in rank order. `fit` may be given one too.
 
     Data is a tensor, a NumPy array or a source of such chunks, and results are of the same kind.
     The methods share these arguments, none of which changes a result:
@@ -51,11 +56,20 @@ class PQEncoder(Estimator):
     codebook_dtype = np.uint8
     codewords: NDArray[np.float32]
 
-    def __init__(self, k: int = 256, m: int = 8, iterations: int = 20, *, seed: int = 0) -> None:
+    def __init__(
+        self,
+        k: int = 256,
+        m: int = 8,
+        iterations: int = 20,
+        *,
+        seed: int = 0,
+        process_group: Group = None,
+    ) -> None:
         self.k = k
         self.m = m
         self.iterations = iterations
         self.seed = seed
+        self.process_group = process_group
         self._checked_settings()
         self.encoder_is_trained = False
         self.n_iter_: int | None = None
@@ -85,17 +99,24 @@ class PQEncoder(Estimator):
         memory_budget: int | None = None,
         batch_size: int = 0,
         checkpoint: FilePath | None = None,
+        process_group: Group = None,
     ) -> "PQEncoder":
         """Trains the codewords on all rows of `X`. `y` is ignored."""
-        settings = self._checked_settings()
-        source = Source("X", X, rereads=True)
-        if source.width % self.m != 0:
-            raise ValueError(
-                f"expected m = {self.m} to divide the width of X, but that is {source.width}"
-            )
-        run = plan_run(source, device, memory_budget, batch_size, verbose)
-        codewords, iterations = train_encoder(source, run, **settings, path=checkpoint)
-        self._adopt(checked_codewords(codewords), iterations, source.holds_integers)
+        ranks = self._ranks(process_group)
+        with ranks.failing_together():
+            settings = self._checked_settings()
+            source = Source("X", X, rereads=True)
+            if source.width % self.m != 0:
+                raise ValueError(
+                    f"expected m = {self.m} to divide the width of X, but that is {source.width}"
+                )
+            run = plan_run(source, device, memory_budget, batch_size, verbose and ranks.leads)
+            ranks.agree(estimator="PQEncoder", **settings, checkpointing=checkpoint is not None)
+            shard = Shard(ranks, source, run.device)
+            codewords, iterations = train_encoder(source, shard, run, **settings, path=checkpoint)
+            # An empty shard's dtype says nothing about the data.
+            on_integers = all(ranks.exchange(source.holds_integers or source.count == 0))
+        self._adopt(checked_codewords(codewords), iterations, on_integers)
         return self
 
     @chelombus_call("X", "verbose", "device", ignored=KMEANS_OPTIONS)
@@ -123,12 +144,19 @@ class PQEncoder(Estimator):
         *,
         checkpoint: FilePath | None = None,
         out: Array | None = None,
+        process_group: Group = None,
         **options: Any,
     ) -> Any:
         """`fit`, then `transform`, with the options that both take."""
-        if out is not None:
-            Output(Source("X", X, rereads=True), out, torch.uint8, self.m)  # fails before the fit
-        return self.fit(X, checkpoint=checkpoint, **options).transform(X, out=out, **options)
+        ranks = self._ranks(process_group)
+        if not ranks.leads:
+            options["verbose"] = False
+        with failing_together(ranks.group):
+            if out is not None:  # a bad one fails before the fit
+                Output(Source("X", X, rereads=True), out, torch.uint8, self.m)
+        self.fit(X, checkpoint=checkpoint, process_group=process_group, **options)
+        with failing_together(ranks.group):
+            return self.transform(X, out=out, **options)
 
     @chelombus_call("pq_codes")
     def inverse_transform(

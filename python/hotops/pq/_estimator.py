@@ -1,13 +1,19 @@
 """scikit-learn's estimator protocol, without importing scikit-learn."""
 
+import copy
 import inspect
 from abc import ABC, abstractmethod
 from typing import Any, TypeVar
+
+from hotops._lockstep import Group, Lockstep
 
 SomeEstimator = TypeVar("SomeEstimator", bound="Estimator")
 
 
 class Estimator(ABC):
+    # Also what an unpickled estimator has.
+    process_group: Group = None
+
     @property
     @abstractmethod
     def is_trained(self) -> bool: ...
@@ -28,6 +34,23 @@ class Estimator(ABC):
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={value!r}" for name, value in self.get_params().items())
         return f"{type(self).__name__}({arguments})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A process group means nothing outside its job, so a pickle leaves it out."""
+        return {name: value for name, value in vars(self).items() if name != "process_group"}
+
+    def __copy__(self: SomeEstimator) -> SomeEstimator:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self: SomeEstimator, memo: dict[int, Any]) -> SomeEstimator:
+        twin = memo[id(self)] = copy.copy(self)
+        vars(twin).update(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def _ranks(self, given: Group) -> Lockstep:
+        return Lockstep(self.process_group if given is None else given)
 
     def __sklearn_clone__(self: SomeEstimator) -> SomeEstimator:
         return type(self)(**self.get_params())

@@ -1,6 +1,7 @@
 """PQKMeans: codes in, cluster labels out."""
 
 import dataclasses
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from hotops._atomic import FilePath
+from hotops._lockstep import Group, Lockstep
 from hotops.pq import _file
 from hotops.pq._arguments import (
     MAX_CENTERS,
@@ -28,8 +30,9 @@ from hotops.pq._history import STOP_REASONS, Iteration, checked_history, checked
 from hotops.pq._modules import KMeansModule
 from hotops.pq._output import Output
 from hotops.pq._run import Device, plan_run
+from hotops.pq._shard import Shard
 from hotops.pq._source import Array, CodeSource, Data
-from hotops.pq._train_kmeans import Settings, Trainer
+from hotops.pq._train_kmeans import Settings, State, Trainer
 
 
 class PQKMeans(Estimator):
@@ -43,6 +46,8 @@ class PQKMeans(Estimator):
         verbose: Whether to show progress bars and a line for each iteration.
         seed: Seeds the choice of centres.
         empty_clusters: "keep" leaves an empty cluster's centre; "reseed" moves it to a random code.
+        process_group: The ranks that fit together, each on its own codes. All get the centres of
+            one process over those codes in rank order. `fit` may be given one too.
 
     The methods take `device`, `memory_budget`, `batch_size`, `out` and `checkpoint` as PQEncoder's
     do, and `method`: "auto", "tree" or "dense". All three searches are exact.
@@ -61,6 +66,7 @@ class PQKMeans(Estimator):
         *,
         seed: int = 0,
         empty_clusters: str = "keep",
+        process_group: Group = None,
     ) -> None:
         self.encoder = encoder
         self.k = k
@@ -69,6 +75,7 @@ class PQKMeans(Estimator):
         self.verbose = verbose
         self.seed = seed
         self.empty_clusters = empty_clusters
+        self.process_group = process_group
         self._checked_settings()
         self._adopt(None)
 
@@ -101,10 +108,16 @@ class PQKMeans(Estimator):
         batch_size: int = 0,
         method: str = "auto",
         checkpoint: FilePath | None = None,
+        process_group: Group = None,
     ) -> "PQKMeans":
         """Finds the centres of `codes`. `y` is ignored."""
-        source = self._source(codes, rereads=True)
-        self._fit(source, None, device, memory_budget, batch_size, method, checkpoint)
+        ranks = self._ranks(process_group)
+        with ranks.failing_together():
+            source = self._source(codes, rereads=True)
+            fit = self._fit(
+                ranks, source, None, device, memory_budget, batch_size, method, checkpoint
+            )
+        self._adopt_fit(*fit)
         return self
 
     @chelombus_call("X", "device")
@@ -119,12 +132,19 @@ class PQKMeans(Estimator):
         method: str = "auto",
         checkpoint: FilePath | None = None,
         out: Array | None = None,
+        process_group: Group = None,
     ) -> Any:
         """`fit`, then `predict`, in one pass less."""
-        source = self._source(codes, rereads=True)
-        output = Output(source, out, torch.int32)
-        self._fit(source, output, device, memory_budget, batch_size, method, checkpoint)
-        return output.finish()
+        ranks = self._ranks(process_group)
+        with ranks.failing_together():
+            source = self._source(codes, rereads=True)
+            output = Output(source, out, torch.int32)
+            fit = self._fit(
+                ranks, source, output, device, memory_budget, batch_size, method, checkpoint
+            )
+            labels = output.finish()
+        self._adopt_fit(*fit)
+        return labels
 
     @chelombus_call("X", "device")
     def predict(
@@ -217,6 +237,7 @@ class PQKMeans(Estimator):
 
     def _fit(
         self,
+        ranks: Lockstep,
         source: CodeSource,
         output: Output | None,
         device: Device,
@@ -224,14 +245,23 @@ class PQKMeans(Estimator):
         batch_size: int,
         method: str,
         checkpoint: FilePath | None,
-    ) -> None:
+    ) -> tuple[State, float, Tensor]:
         settings = self._checked_settings()
         checked_choice("method", method, *METHODS)
-        run = plan_run(source, device, memory_budget, batch_size, self.verbose)
-        codewords = self.encoder._codeword_tensor().to(run.device)
-        trainer = Trainer(source, run, codewords, settings, method)
+        run = plan_run(source, device, memory_budget, batch_size, self.verbose and ranks.leads)
+        codewords = self.encoder._codeword_tensor()
+        ranks.agree(
+            estimator="PQKMeans",
+            **vars(settings),
+            checkpointing=checkpoint is not None,
+            codewords=(*codewords.shape, hashlib.sha256(codewords.numpy().data).hexdigest()[:16]),
+        )
+        shard = Shard(ranks, source, run.device)
+        trainer = Trainer(source, shard, run, codewords.to(run.device), settings, method)
         state = trainer.train(checkpoint)
-        inertia, sizes = trainer.measure(state.centers, output)
+        return state, *trainer.measure(state.centers, output)
+
+    def _adopt_fit(self, state: State, inertia: float, sizes: Tensor) -> None:
         centers = state.centers.numpy(force=True)
         self._adopt(centers, inertia, sizes.numpy(force=True), state.history, state.stop_reason)
 

@@ -50,9 +50,13 @@ def plan_run(
     )
 
 
+def has_gpu() -> bool:
+    return bool(_build_facts.CUDA) and torch.cuda.is_available()
+
+
 def _chosen_device(device: Device, home: torch.device) -> torch.device:
     if device == "auto":
-        device = "gpu" if _build_facts.CUDA and torch.cuda.is_available() else "cpu"
+        device = "gpu" if has_gpu() else "cpu"
     if device == "gpu":
         device = home if home.type == "cuda" else "cuda"
     if str(device).partition(":")[0] not in ("cpu", "cuda"):

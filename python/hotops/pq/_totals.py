@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from hotops.pq._shard import Shard
+
 
 class Inertia:
     """A sum of distances in fixed point, the same in any order.
@@ -12,9 +14,10 @@ class Inertia:
     It has two words, as one far codeword would round all ordinary distances away in the first.
     """
 
-    def __init__(self, largest_distance: float, count: int, device: torch.device) -> None:
+    def __init__(self, largest_distance: float, shard: Shard, device: torch.device) -> None:
+        self._shard = shard
         _, distance_bits = math.frexp(largest_distance)
-        self._word = 1 << (62 - count.bit_length())
+        self._word = 1 << (62 - shard.total_rows.bit_length())
         self._scale = math.ldexp(self._word, -distance_bits)
         self._sums = torch.zeros(2, dtype=torch.int64, device=device)
 
@@ -24,7 +27,8 @@ class Inertia:
         self._sums[1].add_(scaled.frac_().mul_(self._word).long().sum())
 
     def total(self) -> float:
-        whole, fraction = map(int, self._sums.tolist())
+        """Over all ranks."""
+        whole, fraction = map(int, self._shard.add_up(self._sums.clone()).tolist())
         return (whole + fraction / self._word) / self._scale
 
 

@@ -13,6 +13,7 @@ from hotops.pq._checkpoint import Checkpoint, checked_iterations_done
 from hotops.pq._draw import ENCODER_SAMPLE, RowDraw
 from hotops.pq._file import Arrays, Fields, stored_array
 from hotops.pq._run import Run
+from hotops.pq._shard import Shard
 from hotops.pq._source import Source, UnusableRowError
 from hotops.pq._stream import Stream
 
@@ -22,12 +23,20 @@ _ROW_BITS = 40
 
 
 def train_encoder(
-    source: Source, run: Run, *, m: int, k: int, iterations: int, seed: int, path: FilePath | None
+    source: Source,
+    shard: Shard,
+    run: Run,
+    *,
+    m: int,
+    k: int,
+    iterations: int,
+    seed: int,
+    path: FilePath | None,
 ) -> tuple[Tensor, int]:
     """The codewords, and how many iterations ran."""
     stream = Stream(source, run, row_work=k * source.width, row_scratch=64 + 32 * m)
     stream.keep_resident(reserved_bytes=4 * _SAMPLE_ROWS * source.width * 4)
-    codewords, scales = _start(stream, m, k, seed)
+    codewords, scales = _start(stream, shard, m, k, seed)
 
     def restore(state: Fields, arrays: Arrays) -> tuple[Tensor, int, bool]:
         saved = checked_codewords(stored_array(arrays, "codewords", "float32", codewords.shape))
@@ -40,13 +49,13 @@ def train_encoder(
 
     done, settled, checkpoint = 0, False, None
     if path is not None:
-        settings = {"m": m, "k": k, "seed": seed, "rows": source.count}
-        checkpoint = Checkpoint(path, "PQEncoder", settings, codewords, scales)
+        settings = {"m": m, "k": k, "seed": seed, "rows": shard.total_rows}
+        checkpoint = Checkpoint(shard.ranks, path, "PQEncoder", settings, codewords, scales)
         codewords, done, settled = checkpoint.load(restore) or (codewords, done, settled)
 
     while done < iterations and not settled:
         done += 1
-        updated = _iterate(stream, codewords, scales, seed, done, iterations)
+        updated = _iterate(stream, shard, codewords, scales, seed, done, iterations)
         settled, codewords = torch.equal(updated, codewords), updated
         if checkpoint is not None:
             state = {"done": done, "settled": settled}
@@ -54,21 +63,22 @@ def train_encoder(
     return codewords, done
 
 
-def _start(stream: Stream, m: int, k: int, seed: int) -> tuple[Tensor, Tensor]:
+def _start(stream: Stream, shard: Shard, m: int, k: int, seed: int) -> tuple[Tensor, Tensor]:
     """The k-means++ codewords, and each column's fixed-point scale."""
     width = stream.source.width
     # Below this no sum of squared differences overflows float32.
     limit = math.sqrt(torch.finfo(torch.float32).max / width) / 4
-    sample = RowDraw(_SAMPLE_ROWS, seed, ENCODER_SAMPLE)
     low = torch.full((width,), math.inf, dtype=torch.float32, device=stream.run.device)
     high = -low
+    sample = RowDraw(shard, _SAMPLE_ROWS, seed, ENCODER_SAMPLE, low.new_empty((0, width)))
     for first_row, rows in stream.chunks("Sampling"):
         low = torch.minimum(low, rows.amin(0).float())
         high = torch.maximum(high, rows.amax(0).float())
         if not torch.maximum(-low, high).amax() <= limit:
             raise _unusable_row(first_row, rows, limit)
         sample.offer(first_row, rows)
-    count = stream.source.count or 0
+    low, high = -shard.maximum(-low), shard.maximum(high)
+    count = shard.total_rows
     if count < k:
         raise ValueError(f"expected at least k = {k} rows to fit on, but got {count}")
 
@@ -101,7 +111,13 @@ def _unusable_row(first_row: int, rows: Tensor, limit: float) -> UnusableRowErro
 
 
 def _iterate(
-    stream: Stream, codewords: Tensor, scales: Tensor, seed: int, iteration: int, iterations: int
+    stream: Stream,
+    shard: Shard,
+    codewords: Tensor,
+    scales: Tensor,
+    seed: int,
+    iteration: int,
+    iterations: int,
 ) -> Tensor:
     m, k, piece_width = codewords.shape
     sums = codewords.new_zeros((m, k, piece_width + 1), dtype=torch.int64)
@@ -110,6 +126,8 @@ def _iterate(
         codes, errors = torch.ops.hotops._pq_encode(rows, codewords)
         torch.ops.hotops._pq_add_residuals(rows, codes, codewords, scales, sums)
         largest_errors = torch.maximum(largest_errors, errors.amax(0))
+    shard.add_up(sums)
+    shard.maximum(largest_errors)
 
     counts = sums[..., -1:]
     shifts = sums[..., :-1].double() / counts.clamp(min=1).double() / scales.view(m, 1, -1)
@@ -118,14 +136,14 @@ def _iterate(
     live = counts[..., 0] > 0
     (wanting,) = torch.where(~live.all(1) & (largest_errors > 0))
     if len(wanting) > 0:
-        pieces = _worst_pieces(stream, codewords, wanting)
+        pieces = _worst_pieces(stream, shard, codewords, wanting)
         updated[wanting] = _seed(
             stream.run, pieces, updated[wanting], live[wanting], seed, iteration
         )
     return updated
 
 
-def _worst_pieces(stream: Stream, codewords: Tensor, subspaces: Tensor) -> Tensor:
+def _worst_pieces(stream: Stream, shard: Shard, codewords: Tensor, subspaces: Tensor) -> Tensor:
     """The worst-encoded pieces of all rows: float32 [subspaces, pieces, piece width]."""
     m, _, piece_width = codewords.shape
     keys = subspaces.new_empty((len(subspaces), 0))
@@ -136,11 +154,12 @@ def _worst_pieces(stream: Stream, codewords: Tensor, subspaces: Tensor) -> Tenso
         # An error's bits sort as it does, and the row below them leaves no ties.
         new_keys = (errors.view(torch.int32).T[subspaces] >> 8).long()
         new_keys <<= _ROW_BITS
-        new_keys |= torch.arange(first_row, first_row + len(rows), device=rows.device)
+        start = shard.start + first_row
+        new_keys |= torch.arange(start, start + len(rows), device=rows.device)
         new_keys, worst = new_keys.topk(min(_REVIVAL_PIECES, len(rows)))
         new_pieces = rows.reshape(len(rows), m, piece_width)[worst, subspaces[:, None]].float()
 
         keys = torch.cat([keys, new_keys], 1)
         keys, worst = keys.topk(min(_REVIVAL_PIECES, keys.shape[1]))
         pieces = torch.cat([pieces, new_pieces], 1)[places, worst]
-    return pieces
+    return shard.first_by_key(-keys, pieces, _REVIVAL_PIECES)

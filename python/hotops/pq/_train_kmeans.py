@@ -24,6 +24,7 @@ from hotops.pq._history import (
 )
 from hotops.pq._output import Output, allocate
 from hotops.pq._run import Run
+from hotops.pq._shard import Shard
 from hotops.pq._source import Source
 from hotops.pq._totals import Checksum, Inertia
 
@@ -49,8 +50,15 @@ class State:
 
 class Trainer:
     def __init__(
-        self, source: Source, run: Run, codewords: Tensor, settings: Settings, method: str
+        self,
+        source: Source,
+        shard: Shard,
+        run: Run,
+        codewords: Tensor,
+        settings: Settings,
+        method: str,
     ) -> None:
+        self._shard = shard
         self._run = run
         self._codewords = codewords
         self._settings = settings
@@ -59,7 +67,9 @@ class Trainer:
         self._largest_distance = math.fsum(self._tables.amax((1, 2)).tolist())
         self._stream = code_stream(source, run, settings.k, torch.int32.itemsize)
         m, k, _ = codewords.shape
-        histogram_bytes = min(run.histogram_budget, settings.k * m * k * torch.int64.itemsize)
+        # The ranks add up their histograms block by block, so all need the same blocks.
+        self._histogram_budget = min(shard.ranks.exchange(run.histogram_budget))
+        histogram_bytes = min(self._histogram_budget, settings.k * m * k * torch.int64.itemsize)
         self._stream.keep_resident(run.index_budget + histogram_bytes + self._tables.nbytes)
 
     def train(self, path: FilePath | None) -> State:
@@ -70,7 +80,8 @@ class Trainer:
         if path is not None:
             fixed = {**vars(settings), "rows": self._count}
             del fixed["iteration"]
-            checkpoint = Checkpoint(path, "PQKMeans", fixed, self._codewords, checksum.total)
+            evidence = self._codewords, self._shard.add_up(checksum.total.view(1))
+            checkpoint = Checkpoint(self._shard.ranks, path, "PQKMeans", fixed, *evidence)
             state = checkpoint.load(self._restored) or state
 
         while len(state.history) < settings.iteration and state.stop_reason == ITERATION_LIMIT:
@@ -89,7 +100,7 @@ class Trainer:
 
     def measure(self, centers: Tensor, output: Output | None) -> tuple[float, Tensor]:
         """The inertia and the cluster sizes under `centers`. The labels go to `output`."""
-        inertia = Inertia(self._largest_distance, self._count, self._run.device)
+        inertia = Inertia(self._largest_distance, self._shard, self._run.device)
         sizes = centers.new_zeros(len(centers), dtype=torch.int64)
         for first_row, _, labels, distances in assignments(
             self._stream, self._codewords, centers, self._method, "Assigning"
@@ -98,11 +109,11 @@ class Trainer:
             sizes.index_add_(0, labels, torch.ones_like(labels, dtype=torch.int64))
             if output is not None:
                 output.put(first_row, labels)
-        return inertia.total(), sizes
+        return inertia.total(), self._shard.add_up(sizes)
 
     @property
     def _count(self) -> int:
-        return self._stream.source.count or 0
+        return self._shard.total_rows
 
     def _starting_centers(self, checksum: Checksum) -> Tensor:
         k = self._settings.k
@@ -114,11 +125,11 @@ class Trainer:
         self, draw: int, taken: Tensor, description: str, checksum: Checksum | None = None
     ) -> Tensor:
         k = self._settings.k
-        drawn = DistinctCodeDraw(k, self._settings.seed, draw, taken)
+        drawn = DistinctCodeDraw(self._shard, k, self._settings.seed, draw, taken)
         for first_row, codes in self._stream.chunks(description):
             drawn.offer(first_row, codes)
             if checksum is not None:
-                checksum.add(first_row, codes)
+                checksum.add(self._shard.start + first_row, codes)
         if self._count < k:
             raise ValueError(f"expected at least k = {k} rows to fit on, but got {self._count}")
         return drawn.rows()
@@ -146,16 +157,16 @@ class Trainer:
         """The new centres, which clusters are empty, and the inertia under the old centres."""
         m, k, _ = self._codewords.shape
         dtype = torch.int32 if self._count < 2**31 else torch.int64
-        block = min(len(centers), max(1, self._run.histogram_budget // (m * k * dtype.itemsize)))
+        block = min(len(centers), max(1, self._histogram_budget // (m * k * dtype.itemsize)))
         histogram = centers.new_zeros((block, m, k), dtype=dtype)
         # The first block is counted during the search; the others need its labels again.
         kept_labels = None
         checksum = Checksum(self._run.device, skip=self._stream.source.is_one_table)
         if block < len(centers):
-            on_host = allocate((self._count,), torch.int32, torch.device("cpu"))
+            on_host = allocate((self._stream.source.count or 0,), torch.int32, torch.device("cpu"))
             kept_labels = Output(self._stream.source, on_host, torch.int32)
 
-        inertia = Inertia(self._largest_distance, self._count, self._run.device)
+        inertia = Inertia(self._largest_distance, self._shard, self._run.device)
         for first_row, codes, labels, distances in assignments(
             self._stream, self._codewords, centers, self._method, description
         ):
@@ -173,6 +184,7 @@ class Trainer:
             counts = histogram[: len(old)]
             if first_center > 0:
                 self._recount(on_host, first_center, counts, checksum)
+            self._shard.add_up(counts)
             updated.append(torch.ops.hotops._pq_update_centers(counts, self._tables, old))
             empty.append(counts[:, 0].amax(-1) == 0)
         return torch.cat(updated), torch.cat(empty), inertia.total()

@@ -5,6 +5,7 @@ import hashlib
 import io
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -13,9 +14,12 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from hotops._distributed import torchrun_group
+from hotops._lockstep import Lockstep
 from hotops.tokenizer._arguments import checked_count, thread_count
 from hotops.tokenizer._records import SUFFIXES, Advance, ReadOptions, Source, format_of
 from hotops.tokenizer._shards import narrowest_dtype, writing_shards
+from hotops.tokenizer._sharing import Progress, own_files
 from hotops.tokenizer._tokenizer import Tokenizer
 
 Packed: TypeAlias = tuple[NDArray[np.int32], NDArray[np.int64]]
@@ -23,6 +27,7 @@ Batch: TypeAlias = list[tuple[Source, int, bytes]]
 
 _BATCH_BYTES = 16 << 20
 _BATCH_DOCUMENTS = 1 << 16
+_EACH_RANKS_OWN_OPTIONS = ("run", "tokenizer", "threads", "quiet")
 
 
 def add_tokenize_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,8 +74,11 @@ def run_tokenize(options: argparse.Namespace) -> None:
     # Schedulers stop a job with SIGTERM. An exit unwinds, and so tidies the folder.
     handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        print(_tokenize(options))
-    except (ImportError, OSError, ValueError) as error:
+        with torchrun_group(on_gpu=False) as group:
+            ranks = Lockstep(group)
+            with ranks.failing_together():
+                _tokenize(options, ranks)
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
         sys.exit(f"hotops tokenize: {error}")
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
@@ -78,19 +86,35 @@ def run_tokenize(options: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _tokenize(options: argparse.Namespace) -> str:
+def _tokenize(options: argparse.Namespace, ranks: Lockstep) -> None:
     shard_tokens = checked_count("--shard-tokens", options.shard_tokens, 1, 2**62)
     sources = _sources(options)
     encoder = _Encoder(options)
-    counts = [0] * len(sources)
+    sizes = [source.path.stat().st_size for source in sources]
+    if ranks.size > 1:
+        _check_agreement(ranks, options, sizes, encoder.tokenizer)
+    own = [sources[index] for index in own_files(sizes, ranks)]
+    own_counts = [0] * len(own)
+    dtype = narrowest_dtype(encoder.id_bound - 1)
     with (
-        writing_shards(options.out, narrowest_dtype(encoder.id_bound - 1), shard_tokens) as writer,
-        _progress_bar(options) as bar,
+        writing_shards(options.out, dtype, shard_tokens, ranks) as writer,
+        _progress_bar(options, shown=ranks.leads and not options.quiet) as bar,
     ):
-        copy = writer.new_path("tokenizer.json")
-        encoder.tokenizer.save(copy)
-        for batch in _batches(sources, counts, bar.update):
+        if ranks.leads:
+            copy = writer.new_path("tokenizer.json")
+            encoder.tokenizer.save(copy)
+        progress = Progress(ranks, bar)
+        for batch in _batches(own, own_counts, progress.advance):
             writer.add(*encoder.encode(batch))
+            progress.report_if_due()
+        own_shards = writer.close()
+        progress.wait_for_the_others()
+        counts = [count for theirs in ranks.exchange(own_counts) for count in theirs]
+        _, *later_shards = ranks.exchange(own_shards)
+        if not ranks.leads:
+            return
+        # From here on the files are rank 0's alone, so no other can spoil a folder that it ends.
+        writer.take_over([shard for theirs in later_shards for shard in theirs])
         manifest = writer.finish(
             {
                 "vocab_size": encoder.id_bound,
@@ -107,10 +131,23 @@ def _tokenize(options: argparse.Namespace) -> str:
     for source, count in zip(sources, counts, strict=True):
         if count == 0:
             print(f"hotops tokenize: warning: {source.path} holds no document", file=sys.stderr)
-    return (
+    print(
         f"{options.out}: documents {manifest['documents']:,}, tokens {manifest['tokens']:,}, "
         f"shards {len(manifest['shards']):,}, dtype {manifest['dtype']}"
     )
+
+
+def _check_agreement(
+    ranks: Lockstep, options: argparse.Namespace, sizes: list[int], tokenizer: Tokenizer
+) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "tokenizer.json")
+        tokenizer.save(copy)
+        digest = hashlib.sha256(copy.read_bytes()).hexdigest()
+    shared = {
+        name: value for name, value in vars(options).items() if name not in _EACH_RANKS_OWN_OPTIONS
+    }
+    ranks.agree(**shared, file_sizes=sizes, tokenizer_sha256=digest)
 
 
 class _Encoder:
@@ -168,7 +205,7 @@ def _sources(options: argparse.Namespace) -> list[Source]:
     return [Source(path, options.format or format_of(path), reading) for path in options.files]
 
 
-def _progress_bar(options: argparse.Namespace) -> "tqdm[Any]":
+def _progress_bar(options: argparse.Namespace, *, shown: bool) -> "tqdm[Any]":
     has_size = all(path.is_file() for path in options.files)
     return tqdm(
         desc="Tokenizing",
@@ -176,7 +213,7 @@ def _progress_bar(options: argparse.Namespace) -> "tqdm[Any]":
         unit="B",
         unit_scale=True,
         leave=False,
-        disable=options.quiet,
+        disable=not shown,
     )
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hotops._atomic import replacing
+from hotops._lockstep import Lockstep
 
 FORMAT = "hotops-token-shards"
 # Rises only when a reader of the last version would misread the folder; new keys don't count.
@@ -25,11 +26,20 @@ def narrowest_dtype(highest_id: int) -> np.dtype[Any]:
 
 @contextmanager
 def writing_shards(
-    folder: Path, dtype: np.dtype[Any], shard_tokens: int
+    folder: Path, dtype: np.dtype[Any], shard_tokens: int, ranks: Lockstep
 ) -> Iterator["ShardWriter"]:
-    """Takes an empty folder for the block, and leaves it empty if the block fails."""
-    with _claimed(folder), ExitStack() as removals, ExitStack() as open_files:
-        yield ShardWriter(folder, dtype, shard_tokens, removals, open_files)
+    """Takes an empty folder for the block, and removes this rank's files if the block fails."""
+    with (
+        _claimed(folder) if ranks.leads else nullcontext(),
+        ExitStack() as removals,
+        ExitStack() as open_files,
+    ):
+        ranks.wait()
+        if not (folder / _CLAIM).exists():
+            raise FileNotFoundError(f"{folder}: expected --out to be a folder that all ranks share")
+        # A later rank's shards get their numbers once the earlier ranks have counted theirs.
+        suffix = "" if ranks.leads else f".rank{ranks.rank}.partial"
+        yield ShardWriter(folder, dtype, shard_tokens, suffix, removals, open_files)
         removals.pop_all()
 
 
@@ -41,12 +51,14 @@ class ShardWriter:
         folder: Path,
         dtype: np.dtype[Any],
         shard_tokens: int,
+        suffix: str,
         removals: ExitStack,
         open_files: ExitStack,
     ) -> None:
         self._folder = folder
         self._dtype = dtype
         self._shard_tokens = shard_tokens
+        self._suffix = suffix
         self._removals = removals
         self._open_files = open_files
         self._shards: list[dict[str, Any]] = []
@@ -71,6 +83,23 @@ class ShardWriter:
             if tokens.length >= self._shard_tokens:
                 self._end_shard()
 
+    def close(self) -> list[dict[str, Any]]:
+        """Ends the last shard, and lists all."""
+        self._end_shard()
+        return self._shards
+
+    def take_over(self, shards: list[dict[str, Any]]) -> None:
+        """Appends the closed shards of other ranks, which now stay only if this run succeeds."""
+        moves = []
+        for shard in shards:
+            names = self._next_names()
+            self._shards.append({**shard, **names})
+            # Offsets first, so a tokens file is never there without them.
+            for key in ("offsets_file", "tokens_file"):
+                moves.append((self.new_path(shard[key]), self.new_path(names[key])))
+        for old, new in moves:
+            old.rename(new)
+
     def finish(self, facts: Mapping[str, object]) -> dict[str, Any]:
         """Writes the manifest, with `facts` in it. It comes last: it says that all is there."""
         self._end_shard()
@@ -87,11 +116,16 @@ class ShardWriter:
             partial.write_bytes(json.dumps(manifest, indent=1).encode() + b"\n")
         return manifest
 
+    def _next_names(self) -> dict[str, str]:
+        return {
+            f"{kind}_file": f"{kind}-{len(self._shards):06}.npy{self._suffix}"
+            for kind in ("tokens", "offsets")
+        }
+
     def _start_shard(self) -> tuple["_GrowingArray", "_GrowingArray"]:
-        tokens_file, offsets_file = (
-            f"{kind}-{len(self._shards):06}.npy" for kind in ("tokens", "offsets")
-        )
-        self._shards.append({"tokens_file": tokens_file, "offsets_file": offsets_file})
+        names = self._next_names()
+        tokens_file, offsets_file = names.values()
+        self._shards.append(names)
         # They close in reverse, so a tokens file is never there without its offsets.
         tokens, bounds = (
             self._open_files.enter_context(_growing_npy(self.new_path(name), dtype))

@@ -1,0 +1,227 @@
+"""python -m hotops cluster and tokenize on several ranks, against one process."""
+
+import contextlib
+import io
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+from ranks import World, each_world
+
+import hotops
+from hotops import __main__
+from hotops.pq import _command as cluster_command
+from hotops.pq._checkpoint import Checkpoint
+from hotops.tokenizer import _command as tokenize_command
+from hotops.tokenizer import _shards, _sharing
+
+CLUSTER = (
+    "cluster a.npy empty.npy b.npy -k 40 -m 4 --codewords 16 --encoder-iterations 3 "
+    "--encoder-rows 140 --iterations 4 --tol 0 --labels {0}.npy --model {0}.model"
+)
+TOKENIZE = "tokenize --tokenizer tokenizer.json --end-token <end> --shard-tokens 900 --out {0}"
+CORPUS = "0.jsonl 1.jsonl 2.jsonl 3.jsonl"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    random = np.random.default_rng(0)
+    rows = random.poisson(random.uniform(0, 20, (30, 12))[random.integers(30, size=1001)])
+    for name, table in ("a", rows[:403]), ("empty", rows[:0]), ("b", rows[403:] / 2):
+        np.save(tmp_path / f"{name}.npy", table)
+    texts = [f"Document {number} says {'hé ' * (number % 7)}" for number in range(400)]
+    hotops.Tokenizer.train(texts, 280, special_tokens=["<end>"]).save(tmp_path / "tokenizer.json")
+    for name, part in zip(CORPUS.split(), np.split(texts, [150, 150, 280]), strict=True):
+        (tmp_path / name).write_text("".join(json.dumps({"text": text}) + "\n" for text in part))
+    return tmp_path
+
+
+def _command(folder, line, group=None):
+    """What the command prints on standard output and standard error."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.chdir, Path.cwd())
+        os.chdir(folder)
+        stack.enter_context(mock.patch.object(sys, "argv", ["hotops", *line.split()]))
+        for module in cluster_command, tokenize_command:
+            joined = contextlib.nullcontext(group)
+            stack.enter_context(mock.patch.object(module, "torchrun_group", return_value=joined))
+        out = stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        err = stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        __main__._main()
+    return out.getvalue(), err.getvalue()
+
+
+def _together(world, folder, line):
+    return _command(folder, line, dist.group.WORLD)
+
+
+def _torchrun(folder, line):
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    package = Path(hotops.__file__).parents[1]
+    job = subprocess.run(
+        [sys.executable, *f"{launch} -m hotops {line}".split()],
+        cwd=folder,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(package)},
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert job.returncode == 0, job.stderr
+    return job.stdout, job.stderr
+
+
+def _assert_refused(folder, line, message):
+    before = set(folder.rglob("*.*"))
+    dist.barrier()
+    with pytest.raises(SystemExit, match=message):
+        _command(folder, line, dist.group.WORLD)
+    assert set(folder.rglob("*.*")) == before
+    assert not list(folder.rglob("UNFINISHED"))
+    dist.barrier()
+
+
+def _assert_clustered_as_alone(folder, printed):
+    assert printed == _command(folder, CLUSTER.format("alone") + " --device cpu")[0]
+    for suffix in ".npy", ".model":
+        assert (folder / f"ranks{suffix}").read_bytes() == (folder / f"alone{suffix}").read_bytes()
+    assert not list(folder.glob("*.partial"))
+
+
+def _corpus(out):
+    """The manifest without its shards, and the documents."""
+    manifest, documents = json.loads((out / "manifest.json").read_text()), []
+    names = {"manifest.json", "tokenizer.json"}
+    for number, shard in enumerate(manifest.pop("shards")):
+        files = [f"{kind}-{number:06}.npy" for kind in ("tokens", "offsets")]
+        tokens, offsets = (np.load(out / name) for name in files)
+        assert list(shard.items()) == [
+            *zip(("tokens_file", "offsets_file"), files, strict=True),
+            ("documents", len(offsets) - 1),
+            ("tokens", len(tokens)),
+        ]
+        documents += [tokens[begin:end].tolist() for begin, end in itertools.pairwise(offsets)]
+        names.update(files)
+    assert {path.name for path in out.iterdir()} == names
+    return manifest, documents
+
+
+@each_world
+def test_cluster_stores_what_one_process_does(world, folder):
+    line = f"{CLUSTER.format('ranks')} --device {world.device}"
+    (printed, progress), *others = world.run(_together, folder, line)
+    assert "Iteration 1/4" in progress and all(output == ("", "") for output in others)
+    _assert_clustered_as_alone(folder, printed)
+
+
+def _die_in_the_third_iteration(world, folder, line):
+    save, saves = Checkpoint.save, itertools.count(1)
+
+    def save_or_die(*arguments):
+        if next(saves) == 3:
+            signal.raise_signal(signal.SIGKILL)
+        save(*arguments)
+
+    with mock.patch.object(Checkpoint, "save", save_or_die):
+        _together(world, folder, line)
+
+
+def test_a_killed_cluster_job_resumes_under_torchrun(folder):
+    line = f"{CLUSTER.format('ranks')} --device cpu --checkpoint checkpoint"
+    before = set(folder.iterdir())
+    with pytest.raises(AssertionError, match=r"exit codes .*-9"):
+        World(3).run(_die_in_the_third_iteration, folder, line)
+    assert set(folder.iterdir()) - before == {folder / "checkpoint"}
+    printed, progress = _torchrun(folder, line)
+    assert progress.count("Iteration 3/4") == 1 and "Iteration 2/4" not in progress
+    _assert_clustered_as_alone(folder, printed)
+
+
+def _fail_to_cluster(world, folder):
+    line = CLUSTER.format("ranks") + " --device cpu"
+    # The encoder trains on the first bad row, and only encodes the second.
+    for row in 500, 501:
+        _assert_refused(folder, line.replace("b.npy", f"{row}.npy"), f"{row}.npy: row {row} holds")
+    _assert_refused(folder, f"{line} --seed {dist.get_rank()}", "disagree on seed")
+    _assert_refused(folder, f"{line} --model missing/model", "does not exist")
+    with mock.patch.object(os, "fsync", side_effect=OSError("full")):
+        _assert_refused(folder, line, "full")
+
+
+def test_a_failed_cluster_job_names_the_cause_and_leaves_nothing(folder):
+    for row in 500, 501:
+        table = np.load(folder / "b.npy")
+        table[row, 3] = np.nan
+        np.save(folder / f"{row}.npy", table)
+    World(3).run(_fail_to_cluster, folder)
+
+
+def _tokenize_corpora(world, folder, corpora):
+    with (
+        mock.patch.object(tokenize_command, "_BATCH_DOCUMENTS", 40),
+        mock.patch.object(_sharing, "_REPORT_SECONDS", 0),
+    ):
+        return [
+            _together(world, folder, f"{TOKENIZE.format(f'ranks{number}')} {files}")
+            for number, files in enumerate(corpora)
+        ]
+
+
+@pytest.mark.parametrize("world", [World(2), World(3)], ids=str)
+def test_tokenize_stores_the_documents_of_one_process(world, folder):
+    corpora = [CORPUS, "2.jsonl", "1.jsonl", "3.jsonl 0.jsonl 3.jsonl"]
+    first, *others = world.run(_tokenize_corpora, folder, corpora)
+    assert all("Tokenizing" in progress for _, progress in first)
+    assert all(output == ("", "") for outputs in others for output in outputs)
+    for number, files in enumerate(corpora):
+        _command(folder, f"{TOKENIZE.format(f'alone{number}')} {files}")
+        assert _corpus(folder / f"ranks{number}") == _corpus(folder / f"alone{number}")
+
+
+def test_tokenize_under_torchrun(folder):
+    printed, progress = _torchrun(folder, f"{TOKENIZE.format('ranks')} {CORPUS}")
+    assert printed.count("documents 400") == progress.count("1.jsonl holds no document") == 1
+    _command(folder, f"{TOKENIZE.format('alone')} {CORPUS}")
+    assert _corpus(folder / "ranks") == _corpus(folder / "alone")
+
+
+def _fail_to_tokenize(world, folder):
+    line, rank = f"{TOKENIZE.format('out')} {CORPUS}", dist.get_rank()
+    with mock.patch.object(tokenize_command, "_BATCH_DOCUMENTS", 40):
+        for name in "0.jsonl", "2.jsonl", "3.jsonl":
+            _assert_refused(folder, line.replace(name, "bad.jsonl"), "bad.jsonl: line 121: exp")
+    _assert_refused(folder, f"{line} --field text{rank}", "disagree on field")
+    other = "other.json" if rank else "tokenizer.json"
+    _assert_refused(folder, f"{line} --tokenizer {other}", "disagree on tokenizer_sha256")
+    _assert_refused(folder, f"{line} --out .", "not empty")
+    _assert_refused(folder / "node" if rank else folder, line, "a folder that all ranks share")
+    with mock.patch.object(_shards.ShardWriter, "finish", side_effect=OSError("full")):
+        _assert_refused(folder, line, "full")
+
+
+def test_a_failed_tokenize_job_names_the_cause_and_leaves_nothing(folder):
+    (folder / "bad.jsonl").write_text((folder / "3.jsonl").read_text() + "{oops\n")
+    hotops.Tokenizer.train(["other"], 260, special_tokens=["<end>"]).save(folder / "other.json")
+    (folder / "node").mkdir()
+    for name in "tokenizer.json", *CORPUS.split():
+        (folder / "node" / name).write_bytes((folder / name).read_bytes())
+    World(3).run(_fail_to_tokenize, folder)
+    assert not list((folder / "out").iterdir())
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8])
+def test_each_file_has_one_rank_and_the_bytes_are_balanced(size):
+    for sizes in [0, 0, 0], [5], [0, 9, 0], np.random.default_rng(0).integers(99, size=50).tolist():
+        shares = [
+            _sharing.own_files(sizes, mock.Mock(rank=rank, size=size)) for rank in range(size)
+        ]
+        assert [index for share in shares for index in share] == list(range(len(sizes)))
+        for share in shares:
+            assert sum(sizes[index] for index in share) <= sum(sizes) / size + max(sizes)
