@@ -68,8 +68,8 @@ class _WithLogits(_StandIn):
         if not is_ordinary(logits):
             return self._wrapped.loss_function(logits, labels, vocab_size, **kwargs)
 
-        def loss_of(target: Tensor, **options: Any) -> Tensor:
-            return _float32_loss(logits.flatten(0, -2), target.to(logits.device), **options)
+        def loss_of(target: Tensor, finish: Callable[[Tensor], Tensor], **options: Any) -> Tensor:
+            return finish(_float32_loss(logits.flatten(0, -2), target.to(logits.device), **options))
 
         return _next_token_loss(loss_of, labels, **kwargs)
 
@@ -113,7 +113,12 @@ def _next_token_loss(
     if shift_labels is None:
         shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
     reduction = "mean" if num_items_in_batch is None else "sum"
-    loss = loss_of(target=shift_labels.flatten(), ignore_index=ignore_index, reduction=reduction)
-    if isinstance(num_items_in_batch, Tensor):
-        num_items_in_batch = num_items_in_batch.to(loss.device)
-    return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+    def finish(loss: Tensor) -> Tensor:
+        if isinstance(num_items_in_batch, Tensor):
+            return loss / num_items_in_batch.to(loss.device)
+        return loss if num_items_in_batch is None else loss / num_items_in_batch
+
+    return loss_of(
+        target=shift_labels.flatten(), finish=finish, ignore_index=ignore_index, reduction=reduction
+    )

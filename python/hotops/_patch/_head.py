@@ -1,5 +1,6 @@
 """The output layer, which can give the loss without ever holding all the logits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,16 +51,23 @@ def _is_fsdp_hook(hook: object) -> bool:
 
 
 def _linear_loss(
-    head: Any, hidden: Tensor, *, target: Tensor, softcap: float | None, **options: Any
+    head: Any,
+    hidden: Tensor,
+    *,
+    target: Tensor,
+    softcap: float | None,
+    finish: Callable[[Tensor], Tensor],
+    **options: Any,
 ) -> Tensor:
+    """`finish` divides a sum before FSDP casts the head's output: float16 could not hold it."""
     hidden, target = hidden.flatten(0, -2), target.to(hidden.device)
     weight, bias = head.weight, head.bias
     if not (is_ordinary(weight) and is_ordinary(hidden)):
         logits = nn.functional.linear(hidden, weight, bias).float()
         if softcap is not None:
             logits = softcap * torch.tanh(logits / softcap)
-        return nn.functional.cross_entropy(logits, target, **options)
-    return functional.linear_cross_entropy(
+        return finish(nn.functional.cross_entropy(logits, target, **options))
+    loss = functional.linear_cross_entropy(
         hidden,
         weight,
         target,
@@ -68,3 +76,4 @@ def _linear_loss(
         out_dtype=torch.float32,
         **options,
     )
+    return finish(loss)

@@ -11,6 +11,8 @@ from torch.nn.functional import _get_softmax_dim  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function_variadic
 
 from hotops._native import _C
+from hotops.nn import _sharded_ops
+from hotops.nn._dtensor import any_dtensor
 
 __all__ = [
     "add_layer_norm",
@@ -46,6 +48,10 @@ def layer_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Layer norm. `out_dtype` is the result's dtype, converted in the same kernel."""
+    if any_dtensor(input, weight, bias):
+        return _sharded_ops.norm(
+            _ops.layer_norm.default, input, normalized_shape, [weight, bias], eps, out_dtype
+        )
     if not (is_compiling() or _is_tracing() or has_torch_function_variadic(input, weight, bias)):
         try:
             return _C.layer_norm(input, normalized_shape, weight, bias, eps, out_dtype)
@@ -67,6 +73,10 @@ def rms_norm(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """RMS norm with a gain of `weight + weight_offset`, or of 1 without a weight."""
+    if any_dtensor(input, weight):
+        return _sharded_ops.norm(
+            _ops.rms_norm.default, input, normalized_shape, [weight], eps, weight_offset, out_dtype
+        )
     output: Tensor = _ops.rms_norm.default(
         input, _constant(normalized_shape), weight, eps, weight_offset, out_dtype
     )
@@ -84,6 +94,16 @@ def add_layer_norm(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The layer norm of `x + residual`, and that sum, from one kernel."""
+    if any_dtensor(x, residual, weight, bias):
+        return _sharded_ops.add_norm(
+            _ops.add_layer_norm.default,
+            x,
+            residual,
+            normalized_shape,
+            [weight, bias],
+            eps,
+            out_dtype,
+        )
     normed, total = _ops.add_layer_norm.default(
         x, residual, _constant(normalized_shape), weight, bias, eps, out_dtype
     )
@@ -101,6 +121,11 @@ def add_rms_norm(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The RMS norm of `x + residual`, and that sum, from one kernel."""
+    if any_dtensor(x, residual, weight):
+        options = eps, weight_offset, out_dtype
+        return _sharded_ops.add_norm(
+            _ops.add_rms_norm.default, x, residual, normalized_shape, [weight], *options
+        )
     normed, total = _ops.add_rms_norm.default(
         x, residual, _constant(normalized_shape), weight, eps, weight_offset, out_dtype
     )
@@ -116,6 +141,8 @@ def apply_rotary(
     and columns after `width` pass through. A pair is half the width apart, or with `interleaved`
     two neighbours.
     """
+    if any_dtensor(q, k, cos, sin):
+        return _sharded_ops.apply_rotary(q, k, cos, sin, interleaved)
     q, k = _ops.apply_rotary.default(q, k, cos, sin, interleaved)
     return q, k
 
@@ -140,6 +167,8 @@ def softmax(
         dim = 0 if input.dim() in (0, 1, 3) else 1
     elif dim is None:
         dim = _get_softmax_dim("softmax", input.dim(), _stacklevel)
+    if any_dtensor(input):
+        return _sharded_ops.softmax(input, dim, dtype, is_causal, scale)
     output: Tensor = _ops.softmax.default(input, dim, dtype, is_causal, scale)
     return output
 
@@ -162,7 +191,8 @@ def dropout(
     if not training or p == 0.0:
         return input
     seed_tensor = None if seed is None else _seed_tensor(seed, input.device)
-    output: Tensor = _ops.dropout.default(input, p, seed_tensor)
+    op = _sharded_ops.dropout if any_dtensor(input) else _ops.dropout.default
+    output: Tensor = op(input, p, seed_tensor)
     return input.copy_(output) if inplace else output
 
 
@@ -180,18 +210,24 @@ def _seed_tensor(seed: int | Tensor, device: torch.device) -> Tensor:
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """GELU, exact or with `approximate="tanh"`."""
+    if any_dtensor(input):
+        return _sharded_ops.gelu(input, approximate)
     output: Tensor = _ops.gelu.default(input, approximate)
     return output
 
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`. Without `up`, they are the two halves of `gate`'s last dim."""
+    if any_dtensor(gate, up):
+        return _sharded_ops.gated(_ops.swiglu.default, gate, up)
     output: Tensor = _ops.swiglu.default(gate, up)
     return output
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "none") -> Tensor:
     """`gelu(gate) * up`. Without `up`, they are the two halves of `gate`'s last dim."""
+    if any_dtensor(gate, up):
+        return _sharded_ops.gated(_ops.geglu.default, gate, up, approximate)
     output: Tensor = _ops.geglu.default(gate, up, approximate)
     return output
 
@@ -226,6 +262,11 @@ def cross_entropy(
     """
     if size_average is not None or reduce is not None:
         reduction = _legacy_reduction(size_average, reduce)
+    if any_dtensor(input, target, weight):
+        from hotops.nn import _sharded_loss
+
+        options = _sharded_loss.Options(reduction, ignore_index, label_smoothing, z_loss, softcap)
+        return _sharded_loss.cross_entropy(input, target, weight, options)
     overwrites = overwrite_logits and torch.is_grad_enabled() and input.requires_grad
     op = _ops.cross_entropy_overwrite.default if overwrites else _ops.cross_entropy.default
     loss: Tensor = op(
@@ -253,6 +294,15 @@ def linear_cross_entropy(
     `input` is [..., features] and `target` is [...]. An `ignore_index` of None means -100.
     `out_dtype` is the dtype of the loss, which is accumulated in float32.
     """
+    if ignore_index is None:
+        ignore_index = -100
+    if any_dtensor(input, linear_weight, target, linear_bias, weight):
+        from hotops.nn import _sharded_loss
+
+        options = _sharded_loss.Options(reduction, ignore_index, label_smoothing, z_loss, softcap)
+        return _sharded_loss.linear_cross_entropy(
+            input, linear_weight, target, linear_bias, weight, options, out_dtype
+        )
     loss: Tensor = _ops.linear_cross_entropy.default(
         input,
         linear_weight,
@@ -260,7 +310,7 @@ def linear_cross_entropy(
         linear_bias,
         weight,
         reduction,
-        -100 if ignore_index is None else ignore_index,
+        ignore_index,
         label_smoothing,
         z_loss,
         softcap,
