@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from hotops.ngram._cache import EngramCache
-from hotops.ngram._linked_cache import find_cache, link, linked_cache
+from hotops.ngram._linked_cache import LayerCache, find_cache, given_cache, link, linked_cache
 
 # A call travels among the keyword arguments, which checkpointing keeps for its second run.
 _KEYWORD = "hotops_engram_call"
@@ -24,9 +24,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 class _Call:
     """No dataclass, since wrappers such as FSDP look inside those and rebuild them."""
 
-    def __init__(self, input_ids: Tensor, options: dict[str, Any]) -> None:
+    def __init__(self, input_ids: Tensor, options: dict[str, Any], attention_cache: Any) -> None:
         self.input_ids = input_ids
         self.options = options
+        self.attention_cache = attention_cache
 
 
 class _Checkpoint:
@@ -61,12 +62,14 @@ class StackHooks:
         if input_ids is None:
             raise ValueError("this model's Engram layers need input_ids, not inputs_embeds")
         input_ids = input_ids.flatten(0, -2)
-        cache = _cache_for(stack, given)
+        attention_cache = given_cache(given)
+        cache = _cache_for(stack, attention_cache, given.get("use_cache"))
         past = 0 if cache is None else cache.length
         mask = _padding_mask(given.get("attention_mask"), input_ids, past)
         positions = None if past else given.get("position_ids")
         cu_seqlens = _packing(positions, input_ids, mask)
-        call = _Call(input_ids, {"mask": mask, "cu_seqlens": cu_seqlens, "cache": cache})
+        options = {"mask": mask, "cu_seqlens": cu_seqlens, "cache": cache}
+        call = _Call(input_ids, options, attention_cache)
         _running.call = call
         if _is_checkpointing(stack) and not torch.compiler.is_compiling():
             _wrap_checkpoints(stack)
@@ -78,9 +81,12 @@ class StackHooks:
             return
         # A layer that is run again for its backward pass must not add to the cache again.
         cache, call.options["cache"] = call.options["cache"], None
-        attention_cache = find_cache(output.values() if isinstance(output, dict) else output)
+        given, call.attention_cache = call.attention_cache, None
+        returned = find_cache(output.values() if isinstance(output, dict) else output)
+        # Some stacks fill the cache that they are given, and return none.
+        attention_cache = given if returned is None else returned
         if attention_cache is not None:
-            link(attention_cache, cache)
+            link(attention_cache, cache, was_given=attention_cache is given)
 
 
 def add_memory(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
@@ -101,10 +107,15 @@ def add_memory(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arg
 def _add(engram: Any, hidden: Tensor, call: _Call) -> Tensor:
     # With a device map, the block moves its inputs only after this.
     device = engram.embedding.hasher.primes.device
-    options = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in call.options.items()}
+    options: dict[str, Any] = {
+        name: value.to(device) if isinstance(value, Tensor) else value
+        for name, value in call.options.items()
+    }
+    if (cache := call.options["cache"]) is not None:
+        options["cache"] = LayerCache(cache, engram.embedding.layer_id)
     hidden = hidden.to(device)
     memory: Tensor = engram(hidden, call.input_ids.to(device), **options)
-    return hidden + memory
+    return hidden + memory.to(hidden.dtype)
 
 
 _add_outside_the_graph = _disable_dynamo(_add)
@@ -124,14 +135,12 @@ def _wrap_checkpoints(stack: nn.Module) -> None:
             block._gradient_checkpointing_func = _Checkpoint(checkpoint)
 
 
-def _cache_for(stack: Any, given: dict[str, Any]) -> EngramCache | None:
+def _cache_for(stack: Any, attention_cache: Any, use_cache: bool | None) -> EngramCache | None:
     if _is_checkpointing(stack):
         return None
-    attention_cache = find_cache(given.values())
     if attention_cache is not None:
         return linked_cache(attention_cache)
     # The stack may be about to make a cache. Following it would break a compiled training step.
-    use_cache = given.get("use_cache")
     if use_cache is None:
         use_cache = getattr(stack.config, "use_cache", False)
     return EngramCache() if use_cache and not torch.compiler.is_compiling() else None

@@ -1,14 +1,17 @@
 """Keeps an EngramCache on a transformers cache, in step with its keys and values."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 
-from hotops.ngram._cache import EngramCache
+from hotops.ngram._cache import EngramCache, Past
+
+# The arguments under which transformers' models take what they remember of earlier positions.
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state", "mems", "past_buckets_states")
 
 
 def find_cache(values: Iterable[Any]) -> Any:
@@ -18,10 +21,44 @@ def find_cache(values: Iterable[Any]) -> Any:
     return next((value for value in values if isinstance(value, Cache)), None)
 
 
+def given_cache(arguments: Mapping[str, Any]) -> Any:
+    """The transformers cache among a call's arguments. Any other kind can't be followed."""
+    attention_cache = find_cache(arguments.values())
+    if attention_cache is None:
+        for name in _CACHE_NAMES:
+            if arguments.get(name) is not None:
+                raise TypeError(
+                    f"this model's Engram layers need {name} to be a transformers Cache, but got "
+                    f"{type(arguments[name]).__name__}. Use generate, if need be with "
+                    "use_cache=False"
+                )
+    return attention_cache
+
+
+class LayerCache(EngramCache):
+    """One layer's part of a cache, filed by its number, which survives reloading the model."""
+
+    def __init__(self, whole: EngramCache, layer_id: int) -> None:
+        self._pasts: Any = _Slot(whole._pasts, layer_id)
+
+
+class _Slot:
+    def __init__(self, pasts: dict[int, Past], layer_id: int) -> None:
+        self._pasts, self._layer_id = pasts, layer_id
+
+    def get(self, _: int) -> Past | None:
+        return self._pasts.get(self._layer_id)
+
+    def __setitem__(self, _: int, past: Past) -> None:
+        self._pasts[self._layer_id] = past
+
+
 @_disable_dynamo
 def linked_cache(attention_cache: Any) -> EngramCache:
     """Its EngramCache, cut to its length, which accounts for any crop or reset."""
     cache: EngramCache = getattr(attention_cache, "_engram_cache", None) or EngramCache()
+    if getattr(attention_cache, "_counts_nothing", False):
+        return cache
     length = int(attention_cache.get_seq_length())
     if length > cache.length:
         raise ValueError(
@@ -34,9 +71,11 @@ def linked_cache(attention_cache: Any) -> EngramCache:
 
 
 @_disable_dynamo
-def link(attention_cache: Any, cache: EngramCache) -> None:
+def link(attention_cache: Any, cache: EngramCache, was_given: bool) -> None:
     attention_cache._engram_cache = cache
     if not hasattr(attention_cache, "_unlinked_class"):
+        # One whose first layer is recurrent may report no positions, however many it holds.
+        attention_cache._counts_nothing = was_given and not attention_cache.get_seq_length()
         attention_cache.__class__ = _following(attention_cache.__class__)
 
 
@@ -58,6 +97,10 @@ def _following(original: Any) -> Any:
         def batch_repeat_interleave(self, repeats: int) -> None:
             super().batch_repeat_interleave(repeats)
             self._engram_cache._change(lambda rows: rows.repeat_interleave(repeats, 0))
+
+        def reset(self) -> None:
+            super().reset()
+            self._engram_cache = EngramCache()
 
         def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
             return _blank, (original,), vars(self)

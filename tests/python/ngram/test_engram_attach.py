@@ -42,6 +42,9 @@ main_families = pytest.mark.parametrize("family", ["gpt2", "llama"])
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
 
 
+RECURRENT = {"recurrent_gemma": {**LLAMA, "lru_width": 32}, "rwkv": {"intermediate_size": 48}}
+
+
 def plain_model(family, device="cpu"):
     config = transformers.AutoConfig.for_model(
         family,
@@ -52,7 +55,7 @@ def plain_model(family, device="cpu"):
         pad_token_id=0,
         bos_token_id=None,
         eos_token_id=None,
-        **FAMILIES[family],
+        **(FAMILIES | RECURRENT)[family],
     )
     return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
 
@@ -257,6 +260,38 @@ def test_follows_a_cache_that_is_changed_by_hand(device, family):
     cache.batch_select_indices(torch.tensor([2, 0, 3], device=device))
     ids = ids[[1, 0, 1]]
     assert_close(model(ids[:, 3:], **{CACHE: cache}).logits, model(ids).logits[:, 3:])
+
+
+@torch.no_grad()
+def test_a_stored_cache_serves_the_reloaded_model(tmp_path):
+    model, ids = with_memory("llama"), tokens(2, 12)
+    model.save_pretrained(tmp_path)
+    cache = pickle.loads(pickle.dumps(model(ids[:, :8])[CACHE]))
+    logits = from_pretrained(tmp_path)(ids[:, 8:], **{CACHE: cache}).logits
+    assert_close(logits, model(ids).logits[:, 8:])
+
+
+def test_a_stack_that_returns_no_cache():
+    assert_same_generation(with_memory("recurrent_gemma"), {"input_ids": tokens(2, 7)})
+
+
+def test_refuses_a_cache_that_it_cannot_follow():
+    with pytest.raises(TypeError, match="to be a transformers Cache"):
+        generate(with_memory("rwkv"), {"input_ids": tokens(1, 7)})
+    with pytest.raises(TypeError, match="need cache to be a transformers Cache"):
+        with_memory("llama")(tokens(1, 1), cache=object(), use_cache=False)  # As generate_batch.
+
+
+def test_float32_layers_keep_small_updates_in_a_bfloat16_model():
+    model, batch = plain_model("llama").bfloat16(), {"input_ids": tokens(8, 32)}
+    engram = attach(model, small_hasher(), 4)[0].float()
+    start = copy.deepcopy(engram)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-5)
+    for _ in range(5):
+        loss_and_gradients(model, batch)
+        optimizer.step()
+    for name in "embedding.weight", "key_norm":
+        assert (engram.get_parameter(name) != start.get_parameter(name)).float().mean() > 0.9
 
 
 def test_refuses_what_it_cannot_hash():
