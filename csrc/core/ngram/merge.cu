@@ -3,6 +3,7 @@
 #include "core/ngram/merge.h"
 
 #include <cassert>
+#include <cub/device/device_radix_sort.cuh>
 
 #include "core/common/small_teams.cuh"
 
@@ -11,7 +12,38 @@ namespace {
 
 constexpr int kTile = 64;
 constexpr int kPack = 4;
-constexpr int kInFlight = 8;
+constexpr int kInFlight = 4;
+// Most runs are one entry, found by a chain of dependent loads, so many teams must be resident.
+constexpr int kMinBlocks = 8;
+
+struct SortedMerge : Merge {
+  int64_t* sorted_rows;
+  int64_t* order;  // each sorted entry's place in `values`
+};
+
+__global__ void places_kernel(int64_t count, int64_t* places) {
+  const int64_t entry = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  if (entry < count) places[entry] = entry;
+}
+
+// A stable sort on no more bits than a row has, which ATen's can't be told.
+SortedMerge sorted(const Merge& merge, const AllocateFloats& allocate, Stream stream) {
+  constexpr int kThreads = 256;
+  auto* const places = reinterpret_cast<int64_t*>(allocate(6 * merge.count));
+  const SortedMerge result{merge, places + merge.count, places + 2 * merge.count};
+  launch(places_kernel, {grid_extent(ceil_div<int64_t>(merge.count, kThreads)), kThreads}, stream,
+         merge.count, places);
+  const int bits = std::bit_width<uint64_t>(merge.table_rows | 1);
+  size_t bytes = 0;
+  const auto sort = [&](void* scratch) {
+    check_cuda(cub::DeviceRadixSort::SortPairs(scratch, bytes, merge.entry_rows, result.sorted_rows,
+                                               places, result.order, merge.count, 0, bits, stream),
+               "sorting a gradient's rows");
+  };
+  sort(nullptr);
+  sort(allocate(bytes / sizeof(float) + 1));
+  return result;
+}
 
 // The sum of read(i) for i from begin to end, in that order.
 template <int N, class Read>
@@ -24,7 +56,7 @@ __device__ void add_range(Floats<N>& sum, int64_t begin, int64_t end, const Read
 }
 
 template <class T, int N>
-__device__ void add_entries(Floats<N>& sum, const Merge& merge, int64_t begin, int64_t end,
+__device__ void add_entries(Floats<N>& sum, const SortedMerge& merge, int64_t begin, int64_t end,
                             int column) {
   const T* values = static_cast<const T*>(merge.values.data) + column;
   add_range(sum, begin, end,
@@ -32,7 +64,7 @@ __device__ void add_entries(Floats<N>& sum, const Merge& merge, int64_t begin, i
 }
 
 // Doubling steps keep the search for a short run short.
-__device__ int64_t end_of_run(const Merge& merge, int64_t first) {
+__device__ int64_t end_of_run(const SortedMerge& merge, int64_t first) {
   const auto is_inside = [&](int64_t entry) {
     return entry < merge.count && merge.sorted_rows[entry] == merge.sorted_rows[first];
   };
@@ -44,7 +76,7 @@ __device__ int64_t end_of_run(const Merge& merge, int64_t first) {
 }
 
 template <class T, int N>
-__global__ void sum_tiles_kernel(Merge merge, float* tile_sums) {
+__global__ void sum_tiles_kernel(SortedMerge merge, float* tile_sums) {
   const int64_t tile = small_team_index();
   const int64_t begin = tile * kTile;
   if (begin + kTile > merge.count) return;
@@ -57,7 +89,8 @@ __global__ void sum_tiles_kernel(Merge merge, float* tile_sums) {
 }
 
 template <class T, int N>
-__global__ void sum_runs_kernel(Merge merge, const float* tile_sums) {
+__global__ void __launch_bounds__(kSmallTeamsBlock, kMinBlocks)
+    sum_runs_kernel(SortedMerge merge, const float* tile_sums) {
   const int64_t entry = small_team_index();
   if (entry >= merge.count) return;
   const int64_t row = merge.sorted_rows[entry];
@@ -90,7 +123,8 @@ __global__ void scatter_kernel(int64_t count, int width, const int64_t* rows, co
 
 }  // namespace
 
-void merge_cuda(const Merge& merge, const AllocateFloats& allocate, Stream stream) {
+void merge_cuda(const Merge& unsorted, const AllocateFloats& allocate, Stream stream) {
+  const SortedMerge merge = sorted(unsorted, allocate, stream);
   const int64_t tiles = ceil_div<int64_t>(merge.count, kTile);
   float* tile_sums = allocate(tiles * merge.width);
   dispatch(merge.values.type, [&]<class T>() {

@@ -12,12 +12,11 @@ inline constexpr int64_t kMergedAway = -1;
 struct Merge {
   int64_t count;
   int width;
-  int64_t table_rows;  // a row past them trips an assertion
-  const int64_t* sorted_rows;
-  const int64_t* order;  // each sorted entry's place in `values`
-  ConstBuffer values;    // [count, width]
-  int64_t* rows;         // [count]
-  float* sums;           // [count, width]; zeros for entries that are merged away
+  int64_t table_rows;         // a row past them trips an assertion
+  const int64_t* entry_rows;  // [count]
+  ConstBuffer values;         // [count, width]
+  int64_t* rows;              // [count]
+  float* sums;                // [count, width]; zeros for entries that are merged away
 };
 
 void merge_cuda(const Merge& merge, const AllocateFloats& allocate, Stream stream);

@@ -87,8 +87,8 @@ struct Embedding : torch::autograd::Function<Embedding> {
     const c10::SymInt head_dim = data["head_dim"].toSymInt();
     const at::Device device = data["device"].toDevice();
     const bool sparse = data["sparse"].toBool();
+    const Tensor rows = context->get_saved_variables()[0].to(device);
     // A sparse gradient keeps these, and a loss scaler changes them in place: it needs its own.
-    const Tensor rows = context->get_saved_variables()[0].to(device, at::kLong, false, sparse);
     const Tensor values = gradients[0]
                               .reshape_symint({rows.sym_size(0), head_dim})
                               .to(device, gradients[0].scalar_type(), false, sparse);

@@ -3,8 +3,6 @@
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
-#include <limits>
-
 #include "core/ngram/merge.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
@@ -32,21 +30,14 @@ void check_entries(const Tensor& rows, const Tensor& values, int64_t table_rows)
                     table_rows - 1, ", but got ", least < 0 ? least : most);
 }
 
-// The rows in order, and the place of each.
-std::tuple<Tensor, Tensor> sorted(const Tensor& rows, int64_t table_rows) {
-  if (table_rows >= std::numeric_limits<int32_t>::max()) return rows.sort(kStable, 0);
-  // Narrow keys halve the passes of a radix sort. A row out of range stays so.
-  const auto [keys, order] = rows.clamp(-1, table_rows).to(at::kInt).sort(kStable, 0);
-  return {keys.to(at::kLong), order};
-}
-
-std::tuple<Tensor, Tensor> merge_kernel(const Tensor& rows, const Tensor& any_values,
+std::tuple<Tensor, Tensor> merge_kernel(const Tensor& any_rows, const Tensor& any_values,
                                         int64_t table_rows) {
-  check_entries(rows, any_values, table_rows);
+  check_entries(any_rows, any_values, table_rows);
   const Tensor values = packed(any_values);
-  const auto [sorted_rows, order] = sorted(rows.contiguous(), table_rows);
+  const Tensor rows = any_rows.contiguous();
   const Tensor sums = empty_on(values, values.sizes(), at::kFloat);
   if (!values.is_cuda() || values.numel() == 0) {
+    const auto [sorted_rows, order] = rows.sort(kStable, 0);
     const Tensor follows = sorted_rows.eq(sorted_rows.roll(1));
     follows.slice(0, 0, 1).zero_();
     const Tensor places = at::arange(rows.numel(), rows.options()).masked_fill_(follows, 0);
@@ -59,8 +50,7 @@ std::tuple<Tensor, Tensor> merge_kernel(const Tensor& rows, const Tensor& any_va
   const ngram::Merge merge{values.size(0),
                            static_cast<int>(values.size(1)),
                            table_rows,
-                           sorted_rows.const_data_ptr<int64_t>(),
-                           order.const_data_ptr<int64_t>(),
+                           rows.const_data_ptr<int64_t>(),
                            reading(values),
                            merged_rows.mutable_data_ptr<int64_t>(),
                            sums.mutable_data_ptr<float>()};
