@@ -5,6 +5,7 @@ from hotops.ngram._cache import EngramCache
 from hotops.ngram._clip import clip_grad_norm_
 from hotops.ngram._combined import CombinedOptimizer
 from hotops.ngram._compress import compress_vocab
+from hotops.ngram._data_parallel import prepare_distributed
 from hotops.ngram._embedding import NGramEmbedding
 from hotops.ngram._engram import Engram
 from hotops.ngram._hasher import NGramHasher
@@ -24,6 +25,7 @@ __all__ = [
     "clip_grad_norm_",
     "compress_vocab",
     "from_pretrained",
+    "prepare_distributed",
     "prepare_trainer",
     "table_report",
 ]

@@ -2,11 +2,15 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 import hotops._native  # noqa: F401  (defines the ops)
+from hotops.ngram._shard import Shard, shard_of
+from hotops.ngram._sparse import sparse_tensor
 
 
 def clip_grad_norm_(
@@ -19,24 +23,40 @@ def clip_grad_norm_(
     """`torch.nn.utils.clip_grad_norm_` for dense and sparse gradients together.
 
     A sparse gradient counts with its repeated rows summed, as its dense form would. Returns the
-    norm before clipping.
+    norm before clipping, which covers all ranks' parts of sharded tables and of DTensors.
     """
     params = [params] if isinstance(params, Tensor) else list(params)
     graded = [(p, p.grad) for p in params if p.grad is not None]
-    dense = {p: gradient for p, gradient in graded if not gradient.is_sparse}
-    sparse = {p: gradient for p, gradient in graded if gradient.is_sparse and gradient._nnz()}
+    sparse = {p: gradient for p, gradient in graded if gradient.is_sparse}
+    # torch can't take DTensors and plain tensors, or two meshes, in one call.
+    by_mesh: dict[object, dict[Tensor, Tensor]] = {}
+    for parameter, gradient in graded:
+        if not gradient.is_sparse:
+            by_mesh.setdefault(getattr(gradient, "device_mesh", None), {})[parameter] = gradient
     norm_type = float(norm_type)
-    if sparse and norm_type < 0:
+    if norm_type < 0 and any(g._nnz() or shard_of(p) for p, g in sparse.items()):
         raise ValueError(
             f"clip_grad_norm_: expected norm_type >= 0 for sparse gradients, but got {norm_type}"
         )
     with torch.no_grad():
-        parts = [*dense.values(), *(_row_norms(g, norm_type) for g in sparse.values())]
+        parts: list[Tensor] = []
+        for mesh, dense in by_mesh.items():
+            if mesh is None or (len(by_mesh) == 1 and not sparse):
+                parts += dense.values()
+            else:
+                parts.append(_norm_of_dtensors(list(dense.values()), norm_type, foreach))
+        for parameter, gradient in sparse.items():
+            if (shard := shard_of(parameter)) is not None:
+                parts.append(_shard_norms(gradient, shard, norm_type))
+            elif gradient._nnz():
+                parts.append(_row_norms(gradient, norm_type))
         norm = torch.nn.utils.get_total_norm(parts, norm_type, error_if_nonfinite, foreach)
-        torch.nn.utils.clip_grads_with_norm_(list(dense), max_norm, norm, foreach)
+        for dense in by_mesh.values():
+            torch.nn.utils.clip_grads_with_norm_(list(dense), max_norm, norm, foreach)
         factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
         for parameter, gradient in sparse.items():
-            parameter.grad = _scaled(gradient, factor)
+            if gradient._nnz():
+                parameter.grad = _scaled(gradient, factor)
     return norm
 
 
@@ -45,19 +65,25 @@ def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     values = torch.empty_like(gradient._values())
     # Given a dimension, the factor keeps its precision beside 16-bit values.
     torch.mul(gradient._values(), factor.to(values.device)[None], out=values)
-    # torch.sparse_coo_tensor would warn about invariants, even when told not to check them.
-    scaled: Tensor = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
-        gradient.sparse_dim(),
-        gradient.dense_dim(),
-        gradient.shape,
-        gradient._indices(),
-        values,
-        dtype=values.dtype,
-        layout=gradient.layout,
-        device=values.device,
-        is_coalesced=gradient.is_coalesced(),
+    return sparse_tensor(
+        gradient._indices(), values, gradient.shape, is_coalesced=gradient.is_coalesced()
     )
-    return scaled
+
+
+def _shard_norms(gradient: Tensor, shard: Shard, norm_type: float) -> Tensor:
+    """The norm of each rank's block."""
+    own = torch.zeros(1, dtype=torch.float32, device=gradient.device)
+    if gradient._nnz():
+        own = torch.linalg.vector_norm(_row_norms(gradient, norm_type), norm_type, keepdim=True)
+    norms = [torch.empty_like(own) for _ in range(shard.group.size())]
+    dist.all_gather(norms, own, shard.group)
+    return torch.cat(norms)
+
+
+def _norm_of_dtensors(gradients: list[Tensor], norm_type: float, foreach: bool | None) -> Tensor:
+    norm: Any = torch.nn.utils.get_total_norm(gradients, norm_type, False, foreach)
+    whole: Tensor = norm.full_tensor()
+    return whole
 
 
 def _row_norms(gradient: Tensor, norm_type: float) -> Tensor:

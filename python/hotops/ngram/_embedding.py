@@ -4,16 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 
+from hotops._distributed import check_agreement
+from hotops.ngram._all_to_all import look_up_sharded
 from hotops.ngram._arguments import checked_int
 from hotops.ngram._checkpoints import TableSize, rows_needed
 from hotops.ngram._hasher import NGramHasher
 from hotops.ngram._pinned import empty_on_host, is_on_host
 from hotops.ngram._prefetch import Prefetch, is_inference
 from hotops.ngram._pretrained import FinishesLoading
+from hotops.ngram._shard import Shard
 
 _Result = TypeVar("_Result")
 
@@ -28,11 +32,16 @@ class NGramEmbedding(FinishesLoading):
         sparse: Whether the table's gradient is a sparse tensor of the rows used, for
             `SparseRowAdam`.
         pad_rows_to: Rounds the number of rows up to a multiple of this. Qwen uses 128.
-        process_group: Must be None: a table is not sharded.
+        process_group: Shards a sparse table's rows over these ranks, all of which must then make
+            every call. `weight` is this rank's block, and the state dict has a DTensor.
         pin_memory: Keeps the table in pinned host memory, wherever the module is moved. The GPU
             reads it over the bus; see `prefetch`.
         device, dtype: Where and as what the table is made. The hasher moves to `device` too.
     """
+
+    _shard: Shard | None = None
+    # prepare_distributed's hook for each lookup in a host table.
+    _after_backward: Callable[..., Any] | None = None
 
     def __init__(
         self,
@@ -42,7 +51,7 @@ class NGramEmbedding(FinishesLoading):
         layer_id: int | None = None,
         sparse: bool = False,
         pad_rows_to: int = 1,
-        process_group: object = None,
+        process_group: "dist.ProcessGroup | None" = None,
         pin_memory: bool = False,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
@@ -51,8 +60,15 @@ class NGramEmbedding(FinishesLoading):
         if not isinstance(hasher, NGramHasher):
             raise TypeError(f"expected hasher to be an NGramHasher, but got {hasher!r}")
         if process_group is not None:
-            raise NotImplementedError(
-                "expected process_group to be None: a table cannot be sharded across processes"
+            _check_sharding(
+                process_group,
+                **hasher._summary(),
+                head_dim=head_dim,
+                layer_id=layer_id,
+                sparse=sparse,
+                pad_rows_to=pad_rows_to,
+                pin_memory=pin_memory,
+                dtype=dtype or torch.get_default_dtype(),
             )
         if layer_id is None and len(hasher.layer_ids) == 1:
             layer_id = hasher.layer_ids[0]
@@ -76,7 +92,9 @@ class NGramEmbedding(FinishesLoading):
         primes, offsets = hasher._readable("primes"), hasher._readable("offsets")
         rows = rows_needed(primes, offsets, self._layer_index, self.pad_rows_to)
         like = torch.empty(0, device=device, dtype=dtype)
-        shape = (rows, self.head_dim)
+        if process_group is not None:
+            self._shard = Shard(process_group, rows)
+        shape = (rows if self._shard is None else self._shard.rows, self.head_dim)
         on_host = self.pin_memory and not like.is_meta
         self.weight = torch.nn.Parameter(
             empty_on_host(shape, dtype) if on_host else like.new_empty(shape)
@@ -85,12 +103,18 @@ class NGramEmbedding(FinishesLoading):
         self.hasher = hasher if device is None or like.is_meta else hasher.to(device)
         hasher._tables += (TableSize(self._layer_index, self.pad_rows_to, rows),)
         self.register_state_dict_post_hook(_copy_the_hash)  # type: ignore[no-untyped-call]
+        if self._shard is not None:
+            self._shard.mark(self.weight)
+            self.register_state_dict_post_hook(_spread_the_table)  # type: ignore[no-untyped-call]
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Draws the table from the standard normal distribution, as torch.nn.Embedding does."""
         self._finish_reads()
-        torch.nn.init.normal_(self.weight)
+        if self._shard is None:
+            torch.nn.init.normal_(self.weight)
+        else:
+            self._shard.draw_normal(self.weight)
 
     def forward(
         self,
@@ -104,6 +128,11 @@ class NGramEmbedding(FinishesLoading):
         # A decoding step is mostly overhead, so this avoids Module.__getattr__.
         hasher: Any = self._modules["hasher"]
         arguments = hasher._op_arguments(input_ids, cu_seqlens, mask, history)
+        if self._shard is not None:
+            sharded = (self.weight, self._shard, self._layer_index, arguments)
+            if is_compiling():
+                return _outside_the_graph(look_up_sharded, *sharded)
+            return look_up_sharded(*sharded)
         look_up = NGramEmbedding._look_up_on_host if self.pin_memory else NGramEmbedding._look_up
         # The compiler can neither return a sparse gradient nor follow a prefetch.
         if is_compiling() and (self.pin_memory or (self.sparse and self._needs_grad())):
@@ -132,8 +161,9 @@ class NGramEmbedding(FinishesLoading):
             self._start_prefetch(arguments)
 
     def extra_repr(self) -> str:
+        rows = f"{len(self.weight)}" + (f" of {self._shard.table_rows}" if self._shard else "")
         return (
-            f"{len(self.weight)}, {self.head_dim}, layer_id={self.layer_id}, "
+            f"{rows}, {self.head_dim}, layer_id={self.layer_id}, "
             f"sparse={self.sparse}, pin_memory={self.pin_memory}"
         )
 
@@ -168,7 +198,10 @@ class NGramEmbedding(FinishesLoading):
     def _look_up_unseen(self, arguments: Sequence[Any]) -> Tensor:
         """Hides what it saves from activation checkpointing, whose rerun has no prefetch."""
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-            return self._look_up(arguments)
+            rows = self._look_up(arguments)
+        if self._after_backward is not None and rows.grad_fn is not None:
+            rows.grad_fn.register_hook(self._after_backward)
+        return rows
 
     def _finish_reads(self) -> None:
         """Waits for kernels that read a host table, before the CPU overwrites or frees it."""
@@ -198,10 +231,13 @@ class NGramEmbedding(FinishesLoading):
             for child in self.children():
                 child._apply(fn)  # type: ignore[no-untyped-call]
         super()._apply(staying_on_host if self.pin_memory else fn, False)  # type: ignore[no-untyped-call]
+        if self._shard is not None:
+            self._shard.mark(self.weight)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_prefetch": None}  # type: ignore[no-untyped-call]
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"_prefetch": None, "_after_backward": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -221,9 +257,13 @@ class NGramEmbedding(FinishesLoading):
         # A reported error would not stop torch from loading the table or the hash alone.
         if conflicts:
             raise RuntimeError("cannot load this n-gram table:\n\t" + "\n\t".join(conflicts))
+        if self._shard is not None and table is not None:
+            state_dict[prefix + "weight"] = self._shard.block_of(prefix + "weight", table)
         self._finish_reads()
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
         self._pin()
+        if self._shard is not None:
+            self._shard.mark(self.weight)
 
     def _finish_loading(self, absent: list[str]) -> None:
         self._pin()
@@ -235,6 +275,23 @@ class NGramEmbedding(FinishesLoading):
 @_disable_dynamo
 def _outside_the_graph(function: Callable[..., _Result], *arguments: object) -> _Result:
     return function(*arguments)
+
+
+def _check_sharding(group: "dist.ProcessGroup", **settings: object) -> None:
+    if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(f"expected process_group to be a ProcessGroup, but got {group!r}")
+    check_agreement(group, **settings)
+    if not settings["sparse"]:
+        raise ValueError("a table with a process_group needs sparse=True. FSDP2 shards a dense one")
+    if settings["pin_memory"]:
+        raise ValueError("a table with a process_group can't have pin_memory=True")
+
+
+def _spread_the_table(
+    embedding: NGramEmbedding, state_dict: dict[str, Any], prefix: str, metadata: object
+) -> None:
+    if embedding._shard is not None:
+        state_dict[prefix + "weight"] = embedding._shard.spread(state_dict[prefix + "weight"])
 
 
 def _copy_the_hash(

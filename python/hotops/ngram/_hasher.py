@@ -1,6 +1,7 @@
 """NGramHasher: token ids in, rows of n-gram tables out."""
 
 import json
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -226,6 +227,13 @@ class NGramHasher(FinishesLoading):
             "heads": self.heads,
             "layer_ids": list(self.layer_ids),
             "pad_id" if self.eos_id is None else "eos_id": self.pad_id,
+        }
+
+    def _summary(self) -> dict[str, object]:
+        """What ranks compare, to know that they hash alike."""
+        return self._settings() | {
+            f"the checksum of {name}": zlib.crc32(self._readable(name).cpu().numpy().tobytes())
+            for name in self._initial
         }
 
     def _load_from_state_dict(

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 import hotops._native  # noqa: F401  (defines the ops)
+from hotops.ngram._shard import shard_of
 
 _TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 Group = dict[str, Any]
 
@@ -57,12 +59,25 @@ class SparseRowAdam(Optimizer):
             for place, (table, group) in enumerate(self._tables())
             if table.grad is not None
         ]
-        for _, table, gradient, _ in updates:
-            _check_gradient(table, gradient, getattr(self, "found_inf", None))
+        for _, table, gradient, group in updates:
+            if not self._only_creates_state(table, gradient, group):
+                _check_gradient(table, gradient, getattr(self, "found_inf", None))
         with torch.no_grad():
             for update in updates:
                 self._update(*update)
         return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, but a sharded table's moments are DTensors, as the table is in its own."""
+
+        def spread_moments(_: Optimizer, saved: dict[str, Any]) -> None:
+            keys = (key for group in saved["param_groups"] for key in group["params"])
+            for key, (table, _group) in zip(keys, self._tables(), strict=True):
+                if (shard := shard_of(table)) is not None and (state := saved["state"].get(key)):
+                    saved["state"][key] = state | {n: shard.spread(state[n]) for n in _MOMENTS}
+
+        with self.register_state_dict_post_hook(spread_moments, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """As torch's, but the moments stay float32, and must fit the tables and `rowwise`."""
@@ -92,11 +107,20 @@ class SparseRowAdam(Optimizer):
     def _tables(self) -> Iterator[tuple[Tensor, Group]]:
         return ((table, group) for group in self.param_groups for table in group["params"])
 
+    def _only_creates_state(self, table: Tensor, gradient: Tensor, group: Group) -> bool:
+        """torch.distributed.checkpoint asks for the state by a step with zeros, at a rate of 0."""
+        return not (gradient.is_sparse or self.state.get(table) or group["lr"] or gradient.any())
+
     def _update(self, place: int, table: Tensor, gradient: Tensor, group: Group) -> None:
         state = self.state[table]
         if not state:
             for name, shape in _state_shapes(table, group["rowwise"]).items():
                 state[name] = torch.zeros(shape, dtype=torch.float32, device=table.device)
+        if not gradient.is_sparse:
+            return
+        noise = f"{group['seed']} {place} {list(table.shape)}"
+        if (shard := shard_of(table)) is not None and shard.first:
+            noise += f" {shard.first}"
         lr = group["lr"]
         lr_on_gpu = lr if isinstance(lr, Tensor) and not lr.is_cpu else None
         found_inf = _scalar_beside(table, getattr(self, "found_inf", None))
@@ -115,7 +139,7 @@ class SparseRowAdam(Optimizer):
             _scalar_beside(table, lr_on_gpu),
             *map(float, group["betas"]),
             group["eps"],
-            zlib.crc32(f"{group['seed']} {place} {list(table.shape)}".encode()),
+            zlib.crc32(noise.encode()),
             _scalar_beside(table, getattr(self, "grad_scale", None)),
             found_inf,
         )
@@ -152,6 +176,11 @@ def _check_gradient(table: Tensor, gradient: Tensor, found_inf: Tensor | None) -
             "its embedding with sparse=True and use the weight nowhere else, or give it to "
             "torch.optim.Adam"
         )
+    if found_inf is not None and shard_of(table) is not None:
+        raise RuntimeError(
+            "SparseRowAdam: a GradScaler would see an overflow of a sharded table on one rank "
+            "only. Use bfloat16 autocast, which needs no scaler"
+        )
     # GradScaler reads its scale on the host without waiting for the copy from the GPU.
     if table.is_cpu and found_inf is not None and not found_inf.is_cpu:
         raise RuntimeError(
@@ -171,6 +200,8 @@ def _loaded_state(saved: dict[str, Any], table: Tensor, rowwise: bool) -> dict[s
         if name not in saved:
             raise ValueError(f"SparseRowAdam: the saved state has no {name}, only {list(saved)}")
         value = torch.as_tensor(saved[name])
+        if name in _MOMENTS and (shard := shard_of(table)) is not None:
+            value = shard.block_of(f"SparseRowAdam's saved {name}", value)
         if list(value.shape) != shape:
             raise ValueError(
                 f"SparseRowAdam: expected a saved {name} of shape {shape}, "

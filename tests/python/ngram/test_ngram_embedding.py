@@ -299,7 +299,7 @@ def test_a_row_past_the_table_trips_a_device_assertion(cuda):
 )
 def test_constructor_names_a_bad_argument(options):
     hasher = make_hasher(table_size=5, layer_ids=(1, 2))
-    with pytest.raises((ValueError, TypeError, NotImplementedError), match=next(iter(options))):
+    with pytest.raises((ValueError, TypeError), match=next(iter(options))):
         NGramEmbedding(**{"hasher": hasher, "head_dim": 4, "layer_id": 1} | options)
 
 

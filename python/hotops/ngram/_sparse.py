@@ -1,0 +1,34 @@
+"""Builds sparse gradients, and sums the entries of a row."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def sparse_tensor(
+    indices: Tensor, values: Tensor, shape: Sequence[int], *, is_coalesced: bool = False
+) -> Tensor:
+    # torch.sparse_coo_tensor would warn about invariants, even when told not to check them.
+    tensor: Tensor = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
+        len(indices),
+        values.dim() - 1,
+        shape,
+        indices,
+        values,
+        dtype=values.dtype,
+        layout=torch.sparse_coo,
+        device=values.device,
+        is_coalesced=is_coalesced,
+    )
+    return tensor
+
+
+def summed_by_row(rows: Tensor, values: Tensor, row_count: int) -> Tensor:
+    """[row_count, dim], with the same bits every run."""
+    sums: Tensor = (
+        torch.ops.aten.embedding_dense_backward(values, rows, row_count, -1, False)
+        if values.dtype == torch.float64
+        else torch.ops.hotops._dense_table_gradient(rows, values, row_count)
+    )
+    return sums
