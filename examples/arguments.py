@@ -53,7 +53,7 @@ def parse_arguments(
     )
     add("--held-out", type=float, metavar="SHARE", help="of the text, to score on (default: 0)")
     add("--steps", type=positive_int, help="the length of the learning-rate schedule")
-    add("--batch-size", type=positive_int, help="sequences a step")
+    add("--batch-size", type=positive_int, help="sequences a step, over all ranks")
     add("--context", type=positive_int, help="tokens a sequence")
     add("--learning-rate", type=float, help="at its peak")
     add("--dropout", type=float, help="default: 0.1")

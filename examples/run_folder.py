@@ -21,7 +21,7 @@ class RunFolder:
         self.log = path / "losses.json"
         self.saved_run: dict[str, Any] = {}
         self._saved_state: dict[str, Any] = {}
-        self._identity: dict[str, object] = {}
+        self.identity: dict[str, object] = {}
         self._advice = f"To start afresh, pass another --out or delete {self.checkpoint}"
         if self.checkpoint.exists():
             try:
@@ -35,7 +35,7 @@ class RunFolder:
     def start(self, trainer: Trainer, identity: dict[str, object]) -> None:
         """Resumes the saved run, if any. `identity` is all that must be the same for that."""
         self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
-        self._identity = identity
+        self.identity = identity
         if not self.saved_run:
             return
         differences = [
@@ -49,8 +49,8 @@ class RunFolder:
         self._saved_state = {}
 
     def save(self, trainer: Trainer) -> None:
-        state = {"run": self._identity, **trainer.state_dict()}
-        log: dict[str, object] = {"run": self._identity, "losses": trainer.losses}
+        state = {"run": self.identity, **trainer.state_dict()}
+        log: dict[str, object] = {"run": self.identity, "losses": trainer.losses}
         if trainer.held_out_losses:
             log["held_out_losses"] = trainer.held_out_losses
         write_atomically(self.log, lambda file: file.write(json.dumps(log, indent=1).encode()))

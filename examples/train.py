@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import hashlib
+import io
 import os
 import signal
 import statistics
@@ -15,6 +16,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from tqdm import tqdm
 
 import hotops
@@ -22,6 +24,7 @@ from arguments import parse_arguments
 from config import Config
 from corpus import read_text, tokenize
 from gpt2 import GPT2
+from hotops._distributed import check_agreement, failing_together, gathered, torchrun_group
 from llama import Llama
 from run_folder import RunFolder
 from trainer import Trainer
@@ -32,6 +35,8 @@ LOG_LINES = 10
 SAMPLE_TOKENS = 60
 # Reading the loss waits for the GPU, which then idles until the next step is queued.
 STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 10}
+# The ranks must agree on these, as on all that defines the run.
+SHARED_OPTIONS = ("device", "compile", "stop_at", "save_every")
 
 
 def download_gpt2_tokenizer() -> Path:
@@ -91,8 +96,9 @@ def train(trainer: Trainer, folder: RunFolder, arguments: argparse.Namespace) ->
     last_step = min(config.steps, arguments.stop_at or config.steps)
     log_every = max(1, config.steps // LOG_LINES)
     pauses = (STEPS_BETWEEN_READS[arguments.device], log_every, arguments.save_every, last_step)
+    hidden = True if trainer.rank else None
     progress = tqdm(
-        total=last_step, initial=trainer.steps_done, unit="step", disable=None, leave=False
+        total=last_step, initial=trainer.steps_done, unit="step", disable=hidden, leave=False
     )
     rates = []
     with deferred_interrupts() as interrupted, progress:
@@ -115,9 +121,11 @@ def train(trainer: Trainer, folder: RunFolder, arguments: argparse.Namespace) ->
                 progress.write(f"step {step:>6}   loss {loss:6.3f}{score}   {rate:,.0f} tokens/s")
                 sys.stdout.flush()
                 rates.clear()
-            stopping = step == last_step or interrupted.is_set()
+            stopping = step == last_step or any(gathered(interrupted.is_set(), trainer.group))
             if stopping or step % arguments.save_every == 0:
-                folder.save(trainer)
+                with failing_together(trainer.group):
+                    if trainer.rank == 0:
+                        folder.save(trainer)
     return trainer.steps_done >= last_step
 
 
@@ -128,7 +136,10 @@ def print_sample(trainer: Trainer, tokenizer: hotops.Tokenizer, prompt: list[int
     print(f"\nSample:\n{sample}\n")
 
 
-def run(arguments: argparse.Namespace, config: Config) -> int:
+def set_up(
+    arguments: argparse.Namespace, config: Config
+) -> tuple[Trainer, RunFolder, hotops.Tokenizer, list[int]]:
+    """The run where it was left, its folder, its tokenizer and the sample's prompt."""
     if arguments.deterministic:
         make_deterministic()
     text = read_text(arguments.text, arguments.encoding)
@@ -156,13 +167,24 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
         name: fingerprint(data) for name, data in inputs.items()
     }
     folder.start(trainer, identity)
+    return trainer, folder, tokenizer, prompt
+
+
+def run(arguments: argparse.Namespace, config: Config, group: "dist.ProcessGroup | None") -> int:
+    with failing_together(group):
+        trainer, folder, tokenizer, prompt = set_up(arguments, config)
+    if group is not None:
+        options = {name: getattr(arguments, name) for name in SHARED_OPTIONS}
+        check_agreement(group, **folder.identity, **options, saved_step=trainer.steps_done)
+        trainer.distribute(group)
+        print(f"Ranks: {group.size()}, which share each batch of {config.batch_size} sequences")
     if config.held_out:
         print(f"Passes over the text that is not held out: {trainer.batches.passes:.2f}")
     if trainer.steps_done:
         print(f"Resuming from step {trainer.steps_done} of {config.steps}")
 
     uninterrupted = train(trainer, folder, arguments)
-    if uninterrupted:
+    if uninterrupted and trainer.rank == 0:
         print_sample(trainer, tokenizer, prompt)
     print(f"Step {trainer.steps_done} is saved in {folder.checkpoint}, its losses in {folder.log}")
     if trainer.steps_done < config.steps:
@@ -172,7 +194,11 @@ def run(arguments: argparse.Namespace, config: Config) -> int:
 
 def main(argv: list[str] | None = None) -> int:
     try:
-        return run(*parse_arguments(__doc__, argv))
+        arguments, config = parse_arguments(__doc__, argv)
+        with torchrun_group(on_gpu=arguments.device == "cuda") as group:
+            speaks = group is None or group.rank() == 0
+            with contextlib.redirect_stdout(sys.stdout if speaks else io.StringIO()):
+                return run(arguments, config, group)
     except (OSError, ValueError) as error:
         print(f"train.py: error: {error}", file=sys.stderr)
         return 1

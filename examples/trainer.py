@@ -1,15 +1,18 @@
-"""A model with its optimizer and schedule, advanced one step at a time."""
+"""A model with its optimizer and schedule, advanced one step at a time, on one rank or several."""
 
 import math
 from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from batches import Batches
 from config import Config
-from hotops.ngram import CombinedOptimizer, SparseRowAdam, clip_grad_norm_
+from hotops._distributed import gathered
+from hotops.ngram import CombinedOptimizer, SparseRowAdam, clip_grad_norm_, prepare_distributed
 from language_model import LanguageModel
 
 WARMUP_SHARE = 0.1
@@ -38,6 +41,12 @@ def build_optimizer(model: LanguageModel) -> CombinedOptimizer:
 
 
 class Trainer:
+    """After `distribute`, each rank takes its share of every batch."""
+
+    group: "dist.ProcessGroup | None" = None
+    rank = 0
+    ranks = 1
+
     def __init__(
         self, model: LanguageModel, config: Config, tokens: Tensor, *, compiled: bool
     ) -> None:
@@ -49,17 +58,37 @@ class Trainer:
         self._device = model.tokens.weight.device
         self.batches = Batches(tokens, config, self._device)
         # A graph can't return a sparse gradient, so an Engram layer's lookup stays outside.
-        self._loss_of = torch.compile(model, fullgraph=model.engram is None) if compiled else model
+        self._loss_of: Any = (
+            torch.compile(model, fullgraph=model.engram is None) if compiled else model
+        )
         self._optimizer = build_optimizer(model)
 
     @property
     def steps_done(self) -> int:
         return len(self.losses)
 
+    def distribute(self, group: dist.ProcessGroup) -> None:
+        if self.config.batch_size < group.size():
+            raise ValueError(
+                f"{group.size()} ranks need a --batch-size of at least {group.size()}, "
+                f"but it is {self.config.batch_size}"
+            )
+        self.group, self.rank, self.ranks = group, group.rank(), group.size()
+        prepare_distributed(self._loss_of, group)
+        self._loss_of = DistributedDataParallel(
+            self._loss_of, process_group=group, broadcast_buffers=False
+        )
+        # DDP regroups the gradients after its first pass, which changes how their sums round.
+        # With that pass thrown away, a resumed run has the bits of one that never stopped.
+        self._backward(0)
+        self._optimizer.zero_grad()
+
     def advance(self, steps: int) -> None:
         """Takes `steps` steps, and waits for the GPU only after the last."""
         first = self.steps_done
-        losses = torch.stack([self._take_step(step) for step in range(first, first + steps)])
+        own = torch.stack([self._take_step(step) for step in range(first, first + steps)])
+        first_share, *other_shares = gathered(own.cpu(), self.group)
+        losses = sum(other_shares, first_share)
         if not losses.isfinite().all():
             raise ValueError(
                 f"the loss is not finite by step {first + steps}. Try a lower --learning-rate"
@@ -72,9 +101,10 @@ class Trainer:
         self.model.eval()
         batches = list(self.batches.held_out())
         with self._autocast():
-            total = sum(len(ids) * self.model(ids, targets).float() for ids, targets in batches)
+            own = batches[self.rank :: self.ranks]
+            total = sum(len(ids) * self.model(ids, targets).float() for ids, targets in own)
         self.model.train()
-        loss = float(total) / sum(len(ids) for ids, _ in batches)
+        loss = sum(gathered(float(total), self.group)) / sum(len(ids) for ids, _ in batches)
         self.held_out_losses[self.steps_done] = loss
         return loss
 
@@ -94,21 +124,32 @@ class Trainer:
         self.losses = state["losses"]
         self.held_out_losses = state.get("held_out_losses", {})
 
-    def _take_step(self, step: int) -> Tensor:
+    def _backward(self, step: int) -> Tensor:
+        """Returns this rank's part of the batch's mean loss."""
         # The batch and dropout depend on the seed and step alone, so resuming needs no RNG state.
         random = np.random.default_rng([self.config.seed, step])
-        ids, targets = self.batches.draw(step, random)
-        torch.manual_seed(random.integers(2**63))
+        batch = self.batches.draw(step, random)
+        ids, targets = (part.tensor_split(self.ranks)[self.rank] for part in batch)
+        torch.manual_seed(int(random.integers(2**63)) + self.rank)
 
         with self._autocast():
             loss: Tensor = self._loss_of(ids, targets)
-        loss.backward()  # type: ignore[no-untyped-call]
+        if self.ranks == 1:
+            loss.backward()  # type: ignore[no-untyped-call]
+            return loss.detach()
+        # The shares may be uneven, and DDP divides by the number of ranks.
+        loss = loss.float() * (len(ids) / self.config.batch_size)
+        (loss * self.ranks).backward()  # type: ignore[no-untyped-call]
+        return loss.detach()
+
+    def _take_step(self, step: int) -> Tensor:
+        loss = self._backward(step)
         clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
         for group in self._optimizer.param_groups:
             group["lr"] = self._learning_rate(step) * group.get("rate_factor", 1)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return loss.detach()
+        return loss
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast("cuda", torch.bfloat16, enabled=self._device.type == "cuda")
