@@ -95,7 +95,7 @@ def _sharded(whole, mesh, *, tied_alone, **options):
 def _train(world):
     whole = Model().to(world.device)
     _check_steps(DistributedDataParallel(copy.deepcopy(whole)), whole, world)
-    mesh = dist.init_device_mesh(world.device, (world.size,))
+    mesh = dist.DeviceMesh.from_group(dist.group.WORLD, world.device)
     for tied_alone in (False, True):
         _check_steps(_sharded(whole, mesh, tied_alone=tied_alone), whole, world)
 

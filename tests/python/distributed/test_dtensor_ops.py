@@ -188,7 +188,7 @@ def _assert_independent(masks):
 
 
 def _keep_shards(world):
-    mesh = dist.init_device_mesh(world.device, (world.size,))
+    mesh = dist.DeviceMesh.from_group(dist.group.WORLD, world.device)
     for name, (*_, dims) in CASES.items():
         for placement in [*map(Shard, dims), Replicate()]:
             _check_kept(mesh, name, (placement,))

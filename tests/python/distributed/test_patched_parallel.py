@@ -57,7 +57,7 @@ def _check_steps(model, plain, world):
 def _train(world):
     from patch_models import FAMILIES, build, patched_copy
 
-    mesh = dist.init_device_mesh(world.device, (world.size,))
+    mesh = dist.DeviceMesh.from_group(dist.group.WORLD, world.device)
     for family in FAMILIES if world == World(2) else ["llama"]:
         plain = build(family, world.device, tie_word_embeddings=True)
         _check_steps(DistributedDataParallel(patched_copy(plain)), plain, world)
