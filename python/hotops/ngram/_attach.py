@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -71,6 +72,13 @@ def attach(
         return engram.train(blocks[layer_id].training)
 
     engrams = [make(layer_id) for layer_id in hasher.layer_ids]
+    tables = [engram.embedding.weight for engram in engrams]
+    if not sparse and any(table.element_size() == 2 and not table.is_meta for table in tables):
+        warnings.warn(
+            "attach: torch's optimizers round away most updates to a dense 16-bit table. Load the "
+            "model in float32, call float() on each returned layer, or pass sparse=True",
+            stacklevel=2,
+        )
     for layer_id, engram in zip(hasher.layer_ids, engrams, strict=True):
         blocks[layer_id].add_module("engram", engram)
         blocks[layer_id].register_forward_pre_hook(add_memory, with_kwargs=True)

@@ -108,6 +108,7 @@ class Engram(nn.Module):
         """
         self._check_inputs(hidden, input_ids, mask, cache)
         query = hidden if hidden.dim() == 4 else hidden.unsqueeze(2)
+        mask = None if mask is None else mask.bool()
         past = None if cache is None else cache._pasts.get(id(self))
         if past is not None:
             if cu_seqlens is not None:
@@ -116,14 +117,16 @@ class Engram(nn.Module):
 
         gain, taps = self._folded()
         rows = self._rows(input_ids, cu_seqlens, mask)
-        mask = None if mask is None else mask.bool()
+        if cu_seqlens is not None:
+            positions = torch.arange(input_ids.numel(), device=input_ids.device)
+            documents = torch.searchsorted(cu_seqlens.contiguous(), positions, right=True)
+            covered = (documents < len(cu_seqlens)).view_as(input_ids)  # The rest is padding.
+            mask = covered if mask is None else mask & covered
         gates = self._gates(query, rows, mask, gain)
         value = self.value_proj(rows)
         if cu_seqlens is None:
             output = self._mix(gates, value, taps, None)
         else:
-            positions = torch.arange(input_ids.numel(), device=input_ids.device)
-            documents = torch.searchsorted(cu_seqlens.contiguous(), positions, right=True)
             output = self._mix(_one_row(gates), _one_row(value), taps, documents[None])
             if cache is not None:
                 documents = documents.view_as(input_ids)
@@ -148,7 +151,6 @@ class Engram(nn.Module):
         length = past.input_ids.shape[1]
         reach = max(self.conv_kernel, 1) * self.dilation - 1
         start = max(length - reach, 0)
-        mask = None if mask is None else mask.bool()
         all_ids, all_mask = past.followed_by(input_ids, mask)
         rows = self._rows(
             all_ids[:, start:], None, None if all_mask is None else all_mask[:, start:]

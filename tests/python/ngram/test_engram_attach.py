@@ -284,7 +284,8 @@ def test_refuses_a_cache_that_it_cannot_follow():
 
 def test_float32_layers_keep_small_updates_in_a_bfloat16_model():
     model, batch = plain_model("llama").bfloat16(), {"input_ids": tokens(8, 32)}
-    engram = attach(model, small_hasher(), 4)[0].float()
+    with pytest.warns(UserWarning, match="dense 16-bit table"):
+        engram = attach(model, small_hasher(), 4)[0].float()
     start = copy.deepcopy(engram)
     optimizer = torch.optim.Adam(model.parameters(), 5e-5)
     for _ in range(5):

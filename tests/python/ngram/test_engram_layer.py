@@ -152,6 +152,21 @@ def test_left_padding_may_hold_anything(device, settings):
         assert torch.equal(layer(hidden, ids, mask=mask), padded[0])
 
 
+@each_setting
+def test_padding_after_the_last_document_may_hold_anything(device, settings):
+    layer = random_layer(device, **settings)
+    hidden, ids = random_inputs(layer, 1, 9)
+    hidden[:, 6:], ids[:, 6:] = torch.nan, -100
+    bounds, upstream = torch.tensor([0, 3, 6], device=device), torch.randn_like(hidden[:, :6])
+
+    def run(hidden, length):
+        mask = torch.ones(1, length, device=device)
+        return layer(hidden[:, :length], ids[:, :length], cu_seqlens=bounds, mask=mask)[:, :6]
+
+    padded = gradients(layer, hidden, lambda h: run(h, 9), upstream)
+    assert_all_close(padded, gradients(layer, hidden, lambda h: run(h, 6), upstream))
+
+
 def in_pieces(layer, hidden, ids, mask, sizes, cache):
     outputs = []
     for span in itertools.starmap(slice, itertools.pairwise([0, *itertools.accumulate(sizes)])):
