@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from hotops._distributed import check_agreement, failing_together
 from hotops.ngram._shard import Shard, shard_of
-from hotops.ngram._sparse import sparse_tensor, summed_by_row
+from hotops.ngram._sparse import is_inside_ddp, sparse_tensor, summed_by_row
 
 _FAILED = -1
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -85,9 +85,7 @@ def look_up_sharded(block: Tensor, shard: Shard, layer: int, arguments: Sequence
 
 
 def _check_block(block: Tensor, shard: Shard) -> None:
-    wrapper = torch.nn.parallel.DistributedDataParallel._active_ddp_module
-    in_ddp = wrapper is not None and any(block is p for p in wrapper._module_parameters)
-    if in_ddp or shard_of(block) is not shard:
+    if is_inside_ddp(block) or shard_of(block) is not shard:
         raise RuntimeError(
             "a sharded table's weight must not be replaced, or given to DDP or FSDP2. Call "
             "hotops.ngram.prepare_distributed(model) before wrapping the model, and pass its "

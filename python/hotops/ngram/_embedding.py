@@ -18,6 +18,7 @@ from hotops.ngram._pinned import empty_on_host, is_on_host
 from hotops.ngram._prefetch import Prefetch, is_inference
 from hotops.ngram._pretrained import FinishesLoading
 from hotops.ngram._shard import Shard
+from hotops.ngram._sparse import is_inside_ddp
 
 _Result = TypeVar("_Result")
 
@@ -171,6 +172,11 @@ class NGramEmbedding(FinishesLoading):
         return torch.is_grad_enabled() and self.weight.requires_grad
 
     def _look_up(self, arguments: Sequence[Any]) -> Tensor:
+        if self.sparse and self._needs_grad() and is_inside_ddp(self.weight):
+            raise RuntimeError(
+                "DDP can't reduce a sparse table's gradient: call "
+                "hotops.ngram.prepare_distributed(model) before wrapping the model"
+            )
         table = self._parameters.get("weight")
         rows: Tensor = torch.ops.hotops._ngram_embedding.default(
             self.weight if table is None else table, self._layer_index, self.sparse, *arguments

@@ -1,9 +1,10 @@
-"""Builds sparse gradients, and sums the entries of a row."""
+"""Helpers for sparse gradients."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 
 def sparse_tensor(
@@ -22,6 +23,12 @@ def sparse_tensor(
         is_coalesced=is_coalesced,
     )
     return tensor
+
+
+def is_inside_ddp(table: Tensor) -> bool:
+    """Whether the DDP whose forward pass is running would try to reduce this table's gradient."""
+    wrapper = DistributedDataParallel._active_ddp_module
+    return wrapper is not None and any(table is p for p in wrapper._module_parameters)
 
 
 def summed_by_row(rows: Tensor, values: Tensor, row_count: int) -> Tensor:

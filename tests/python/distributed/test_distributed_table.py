@@ -120,7 +120,7 @@ def wrap(model, wrapper, device):
     if wrapper == "ddp":
         wrapped = DistributedDataParallel(model)
         return wrapped, wrapped.no_sync
-    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    mesh = dist.DeviceMesh.from_group(dist.group.WORLD, device)
     for module in (model.engram, model):
         fully_shard(module, mesh=mesh, ignored_params=tables)
     return model, contextlib.nullcontext
@@ -280,8 +280,9 @@ def _misuse(world):
     with pytest.raises(ValueError, match="disagree on dtype"):
         sharded.to([torch.float32, torch.bfloat16][rank])(ids)
 
-    with pytest.raises(RuntimeError, match="prepare_distributed"):
-        DistributedDataParallel(Model(group=group))(ids)
+    for model in (Model(), Model(group=group)):
+        with pytest.raises(RuntimeError, match="prepare_distributed"):
+            DistributedDataParallel(model)(ids)
     with pytest.raises(RuntimeError, match="prepare_distributed"):
         fully_shard(Model(group=group), mesh=init_device_mesh("cpu", (2,)))(ids)
 
