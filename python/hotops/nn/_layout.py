@@ -55,7 +55,7 @@ class Layout:
                 gradient.append(placement if dim is None else dist.tensor.Partial())
         if tuple(placements) != tensor.placements:
             tensor = tensor.redistribute(self.mesh, placements)
-        return _ToLocal.apply(tensor, gradient)  # type: ignore[no-untyped-call]
+        return ToLocal.apply(tensor, gradient)  # type: ignore[no-untyped-call]
 
     def result(
         self, local: Tensor, shape: Sequence[int] | None = None, like: Tensor | None = None
@@ -105,7 +105,7 @@ class Layout:
             )
 
 
-class _ToLocal(torch.autograd.Function):
+class ToLocal(torch.autograd.Function):
     """`to_local`, but with the right strides for the gradient of uneven shards.
 
     torch infers them from each rank's own shard, and then gathers a leaf's gradient to mend them.

@@ -4,13 +4,14 @@ A plain tensor among the arguments is the whole tensor, the same on every rank.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from hotops.nn._layout import ToLocal
 from hotops.nn._loss_agreement import check_together
 from hotops.nn._loss_autograd import ClassShard, LinearLosses, LogitLosses, Summed
 from hotops.nn._loss_blocks import Scorer
@@ -187,27 +188,6 @@ def _placements(tensor: Tensor, mesh: DeviceMesh) -> Sequence[Placement]:
     return tensor.placements if isinstance(tensor, DTensor) else [Replicate()] * mesh.ndim
 
 
-class _ToLocal(torch.autograd.Function):
-    """`to_local` miscounts the strides of an uneven gradient, which a leaf then gathers."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: DTensor, grad_placements: Sequence[Placement]) -> Tensor:
-        local = tensor.to_local()
-        ctx.mesh, ctx.placements, ctx.shape = tensor.device_mesh, grad_placements, tensor.shape
-        ctx.stride, ctx.local_stride = tensor.stride(), local.stride()
-        return local.view_as(local)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[DTensor, None]:
-        stride = ctx.stride
-        if gradient.stride() != ctx.local_stride:
-            gradient, stride = gradient.contiguous(), _contiguous_stride(ctx.shape)
-        whole = DTensor.from_local(
-            gradient, ctx.mesh, ctx.placements, shape=ctx.shape, stride=stride
-        )
-        return whole, None
-
-
 def _contiguous_stride(shape: torch.Size) -> tuple[int, ...]:
     return torch.empty(shape, device="meta").stride()
 
@@ -221,7 +201,7 @@ def _part(
     if not isinstance(tensor, DTensor):
         tensor = DTensor.from_local(tensor, mesh, _placements(tensor, mesh))
     placed = tensor.redistribute(mesh, placements)
-    part: Tensor = _ToLocal.apply(placed, grad_placements or placements)  # type: ignore[no-untyped-call]
+    part: Tensor = ToLocal.apply(placed, grad_placements or placements)  # type: ignore[no-untyped-call]
     return part
 
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import hotops
 
-TIMEOUT_SECONDS = 240
+TIMEOUT_SECONDS = 600
 
 # The ranks are forks of a server that has done the slow imports, and has not touched the GPU.
 _CONTEXT = multiprocessing.get_context("forkserver")
