@@ -87,8 +87,11 @@ def _replicate(name: str, embedding: NGramEmbedding, group: "dist.ProcessGroup")
     if embedding.pin_memory:
         # A host tensor's hook runs on another thread than DDP's, so their collectives would race.
         embedding._after_backward = lambda gradients, _: (average(gradients[0]), *gradients[1:])
-    elif table.requires_grad:
-        setattr(table, _HOOK, table.register_hook(average))  # type: ignore[no-untyped-call]
+    else:
+        # A frozen table may train later, but torch refuses it a hook.
+        trains = table.requires_grad
+        setattr(table, _HOOK, table.requires_grad_().register_hook(average))  # type: ignore[no-untyped-call]
+        table.requires_grad_(trains)
 
 
 def _averaged(gradient: Tensor, group: "dist.ProcessGroup", device: torch.device) -> Tensor:

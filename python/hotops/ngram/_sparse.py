@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from hotops.ngram._shard import shard_of
+
 
 def sparse_tensor(
     indices: Tensor, values: Tensor, shape: Sequence[int], *, is_coalesced: bool = False
@@ -26,9 +28,14 @@ def sparse_tensor(
 
 
 def is_inside_ddp(table: Tensor) -> bool:
-    """Whether the DDP whose forward pass is running would try to reduce this table's gradient."""
+    """Whether the DDP whose forward pass is running holds this table, unprepared."""
     wrapper = DistributedDataParallel._active_ddp_module
-    return wrapper is not None and any(table is p for p in wrapper._module_parameters)
+    if wrapper is None:
+        return False
+    if hasattr(table, "_ddp_ignored") or shard_of(table) is not None:
+        return any(table is p for p in wrapper._module_parameters)
+    # DDP ignores by name, so also a prepared table's copy or replacement, which nothing averages.
+    return any(table is p for p in wrapper.parameters())
 
 
 def summed_by_row(rows: Tensor, values: Tensor, row_count: int) -> Tensor:

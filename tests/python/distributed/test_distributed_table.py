@@ -1,4 +1,5 @@
 import contextlib
+import copy
 from unittest import mock
 
 import pytest
@@ -289,6 +290,38 @@ def _misuse(world):
 
 def test_misuse_is_an_error_on_every_rank():
     World(2).run(_misuse)
+
+
+def _change_a_prepared_table(world):
+    ids = batch(0)[dist.get_rank()]
+    alone = make_model()
+    (alone(batch(0).flatten(0, 1)) / world.size).backward()
+
+    def assert_averaged(wrapped, model):
+        wrapped(ids).backward()
+        gradients = (each.get_parameter(TABLE).grad.to_dense() for each in (model, alone))
+        torch.testing.assert_close(*gradients)
+
+    for wrapper in ("ddp", "fsdp"):
+        model = make_model()
+        table = model.get_parameter(TABLE).requires_grad_(False)
+        wrapped, _ = wrap(model, wrapper, "cpu")
+        assert not table.requires_grad
+        table.requires_grad_()
+        assert_averaged(wrapped, model)
+
+    model = make_model()
+    prepare_distributed(model)
+    twin = copy.deepcopy(model)
+    model.load_state_dict(make_model().state_dict(), assign=True)
+    for changed in (model, twin):
+        with pytest.raises(RuntimeError, match="prepare_distributed"):
+            DistributedDataParallel(changed)(ids)
+        assert_averaged(wrap(changed, "ddp", "cpu")[0], changed)
+
+
+def test_a_table_that_is_thawed_copied_or_replaced_is_averaged_or_refused():
+    World(2).run(_change_a_prepared_table)
 
 
 def _start_on_meta_with_an_empty_shard(world):
