@@ -165,7 +165,7 @@ def main() -> None:
     arguments = parser.parse_args()
     torch.manual_seed(0)
     token_map = torch.randint(COMPRESSED_VOCAB_SIZE, (VOCAB_SIZE,))
-    report = Report("ngram", arguments.out)
+    report = Report("ngram", arguments.out, echo=True)
     for case, shape, options in CASES if arguments.device == "cuda" else CASES[:1]:
         hasher = NGramHasher(token_map=token_map, **options).to(arguments.device)
         run_case(report, case, hasher, torch.randint(VOCAB_SIZE, shape, device=arguments.device))
