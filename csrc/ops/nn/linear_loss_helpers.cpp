@@ -86,7 +86,7 @@ class ChunkScorer {
  private:
   [[nodiscard]] Tensor target_weights(int64_t classes) const {
     if (!on_kernel_) {
-      const Tensor counted = target_.ne(options_.ignore_index).to(at::kFloat);
+      Tensor counted = target_.ne(options_.ignore_index).to(at::kFloat);
       if (!class_weights_.defined()) return counted;
       return at::where(counted > 0, class_weights_.index_select(0, target_.clamp(0, classes - 1)),
                        0);
