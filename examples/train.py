@@ -36,7 +36,7 @@ SAMPLE_TOKENS = 60
 # Reading the loss waits for the GPU, which then idles until the next step is queued.
 STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 10}
 # The ranks must agree on these, as on all that defines the run.
-SHARED_OPTIONS = ("device", "compile", "stop_at", "save_every")
+SHARED_OPTIONS = ("device", "compile", "deterministic", "stop_at", "save_every")
 
 
 def download_gpt2_tokenizer() -> Path:

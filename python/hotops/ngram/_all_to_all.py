@@ -1,7 +1,7 @@
 """The lookup in a sharded table: each rank asks the owners for its distinct rows."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -54,7 +54,7 @@ class _Fetch(torch.autograd.Function):
 
 def look_up_sharded(block: Tensor, shard: Shard, layer: int, arguments: Sequence[Any]) -> Tensor:
     """`arguments` are ngram_hash's. Every rank of the group must call this."""
-    size, failure = shard.group.size(), None
+    size = shard.group.size()
     trains = torch.is_grad_enabled() and block.requires_grad
     try:
         _check_block(block, shard)
@@ -64,24 +64,34 @@ def look_up_sharded(block: Tensor, shard: Shard, layer: int, arguments: Sequence
         counts = torch.searchsorted(distinct, bounds).diff()
         mode = 2 * _DTYPES.index(block.dtype) + trains
     except Exception as error:
-        failure, mode = error, _FAILED
-        counts = torch.zeros(size, dtype=torch.int64, device=block.device)
+        fail_lookup(block, shard, error)
 
-    # A failure or a disagreement travels with the counts, so a good call pays nothing for it.
-    sent = torch.stack([counts, torch.full_like(counts, mode)], 1)
-    received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=shard.group)
-    wanted, _, owed, modes = torch.cat([sent, received], 1).T.tolist()
-    if failure is not None or set(modes) != {mode}:
+    wanted, owed, modes = _exchange_counts(counts, mode, shard)
+    if set(modes) != {mode}:
         with failing_together(shard.group):
-            if failure is not None:
-                raise failure
+            pass  # It raises if another rank has failed.
         check_agreement(shard.group, dtype=block.dtype, needing_a_gradient=trains)
 
     route = _Route(shard.group, wanted, owed)
     owed_rows = route.to_owners(distinct) - shard.first
     fetched: Tensor = _Fetch.apply(block, owed_rows, places, route)  # type: ignore[no-untyped-call]
     return fetched.view(*rows.shape, block.shape[1]).flatten(2)
+
+
+def fail_lookup(block: Tensor, shard: Shard, error: Exception) -> NoReturn:
+    """Raises `error`, and makes the other ranks raise in their next lookup."""
+    _exchange_counts(block.new_zeros(shard.group.size(), dtype=torch.int64), _FAILED, shard)
+    with failing_together(shard.group):
+        raise error
+
+
+def _exchange_counts(counts: Tensor, mode: int, shard: Shard) -> tuple[list[int], ...]:
+    """A failure or a disagreement travels with the counts, so a good call pays nothing for it."""
+    sent = torch.stack([counts, torch.full_like(counts, mode)], 1)
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=shard.group)
+    wanted, _, owed, modes = torch.cat([sent, received], 1).T.tolist()
+    return wanted, owed, modes
 
 
 def _check_block(block: Tensor, shard: Shard) -> None:

@@ -175,7 +175,8 @@ class NGramEmbedding(FinishesLoading):
         if self.sparse and self._needs_grad() and is_inside_ddp(self.weight):
             raise RuntimeError(
                 "DDP can't reduce a sparse table's gradient: call "
-                "hotops.ngram.prepare_distributed(model) before wrapping the model"
+                "hotops.ngram.prepare_distributed(model) before wrapping the model, on the very "
+                "module that DDP gets (after torch.compile)"
             )
         table = self._parameters.get("weight")
         rows: Tensor = torch.ops.hotops._ngram_embedding.default(

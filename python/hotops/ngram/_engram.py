@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernels)
+from hotops.ngram._all_to_all import fail_lookup
 from hotops.ngram._arguments import checked_int
 from hotops.ngram._cache import EngramCache, Past
 from hotops.ngram._embedding import NGramEmbedding
@@ -106,7 +107,12 @@ class Engram(nn.Module):
             mask: [batch, seq]. Where it is zero, the id and the hidden state affect nothing.
             cache: Holds the earlier positions, and takes in these.
         """
-        self._check_inputs(hidden, input_ids, mask, cache)
+        try:
+            self._check_inputs(hidden, input_ids, mask, cache)
+        except (TypeError, ValueError) as error:
+            if (shard := self.embedding._shard) is not None:
+                fail_lookup(self.embedding.weight, shard, error)
+            raise
         query = hidden if hidden.dim() == 4 else hidden.unsqueeze(2)
         mask = None if mask is None else mask.bool()
         past = None if cache is None else cache._pasts.get(id(self))

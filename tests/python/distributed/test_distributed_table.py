@@ -194,6 +194,9 @@ def _look_up(world):
             sharded(**{"input_ids": ids} | (bad if is_last else {}))
         assert cause in failure.exconly()
         assert is_last or f"rank {world.size - 1} failed" in str(failure.value)
+    layer, hidden = Engram(sharded, WIDTH, device=device), torch.ones(2, 3, WIDTH, device=device)
+    with pytest.raises((ValueError, RuntimeError), match="expected mask to have the shape"):
+        layer(hidden, ids, mask=ids[:1] if is_last else ids)
     assert torch.equal(sharded(ids), table[sharded.hasher(ids)].flatten(2))
 
 
