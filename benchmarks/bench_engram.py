@@ -2,26 +2,23 @@
 
 import dataclasses
 import gc
-import operator
 from collections import defaultdict
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity
 
 import hotops
 from engram_checks import Reference, draw_hidden
 from engram_contenders import CONTENDERS, Trial
 from harness import device_time_us, wall_times_us
 from hotops.ngram import Engram, NGramEmbedding, NGramHasher, compress_vocab
+from kernel_profile import top_kernels
 from loss_curves import load_inputs, read_text
 from report import OURS, Report, argument_parser
-from step_trial import _short_kernel_name
 
 PEERS = [name for name in CONTENDERS if not name.startswith(OURS)]
 TOLERANCE = 0.05
-PROFILE_LINES = 24
 MIB = 2**20
 
 
@@ -85,17 +82,6 @@ def peak_bytes(trial: Trial) -> int:
     return torch.cuda.max_memory_allocated() - others
 
 
-def print_kernels(trial: Trial) -> None:
-    on_gpu = trial.table.is_cuda
-    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
-    with torch.profiler.profile(activities=[activity], acc_events=True) as profiler:
-        trial.step()
-        torch.get_device_module(trial.table.device).synchronize()
-    clock = operator.attrgetter("self_device_time_total" if on_gpu else "self_cpu_time_total")
-    for row in sorted(profiler.key_averages(), key=clock, reverse=True)[:PROFILE_LINES]:
-        print(f"{clock(row):7.0f} µs {row.count:3} × {_short_kernel_name(row.key)[:60]}")
-
-
 def main() -> None:
     parser = argument_parser(__doc__)
     add = parser.add_argument
@@ -135,7 +121,7 @@ def main() -> None:
             for case, value in cases.items():
                 rows[table, unit, case][name] = value
         if arguments.profile and name == OURS:
-            print_kernels(trial)
+            print(top_kernels(trial.step, device))
         del trial
         gc.collect()
 

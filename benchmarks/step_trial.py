@@ -2,21 +2,17 @@
 
 import dataclasses
 import multiprocessing
-import re
 import time
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import ProfilerActivity
 
 from harness import wall_times_us
+from kernel_profile import top_kernels
 from step_contenders import CONTENDERS
 from step_models import Setup
-
-PROFILE_LINES = 32
-KERNEL_NAME_LENGTH = 100
 
 
 @dataclasses.dataclass
@@ -58,22 +54,7 @@ class Trial:
         )
 
     def profile(self) -> str:
-        """The kernels that take the most time in one step."""
-        on_gpu = self._device == "cuda"
-        activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
-        with torch.profiler.profile(activities=[activity], acc_events=True) as profiler:
-            self._step()
-            torch.get_device_module(self._device).synchronize()
-        kernels = [
-            (row.self_device_time_total if on_gpu else row.self_cpu_time_total, row.count, row.key)
-            for row in profiler.key_averages()
-        ]
-        lines = [
-            f"{time_us / 1e3:7.2f} ms {count:4} × {_short_kernel_name(name)}"
-            for time_us, count, name in sorted(kernels, reverse=True)[:PROFILE_LINES]
-        ]
-        total_us = sum(time_us for time_us, _, _ in kernels)
-        return "\n".join([*lines, f"{total_us / 1e3:7.2f} ms in all kernels"])
+        return top_kernels(self._step, self._device)
 
     def release_memory(self) -> None:
         self._optimizer.zero_grad()
@@ -121,7 +102,3 @@ def _create_trial(*arguments: Any) -> None:
 
 def _call_trial(method: str) -> Any:
     return getattr(_trial, method)()
-
-
-def _short_kernel_name(name: str) -> str:
-    return re.sub(r"^void |(\w+|\(anonymous namespace\))::", "", name)[:KERNEL_NAME_LENGTH]
