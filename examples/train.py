@@ -24,7 +24,8 @@ from arguments import parse_arguments
 from config import Config
 from corpus import read_text, tokenize
 from gpt2 import GPT2
-from hotops._distributed import check_agreement, failing_together, gathered, torchrun_group
+from hotops._lockstep import OtherRankError, check_agreement, failing_together, gathered
+from hotops._torchrun import torchrun_group
 from llama import Llama
 from run_folder import RunFolder
 from trainer import Trainer
@@ -199,7 +200,7 @@ def main(argv: list[str] | None = None) -> int:
             speaks = group is None or group.rank() == 0
             with contextlib.redirect_stdout(sys.stdout if speaks else io.StringIO()):
                 return run(arguments, config, group)
-    except (OSError, ValueError) as error:
+    except (OSError, OtherRankError, ValueError) as error:
         print(f"train.py: error: {error}", file=sys.stderr)
         return 1
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from batches import Batches
 from config import Config
-from hotops._distributed import gathered
+from hotops._lockstep import gathered
 from hotops.ngram import CombinedOptimizer, SparseRowAdam, clip_grad_norm_, prepare_distributed
 from language_model import LanguageModel
 

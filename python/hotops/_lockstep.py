@@ -1,4 +1,4 @@
-"""Keeps ranks in step through a long job, in which any of them may fail at any point."""
+"""Makes the ranks of a process group fail together, where one would leave the others waiting."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,14 +6,43 @@ from typing import Any, TypeAlias, TypeVar
 
 import torch.distributed as dist
 
-from hotops._distributed import check_agreement, gathered
-
 Group: TypeAlias = "dist.ProcessGroup | None"
 _Value = TypeVar("_Value")
 
 
 class OtherRankError(RuntimeError):
     """This rank stops because another has failed."""
+
+
+def gathered(value: _Value, group: Group) -> list[_Value]:
+    """Each rank's small, picklable value. Without a group, this process is the only rank."""
+    if group is None:
+        return [value]
+    values: list[Any] = [None] * group.size()
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def check_agreement(group: Group, **settings: object) -> None:
+    """Raises on every rank unless all have equal settings."""
+    first, *others = gathered(settings, group)
+    for rank, theirs in enumerate(others, 1):
+        for name in {**first, **theirs}:
+            if first.get(name) != theirs.get(name):
+                raise ValueError(
+                    f"the ranks disagree on {name}: rank 0 has {first.get(name)!r}, "
+                    f"but rank {rank} has {theirs.get(name)!r}"
+                )
+
+
+def carries(group: "dist.ProcessGroup", device_type: str) -> bool:
+    """Whether the group has a backend for tensors on such a device."""
+    return f"{device_type}:" in dist.get_backend_config(group)
+
+
+def failing_together(group: Group) -> contextlib.AbstractContextManager[None]:
+    """If the body raises on any rank, all raise. A body with collective calls needs a Lockstep."""
+    return Lockstep(group).failing_together()
 
 
 class Lockstep:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from hotops._distributed import check_agreement, failing_together
+from hotops._lockstep import check_agreement, failing_together
 from hotops.ngram._shard import Shard, shard_of
 from hotops.ngram._sparse import is_inside_ddp, sparse_tensor, summed_by_row
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hotops._distributed import check_agreement
+from hotops._lockstep import check_agreement
 from hotops.ngram._embedding import NGramEmbedding
 from hotops.ngram._sparse import sparse_tensor, summed_by_row
 

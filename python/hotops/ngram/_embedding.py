@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 
-from hotops._distributed import check_agreement
+from hotops._lockstep import check_agreement
 from hotops.ngram._all_to_all import look_up_sharded
 from hotops.ngram._arguments import checked_int
 from hotops.ngram._checkpoints import TableSize, rows_needed

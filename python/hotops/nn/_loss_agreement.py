@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from hotops._distributed import gathered
+from hotops._lockstep import gathered
 
 _FAULTS = (
     (RuntimeError, "another rank refused its arguments"),

@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from hotops._atomic import FilePath
-from hotops._distributed import failing_together
-from hotops._lockstep import Group
+from hotops._lockstep import Group, failing_together
 from hotops.pq import _file
 from hotops.pq._arguments import (
     MAX_CODEWORDS,

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hotops._lockstep import Lockstep
+from hotops._lockstep import Lockstep, carries
 from hotops.pq._source import Source
 
 _COUNTING_ROWS = 1 << 18
@@ -24,7 +24,7 @@ class Shard:
         if ranks.group is None:
             return
         ranks.agree(**{f"the width of {source.name}": source.width, "the device": device.type})
-        if f"{device.type}:" not in dist.get_backend_config(ranks.group):
+        if not carries(ranks.group, device.type):
             self._wire = torch.device("cuda" if device.type == "cpu" else "cpu")
         # Random keys need the rows' numbers in the very first pass.
         if source.count is None:

@@ -14,8 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from hotops._distributed import torchrun_group
 from hotops._lockstep import Lockstep
+from hotops._torchrun import torchrun_group
 from hotops.tokenizer._arguments import checked_count, thread_count
 from hotops.tokenizer._records import SUFFIXES, Advance, ReadOptions, Source, format_of
 from hotops.tokenizer._shards import narrowest_dtype, writing_shards

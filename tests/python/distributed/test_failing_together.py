@@ -2,7 +2,7 @@ import pytest
 import torch.distributed as dist
 from ranks import each_world
 
-from hotops._distributed import check_agreement, failing_together
+from hotops._lockstep import check_agreement, failing_together
 
 
 def _fail_on_the_last_rank(world):

@@ -1,0 +1,28 @@
+"""Joins the process group of a job that torchrun has launched."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+
+
+@contextlib.contextmanager
+def torchrun_group(*, on_gpu: bool) -> Iterator["dist.ProcessGroup | None"]:
+    """The group of a job that torchrun has launched, with this rank's GPU current. Else None."""
+    if not dist.is_available() or not dist.is_torchelastic_launched():
+        yield None
+        return
+    backend = "gloo"
+    if on_gpu:
+        gpus = torch.cuda.device_count()
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % gpus)
+        # NCCL refuses two ranks on one GPU.
+        if int(os.environ["LOCAL_WORLD_SIZE"]) <= gpus:
+            backend = "cpu:gloo,cuda:nccl"
+    dist.init_process_group(backend)
+    try:
+        yield dist.group.WORLD
+    finally:
+        dist.destroy_process_group()
