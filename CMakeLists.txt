@@ -1,5 +1,6 @@
 cmake_minimum_required(VERSION 3.26)
-project(hotops VERSION 0.1.0 LANGUAGES CXX)
+project(hotops VERSION 0.1.0 LANGUAGES NONE)
+include(cmake/Toolchain.cmake)
 
 option(HOTOPS_PYTHON "Build the PyTorch extension; OFF builds the core alone" ON)
 option(HOTOPS_TESTS "Build the GoogleTest suite" OFF)
@@ -27,6 +28,7 @@ endif()
 include(cmake/Cuda.cmake)
 
 add_subdirectory(csrc/core)
+include(cmake/Package.cmake)
 if(HOTOPS_PYTHON)
   add_subdirectory(csrc/bindings)
 endif()

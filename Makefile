@@ -6,7 +6,7 @@ BIN := .venv/bin
 BUILD := build/make
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 FUZZ_SECONDS ?= 600
-NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
+NATIVE_SOURCES = $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: demo test lint sanitize fuzz
 .NOTPARALLEL:
@@ -18,6 +18,7 @@ demo:
 test:
 	@scripts/install.sh $(BUILD) test --with-tests
 	$(BUILD)/tests/cpp/hotops_tests --gtest_brief=1
+	scripts/check_package.sh $(BUILD)
 	OMP_NUM_THREADS=2 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint:
@@ -25,6 +26,7 @@ lint:
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/stubtest --concise hotops._C hotops._build_facts
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	@echo clang-tidy; echo $(filter %.cpp,$(NATIVE_SOURCES)) | \
 		xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet

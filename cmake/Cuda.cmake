@@ -1,5 +1,5 @@
 # Sets HOTOPS_WITH_CUDA and, if it is on, enables CUDA for the right architectures.
-set(opt_out "To build for the CPU alone:\n  HOTOPS_CUDA=OFF pip install .\n")
+set(opt_out "Or build for the CPU alone, by installing again after:\n  export HOTOPS_CUDA=OFF\n")
 
 if(NOT HOTOPS_CUDA STREQUAL "AUTO")
   set(HOTOPS_WITH_CUDA ${HOTOPS_CUDA})
@@ -13,16 +13,11 @@ if(NOT HOTOPS_WITH_CUDA)
   return()
 endif()
 if(HOTOPS_PYTHON AND NOT TORCH_CUDA)
-  message(FATAL_ERROR "HOTOPS_CUDA is on, but torch ${TORCH_VERSION} has no CUDA. ${opt_out}")
+  message(FATAL_ERROR "HOTOPS_CUDA is on, but torch ${TORCH_VERSION} has no CUDA. Replace it:\n"
+                      "  pip install --force-reinstall torch\n${opt_out}")
 endif()
 
-if(NOT DEFINED ENV{CUDACXX})
-  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
-  if(NOT CMAKE_CUDA_COMPILER)
-    message(FATAL_ERROR "No nvcc was found. Install the CUDA Toolkit ${TORCH_CUDA} and put nvcc on "
-                        "PATH, or set CUDA_HOME. ${opt_out}")
-  endif()
-endif()
+include(${CMAKE_CURRENT_LIST_DIR}/Nvcc.cmake)
 
 if(NOT "$ENV{TORCH_CUDA_ARCH_LIST}" STREQUAL "")
   set(HOTOPS_CUDA_ARCH_LIST "$ENV{TORCH_CUDA_ARCH_LIST}")
@@ -34,25 +29,25 @@ endif()
 string(REGEX MATCHALL "[^ ;,]+" HOTOPS_CUDA_ARCH_LIST "${HOTOPS_CUDA_ARCH_LIST}")
 set(CMAKE_CUDA_ARCHITECTURES "")
 foreach(arch IN LISTS HOTOPS_CUDA_ARCH_LIST)
-  if(NOT arch MATCHES "^([0-9]+)\\.([0-9][af]?)(\\+PTX)?$" OR arch VERSION_LESS 7.5)
-    message(FATAL_ERROR "Cannot build for CUDA architecture '${arch}': TORCH_CUDA_ARCH_LIST takes "
-                        "compute capabilities from 7.5 up, such as \"8.0 9.0+PTX\". ${opt_out}")
+  if(NOT arch MATCHES "^([0-9]+)\\.([0-9])([af]?)(\\+PTX)?$" OR arch VERSION_LESS 7.5)
+    message(FATAL_ERROR "Cannot build for CUDA architecture '${arch}'. Give compute capabilities "
+                        "from 7.5 up:\n  export TORCH_CUDA_ARCH_LIST='8.0 9.0+PTX'\n${opt_out}")
   endif()
-  list(APPEND CMAKE_CUDA_ARCHITECTURES ${CMAKE_MATCH_1}${CMAKE_MATCH_2}-real)
-  if(CMAKE_MATCH_3)
-    list(APPEND CMAKE_CUDA_ARCHITECTURES ${CMAKE_MATCH_1}${CMAKE_MATCH_2}-virtual)
+  set(code ${CMAKE_MATCH_1}${CMAKE_MATCH_2})
+  if(NOT code IN_LIST NVCC_CODES)
+    message(FATAL_ERROR "nvcc ${NVCC_VERSION} cannot build for CUDA architecture ${arch}. Use a "
+                        "newer nvcc, or code that newer GPUs translate:\n"
+                        "  export TORCH_CUDA_ARCH_LIST=9.0+PTX\n${opt_out}")
+  endif()
+  list(APPEND CMAKE_CUDA_ARCHITECTURES ${code}${CMAKE_MATCH_3}-real)
+  if(CMAKE_MATCH_4)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES ${code}${CMAKE_MATCH_3}-virtual)
   endif()
 endforeach()
 
 enable_language(CUDA)
 find_package(CUDAToolkit REQUIRED)
 if(HOTOPS_PYTHON)
-  string(REGEX MATCH "^[0-9]+" torch_cuda_major "${TORCH_CUDA}")
-  if(NOT CUDAToolkit_VERSION_MAJOR EQUAL torch_cuda_major)
-    message(FATAL_ERROR "torch ${TORCH_VERSION} uses CUDA ${TORCH_CUDA}, but ${CMAKE_CUDA_COMPILER} "
-                        "is ${CUDAToolkit_VERSION}. Point CUDA_HOME at a CUDA ${torch_cuda_major} "
-                        "toolkit. ${opt_out}")
-  endif()
   target_link_libraries(torch::torch INTERFACE c10_cuda)
 endif()
 message(STATUS "hotops: building CUDA for ${HOTOPS_CUDA_ARCH_LIST}")

@@ -1,5 +1,9 @@
 # Finds the user's torch by asking Python: find_package(Torch) would override the CUDA architectures.
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter OPTIONAL_COMPONENTS Development.Module)
+if(NOT Python_Development.Module_FOUND)
+  message(FATAL_ERROR "hotops needs the headers of ${Python_EXECUTABLE}. Install them:\n"
+    "  sudo apt-get install python${Python_VERSION_MAJOR}.${Python_VERSION_MINOR}-dev\n")
+endif()
 
 # pip's build isolation hides the user's packages through PYTHONPATH, which -E ignores.
 foreach(flags "" "-E")
@@ -11,13 +15,17 @@ foreach(flags "" "-E")
 endforeach()
 if(torch_missing)
   message(FATAL_ERROR
-    "hotops builds against your installed torch, and ${Python_EXECUTABLE} cannot import it. Run:\n"
-    "  pip install 'torch>=2.11' scikit-build-core pybind11\n"
-    "  pip install --no-build-isolation .\n"
-    "With uv, add this to your project's pyproject.toml:\n"
+    "hotops builds against your installed torch, which this build cannot see.\n"
+    "With pip, install it first:\n"
+    "  pip install 'torch>=2.11'\n"
+    "If it is installed, add --no-build-isolation to your command, after:\n"
+    "  pip install scikit-build-core pybind11 cmake ninja\n"
+    "With uv pip, always add --no-build-isolation, after:\n"
+    "  uv pip install 'torch>=2.11' scikit-build-core pybind11 cmake ninja\n"
+    "In a uv project, add this to pyproject.toml:\n"
     "  [tool.uv.extra-build-dependencies]\n"
     "  hotops = [{ requirement = \"torch\", match-runtime = true }]\n"
-    "Python said:\n${torch_error}")
+    "${Python_EXECUTABLE} said:\n${torch_error}")
 endif()
 foreach(fact VERSION ROOT CUDA CXX11_ABI LOCAL_GPUS)
   string(JSON TORCH_${fact} GET "${torch_facts}" ${fact})

@@ -5,5 +5,6 @@ target_link_options(_C PRIVATE LINKER:--exclude-libs,ALL)
 
 list(JOIN HOTOPS_CUDA_ARCH_LIST " " cuda_architectures)
 configure_file(build_facts.py.in _build_facts.py @ONLY)
-install(TARGETS _C DESTINATION hotops COMPONENT python)
-install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build_facts.py DESTINATION hotops COMPONENT python)
+install(TARGETS _C DESTINATION hotops COMPONENT python EXCLUDE_FROM_ALL)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_build_facts.py
+        DESTINATION hotops COMPONENT python EXCLUDE_FROM_ALL)

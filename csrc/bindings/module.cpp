@@ -2,10 +2,12 @@
 
 #include "bindings/bindings.h"
 #include "core/common/portability.h"
+#include "core/common/rebuild.h"
 
 PYBIND11_MODULE(_C, module) {
   module.def("cpu_features", &hotops::cpu_features);
   module.def("set_portable_only", &hotops::set_portable_only);
+  module.def("set_rebuild_command", &hotops::set_rebuild_command);
   hotops::bindings::bind_tokenizer(module);
   hotops::bindings::bind_trainer(module);
   hotops::bindings::bind_ngram(module);

@@ -1,7 +1,7 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(hotops_core STATIC ${sources})
 add_library(hotops::core ALIAS hotops_core)
-target_include_directories(hotops_core PUBLIC ${PROJECT_SOURCE_DIR}/csrc)
+target_include_directories(hotops_core PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc>)
 target_compile_features(hotops_core PUBLIC cxx_std_20)
 # A fused multiply-add would round differently from one processor to the next.
 target_compile_options(hotops_core PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>")
@@ -9,7 +9,7 @@ target_compile_options(hotops_core PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contr
 target_compile_options(hotops_core PRIVATE
                        "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-fno-loop-unroll-and-jam>")
 target_link_libraries(hotops_core PUBLIC Threads::Threads
-                      system::xxhash system::utf8proc system::pcre2 system::json)
+                      hotops::xxhash hotops::utf8proc hotops::pcre2 hotops::json)
 
 if(HOTOPS_WITH_CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.cu)

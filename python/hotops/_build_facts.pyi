@@ -1,5 +1,6 @@
 VERSION: str
 TORCH: str
+TORCH_CUDA: str
 COMPILER: str
 CUDA: str
 CUDA_ARCHITECTURES: str

@@ -3,15 +3,13 @@
 import torch
 
 from hotops import _build_facts
+from hotops._rebuild import check_torch, rebuild_command
 
-if str(torch.__version__) != _build_facts.TORCH:
-    raise ImportError(
-        f"hotops was built against torch {_build_facts.TORCH}, but torch {torch.__version__} is "
-        "installed. Rebuild it in its source folder: "
-        "pip install --force-reinstall --no-deps --no-cache-dir ."
-    )
+check_torch(str(torch.__version__), torch.version.cuda or "")
 
-from hotops import _C
+from hotops import _C  # noqa: E402
+
+_C.set_rebuild_command(rebuild_command())
 
 __all__ = ["_C", "build_info"]
 

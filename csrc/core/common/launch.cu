@@ -8,6 +8,8 @@
 #include <tuple>
 #include <vector>
 
+#include "core/common/rebuild.h"
+
 namespace hotops {
 namespace {
 
@@ -71,9 +73,8 @@ void check_cuda(cudaError_t status, const char* action) {
   std::string message =
       std::string("hotops met a CUDA error while ") + action + ": " + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
-    message +=
-        ". It was not built for this GPU. Rebuild it on this machine with TORCH_CUDA_ARCH_LIST "
-        "unset: pip install --force-reinstall --no-deps --no-cache-dir .";
+    message += ". It was not built for this GPU. Rebuild it here: TORCH_CUDA_ARCH_LIST= " +
+               rebuild_command();
   }
   throw std::runtime_error(message);
 }

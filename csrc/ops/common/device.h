@@ -9,6 +9,7 @@
 #endif
 
 #include "core/common/portability.h"
+#include "core/common/rebuild.h"
 
 namespace hotops::ops {
 
@@ -21,8 +22,7 @@ void on_gpu([[maybe_unused]] const at::Tensor& tensor, [[maybe_unused]] const La
   launch(c10::cuda::getCurrentCUDAStream().stream());
 #else
   TORCH_CHECK(false, "hotops was built for the CPU alone, and got a tensor on ", tensor.device(),
-              ". With nvcc on PATH, rebuild it: HOTOPS_CUDA=ON pip install --force-reinstall "
-              "--no-deps --no-cache-dir .");
+              ". With nvcc on PATH, rebuild it: HOTOPS_CUDA=ON ", rebuild_command());
 #endif
 }
 

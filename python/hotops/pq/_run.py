@@ -6,6 +6,7 @@ from typing import TypeAlias
 import torch
 
 from hotops import _build_facts
+from hotops._rebuild import rebuild_command
 from hotops.pq._arguments import checked_int
 from hotops.pq._source import Source
 
@@ -56,7 +57,7 @@ def has_gpu() -> bool:
 
 def _chosen_device(device: Device, home: torch.device) -> torch.device:
     if device == "auto":
-        device = "gpu" if has_gpu() else "cpu"
+        device = "gpu" if has_gpu() or home.type == "cuda" else "cpu"
     if device == "gpu":
         device = home if home.type == "cuda" else "cuda"
     if str(device).partition(":")[0] not in ("cpu", "cuda"):
@@ -69,7 +70,10 @@ def _chosen_device(device: Device, home: torch.device) -> torch.device:
     if not torch.cuda.is_available():
         raise RuntimeError("a GPU was asked for, but torch finds no CUDA device")
     if not _build_facts.CUDA:
-        raise RuntimeError("a GPU was asked for, but this hotops was built without CUDA")
+        raise RuntimeError(
+            "a GPU was asked for, but this hotops was built without CUDA. With nvcc on PATH, "
+            f"rebuild it: HOTOPS_CUDA=ON {rebuild_command()}"
+        )
     return torch.device("cuda", torch.cuda.current_device()) if chosen.index is None else chosen
 
 
