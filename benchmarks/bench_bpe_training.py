@@ -18,7 +18,8 @@ import torch
 from tokenizers import models, pre_tokenizers, trainers
 
 import hotops
-from report import OURS, Report, argument_parser
+from report import Report, argument_parser
+from tables import OURS
 
 DOCUMENT_CHARACTERS = 10_000
 PEER = "tokenizers"

@@ -15,7 +15,8 @@ from harness import device_time_us, wall_times_us
 from hotops.ngram import Engram, NGramEmbedding, NGramHasher, compress_vocab
 from kernel_profile import top_kernels
 from loss_curves import load_inputs, read_text
-from report import OURS, Report, argument_parser
+from report import Report, argument_parser
+from tables import OURS
 
 PEERS = [name for name in CONTENDERS if not name.startswith(OURS)]
 TOLERANCE = 0.05

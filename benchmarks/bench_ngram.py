@@ -9,7 +9,8 @@ from torch import Tensor
 
 from harness import Call, ceiling_us, device_time_us, wall_times_us
 from hotops.ngram import NGramEmbedding, NGramHasher
-from report import CEILING, OURS, Report, argument_parser
+from report import Report, argument_parser
+from tables import CEILING, OURS
 
 # DeepSeek-V3's sizes. The ids are uniform, which is harder on the caches than text.
 VOCAB_SIZE = 128_815

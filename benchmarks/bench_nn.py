@@ -1,6 +1,5 @@
-"""Times hotops.nn's ops in bfloat16 beside their peers and the hardware's ceiling."""
+"""Times hotops.nn's ops beside their peers and the hardware's ceiling."""
 
-import math
 import sys
 from collections.abc import Sequence
 
@@ -12,18 +11,20 @@ from harness import (
     product_rate,
     wall_times_us,
 )
+from nn_cases import DTYPES, Case, cases_of
 from nn_precompile import precompile
 from nn_trial import PEERS, Trial, WrongResultError, contenders_of
-from nn_workloads import BACKWARD, BOTH, DTYPE, FORWARD, SMALL_CALL, WORKLOADS, Shape, Workload
-from report import CEILING, OURS, Report, argument_parser
+from nn_workloads import BACKWARD, BOTH, FORWARD, SMALL_CALL, WORKLOADS
+from report import Report, argument_parser
+from tables import CEILING, OURS
 
 # By contender: a trial that passed its check, or the reason why there is none.
 Entries = dict[str, Trial | str]
 
 
-def enter(workload: Workload, shape: Shape, contender: str) -> Trial | str:
+def enter(case: Case, contender: str) -> Trial | str:
     try:
-        trial = Trial(workload, shape, contender)
+        trial = Trial(case, contender)
         trial.check()
     except WrongResultError as error:
         return f"wrong: {error}"
@@ -42,31 +43,29 @@ def phase_time_us(trial: Trial, phase: str) -> float:
     return device_time_us(trial.forward_and_backward, prepare=trial.refill)
 
 
-def record_device_times(report: Report, workload: Workload, shape: Shape, entries: Entries) -> None:
-    for phase, passes in workload.passes.items():
+def record_device_times(report: Report, case: Case, entries: Entries) -> None:
+    for phase, passes in case.workload.passes.items():
         times = {name: phase_time_us(trial, phase) for name, trial in passed(entries).items()}
-        times[CEILING] = ceiling_us(passes * math.prod(shape) * DTYPE.itemsize)
-        report.add(f"{workload.name} {phase}", label(shape), entries | times)
+        times[CEILING] = ceiling_us(passes * case.elements * case.dtype.itemsize)
+        report.add(f"{case.name} {phase}", case.label, entries | times)
 
 
-def record_product_times(
-    report: Report, workload: Workload, shape: Shape, entries: Entries
-) -> None:
-    ceiling = 1e6 * workload.products * 2 * math.prod(shape) / product_rate()
+def record_product_times(report: Report, case: Case, entries: Entries) -> None:
+    ceiling = 1e6 * case.workload.products * 2 * case.elements / product_rate(case.dtype)
     times = device_times_in_turns_us(
         {name: trial.forward_and_backward for name, trial in passed(entries).items()}
     )
-    report.add(f"{workload.name} {BOTH}", label(shape), entries | times | {CEILING: ceiling})
+    report.add(f"{case.name} {BOTH}", case.label, entries | times | {CEILING: ceiling})
 
 
-def record_memory(report: Report, workload: Workload, shape: Shape, entries: Entries) -> None:
+def record_memory(report: Report, case: Case, entries: Entries) -> None:
     peaks = {
         name: extra_peak_mib(trial.forward_and_backward) for name, trial in passed(entries).items()
     }
-    report.add(f"{workload.name} extra memory", label(shape), entries | peaks, unit="MiB")
+    report.add(f"{case.name} extra memory", case.label, entries | peaks, unit="MiB")
 
 
-def record_wall_times(report: Report, workload: Workload, shape: Shape, entries: Entries) -> None:
+def record_wall_times(report: Report, case: Case, entries: Entries) -> None:
     trials = passed(entries).items()
     phases = {
         FORWARD: {name: trial.forward for name, trial in trials},
@@ -74,33 +73,30 @@ def record_wall_times(report: Report, workload: Workload, shape: Shape, entries:
     }
     for phase, calls in phases.items():
         times = wall_times_us(calls, rounds=15)
-        report.add(f"{workload.name} wall time", f"{label(shape)} {phase}", entries | times)
+        report.add(f"{case.name} wall time", f"{case.label}, {phase}", entries | times)
 
 
 def passed(entries: Entries) -> dict[str, Trial]:
     return {name: entry for name, entry in entries.items() if isinstance(entry, Trial)}
 
 
-def label(shape: Shape) -> str:
-    return " × ".join(map(str, shape))
-
-
-def run_case(report: Report, workload: Workload, shape: Shape, peers: Sequence[str]) -> bool:
-    """Records one shape's rows, and returns whether hotops passed its check."""
-    print(workload.name, label(shape), flush=True)
-    entries = {name: enter(workload, shape, name) for name in contenders_of(workload, peers)}
+def run_case(report: Report, case: Case, peers: Sequence[str]) -> bool:
+    """Records one case's rows, and returns whether hotops passed its check."""
+    workload = case.workload
+    print(case.name, case.label, flush=True)
+    entries = {name: enter(case, name) for name in contenders_of(workload, peers)}
     for name, entry in entries.items():
         if isinstance(entry, str):
             print(f"  {name} {entry}", flush=True)
 
     if workload is SMALL_CALL:
-        record_wall_times(report, workload, shape, entries)
+        record_wall_times(report, case, entries)
     elif workload.products:
-        record_product_times(report, workload, shape, entries)
+        record_product_times(report, case, entries)
     else:
-        record_device_times(report, workload, shape, entries)
+        record_device_times(report, case, entries)
     if workload.loss_scale == 1:
-        record_memory(report, workload, shape, entries)
+        record_memory(report, case, entries)
     return OURS in passed(entries)
 
 
@@ -116,17 +112,19 @@ def main() -> int:
         default=list(PEERS),
         help="the peers to time beside hotops",
     )
+    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16"])
+    parser.add_argument(
+        "--widths", action="store_true", help="time the row ops at widths from 64 to 262144 instead"
+    )
     arguments = parser.parse_args()
     peers = [peer for peer in PEERS if peer in arguments.peers]
-    cases = [
-        (workload, shape)
-        for workload in map(WORKLOADS.get, arguments.only)
-        for shape in workload.shapes
-    ]
+    cases = list(cases_of(arguments.only, arguments.dtypes, sweep=arguments.widths))
+    if not cases:
+        parser.error("none of these ops has a case with these options")
 
-    precompile([(*case, name) for case in cases for name in contenders_of(case[0], peers)])
-    report = Report("nn", arguments.out)
-    checks = [run_case(report, workload, shape, peers) for workload, shape in cases]
+    precompile([(case, name) for case in cases for name in contenders_of(case.workload, peers)])
+    report = Report("nn_widths" if arguments.widths else "nn", arguments.out)
+    checks = [run_case(report, case, peers) for case in cases]
     report.finish()
     return 0 if all(checks) else 1
 

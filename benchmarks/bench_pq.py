@@ -20,7 +20,8 @@ from hotops.pq import PQKMeans, select_k
 from pq_checks import check_labels
 from pq_inputs import perturbed, perturbed_codes, perturbed_on_host, short, without_repeats
 from pq_trial import Bench
-from report import OURS, Report, argument_parser
+from report import Report, argument_parser
+from tables import OURS
 
 PEERS = ["chelombus", "faiss", "scikit-learn"]
 SCANNED_CODES = 2000

@@ -10,10 +10,11 @@ from collections.abc import Iterator
 
 import torch
 
-from report import OURS, Report, argument_parser
+from report import Report, argument_parser
 from step_contenders import CONTENDERS
 from step_models import Setup, gpt2, llama
 from step_trial import Measurement, TrialProcess
+from tables import OURS
 
 PEERS = [name for name in CONTENDERS if name != OURS]
 SETUPS = {

@@ -20,7 +20,8 @@ from pathlib import Path
 import torch
 
 import hotops
-from report import OURS, Report, argument_parser
+from report import Report, argument_parser
+from tables import OURS
 from tokenizer_contenders import LOADERS, Calls, UnsupportedError, load_hotops
 from tokenizer_loading import loading_cost
 

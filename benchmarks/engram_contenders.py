@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bench_ngram import hash_in_torch
 from hotops.ngram import Engram, SparseRowAdam
-from report import OURS
+from tables import OURS
 
 CONV_EPS = 1e-5
 GATE_FLOOR = 1e-6

@@ -73,9 +73,9 @@ def ceiling_us(bytes_moved: float) -> float:
 
 
 @functools.cache
-def product_rate() -> float:
-    """Floating-point operations a second, in a large bfloat16 matrix product."""
-    left, right = torch.randn(2, PRODUCT_SIDE, PRODUCT_SIDE, dtype=torch.bfloat16, device="cuda")
+def product_rate(dtype: torch.dtype) -> float:
+    """Floating-point operations a second, in a large matrix product."""
+    left, right = torch.randn(2, PRODUCT_SIDE, PRODUCT_SIDE, dtype=dtype, device="cuda")
     return 2 * PRODUCT_SIDE**3 / (1e-6 * device_time_us(lambda: left @ right.T))
 
 

@@ -8,20 +8,19 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from nn_cases import Case
 from nn_trial import Trial
-from nn_workloads import WORKLOADS, Shape, Workload
 
 # What a worker holds on average: its context and one trial's tensors.
 GPU_BYTES_PER_WORKER = 5 << 30
 
 
-def precompile(cases: Sequence[tuple[Workload, Shape, str]]) -> None:
-    """Runs each (workload, shape, peer) once in another process."""
-    jobs = {
-        (workload.liger if peer == "liger" else workload.eager, peer, shape): workload.name
-        for workload, shape, peer in cases
-        if peer in ("compile", "liger")
-    }
+def precompile(entries: Sequence[tuple[Case, str]]) -> None:
+    """Runs each (case, peer) once in another process."""
+    jobs = {}
+    for case, peer in entries:
+        if function := {"compile": case.workload.eager, "liger": case.workload.liger}.get(peer):
+            jobs[function, case.label] = case, peer
     if not jobs:
         return
     _configure_inductor()
@@ -31,8 +30,8 @@ def precompile(cases: Sequence[tuple[Workload, Shape, str]]) -> None:
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, initializer=_configure_inductor) as pool:
         # A job that fails leaves a cold cache. The timed run meets its error again and records it.
-        for (_, peer, shape), name in jobs.items():
-            pool.submit(_run_once, name, shape, peer)
+        for case, peer in jobs.values():
+            pool.submit(_run_once, case, peer)
 
 
 def _configure_inductor() -> None:
@@ -43,7 +42,7 @@ def _configure_inductor() -> None:
     config.autotune_local_cache = False
 
 
-def _run_once(name: str, shape: Shape, peer: str) -> None:
-    Trial(WORKLOADS[name], shape, peer).backward()
+def _run_once(case: Case, peer: str) -> None:
+    Trial(case, peer).backward()
     gc.collect()
     torch.cuda.empty_cache()

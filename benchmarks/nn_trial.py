@@ -1,4 +1,4 @@
-"""One contender on one workload at one shape: its calls, and the check of its results."""
+"""One contender on one case: its calls, and the check of its results."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from nn_workloads import Function, Result, Shape, Workload
-from report import OURS
+from nn_cases import Case
+from nn_workloads import Function, Result, Workload
+from tables import OURS
 
 PEERS = ("eager", "compile", "liger")
 TUNED_LIGER = "liger-tuned"
@@ -20,11 +21,11 @@ class WrongResultError(Exception):
 
 
 class Trial:
-    def __init__(self, workload: Workload, shape: Shape, contender: str) -> None:
+    def __init__(self, case: Case, contender: str) -> None:
         torch.manual_seed(0)
-        self._workload = workload
+        self._workload = workload = case.workload
         self._function = _function_of(workload, contender)
-        self._pristine_inputs = workload.make_inputs(shape)
+        self._pristine_inputs = case.make_inputs()
         self._inputs = _as_leaves([x.clone() for x in self._pristine_inputs], workload)
         self._outputs = _as_tuple(self.forward())
         scale = workload.loss_scale

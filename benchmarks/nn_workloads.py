@@ -17,6 +17,7 @@ Result = Tensor | tuple[Tensor, ...]
 Function = Callable[..., Result]
 
 DEVICE = "cuda"
+# Inputs are drawn in this dtype and then cast, so that TF32 holds them exactly in every case.
 DTYPE = torch.bfloat16
 FORWARD, BACKWARD, BOTH = "forward", "backward", "forward and backward"
 
@@ -52,6 +53,9 @@ class Workload:
     loss_scale: float | None = None
     # An op bound by arithmetic has, in place of passes, this many matrix products of its shape.
     products: int = 0
+    # Whether it works row by row on a matrix of any width.
+    takes_any_width: bool = False
+    needs_16_bits: bool = False
 
 
 def _liger(function: str, *arguments: object) -> Result:
@@ -116,6 +120,7 @@ def _cross_entropy(name: str, *, overwrite_logits: bool, loss_scale: float = 1.0
         make_inputs=_logits_and_targets,
         constant_inputs=1,
         loss_scale=loss_scale,
+        takes_any_width=loss_scale == 1,
     )
 
 
@@ -158,6 +163,8 @@ def _add_norm(
         eager=eager,
         liger=liger_rms if rms else liger_layer,
         make_inputs=make_inputs,
+        takes_any_width=residual_dtype == DTYPE,
+        needs_16_bits=residual_dtype != DTYPE,
     )
 
 
@@ -238,10 +245,13 @@ _LAYER_NORM = Workload(
     eager=lambda x, weight, bias: F.layer_norm(x, weight.shape, weight, bias, EPS),
     liger=lambda x, weight, bias: _liger("LigerLayerNormFunction", x, weight, bias, EPS),
     make_inputs=_layer_norm_inputs,
+    takes_any_width=True,
 )
 
 # Bound by the host, so timed on the wall clock.
-SMALL_CALL = dataclasses.replace(_LAYER_NORM, name="small_layer_norm", shapes=((32, 64, 512),))
+SMALL_CALL = dataclasses.replace(
+    _LAYER_NORM, name="small_layer_norm", shapes=((32, 64, 512),), takes_any_width=False
+)
 
 WORKLOADS = {
     workload.name: workload
@@ -261,6 +271,7 @@ WORKLOADS = {
             ours=lambda x: H.softmax(x, -1),
             eager=lambda x: F.softmax(x, -1),
             liger=lambda x: _liger("LigerSoftmaxFunction", x),
+            takes_any_width=True,
         ),
         Workload(
             "causal_softmax",
@@ -299,6 +310,7 @@ WORKLOADS = {
             eager=lambda x, weight: F.rms_norm(x, weight.shape, weight, EPS),
             liger=lambda x, weight: _liger("LigerRMSNormFunction", x, weight, EPS),
             make_inputs=_rms_norm_inputs,
+            takes_any_width=True,
         ),
         _add_norm("add_rms_norm", ((131072, 768), (32768, 4096)), rms=True),
         _add_norm("add_rms_norm_float32", ((32768, 4096),), rms=True, residual_dtype=torch.float32),

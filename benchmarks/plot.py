@@ -2,19 +2,17 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-if TYPE_CHECKING:
-    from report import Table
+from tables import Table
 
 INCHES_PER_BAR = 0.11
 MARGIN_INCHES = 1.1
 
 
-def plot_tables(tables: Sequence["Table"], path: Path) -> None:
+def plot_tables(tables: Sequence[Table], path: Path) -> None:
     names = dict.fromkeys(name for table in tables for name in table.contenders)
     colours = {name: f"C{index}" for index, name in enumerate(names)}
     heights = [
@@ -28,7 +26,7 @@ def plot_tables(tables: Sequence["Table"], path: Path) -> None:
     figure.savefig(path)
 
 
-def _draw_table(axes: Axes, table: "Table", colours: dict[str, str]) -> None:
+def _draw_table(axes: Axes, table: Table, colours: dict[str, str]) -> None:
     slots = len(table.contenders) + 1
     for slot, name in enumerate(table.contenders):
         bars = {

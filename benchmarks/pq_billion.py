@@ -12,7 +12,7 @@ from hotops.pq import PQEncoder, PQKMeans
 from pq_checks import check_codes, check_labels
 from pq_inputs import perturbed_on_host, short
 from pq_trial import Bench
-from report import OURS
+from tables import OURS
 
 GIB = 1 << 30
 BUDGET = 4 * GIB

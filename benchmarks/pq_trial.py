@@ -16,7 +16,8 @@ from harness import Call, wall_times_us
 from hotops.pq import PQEncoder, PQKMeans
 from pq_checks import check_codes, check_labels, squared_error
 from pq_inputs import distinct_count, short
-from report import OURS, Report
+from report import Report
+from tables import OURS
 
 FEWEST_ROWS = 2000
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import hotops
-from report import OURS
+from tables import OURS
 
 Loss = Callable[[Tensor], Tensor]
 
