@@ -16,11 +16,15 @@ def read_text(path: Path | None, encoding: str) -> str:
     opener = lzma.open if path.suffix == ".xz" else open
     try:
         with opener(path, "rt", encoding=encoding) as file:
-            return file.read()
+            text = file.read()
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"cannot decode {path}: {error}. Name its --encoding") from error
     except (lzma.LZMAError, EOFError) as error:
         raise ValueError(f"cannot decompress {path}: {error}") from error
+    # UTF-16 without a byte-order mark is often valid UTF-8, and only its NULs give it away.
+    if "\0" in text[:1024]:
+        raise ValueError(f"{path} has a NUL near its start. Name its --encoding, such as utf-16-le")
+    return text
 
 
 def tokenize(text: str, tokenizer: Tokenizer, context: int) -> Tensor:

@@ -1,15 +1,14 @@
 """A run's checkpoint and loss log on disk."""
 
 import json
-import os
-from collections.abc import Callable
 from pathlib import Path
 from pickle import UnpicklingError
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 
 from config import UNNAMED
+from hotops._atomic import replacing
 from trainer import Trainer
 
 
@@ -49,22 +48,17 @@ class RunFolder:
         self._saved_state = {}
 
     def save(self, trainer: Trainer) -> None:
+        for left_by_a_kill in self.checkpoint.parent.glob(f"{self.checkpoint.name}*.partial"):
+            left_by_a_kill.unlink()
         state = {"run": self.identity, **trainer.state_dict()}
         log: dict[str, object] = {"run": self.identity, "losses": trainer.losses}
         if trainer.held_out_losses:
             log["held_out_losses"] = trainer.held_out_losses
-        write_atomically(self.log, lambda file: file.write(json.dumps(log, indent=1).encode()))
-        write_atomically(self.checkpoint, lambda file: torch.save(state, file))
-
-
-def write_atomically(path: Path, write: Callable[[BinaryIO], object]) -> None:
-    """A crash leaves either the old file or the new one."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        with replacing(self.log) as partial:
+            partial.write_bytes(json.dumps(log, indent=1).encode())
+        with replacing(self.checkpoint) as partial, partial.open("wb") as file:
+            try:
+                torch.save(state, file)
+            except RuntimeError as error:
+                # torch's attempt to end the archive hides the error of a full disk.
+                raise error.__context__ or error from None

@@ -1,5 +1,6 @@
 """Replaces a file in one step: a reader sees all of the old one, or all of the new."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import TypeAlias
 
 FilePath: TypeAlias = str | os.PathLike[str]
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
@@ -23,6 +26,11 @@ def replacing(path: FilePath) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, partial)
         partial.replace(target)
+    except OSError as error:
+        # A failed write names no file.
+        if error.errno in _NO_ROOM and error.filename is None:
+            error.filename = os.fspath(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 

@@ -1,5 +1,9 @@
 """Varies one valid call of a raw op. Each variation must return, or raise an ordinary exception."""
 
+import ctypes
+import mmap
+import random
+import re
 from typing import NamedTuple
 
 import torch
@@ -10,6 +14,7 @@ DTYPES = [
     *(torch.bool, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64),
 ]
+_LIBC = ctypes.CDLL(None)
 
 
 class Variation(NamedTuple):
@@ -35,6 +40,27 @@ def dims_reversed(x):
 
 
 STRIDINGS = [spread, misaligned, dims_reversed]
+
+
+def fenced(x):
+    """A copy whose memory ends at a page that can't be touched, so that an overrun crashes."""
+    if not (x.is_cpu and x.layout == torch.strided and x.numel()) or x.requires_grad:
+        return x
+    size = x.untyped_storage().nbytes()
+    padding = -size % mmap.PAGESIZE
+    memory = mmap.mmap(-1, padding + size + mmap.PAGESIZE)
+    storage = torch.frombuffer(memory, dtype=torch.uint8, count=size, offset=padding)
+    fence = ctypes.c_void_p(storage.data_ptr() + size)
+    assert _LIBC.mprotect(fence, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    storage.untyped_storage().copy_(x.untyped_storage())
+    return storage.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def restrided(value, rng, device):
+    """A tensor on `device`, in strides that `rng` chooses. Other values stay as they are."""
+    if not torch.is_tensor(value):
+        return value
+    return fenced(rng.choice([torch.clone, *STRIDINGS])(value.to(device)))
 
 
 def resized(x, dim, size):
@@ -121,9 +147,21 @@ def variations(schema, arguments):
 def _effects(function, arguments, changes):
     """The results, and then the tensor arguments as the call leaves them."""
     copies = {name: x.clone() if torch.is_tensor(x) else x for name, x in arguments.items()}
-    copies.update(changes)
+    copies = {
+        name: fenced(x) if torch.is_tensor(x) else x for name, x in (copies | changes).items()
+    }
     results = function(**copies)
     return [x for x in tree_leaves([results, list(copies.values())]) if torch.is_tensor(x)]
+
+
+def on(device, arguments):
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in arguments.items()}
+
+
+def seeded(seed):
+    """A generator for a property test's choices. It seeds torch too."""
+    torch.manual_seed(seed)
+    return random.Random(seed)
 
 
 def check_variations(op, arguments, *, schema=None, skip=lambda label: False, **tolerances):
@@ -153,6 +191,29 @@ def check_variations(op, arguments, *, schema=None, skip=lambda label: False, **
     return returned
 
 
+def refusals(op, arguments, *, schema=None, skip=lambda label: False):
+    """The message of each variation that raises, by its label."""
+    messages = {}
+    for label, changes, _ in variations(schema or op.default._schema, arguments):
+        try:
+            if not skip(label):
+                _effects(op, arguments, changes)
+        except ORDINARY_ERRORS as error:
+            messages[label] = str(error)
+    return messages
+
+
+def check_variations_on(device, op, arguments, bad_values, *, skip=lambda label: False, **options):
+    """For `arguments` on the CPU. A GPU is spared the variations for which the CPU's error matches
+    `bad_values`, since there they would trip an assertion."""
+    spared = set()
+    if device != "cpu":
+        messages = refusals(op, arguments, schema=options.get("schema"), skip=skip)
+        spared = {label for label, message in messages.items() if re.search(bad_values, message)}
+    moved = on(device, arguments)
+    return check_variations(op, moved, skip=lambda label: label in spared or skip(label), **options)
+
+
 def ops_defined_in(folder):
     """The names of the ops that the files of csrc/ops/`folder` define."""
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("hotops::")]
@@ -161,3 +222,10 @@ def ops_defined_in(folder):
         for name in names
         if f"csrc/ops/{folder}/" in torch._C._dispatch_dump(name)
     }
+
+
+def methods_of(class_name):
+    """The names of the methods of torch.classes.hotops.`class_name`."""
+    schemas = torch._C._jit_get_custom_class_schemas()
+    owner = f"__torch__.torch.classes.hotops.{class_name}"
+    return {x.name for x in schemas if x.arguments and str(x.arguments[0].type) == owner}

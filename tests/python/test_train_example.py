@@ -16,7 +16,6 @@ import train
 from batches import Batches
 from config import SIZES
 from hotops import Tokenizer
-from run_folder import write_atomically
 from trainer import Trainer, build_optimizer
 
 TEXT = corpus.read_text(None, "utf-8")[:20_000] + "naïve café"
@@ -289,18 +288,6 @@ def test_a_diverged_run_is_not_saved(run, tmp_path, capsys):
     assert not (tmp_path / "run/checkpoint.pt").exists()
 
 
-def test_a_failed_write_keeps_the_old_file(tmp_path):
-    def fill_the_disk(file):
-        file.write(b"half")
-        raise OSError("no space left")
-
-    path = tmp_path / "checkpoint.pt"
-    path.write_bytes(b"old")
-    with pytest.raises(OSError, match="no space"):
-        write_atomically(path, fill_the_disk)
-    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"old"]
-
-
 @pytest.mark.parametrize(
     "name, content",
     [
@@ -320,6 +307,7 @@ def test_reads_the_same_text_from(tmp_path, name, content):
         ("absent.txt", None, "No such file"),
         ("empty.txt", b"", "the text has 0 tokens"),
         ("latin.txt", b"caf\xe9 au lait", "--encoding"),
+        ("wide.txt", "no mark".encode("utf-16-le"), "--encoding, such as utf-16-le"),
         ("plain.xz", b"not compressed at all", "cannot decompress"),
     ],
 )

@@ -9,6 +9,7 @@
 #include "ops/common/routing.h"
 #include "ops/ngram/hash.h"
 #include "ops/ngram/merge.h"
+#include "ops/ngram/table_rows.h"
 
 namespace hotops::ops {
 namespace {
@@ -51,8 +52,7 @@ std::tuple<Tensor, Tensor> lookup_kernel(const Tensor& any_table, int64_t layer,
   if (!input_ids.is_cuda()) {
     problem.hash_on_cpu(rows.mutable_data_ptr<int64_t>());
     Tensor matrix = output.view({lookups, table.size(1)});
-    TORCH_CHECK_INDEX(lookups == 0 || rows.max().item<int64_t>() < table.size(0), kOp,
-                      ": a row is past the end of the table's ", table.size(0));
+    check_table_rows(kOp, rows, table.size(0));
     at::index_select_out(matrix, table, 0, rows);
     return {output, keep_rows ? rows : Tensor()};
   }

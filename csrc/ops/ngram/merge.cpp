@@ -6,6 +6,7 @@
 #include "core/ngram/merge.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
+#include "ops/ngram/table_rows.h"
 
 namespace hotops::ops {
 namespace {
@@ -23,11 +24,7 @@ void check_entries(const Tensor& rows, const Tensor& values, int64_t table_rows)
   check_tensor(kOp, "rows", rows, {values.size(0)}, at::kLong, values);
   TORCH_CHECK_VALUE(table_rows >= 0, kOp, ": expected table_rows of 0 or more, but got ",
                     table_rows);
-  if (rows.is_cuda() || rows.numel() == 0) return;
-  const auto least = rows.min().item<int64_t>();
-  const auto most = rows.max().item<int64_t>();
-  TORCH_CHECK_INDEX(least >= 0 && most < table_rows, kOp, ": expected rows from 0 to ",
-                    table_rows - 1, ", but got ", least < 0 ? least : most);
+  if (rows.is_cpu()) check_table_rows(kOp, rows.contiguous(), table_rows);
 }
 
 std::tuple<Tensor, Tensor> merge_kernel(const Tensor& any_rows, const Tensor& any_values,

@@ -2,12 +2,11 @@
 
 #include <ATen/Parallel.h>
 
-#include <span>
-
 #include "core/common/parallel_for.h"
 #include "core/ngram/merge.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
+#include "ops/ngram/table_rows.h"
 
 namespace hotops::ops {
 namespace {
@@ -30,10 +29,6 @@ void check_writable(const char* name, const Tensor& tensor) {
 }
 
 void update_on_cpu(const ngram::RowAdam& adam, at::ScalarType type) {
-  for (const int64_t row : std::span(adam.rows, adam.count)) {
-    TORCH_CHECK_INDEX(row >= ngram::kMergedAway && row < adam.table_rows, kOp,
-                      ": expected rows below ", adam.table_rows, ", but got ", row);
-  }
   if (adam.is_skipped()) return;
   constexpr int64_t kValuesPerTask = 1 << 14;
   const ngram::AdamStep step(adam);
@@ -85,7 +80,10 @@ void kernel(const Tensor& table, const Tensor& exp_avg, const Tensor& exp_avg_sq
                             .gradient_scale = checked_scalar("grad_scale", grad_scale, table),
                             .found_infinity = checked_scalar("found_inf", found_inf, table)};
   if (sums.numel() == 0) return;
-  if (!table.is_cuda()) return update_on_cpu(adam, table.scalar_type());
+  if (!table.is_cuda()) {
+    check_table_rows(kOp, rows, table.size(0), ngram::kMergedAway);
+    return update_on_cpu(adam, table.scalar_type());
+  }
   on_gpu(table, [&](auto stream) { ngram::row_adam_cuda(adam, stream); });
 }
 

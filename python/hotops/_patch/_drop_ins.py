@@ -12,9 +12,6 @@ from hotops._patch._recipe import ModuleClass, Recipe, positional_names
 
 @dataclass(frozen=True)
 class DropIn(Recipe):
-    """`options` are the attributes that only hotops's constructor would have set."""
-
-    options: tuple[tuple[str, Any], ...] = ()
     summary = "hotops's kernel"
 
     def base(self, original: ModuleClass) -> ModuleClass:
@@ -32,4 +29,4 @@ class DropIn(Recipe):
             cls = drop_in if is_ours and isinstance(module, drop_in) else original
             return cls.forward(module, *args, **kwargs)
 
-        return {"forward": forward, **dict(self.options)}
+        return {"forward": forward}

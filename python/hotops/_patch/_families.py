@@ -57,13 +57,11 @@ _FAMILIES = [
 
 RECIPES: dict[str, Recipe] = {
     "torch.nn.modules.activation.GELU": DropIn(),
-    "torch.nn.modules.activation.Softmax": DropIn((("is_causal", False), ("scale", 1.0))),
+    "torch.nn.modules.activation.Softmax": DropIn(),
     "torch.nn.modules.dropout.Dropout": DropIn(),
-    "torch.nn.modules.loss.CrossEntropyLoss": DropIn(
-        (("z_loss", 0.0), ("softcap", None), ("overwrite_logits", False))
-    ),
+    "torch.nn.modules.loss.CrossEntropyLoss": DropIn(),
     "torch.nn.modules.normalization.LayerNorm": LayerNorm(),
-    "torch.nn.modules.normalization.RMSNorm": DropIn((("weight_offset", 0.0),)),
+    "torch.nn.modules.normalization.RMSNorm": DropIn(),
     **{
         name: GELU(GELU_APPROXIMATIONS[function])
         for name, function in ACTIVATIONS.items()

@@ -58,7 +58,8 @@ def look_up_sharded(block: Tensor, shard: Shard, layer: int, arguments: Sequence
     trains = torch.is_grad_enabled() and block.requires_grad
     try:
         _check_block(block, shard)
-        rows = _hashed(arguments)[:, :, layer]
+        check_on_host(arguments)
+        rows = torch.ops.hotops.ngram_hash(*arguments)[:, :, layer]
         distinct, places = torch.unique(rows.to(block.device).flatten(), return_inverse=True)
         bounds = torch.arange(size + 1, device=block.device) * shard.block_rows
         counts = torch.searchsorted(distinct, bounds).diff()
@@ -103,12 +104,10 @@ def _check_block(block: Tensor, shard: Shard) -> None:
         )
 
 
-def _hashed(arguments: Sequence[Any]) -> Tensor:
-    # After a device assertion this rank could tell the others nothing, so the CPU checks first.
+def check_on_host(arguments: Sequence[Any]) -> None:
+    """Raises what would be a device assertion, after which a rank could tell the others nothing."""
     if arguments[0].is_cuda and _looks_wrong(*arguments):
         torch.ops.hotops.ngram_hash(*(a.cpu() if isinstance(a, Tensor) else a for a in arguments))
-    rows: Tensor = torch.ops.hotops.ngram_hash(*arguments)
-    return rows
 
 
 def _looks_wrong(ids: Tensor, *arguments: Any) -> bool:

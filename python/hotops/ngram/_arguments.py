@@ -1,6 +1,5 @@
 """Checks the arguments of the n-gram modules' constructors."""
 
-import operator
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -8,18 +7,10 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-MAX_INT64 = 2**63 - 1
+from hotops._arguments import MAX_INT64
+from hotops._arguments import checked_int as checked_int
+
 MAX_TABLE_SIZE = 2**40
-
-
-def checked_int(name: str, value: int, low: int, high: int = MAX_INT64) -> int:
-    if not hasattr(value, "__index__") or getattr(value, "ndim", 0) > 0:
-        raise TypeError(f"expected {name} to be an integer, but got {value!r}")
-    value = operator.index(value)
-    if not low <= value <= high:
-        bounds = f"at least {low}" if value < low and high >= MAX_INT64 else f"{low} to {high}"
-        raise ValueError(f"expected {name} to be {bounds}, but got {value}")
-    return value
 
 
 def checked_distinct(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hotops.ngram._arguments import checked_int
+from hotops._arguments import checked_int
 
 
 @dataclass

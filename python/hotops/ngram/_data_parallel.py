@@ -1,4 +1,4 @@
-"""Keeps sparse tables outside DDP and FSDP2, and averages an unsharded one's gradient."""
+"""Readies tables for DDP and FSDP2, and averages a copied sparse one's gradient."""
 
 import functools
 
@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from hotops._lockstep import check_agreement
+from hotops._lockstep import carries, check_agreement
 from hotops.ngram._embedding import NGramEmbedding
+from hotops.ngram._peers import AVERAGING, Peers
 from hotops.ngram._sparse import sparse_tensor, summed_by_row
 
-_HOOK = "_hotops_averaging"
 # A table in host memory passes through the GPU in pieces of about this many values.
 _BROADCAST_VALUES = 2**26
 
@@ -18,20 +18,21 @@ _BROADCAST_VALUES = 2**26
 def prepare_distributed(
     model: nn.Module, process_group: "dist.ProcessGroup | None" = None
 ) -> set[nn.Parameter]:
-    """Readies a model's sparse n-gram tables for DDP or FSDP2, neither of which reduces them.
+    """Readies a model's n-gram tables for DDP or FSDP2, neither of which reduces a sparse one.
 
     Call it on every rank, once the model is on its device and before it is wrapped. DDP then
-    leaves the tables alone; for FSDP2, pass the result to `fully_shard` as `ignored_params`.
-    An unsharded table gets rank 0's values, and from then on its gradient is averaged over
+    leaves the sparse tables alone; for FSDP2, pass the result to `fully_shard` as `ignored_params`.
+    An unsharded sparse table gets rank 0's values, and from then on its gradient is averaged over
     `process_group` (by default, all ranks) in every backward pass.
+
+    All ranks must then make the same calls that train a table, dense or sparse, and one rank's bad
+    input to such a call raises on all.
     """
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("prepare_distributed: expected the model before DDP wraps it")
     group = process_group or dist.distributed_c10d._get_default_group()
     embeddings = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, NGramEmbedding) and module.sparse
+        name: module for name, module in model.named_modules() if isinstance(module, NGramEmbedding)
     }
     check_agreement(group, tables=list(embeddings))
     for name, embedding in embeddings.items():
@@ -40,21 +41,25 @@ def prepare_distributed(
             group,
             **embedding.hasher._summary(),
             layer_id=embedding.layer_id,
+            sparse=embedding.sparse,
             shape=(shard.table_rows if shard else len(table), embedding.head_dim),
             sharded_over=shard.group.size() if shard else None,
             dtype=table.dtype,
             requires_grad=table.requires_grad,
         )
         if shard is None:
-            _replicate(name, embedding, group)
+            if embedding.sparse:
+                _replicate(name, embedding, group)
+            embedding._peers = _peers_of(embedding, group)
         elif shard.group.size() != group.size():
             raise ValueError(
                 f"prepare_distributed: expected {name} to be sharded over all {group.size()} "
                 f"ranks, but its group has {shard.group.size()}"
             )
 
+    sparse = [embedding for embedding in embeddings.values() if embedding.sparse]
     # The hash's constants agree and never change, so DDP need not broadcast them at every step.
-    outside = {t for each in embeddings.values() for t in (each.weight, *each.buffers())}
+    outside = {t for each in sparse for t in (each.weight, *each.buffers())}
     tensors = (
         *model.named_parameters(remove_duplicate=False),
         *model.named_buffers(remove_duplicate=False),
@@ -64,7 +69,14 @@ def prepare_distributed(
     nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(  # type: ignore[no-untyped-call]
         model, sorted(names)
     )
-    return {embedding.weight for embedding in embeddings.values()}
+    return {embedding.weight for embedding in sparse}
+
+
+def _peers_of(embedding: NGramEmbedding, group: "dist.ProcessGroup") -> Peers | None:
+    if carries(group, "cpu"):
+        return Peers(group, torch.device("cpu"))
+    # Reading a status from the GPU waits for it, which a dense table's step never does.
+    return Peers(group, embedding.hasher.primes.device) if embedding.sparse else None
 
 
 def _replicate(name: str, embedding: NGramEmbedding, group: "dist.ProcessGroup") -> None:
@@ -82,15 +94,16 @@ def _replicate(name: str, embedding: NGramEmbedding, group: "dist.ProcessGroup")
         dist.broadcast(moved, group=group, group_src=0)
         piece.copy_(moved)
     average = functools.partial(_averaged, group=group, device=device)
-    if hasattr(table, _HOOK):
-        getattr(table, _HOOK).remove()
+    if (hook := getattr(table, AVERAGING, None)) is not None:
+        hook.remove()
     if embedding.pin_memory:
         # A host tensor's hook runs on another thread than DDP's, so their collectives would race.
         embedding._after_backward = lambda gradients, _: (average(gradients[0]), *gradients[1:])
+        setattr(table, AVERAGING, None)
     else:
         # A frozen table may train later, but torch refuses it a hook.
         trains = table.requires_grad
-        setattr(table, _HOOK, table.requires_grad_().register_hook(average))  # type: ignore[no-untyped-call]
+        setattr(table, AVERAGING, table.requires_grad_().register_hook(average))  # type: ignore[no-untyped-call]
         table.requires_grad_(trains)
 
 

@@ -10,10 +10,11 @@ from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 
 from hotops._lockstep import check_agreement
-from hotops.ngram._all_to_all import look_up_sharded
+from hotops.ngram._all_to_all import check_on_host, fail_lookup, look_up_sharded
 from hotops.ngram._arguments import checked_int
 from hotops.ngram._checkpoints import TableSize, rows_needed
 from hotops.ngram._hasher import NGramHasher
+from hotops.ngram._peers import AVERAGING, Peers, is_under_compile
 from hotops.ngram._pinned import empty_on_host, is_on_host
 from hotops.ngram._prefetch import Prefetch, is_inference
 from hotops.ngram._pretrained import FinishesLoading
@@ -41,7 +42,8 @@ class NGramEmbedding(FinishesLoading):
     """
 
     _shard: Shard | None = None
-    # prepare_distributed's hook for each lookup in a host table.
+    # Set by prepare_distributed: an unsharded table's ranks, and a host table's hook for a lookup.
+    _peers: Peers | None = None
     _after_backward: Callable[..., Any] | None = None
 
     def __init__(
@@ -135,6 +137,8 @@ class NGramEmbedding(FinishesLoading):
                 return _outside_the_graph(look_up_sharded, *sharded)
             return look_up_sharded(*sharded)
         look_up = NGramEmbedding._look_up_on_host if self.pin_memory else NGramEmbedding._look_up
+        if self._peers is not None and self._is_joint_call():
+            look_up = NGramEmbedding._look_up_jointly
         # The compiler can neither return a sparse gradient nor follow a prefetch.
         if is_compiling() and (self.pin_memory or (self.sparse and self._needs_grad())):
             return _outside_the_graph(look_up, self, arguments)
@@ -171,13 +175,48 @@ class NGramEmbedding(FinishesLoading):
     def _needs_grad(self) -> bool:
         return torch.is_grad_enabled() and self.weight.requires_grad
 
-    def _look_up(self, arguments: Sequence[Any]) -> Tensor:
-        if self.sparse and self._needs_grad() and is_inside_ddp(self.weight):
+    def _is_joint_call(self) -> bool:
+        """One rank may evaluate alone, and a dense table stays inside a compiled graph."""
+        return self.training and self._needs_grad() and (self.sparse or not is_under_compile())
+
+    def _look_up_jointly(self, arguments: Sequence[Any]) -> Tensor:
+        def look_up() -> Tensor:
+            if isinstance(arguments[0], Exception):  # From _fail_the_others.
+                raise arguments[0]
+            if self.sparse:  # Its backward pass waits for the GPU anyway.
+                check_on_host(arguments)
+            return self._look_up_on_host(arguments) if self.pin_memory else self._look_up(arguments)
+
+        assert self._peers is not None
+        return self._peers.all_or_none(look_up)
+
+    def _fail_the_others(self, error: Exception) -> None:
+        """Raises `error` on all ranks, if they are about to wait for this one in a lookup."""
+        if self._shard is not None:
+            fail_lookup(self.weight, self._shard, error)
+        if self._peers is not None and self._is_joint_call():
+            # As a call, since FSDP2's hooks may gather the table before the ranks meet.
+            self(error)
+
+    def _check_averaging(self) -> None:
+        if is_inside_ddp(self.weight):
             raise RuntimeError(
                 "DDP can't reduce a sparse table's gradient: call "
                 "hotops.ngram.prepare_distributed(model) before wrapping the model, on the very "
                 "module that DDP gets (after torch.compile)"
             )
+        has_ranks = self._peers is not None or hasattr(self, "_is_fsdp_managed_module")
+        if has_ranks and not hasattr(self.weight, AVERAGING):
+            raise RuntimeError(
+                "nothing averages this sparse table's gradient, as its weight was replaced or "
+                "given to FSDP2. Call hotops.ngram.prepare_distributed(model) after replacing it "
+                "and before wrapping the model, and pass the result to each fully_shard as "
+                "ignored_params"
+            )
+
+    def _look_up(self, arguments: Sequence[Any]) -> Tensor:
+        if self.sparse and self._needs_grad():
+            self._check_averaging()
         table = self._parameters.get("weight")
         rows: Tensor = torch.ops.hotops._ngram_embedding.default(
             self.weight if table is None else table, self._layer_index, self.sparse, *arguments
@@ -244,7 +283,7 @@ class NGramEmbedding(FinishesLoading):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        return state | {"_prefetch": None, "_after_backward": None}
+        return state | {"_prefetch": None, "_peers": None, "_after_backward": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

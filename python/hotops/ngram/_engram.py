@@ -6,7 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernels)
-from hotops.ngram._all_to_all import fail_lookup
 from hotops.ngram._arguments import checked_int
 from hotops.ngram._cache import EngramCache, Past
 from hotops.ngram._embedding import NGramEmbedding
@@ -109,16 +108,15 @@ class Engram(nn.Module):
         """
         try:
             self._check_inputs(hidden, input_ids, mask, cache)
-        except (TypeError, ValueError) as error:
-            if (shard := self.embedding._shard) is not None:
-                fail_lookup(self.embedding.weight, shard, error)
+            past = None if cache is None else cache._pasts.get(id(self))
+            if past is not None and cu_seqlens is not None:
+                raise ValueError("expected no cu_seqlens once the cache holds earlier positions")
+        except Exception as error:
+            self.embedding._fail_the_others(error)
             raise
         query = hidden if hidden.dim() == 4 else hidden.unsqueeze(2)
         mask = None if mask is None else mask.bool()
-        past = None if cache is None else cache._pasts.get(id(self))
         if past is not None:
-            if cu_seqlens is not None:
-                raise ValueError("expected no cu_seqlens once the cache holds earlier positions")
             return self._resume(query, input_ids, mask, past).view_as(hidden)
 
         gain, taps = self._folded()

@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import has_torch_function_variadic
 
+from hotops._arguments import MAX_INT64, checked_int
 from hotops._native import _C
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernel)
 from hotops.ngram._arguments import (
-    MAX_INT64,
     MAX_TABLE_SIZE,
     checked_constant,
     checked_distinct,
-    checked_int,
     checked_table_sizes,
     checked_token_map,
 )

@@ -1,4 +1,7 @@
-"""The ops as modules. Where torch has one, ours has its arguments, parameters and state dict."""
+"""The ops as modules. Where torch has one, ours has its arguments, parameters and state dict.
+
+Added options are also class attributes, since `hotops.patch` gives torch's instances these classes.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +24,7 @@ class LayerNorm(nn.LayerNorm):
 class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm` with a gain of `weight + weight_offset`, which starts at 1."""
 
-    weight_offset = 0.0  # For a module of torch's that `hotops.patch` gave this class.
+    weight_offset = 0.0
 
     def __init__(
         self,
@@ -52,6 +55,9 @@ class RMSNorm(nn.RMSNorm):
 
 class Softmax(nn.Softmax):
     """`torch.nn.Softmax` of `scale * input`. `is_causal` hides later keys, along the last dim."""
+
+    is_causal = False
+    scale = 1.0
 
     def __init__(
         self, dim: int | None = None, *, is_causal: bool = False, scale: float = 1.0
@@ -157,6 +163,10 @@ class RotaryEmbedding(nn.Module):
 
 class CrossEntropyLoss(nn.CrossEntropyLoss):
     """`torch.nn.CrossEntropyLoss`, with the extra options of `functional.cross_entropy`."""
+
+    z_loss = 0.0
+    softcap: float | None = None
+    overwrite_logits = False
 
     def __init__(
         self,

@@ -197,9 +197,13 @@ def dropout(
 
 
 def _seed_tensor(seed: int | Tensor, device: torch.device) -> Tensor:
+    if is_compiling() and isinstance(seed, np.ndarray):  # So the compiler sees a NumPy scalar.
+        seed = torch.as_tensor(seed)
     if isinstance(seed, Tensor):
         return seed if seed.is_floating_point() else seed.long()
-    if not isinstance(seed, (int, np.integer, torch.SymInt)):
+    if isinstance(seed, np.integer):
+        seed = int(seed)
+    if not isinstance(seed, (int, torch.SymInt)):
         raise TypeError(f"dropout: expected seed to be an integer or a tensor, but got {seed!r}")
     if not -(2**63) <= seed < 2**64:
         raise ValueError(f"dropout: expected seed to be an integer of 64 bits, but got {seed}")
@@ -285,6 +289,7 @@ def linear_cross_entropy(
     reduction: str = "mean",
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
+    options: object = None,
     z_loss: float = 0.0,
     softcap: float | None = None,
     out_dtype: torch.dtype | None = None,
@@ -292,16 +297,17 @@ def linear_cross_entropy(
     """`cross_entropy` of `linear(input, linear_weight, linear_bias)`, a chunk of tokens at a time.
 
     `input` is [..., features] and `target` is [...]. An `ignore_index` of None means -100.
-    `out_dtype` is the dtype of the loss, which is accumulated in float32.
+    `out_dtype` is the dtype of the loss, which is accumulated in float32. `options` tunes torch's
+    own chunks, and has no effect here.
     """
     if ignore_index is None:
         ignore_index = -100
     if any_dtensor(input, linear_weight, target, linear_bias, weight):
         from hotops.nn import _sharded_loss
 
-        options = _sharded_loss.Options(reduction, ignore_index, label_smoothing, z_loss, softcap)
+        settings = _sharded_loss.Options(reduction, ignore_index, label_smoothing, z_loss, softcap)
         return _sharded_loss.linear_cross_entropy(
-            input, linear_weight, target, linear_bias, weight, options, out_dtype
+            input, linear_weight, target, linear_bias, weight, settings, out_dtype
         )
     loss: Tensor = _ops.linear_cross_entropy.default(
         input,

@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hotops import _arguments
+
 MAX_CODEWORDS = 256
 MAX_CENTERS = 1_000_000
 MAX_SEED = 2**63 - 1
@@ -15,13 +17,10 @@ _FLOAT32_MAX = np.finfo(np.float32).max
 
 
 def checked_int(name: str, value: object, low: int, high: int | None = None) -> int:
+    """Stricter than the shared check, since a setting may come from a file's JSON."""
     if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise TypeError(f"expected {name} to be an integer, but got {value!r}")
-    number = int(value)
-    if number < low or (high is not None and number > high):
-        allowed = f"at least {low}" if high is None else f"from {low} to {high:,}"
-        raise ValueError(f"expected {name} to be {allowed}, but got {number}")
-    return number
+        raise _arguments.not_an_integer(name, value)
+    return _arguments.checked_int(name, value, low, high)
 
 
 def checked_share(name: str, value: object) -> float:

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -15,8 +16,8 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from hotops._atomic import check_destination, replacing
-from hotops._distributed import failing_together, torchrun_group
-from hotops._lockstep import Group, Lockstep, OtherRankError
+from hotops._lockstep import Group, Lockstep, OtherRankError, failing_together
+from hotops._torchrun import torchrun_group
 from hotops.pq._arguments import MAX_CENTERS, MAX_CODEWORDS, checked_int
 from hotops.pq._encoder import PQEncoder
 from hotops.pq._kmeans import PQKMeans
@@ -165,6 +166,9 @@ def _storing(options: argparse.Namespace, kmeans: PQKMeans, count: int) -> Itera
     """Gives the labels to fill. They and the model are stored if the block succeeds."""
     with replacing(options.labels) as partial:
         labels = np.lib.format.open_memmap(partial, "w+", np.int32, (count,))
+        # A write to a mapped page for which the disk has no room would end in SIGBUS.
+        with partial.open("rb+") as file:
+            os.posix_fallocate(file.fileno(), 0, partial.stat().st_size)
         yield labels
         labels.flush()
         kmeans.save(options.model)

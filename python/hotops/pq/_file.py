@@ -45,7 +45,9 @@ def load(path: FilePath, kind: str, build: Callable[[Fields, Arrays], Loaded]) -
         raise ValueError(f"{path}: not a whole safetensors file ({error})") from None
     except KeyError as error:
         raise ValueError(f"{path}: {error} is missing") from None
-    except (TypeError, ValueError) as error:
+    except RecursionError:
+        raise ValueError(f"{path}: the header's JSON is nested too deeply") from None
+    except (OverflowError, TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
 
 

@@ -1,17 +1,21 @@
 """Maps .npy and .fvecs files into memory as tables of vectors."""
 
+import io
+import stat
 from pathlib import Path
-from tokenize import TokenError
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 _ROWS_PER_CHECK = 1 << 16
+_MAX_HEADER_BYTES = 10_000
 
 
 def open_vectors(path: Path) -> NDArray[Any]:
     try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ValueError("expected a regular file, but this is a folder, device or pipe")
         if path.stat().st_size == 0:
             raise ValueError("the file is empty")
         if path.suffix.lower() == ".npy":
@@ -24,16 +28,41 @@ def open_vectors(path: Path) -> NDArray[Any]:
 
 
 def _open_npy(path: Path) -> NDArray[Any]:
-    try:
-        vectors: NDArray[Any] = np.lib.format.open_memmap(path, mode="r")
-    except (ValueError, TokenError) as error:
-        raise ValueError(f"not a whole .npy file of numbers ({error})") from None
-    if vectors.ndim != 2 or vectors.dtype.kind not in "biuf":
+    with path.open("rb") as file:
+        start = io.BytesIO(file.read(_MAX_HEADER_BYTES))
+    shape, is_fortran, dtype = _npy_header(start)
+    if len(shape) != 2 or shape[0] < 0 or shape[1] < 1 or dtype.kind not in "biuf":
         raise ValueError(
             "expected real numbers of shape [rows, columns], "
-            f"but got {vectors.dtype} of shape {list(vectors.shape)}"
+            f"but got {dtype!s:.80} of shape {list(shape)!s:.80}"
         )
-    return vectors
+    rows, columns = map(int, shape)
+    claimed, held = rows * columns * dtype.itemsize, path.stat().st_size - start.tell()
+    # NumPy would read the first of several arrays in one file, and say nothing of the others.
+    if claimed != held:
+        advice = ". Give each array a file of its own" if held > claimed else ""
+        raise ValueError(
+            f"not a whole .npy file: its header claims {dtype} of shape {[rows, columns]}, which "
+            f"takes {claimed:,} bytes, but {held:,} follow{advice}"
+        )
+    return np.memmap(path, dtype, "r", start.tell(), (rows, columns), "F" if is_fortran else "C")
+
+
+def _npy_header(start: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    npy = np.lib.format
+    # Version 3 differs from 2 only in how it encodes the names of a record's fields.
+    readers = {
+        1: npy.read_array_header_1_0,
+        2: npy.read_array_header_2_0,
+        3: npy.read_array_header_2_0,
+    }
+    try:
+        return readers[npy.read_magic(start)[0]](start)
+    except Exception as error:  # NumPy parses it as Python, which fails in many ways.
+        raise ValueError(
+            f"not a whole .npy file: its first {_MAX_HEADER_BYTES:,} bytes hold no valid header "
+            f"({error!r:.200})"
+        ) from None
 
 
 def _open_fvecs(path: Path) -> NDArray[Any]:

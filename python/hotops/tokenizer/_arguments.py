@@ -1,12 +1,13 @@
 """Checks of the arguments that the tokenizer's interfaces share."""
 
-import operator
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from hotops._arguments import checked_int
 
 Ids: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 Item = TypeVar("Item")
@@ -15,11 +16,7 @@ SIDES = ("left", "right")
 
 
 def checked_count(name: str, value: int, lowest: int = 0, highest: int = 2**62) -> int:
-    if not hasattr(value, "__index__"):
-        raise TypeError(f"{name}: expected an integer, got {value!r}")
-    if not lowest <= value <= highest:
-        raise ValueError(f"{name}: expected {lowest} to {highest}, got {value}")
-    return operator.index(value)
+    return checked_int(name, value, lowest, highest)
 
 
 def checked_choice(name: str, value: Item, choices: Sequence[object]) -> Item:

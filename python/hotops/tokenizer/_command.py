@@ -5,7 +5,6 @@ import hashlib
 import io
 import signal
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -18,7 +17,7 @@ from hotops._lockstep import Lockstep
 from hotops._torchrun import torchrun_group
 from hotops.tokenizer._arguments import checked_count, thread_count
 from hotops.tokenizer._records import SUFFIXES, Advance, ReadOptions, Source, format_of
-from hotops.tokenizer._shards import narrowest_dtype, writing_shards
+from hotops.tokenizer._shards import ShardWriter, narrowest_dtype, writing_shards
 from hotops.tokenizer._sharing import Progress, own_files
 from hotops.tokenizer._tokenizer import Tokenizer
 
@@ -28,6 +27,17 @@ Batch: TypeAlias = list[tuple[Source, int, bytes]]
 _BATCH_BYTES = 16 << 20
 _BATCH_DOCUMENTS = 1 << 16
 _EACH_RANKS_OWN_OPTIONS = ("run", "tokenizer", "threads", "quiet")
+# With the files and the tokenizer, these decide what the shards hold.
+_OPTIONS_OF_THE_RESULT = (
+    "format",
+    "field",
+    "documents",
+    "encoding",
+    "end_token",
+    "add_special_tokens",
+    "split_special_tokens",
+    "shard_tokens",
+)
 
 
 def add_tokenize_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,6 +76,11 @@ def add_tokenize_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="BYTES",
         help="refuse a longer document, since each is held in memory whole (256 MiB)",
     )
+    add(
+        "--resume",
+        action="store_true",
+        help="continue the stopped run in --out, if any; keep the whole shards if this one stops",
+    )
     add("--threads", type=int, help="how many threads encode (as many as torch uses)")
     add("-q", "--quiet", action="store_true", help="show no progress")
 
@@ -91,23 +106,24 @@ def _tokenize(options: argparse.Namespace, ranks: Lockstep) -> None:
     sources = _sources(options)
     encoder = _Encoder(options)
     sizes = [source.path.stat().st_size for source in sources]
-    if ranks.size > 1:
-        _check_agreement(ranks, options, sizes, encoder.tokenizer)
+    shared = {
+        name: value for name, value in vars(options).items() if name not in _EACH_RANKS_OWN_OPTIONS
+    }
+    ranks.agree(**shared, file_sizes=sizes, tokenizer_sha256=encoder.sha256)
     own = [sources[index] for index in own_files(sizes, ranks)]
-    own_counts = [0] * len(own)
+    settings = _settings(options, own, encoder, ranks)
     dtype = narrowest_dtype(encoder.id_bound - 1)
     with (
-        writing_shards(options.out, dtype, shard_tokens, ranks) as writer,
+        writing_shards(
+            options.out, dtype, shard_tokens, ranks, settings, resume=options.resume
+        ) as writer,
         _progress_bar(options, shown=ranks.leads and not options.quiet) as bar,
     ):
         if ranks.leads:
-            copy = writer.new_path("tokenizer.json")
-            encoder.tokenizer.save(copy)
+            encoder.tokenizer.save(writer.new_path("tokenizer.json"))
         progress = Progress(ranks, bar)
-        for batch in _batches(own, own_counts, progress.advance):
-            writer.add(*encoder.encode(batch))
-            progress.report_if_due()
-        own_shards = writer.close()
+        own_counts = _store(own, encoder, writer, progress)
+        own_shards = writer.close(own_counts)
         progress.wait_for_the_others()
         counts = [count for theirs in ranks.exchange(own_counts) for count in theirs]
         _, *later_shards = ranks.exchange(own_shards)
@@ -121,7 +137,7 @@ def _tokenize(options: argparse.Namespace, ranks: Lockstep) -> None:
                 "end_token_id": encoder.end_id,
                 "add_special_tokens": options.add_special_tokens,
                 "split_special_tokens": options.split_special_tokens,
-                "tokenizer_sha256": hashlib.sha256(copy.read_bytes()).hexdigest(),
+                "tokenizer_sha256": encoder.sha256,
                 "sources": [
                     {"path": str(source.path), "documents": count}
                     for source, count in zip(sources, counts, strict=True)
@@ -137,17 +153,37 @@ def _tokenize(options: argparse.Namespace, ranks: Lockstep) -> None:
     )
 
 
-def _check_agreement(
-    ranks: Lockstep, options: argparse.Namespace, sizes: list[int], tokenizer: Tokenizer
-) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "tokenizer.json")
-        tokenizer.save(copy)
-        digest = hashlib.sha256(copy.read_bytes()).hexdigest()
-    shared = {
-        name: value for name, value in vars(options).items() if name not in _EACH_RANKS_OWN_OPTIONS
+def _settings(
+    options: argparse.Namespace, own: list[Source], encoder: "_Encoder", ranks: Lockstep
+) -> dict[str, object]:
+    """What a run must share with the stopped one that it resumes."""
+    files = []
+    for source in own:
+        facts = source.path.stat()
+        files.append(f"{source.path} ({facts.st_size:,} bytes, mtime {facts.st_mtime_ns} ns)")
+    return {
+        "the number of ranks": ranks.size,
+        "the files": [file for theirs in ranks.exchange(files) for file in theirs],
+        "the tokenizer's SHA-256": encoder.sha256,
+        **{
+            f"--{name.replace('_', '-')}": getattr(options, name) for name in _OPTIONS_OF_THE_RESULT
+        },
     }
-    ranks.agree(**shared, file_sizes=sizes, tokenizer_sha256=digest)
+
+
+def _store(
+    sources: list[Source], encoder: "_Encoder", writer: ShardWriter, progress: Progress
+) -> list[int]:
+    """Adds the documents that the writer lacks, and returns how many each source has."""
+    counts, stored = writer.stored_so_far()
+    progress.advance(sum(source.path.stat().st_size for source in sources[: len(counts)]))
+    for batch in _batches(sources[len(counts) :], counts, progress.advance):
+        if len(batch) > stored:
+            writer.add(*encoder.encode(batch[stored:]))
+            writer.note_counts(counts)
+        stored = max(0, stored - len(batch))
+        progress.report_if_due()
+    return counts
 
 
 class _Encoder:
@@ -157,6 +193,7 @@ class _Encoder:
         name = options.tokenizer
         is_file = name.endswith(".json") or Path(name).is_file()
         self.tokenizer = Tokenizer.from_file(name) if is_file else Tokenizer.from_pretrained(name)
+        self.sha256 = hashlib.sha256(self.tokenizer._json).hexdigest()
         self.end_id = None
         if options.end_token is not None:
             self.end_id = self.tokenizer.token_to_id(options.end_token)
@@ -200,6 +237,8 @@ def _sources(options: argparse.Namespace) -> list[Source]:
             raise FileNotFoundError(f"{path}: there is no such file")
         if path.is_dir():
             raise IsADirectoryError(f"{path}: expected a file, but this is a folder")
+        if options.resume and not path.is_file():
+            raise ValueError(f"{path}: --resume needs files that can be read again, not a pipe")
     max_bytes = checked_count("--max-document-bytes", options.max_document_bytes, 1, 2**62)
     reading = ReadOptions(options.field, options.documents, options.encoding, max_bytes)
     return [Source(path, options.format or format_of(path), reading) for path in options.files]
@@ -218,16 +257,18 @@ def _progress_bar(options: argparse.Namespace, *, shown: bool) -> "tqdm[Any]":
 
 
 def _batches(sources: list[Source], counts: list[int], advance: Advance) -> Iterator[Batch]:
-    """All the documents in order. Counts each source's in `counts`."""
+    """All the documents in order. Appends each source's count to `counts`, once it has ended."""
     batch: Batch = []
     size = 0
-    for index, source in enumerate(sources):
+    for source in sources:
+        count = 0
         for number, text in source.documents(advance):
-            counts[index] += 1
+            count += 1
             batch.append((source, number, text))
             size += len(text)
             if size >= _BATCH_BYTES or len(batch) == _BATCH_DOCUMENTS:
                 yield batch
                 batch, size = [], 0
+        counts.append(count)
     if batch:
         yield batch

@@ -78,9 +78,9 @@ def _defaults(config: dict[str, Any]) -> CallDefaults:
     if isinstance(pad_token, dict):
         pad_token = pad_token.get("content")
     if not isinstance(pad_token, str | None):
-        raise ValueError(f"pad_token: expected a string, got {pad_token!r}")
+        raise ValueError(f"pad_token: expected a string, got {pad_token!r:.80}")
     if limit is not None and not (isinstance(limit, int | float) and limit >= 0):
-        raise ValueError(f"model_max_length: expected a number of 0 or more, got {limit!r}")
+        raise ValueError(f"model_max_length: expected a number of 0 or more, got {limit!r:.80}")
     padding_side, truncation_side = (
         checked_choice(name, config.get(name), (*SIDES, None))
         for name in ("padding_side", "truncation_side")
@@ -91,7 +91,10 @@ def _defaults(config: dict[str, Any]) -> CallDefaults:
 
 
 def _json_object(content: bytes) -> dict[str, Any]:
-    value = json.loads(content)
+    try:
+        value = json.loads(content)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"invalid JSON: {error}") from None
     if not isinstance(value, dict):
         raise ValueError(f"expected a JSON object, got {value!r:.80}")
     return value

@@ -1,7 +1,5 @@
 """Reads the documents of text, JSON Lines and Parquet files, a little at a time."""
 
-import bz2
-import gzip
 import io
 import json
 import lzma
@@ -11,6 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
+
+from hotops.tokenizer._compressed import DECOMPRESSORS
 
 # The line or row at which it starts, counted from 1, and its UTF-8.
 Document: TypeAlias = tuple[int, bytes]
@@ -22,12 +22,9 @@ SUFFIXES = {
     "jsonl": (".jsonl", ".ndjson", ".json"),
     "parquet": (".parquet", ".pq"),
 }
-_DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": bz2.open,
-    ".xz": lzma.open,
-}
 _READ_BYTES = 1 << 20
+# UTF-16 without a byte-order mark is often valid UTF-8, and only its NULs give it away.
+_BYTES_WITHOUT_NUL = 1024
 _PARQUET_ROWS = 256
 _ARROW_TEXT_TYPE = re.compile("(large_)?(string|binary)(_view)?|null")
 _BYTE_ORDER_MARK = "\ufeff"
@@ -72,7 +69,7 @@ class Source:
 
     def _open_text(self, raw: io.RawIOBase) -> TextIO:
         stream = io.BufferedReader(raw, _READ_BYTES)
-        if decompress := _DECOMPRESSORS.get(self.path.suffix.lower()):
+        if decompress := DECOMPRESSORS.get(self.path.suffix.lower()):
             stream = decompress(stream)
         # Undecodable bytes pass as surrogates, so that they are found with their line.
         return io.TextIOWrapper(stream, self.options.encoding, "surrogateescape")
@@ -80,13 +77,19 @@ class Source:
     def _blocks(self, advance: Advance) -> Iterator[Document]:
         """Runs of whole lines, each line end made a line feed. Only a line too long is cut."""
         advice = f"Name the file's --encoding, if it isn't {self.options.encoding}"
-        number = 1
+        number, size = 1, 0
         with _MeteredFile(self.path, advance) as raw, self._open_text(raw) as file:
             try:
                 while text := file.read(_READ_BYTES) + file.readline(self.options.max_bytes + 2):
                     block = (text.removeprefix(_BYTE_ORDER_MARK) if number == 1 else text).encode()
+                    if (nul := block.find(0, 0, max(0, _BYTES_WITHOUT_NUL - size))) >= 0:
+                        raise self.fault(
+                            number + block.count(b"\n", 0, nul),
+                            "a NUL this early marks a binary file or another encoding, such as "
+                            f"utf-16-le or utf-16-be. {advice}",
+                        )
                     yield number, block
-                    number += block.count(b"\n")
+                    number, size = number + block.count(b"\n"), size + len(block)
             except UnicodeEncodeError as error:
                 before = error.object[: error.start].split("\n")
                 byte = ord(error.object[error.start]) & 0xFF
@@ -137,7 +140,9 @@ class Source:
             if record := line.decode().removeprefix(_BYTE_ORDER_MARK).rstrip():
                 try:
                     yield number, _text_in_record(record, self.options.field)
-                except (ValueError, RecursionError) as error:
+                except RecursionError:
+                    raise self.fault(number, "the JSON is nested too deeply") from None
+                except ValueError as error:
                     raise self.fault(number, error) from None
 
     def _parquet_rows(self, advance: Advance) -> Iterator[Document]:
@@ -151,13 +156,13 @@ class Source:
 
 def format_of(path: Path) -> str:
     """Never a guess: JSON that was read as plain text would give wrong shards and no error."""
-    name = path.stem if path.suffix.lower() in _DECOMPRESSORS else path.name
+    name = path.stem if path.suffix.lower() in DECOMPRESSORS else path.name
     for format, suffixes in SUFFIXES.items():
         if name.lower().endswith(suffixes):
             return format
     raise ValueError(
         f"{path}: cannot tell the format from the name. Pass --format {' or '.join(SUFFIXES)}; "
-        f"the first two may be compressed as {', '.join(_DECOMPRESSORS)}"
+        f"the first two may be compressed as {', '.join(DECOMPRESSORS)}"
     )
 
 
@@ -201,10 +206,12 @@ def _parquet_column(path: Path, field: str, advance: Advance) -> Iterator[bytes 
     except ImportError:
         raise ValueError(f"{path}: reading Parquet needs pyarrow: pip install pyarrow") from None
     try:
-        # Without these two options, a row group's whole column is read at once.
+        # Without the first two options, a row group's whole column is read at once.
         with (
             path.open("rb") as raw,
-            ParquetFile(raw, buffer_size=_READ_BYTES, pre_buffer=False) as file,
+            ParquetFile(
+                raw, buffer_size=_READ_BYTES, pre_buffer=False, page_checksum_verification=True
+            ) as file,
         ):
             names = file.schema_arrow.names
             if names.count(field) != 1:
@@ -216,8 +223,12 @@ def _parquet_column(path: Path, field: str, advance: Advance) -> Iterator[bytes 
             if not _ARROW_TEXT_TYPE.fullmatch(str(values)):
                 raise ValueError(f"expected text in {field!r}, got {kind}")
             row_bytes = path.stat().st_size / max(file.metadata.num_rows, 1)
+            rows = 0
             for batch in file.iter_batches(_PARQUET_ROWS, columns=[field], use_threads=False):
                 yield from batch.column(field).cast(pa.large_binary()).to_pylist()
                 advance(int(row_bytes * len(batch)))
+                rows += len(batch)
+            if rows != (claimed := file.metadata.num_rows):
+                raise ValueError(f"the footer claims {claimed:,} rows, but {field!r} has {rows:,}")
     except (pa.ArrowException, OSError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None

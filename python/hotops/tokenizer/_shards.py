@@ -1,5 +1,6 @@
 """Writes a folder of token shards, in the layout that docs/tokenizer-tools.md describes."""
 
+import errno
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -11,12 +12,12 @@ from numpy.typing import NDArray
 
 from hotops._atomic import replacing
 from hotops._lockstep import Lockstep
+from hotops.tokenizer._unfinished import CLAIM, MANIFEST, Note, claimed
 
 FORMAT = "hotops-token-shards"
 # Rises only when a reader of the last version would misread the folder; new keys don't count.
 VERSION = 1
 
-_CLAIM = "UNFINISHED"
 _OFFSET_DTYPE = np.dtype("<i8")
 
 
@@ -26,48 +27,86 @@ def narrowest_dtype(highest_id: int) -> np.dtype[Any]:
 
 @contextmanager
 def writing_shards(
-    folder: Path, dtype: np.dtype[Any], shard_tokens: int, ranks: Lockstep
+    folder: Path,
+    dtype: np.dtype[Any],
+    shard_tokens: int,
+    ranks: Lockstep,
+    settings: Mapping[str, object],
+    *,
+    resume: bool,
 ) -> Iterator["ShardWriter"]:
-    """Takes an empty folder for the block, and removes this rank's files if the block fails."""
+    """Takes an empty folder for the block, and removes this rank's files if the block fails.
+
+    With `resume`, it also takes that of a stopped run with these `settings`, and removes nothing.
+    """
     with (
-        _claimed(folder) if ranks.leads else nullcontext(),
+        _explaining_a_full_disk(folder, resume),
+        claimed(folder, settings, resume=resume) if ranks.leads else nullcontext(),
         ExitStack() as removals,
         ExitStack() as open_files,
     ):
+        if resume and ranks.leads:
+            _undo_the_ending(folder)
         ranks.wait()
-        if not (folder / _CLAIM).exists():
+        if not (folder / CLAIM).exists():
             raise FileNotFoundError(f"{folder}: expected --out to be a folder that all ranks share")
-        # A later rank's shards get their numbers once the earlier ranks have counted theirs.
-        suffix = "" if ranks.leads else f".rank{ranks.rank}.partial"
-        yield ShardWriter(folder, dtype, shard_tokens, suffix, removals, open_files)
+        on_failure = None if resume else removals
+        yield ShardWriter(folder, dtype, shard_tokens, ranks.rank, on_failure, open_files)
         removals.pop_all()
 
 
 class ShardWriter:
-    """Streams documents to disk. A shard ends with the one that brings it to `shard_tokens`."""
+    """Streams documents to disk. A shard ends with the one that brings it to `shard_tokens`.
+
+    It goes on after the whole shards that this rank has in the folder already.
+    """
 
     def __init__(
         self,
         folder: Path,
         dtype: np.dtype[Any],
         shard_tokens: int,
-        suffix: str,
-        removals: ExitStack,
+        rank: int,
+        removals: ExitStack | None,
         open_files: ExitStack,
     ) -> None:
         self._folder = folder
         self._dtype = dtype
         self._shard_tokens = shard_tokens
-        self._suffix = suffix
+        # A later rank's shards get their numbers once the earlier ranks have counted theirs.
+        self._suffix = f".rank{rank}.partial" if rank else ""
         self._removals = removals
         self._open_files = open_files
         self._shards: list[dict[str, Any]] = []
         self._arrays: tuple[_GrowingArray, _GrowingArray] | None = None
+        self._counts = Note(folder, f"rank{rank}")
+        self.new_path(self._counts.path.name)
+        while shard := self._stored_shard():
+            self._shards.append(shard)
+        self._shards_at_last_note = len(self._shards)
+
+    def stored_so_far(self) -> tuple[list[int], int]:
+        """How many documents each file has that is stored whole, and how many more are stored."""
+        documents = sum(shard["documents"] for shard in self._shards)
+        whole = []
+        for count in self._counts.read() or ():
+            if count > documents:
+                break
+            whole.append(count)
+            documents -= count
+        return whole, documents
+
+    def note_counts(self, counts: list[int]) -> None:
+        """Keeps those of the files read so far, once a shard, so that resuming can skip them."""
+        if len(self._shards) > self._shards_at_last_note:
+            self._counts.write(counts)
+            self._shards_at_last_note = len(self._shards)
 
     def new_path(self, name: str) -> Path:
-        """The place for a file that stays only if the run succeeds."""
+        """The place for a file that stays only if the run succeeds, or is to be resumed."""
         path = self._folder / name
-        self._removals.callback(path.unlink, missing_ok=True)
+        if self._removals is not None:
+            self._removals.callback(path.unlink, missing_ok=True)
         return path
 
     def add(self, ids: NDArray[np.int32], offsets: NDArray[np.int64]) -> None:
@@ -83,9 +122,10 @@ class ShardWriter:
             if tokens.length >= self._shard_tokens:
                 self._end_shard()
 
-    def close(self) -> list[dict[str, Any]]:
-        """Ends the last shard, and lists all."""
+    def close(self, counts: list[int]) -> list[dict[str, Any]]:
+        """Ends the last shard, notes the files' `counts`, and lists all shards."""
         self._end_shard()
+        self._counts.write(counts)
         return self._shards
 
     def take_over(self, shards: list[dict[str, Any]]) -> None:
@@ -97,6 +137,8 @@ class ShardWriter:
             # Offsets first, so a tokens file is never there without them.
             for key in ("offsets_file", "tokens_file"):
                 moves.append((self.new_path(shard[key]), self.new_path(names[key])))
+        if moves:
+            Note(self._folder, "moves").write([(old.name, new.name) for old, new in moves])
         for old, new in moves:
             old.rename(new)
 
@@ -112,7 +154,7 @@ class ShardWriter:
             **facts,
             "shards": self._shards,
         }
-        with replacing(self.new_path("manifest.json")) as partial:
+        with replacing(self.new_path(MANIFEST)) as partial:
             partial.write_bytes(json.dumps(manifest, indent=1).encode() + b"\n")
         return manifest
 
@@ -121,6 +163,15 @@ class ShardWriter:
             f"{kind}_file": f"{kind}-{len(self._shards):06}.npy{self._suffix}"
             for kind in ("tokens", "offsets")
         }
+
+    def _stored_shard(self) -> dict[str, Any] | None:
+        """The next shard, if a stopped run has left it whole. Otherwise it is written again."""
+        names = self._next_names()
+        try:
+            tokens, bounds = (np.load(self._folder / name, "r") for name in names.values())
+        except (FileNotFoundError, EOFError, ValueError):
+            return None
+        return {**names, "documents": len(bounds) - 1, "tokens": len(tokens)}
 
     def _start_shard(self) -> tuple["_GrowingArray", "_GrowingArray"]:
         names = self._next_names()
@@ -166,23 +217,26 @@ def _growing_npy(path: Path, dtype: np.dtype[Any]) -> Iterator[_GrowingArray]:
         array.write_header()
 
 
+def _undo_the_ending(folder: Path) -> None:
+    """Gives the later ranks their shards back, if the run was stopped while they were renamed."""
+    (folder / MANIFEST).unlink(missing_ok=True)
+    moves = Note(folder, "moves")
+    for old, new in moves.read() or ():
+        if (folder / new).exists():
+            (folder / new).rename(folder / old)
+    moves.path.unlink(missing_ok=True)
+
+
 @contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    """Claims before it looks, so that two runs can't both find the folder empty."""
-    advice = "Empty it or pass another --out, so that two runs' shards can't mix"
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder}: expected a folder for --out, but this is a file")
-    folder.mkdir(parents=True, exist_ok=True)
-    claim = folder / _CLAIM
+def _explaining_a_full_disk(folder: Path, resume: bool) -> Iterator[None]:
     try:
-        claim.touch(exist_ok=False)
-    except FileExistsError:
-        raise FileExistsError(
-            f"{folder}: another run is writing to this folder, or was killed. {advice}"
-        ) from None
-    try:
-        if any(entry.name not in (_CLAIM, "lost+found") for entry in folder.iterdir()):
-            raise FileExistsError(f"{folder}: the folder is not empty. {advice}")
         yield
-    finally:
-        claim.unlink(missing_ok=True)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        advice = (
+            "The whole shards are kept: make room, and run the same command to continue"
+            if resume
+            else "This run's files are removed; a run with --resume would keep them"
+        )
+        raise OSError(f"{folder}: the disk is full ({error.strerror}). {advice}") from None

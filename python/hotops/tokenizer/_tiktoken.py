@@ -14,6 +14,9 @@ from hotops.tokenizer._byte_level import spelling
 from hotops.tokenizer._tiktoken_pattern import pre_tokenizer
 
 _NO_RANK = 2**62
+_HIGHEST_RANK = 2**21 - 2
+# Finding a token's last merge takes time in the square of its length.
+_LONGEST_TOKEN = 1024
 
 
 def tiktoken_json(
@@ -27,6 +30,7 @@ def tiktoken_json(
         raise TypeError(
             f"expected a tiktoken.Encoding or a rank file's path, got {type(source).__name__}"
         )
+    _check_every_byte(source._mergeable_ranks)
     return _to_json(
         source._mergeable_ranks,
         source._pat_str if pattern is None else pattern,
@@ -54,24 +58,33 @@ def _parse_ranks(content: bytes) -> dict[bytes, int]:
             continue
         try:
             spelled, digits = re.findall(rb"^\s*([A-Za-z0-9+/=]+)\s+(\d+)\s*$", line)[0]
-            token, rank = base64.b64decode(spelled), int(digits)
+            token, rank = base64.b64decode(spelled, validate=True), int(digits)
         except (IndexError, ValueError):
             raise ValueError(
                 f"line {number}: expected a token in base64 and its rank, got {line!r:.80}"
             ) from None
+        if len(token) > _LONGEST_TOKEN or rank > _HIGHEST_RANK:
+            raise ValueError(
+                f"line {number}: expected a token of at most {_LONGEST_TOKEN:,} bytes and a rank "
+                f"of at most {_HIGHEST_RANK:,}, got {len(token):,} bytes and {rank!s:.80}"
+            )
         if token in ranks or rank in taken:
             raise ValueError(
                 f"line {number}: an earlier line has the token or rank of {line!r:.80}"
             )
         ranks[token] = rank
         taken.add(rank)
+    _check_every_byte(ranks)
     return ranks
 
 
-def _to_json(ranks: Mapping[bytes, int], pattern: str, special_tokens: Mapping[str, int]) -> str:
+def _check_every_byte(ranks: Mapping[bytes, int]) -> None:
     for byte in range(256):
         if bytes([byte]) not in ranks:
             raise ValueError(f"expected a rank for every byte, but 0x{byte:02X} has none")
+
+
+def _to_json(ranks: Mapping[bytes, int], pattern: str, special_tokens: Mapping[str, int]) -> str:
     vocab, merges, unreachable = {}, [], []
     for token in sorted(ranks, key=ranks.__getitem__):
         spelled = spelling(token)

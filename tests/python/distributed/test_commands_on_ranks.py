@@ -192,6 +192,33 @@ def test_tokenize_under_torchrun(folder):
     assert _corpus(folder / "ranks") == _corpus(folder / "alone")
 
 
+def _die_while_tokenizing(world, folder, line, rank, method, survivors):
+    function, calls = getattr(Path, method), itertools.count()
+
+    def call_or_die(*arguments):
+        if dist.get_rank() == rank and next(calls) == survivors:
+            signal.raise_signal(signal.SIGKILL)
+        return function(*arguments)
+
+    with mock.patch.object(Path, method, call_or_die):
+        _together(world, folder, line)
+
+
+# `replace` ends a file, and `rename` gives a later rank's shard its number.
+@pytest.mark.parametrize("death", [(0, "replace", 5), (2, "replace", 3), (0, "rename", 3)], ids=str)
+def test_a_killed_tokenize_job_resumes_to_the_same_bytes(folder, death):
+    line = f"{TOKENIZE} {CORPUS} --resume"
+    with pytest.raises(AssertionError, match=r"exit codes .*-9"):
+        World(3).run(_die_while_tokenizing, folder, line.format("resumed"), *death)
+    with pytest.raises(AssertionError, match="differ in the number of ranks"):
+        World(2).run(_together, folder, line.format("resumed"))
+    stored = []
+    for out in "resumed", "unbroken":
+        World(3).run(_together, folder, line.format(out))
+        stored.append({path.name: path.read_bytes() for path in (folder / out).iterdir()})
+    assert stored[0] == stored[1]
+
+
 def _fail_to_tokenize(world, folder):
     line, rank = f"{TOKENIZE.format('out')} {CORPUS}", dist.get_rank()
     with mock.patch.object(tokenize_command, "_BATCH_DOCUMENTS", 40):

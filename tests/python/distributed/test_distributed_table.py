@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from hotops.ngram import (
     CombinedOptimizer,
@@ -205,6 +206,38 @@ def test_a_lookup_is_exact_and_one_ranks_bad_input_fails_all(world):
     world.run(_look_up)
 
 
+def _give_one_rank_bad_input(world):
+    is_last = dist.get_rank() == world.size - 1
+    ids = torch.ones(2, 3, dtype=torch.int64, device=world.device)
+    hidden = torch.ones(2, 3, WIDTH, device=world.device)
+    tables = [{}, {"pin_memory": True}]
+    if world.device == "cpu":  # On a GPU, a dense table's bad id is a device assertion.
+        tables.append({"sparse": False})
+    for options in tables:
+        layer = Engram(make_embedding(**options), WIDTH).to(world.device)
+        prepare_distributed(layer)
+        for bad, cause in [
+            ({"input_ids": ids * VOCAB}, "IndexError"),
+            ({"mask": ids[:1]}, "expected mask to have the shape"),
+        ]:
+            with pytest.raises((IndexError, ValueError, RuntimeError)) as failure:
+                layer(hidden, **{"input_ids": ids} | (bad if is_last else {}))
+            assert cause in failure.exconly()
+            assert is_last or f"rank {world.size - 1} failed" in str(failure.value)
+        if is_last:
+            with torch.no_grad():
+                layer(hidden, ids)  # One rank may evaluate alone.
+        checkpoint(
+            DistributedDataParallel(layer), hidden, ids, use_reentrant=False
+        ).sum().backward()
+        assert layer.embedding.weight.grad is not None
+
+
+@each_world
+def test_one_ranks_bad_input_to_an_unsharded_table_fails_all(world):
+    world.run(_give_one_rank_bad_input)
+
+
 def _resume(model, optimizer, folder):
     state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
     dcp.load(state, checkpoint_id=folder)
@@ -287,8 +320,11 @@ def _misuse(world):
     for model in (Model(), Model(group=group)):
         with pytest.raises(RuntimeError, match="prepare_distributed"):
             DistributedDataParallel(model)(ids)
-    with pytest.raises(RuntimeError, match="prepare_distributed"):
-        fully_shard(Model(group=group), mesh=init_device_mesh("cpu", (2,)))(ids)
+    prepared = Model()
+    prepare_distributed(prepared)
+    for model in (Model(), prepared, Model(group=group)):
+        with pytest.raises(RuntimeError, match="prepare_distributed"):
+            fully_shard(model, mesh=init_device_mesh("cpu", (2,)))(ids)
 
 
 def test_misuse_is_an_error_on_every_rank():
@@ -371,11 +407,13 @@ def _count_bytes(world):
         with (
             mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as to_all,
             mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather,
+            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduce,
         ):
             embedding(ids).sum().backward()
             clip_grad_norm_(embedding.parameters(), 1.0)
         calls = to_all.call_args_list + gather.call_args_list
         sent[name] = sum(call.args[1].nbytes for call in calls)
+        sent[name] += sum(call.args[0].nbytes for call in reduce.call_args_list)
     return len(hasher(ids).unique()), sent
 
 
@@ -386,4 +424,4 @@ def test_the_bytes_exchanged_follow_the_documented_formulas():
     assert sum(each["sharded"] for each in sent) == sum(
         count * (8 + 2 * row_bytes) + 16 * 2 + 4 for count in rows
     )
-    assert [each["unsharded"] for each in sent] == [max(rows) * (8 + row_bytes) + 8] * 2
+    assert [each["unsharded"] for each in sent] == [max(rows) * (8 + row_bytes) + 12] * 2

@@ -271,7 +271,7 @@ def test_a_failed_step_leaves_the_cache_alone():
     with pytest.raises(ValueError, match="cache's 2 rows"):
         layer(hidden[:1, 5:], ids[:1, 5:], cache=cache)
     for count in (-1, 6):
-        with pytest.raises(ValueError, match="count to be 0 to 5"):
+        with pytest.raises(ValueError, match="count to be from 0 to 5"):
             cache.rewind(count)
     assert_close(layer(hidden[:, 5:], ids[:, 5:], cache=cache), layer(hidden, ids)[:, 5:])
 

@@ -4,7 +4,6 @@ import re
 import numpy as np
 import pytest
 import torch
-from nn_cases import OPS
 from nn_oracle import (
     ARGUMENT_ERRORS,
     assert_matches,
@@ -16,6 +15,7 @@ from nn_oracle import (
 from torch.utils.checkpoint import checkpoint
 
 from hotops.nn import functional as H
+from nn_cases import OPS
 
 OP = OPS["dropout"]
 

@@ -6,7 +6,6 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
-from nn_cases import LAYOUTS, linear_layer
 from nn_oracle import (
     ARGUMENT_ERRORS,
     DTYPES,
@@ -19,6 +18,7 @@ from nn_oracle import (
 
 from hotops.nn import GeGLU, SwiGLU
 from hotops.nn import functional as H
+from nn_cases import LAYOUTS, linear_layer
 
 MODULES = {"silu": SwiGLU(), "gelu": GeGLU(), "gelu_tanh": GeGLU("tanh")}
 each_activation = pytest.mark.parametrize("activation", MODULES)

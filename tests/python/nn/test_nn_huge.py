@@ -6,10 +6,10 @@ import filelock
 import nn_references as references
 import pytest
 import torch
-from nn_cases import OPS, linear_layer, targets, token_targets
 from nn_oracle import assert_accurate, assert_all_accurate, assert_same_bits, evaluate, widened
 
 from hotops.nn import functional as H
+from nn_cases import OPS, linear_layer, targets, token_targets
 
 NEEDED_BYTES = 24 << 30
 each_width = pytest.mark.parametrize("width", [769, 50257])

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from nn_cases import LAYOUTS, OPS, each_op
 from nn_oracle import assert_matches, each_dtype, each_shape, random_upstream
+
+from nn_cases import LAYOUTS, OPS, each_op
 
 
 @each_op

@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from nn_cases import OPS
 from nn_oracle import (
     ARGUMENT_ERRORS,
     NARROW_WIDTHS,
@@ -15,6 +14,7 @@ from nn_oracle import (
 from nn_references import causal_softmax
 
 from hotops.nn import functional as H
+from nn_cases import OPS
 
 OP = OPS["softmax"]
 CAUSAL = OPS["causal_softmax"]

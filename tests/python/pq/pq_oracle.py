@@ -56,3 +56,37 @@ def assign(
         labels[start : start + step] = distances.argmin(1)
         nearest[start : start + step] = distances.min(1)
     return labels, nearest
+
+
+def decode(codes: NDArray[np.uint8], codewords: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.concatenate([own[codes[:, s]] for s, own in enumerate(codewords)], 1)
+
+
+def residual_sums(
+    rows: NDArray, codes: NDArray[np.uint8], codewords: NDArray[np.float32], scales: NDArray
+) -> NDArray[np.int64]:
+    """Each codeword's residuals in fixed point, and then its members: [m, k, width + 1]."""
+    m, k, width = codewords.shape
+    residuals = rows.astype(np.float32).astype(np.float64) - decode(codes, codewords)
+    terms = np.ones((len(rows), m, width + 1), np.int64)
+    terms[..., :width] = np.rint(residuals * scales).reshape(len(rows), m, width)
+    sums = np.zeros((m, k, width + 1), np.int64)
+    np.add.at(sums, (np.arange(m), codes), terms)
+    return sums
+
+
+def histogram(codes: NDArray[np.uint8], labels: NDArray, centers: int, k: int) -> NDArray[np.int64]:
+    """How many members of each centre have each code: [centers, m, k]."""
+    counts = np.zeros((centers, codes.shape[1], k), np.int64)
+    np.add.at(counts, (labels[:, None], np.arange(codes.shape[1]), codes), 1)
+    return counts
+
+
+def updated_centers(
+    counts: NDArray, table: NDArray[np.float32], centers: NDArray[np.uint8]
+) -> NDArray[np.uint8]:
+    """The codes nearest to the members, summed in float64. A centre without members stays."""
+    costs = np.zeros(counts.shape)
+    for member in range(counts.shape[2]):
+        costs += counts[..., member, None].astype(np.float64) * table[:, member]
+    return np.where(counts.any(-1), costs.argmin(-1), centers).astype(np.uint8)

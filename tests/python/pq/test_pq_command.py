@@ -33,6 +33,11 @@ def fvecs(rows):
     return np.hstack([widths, rows.astype("<f4").view("<i4")]).tobytes()
 
 
+def npy(shape, values=24):
+    header = f"{{'descr': '<f4', 'fortran_order': False, 'shape': {shape}}}".encode()
+    return b"\x93NUMPY\x01\x00" + len(header).to_bytes(2, "little") + header + bytes(4 * values)
+
+
 def assert_wrote(encoder_rows, seed=0):
     encoder = PQEncoder(16, 4, 3, seed=seed).fit(encoder_rows)
     kmeans = PQKMeans(encoder, 40, 4, seed=seed)
@@ -59,7 +64,8 @@ def test_several_files_are_one_table(cluster, device):
     Path("first.FVECS").write_bytes(fvecs(first))
     np.save("none.npy", counts(0))
     np.save("second.npy", np.asfortranarray(second, ">f8"))
-    np.save("third.npy", third)
+    with open("third.npy", "wb") as file:
+        np.lib.format.write_array(file, third, version=(3, 0))
     cluster(f"first.FVECS none.npy second.npy third.npy --encoder-rows 500 --device {device}")
     assert_wrote(counts()[::4])
 
@@ -85,6 +91,7 @@ def test_ctrl_c_leaves_only_a_checkpoint_to_resume_from(cluster, monkeypatch, ca
     ("arguments", "message"),
     [
         ("missing.npy", "No such file.*missing.npy"),
+        ("/dev/null", "expected a regular file"),
         ("rows.npy -m 5", "--m to divide the vectors' width, 12, but got 5"),
         ("rows.npy -k 2001", "--clusters 2001 .* but got 2000"),
         ("rows.npy --codewords 257", "--codewords to be from 1 to 256"),
@@ -108,7 +115,15 @@ def test_bad_options_write_nothing(cluster, arguments, message):
         ("bad.npy", b"", "the file is empty"),
         ("bad.npy", b"1,2\n3,4\n5,6\n", "not a whole .npy file"),
         ("bad.npy", b"\x93NUMPY\x01\x00\x10\x00{'descr': '<i2',", "not a whole .npy file"),
-        ("bad.npy", np.array([[None]]), "not a whole .npy file of numbers"),
+        ("bad.npy", np.array([[None]]), "expected real numbers .* but got object"),
+        ("bad.npy", npy((2, 12))[:-1], r"\[2, 12\], which takes 96 bytes, but 95 follow"),
+        ("bad.npy", npy((2, 12)) * 2, "Give each array a file of its own"),
+        ("bad.npy", npy((2**70, 12)), "but 96 follow"),
+        ("bad.npy", npy((-2, -12)), r"of shape \[-2, -12\]"),
+        ("bad.npy", npy((2**40, 0), 0), r"of shape \[1099511627776, 0\]"),
+        ("bad.npy", npy("(" * 4000 + ")" * 4000), "no valid header"),
+        ("bad.npy", npy("{[]: 1}"), "no valid header"),
+        ("bad.npy", npy("(2, 12)" + " " * 10_000), "first 10,000 bytes hold no valid header"),
         ("bad.npy", np.ones(12), r"float64 of shape \[12\]"),
         ("bad.npy", np.ones((5, 8)), "12 columns as in rows.npy, but got 8"),
         ("bad.fvecs", fvecs(counts(5))[:-1], "not a whole .fvecs file"),

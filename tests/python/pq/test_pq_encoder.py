@@ -150,7 +150,7 @@ def test_an_unusable_value_is_named_by_its_row(device, value):
         (lambda: PQEncoder(k=257), ValueError, "k to be from 1 to 256, but got 257"),
         (lambda: PQEncoder(m=0), ValueError, "m to be at least 1, but got 0"),
         (lambda: PQEncoder(m=2.0), TypeError, "m to be an integer, but got 2.0"),
-        (lambda: PQEncoder(seed=-1), ValueError, "seed to be from 0"),
+        (lambda: PQEncoder(seed=-1), ValueError, "seed to be at least 0"),
         (lambda: PQEncoder(m=5).fit(counts()), ValueError, "m = 5 to divide .* 12"),
         (lambda: PQEncoder(m=4).fit(counts(255)), ValueError, "k = 256 rows .* got 255"),
         (lambda: PQEncoder(m=4).fit(counts(0)), ValueError, "k = 256 rows .* got 0"),

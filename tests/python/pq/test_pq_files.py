@@ -169,3 +169,19 @@ def test_every_field_is_checked(path, key, value, message):
     rewrite(path, key, value)
     with pytest.raises(ValueError, match=rf"model\.safetensors: .*{message}"):
         PQKMeans.load(path)
+
+
+def test_headers_that_claim_or_nest_too_much(path):
+    small_kmeans(iteration=1).fit(small_codes(100)).save(path)
+    whole = path.read_bytes()
+    rewrite(path, "fields.settings.tol", 10**400)
+    with pytest.raises(ValueError, match=r"model\.safetensors: .*too large"):
+        PQKMeans.load(path)
+    for content, message in [
+        ((2**60).to_bytes(8, "little") + whole[8:], "not a whole"),
+        (whole.replace(b'"shape":[40,4]', b'"shape":[99,9]'), "not a whole"),
+        (safetensors.numpy.save({}, {"hotops.pq": "[" * 10**6}), "the header's JSON is nested"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=rf"model\.safetensors: {message}"):
+            PQKMeans.load(path)

@@ -58,8 +58,8 @@ def test_every_16_bit_value_is_read_exactly(device, dtype):
 def test_decode_gives_the_codewords(device):
     codewords = torch.randn(5, 19, 3)
     codes = torch.randint(19, (5, 111), dtype=torch.uint8).T
-    expected = torch.cat([codewords[s, codes[:, s].long()] for s in range(5)], 1)
-    assert_same(ops.pq_decode(*on(device, codes, codewords)), expected.numpy())
+    expected = pq_oracle.decode(codes.numpy(), codewords.numpy())
+    assert_same(ops.pq_decode(*on(device, codes, codewords)), expected)
 
 
 def test_no_rows_give_no_results(device):
@@ -81,15 +81,11 @@ def test_residuals_are_added_in_fixed_point(device):
     rows, codewords = torch.randn(count, m * width), torch.randn(m, k, width)
     codes = torch.randint(k, (count, m), dtype=torch.uint8)
     scales = 2.0 ** torch.randint(15, 40, (m * width,), dtype=torch.float64)
-    expected = torch.randint(1000, (m, k, width + 1))
-    sums = expected.to(device, copy=True)
+    earlier = torch.randint(1000, (m, k, width + 1))
+    sums = earlier.to(device, copy=True)
     ops._pq_add_residuals(*on(device, rows, codes, codewords, scales), sums)
-
-    for s, piece in enumerate(rows.double().split(width, 1)):
-        members = codes[:, s].long()
-        terms = ((piece - codewords[s, members].double()) * scales.view(m, width)[s]).round().long()
-        expected[s].index_add_(0, members, torch.cat([terms, terms.new_ones(count, 1)], 1))
-    assert_same(sums, expected.numpy())
+    added = pq_oracle.residual_sums(*(x.numpy() for x in (rows, codes, codewords, scales)))
+    assert_same(sums, earlier.numpy() + added)
 
 
 def seed_all(pieces, k, seed=0):
@@ -142,8 +138,7 @@ def test_codes_are_counted_for_a_block_of_centres(device, dtype):
     labels = torch.randint(10, (30_001,), dtype=torch.int32)
     histogram = torch.ones(4, 3, 19, dtype=dtype, device=device)
     ops._pq_count_codes(*on(device, codes, labels), 5, histogram)
-    expected = np.ones((10, 3, 19), np.int64)
-    np.add.at(expected, (labels.numpy()[:, None], np.arange(3), codes.numpy()), 1)
+    expected = 1 + pq_oracle.histogram(codes.numpy(), labels.numpy(), 10, 19)
     assert_same(histogram.long(), expected[5:9])
 
 
@@ -155,12 +150,7 @@ def test_centres_minimise_their_members_distances(device, code_path, dtype, most
     histogram[::7] = 0
     centers = torch.randint(k, (50, 3), dtype=torch.uint8)
     updated = ops._pq_update_centers(*on(device, histogram, torch.from_numpy(tables), centers))
-
-    costs = np.zeros((50, 3, k))
-    for member in range(k):
-        costs += histogram[..., member, None].double().numpy() * tables[:, member]
-    expected = np.where(histogram.any(-1), costs.argmin(-1), centers).astype(np.uint8)
-    assert_same(updated, expected)
+    assert_same(updated, pq_oracle.updated_centers(histogram.numpy(), tables, centers.numpy()))
 
 
 def test_public_ops_pass_opcheck(device):

@@ -259,9 +259,9 @@ def test_bad_arguments(tokenizer):
             call("a", add_special_tokens=None)
     with pytest.raises(ValueError, match="skip_special_tokens"):
         tokenizer.decode([1], skip_special_tokens="no")
-    with pytest.raises(TypeError, match="id: expected an integer"):
+    with pytest.raises(TypeError, match="id to be an integer"):
         tokenizer.id_to_token("a")
-    with pytest.raises(ValueError, match="pad_token: expected 0 to"):
+    with pytest.raises(ValueError, match="pad_token to be at least 0"):
         tokenizer(["a"], padding=True, pad_token=tokenizer.vocab_size)
     with pytest.raises(ValueError, match="num_threads"):
         tokenizer.encode_batch(["a"], num_threads=0)

@@ -1,10 +1,13 @@
+import os
 import re
+import threading
 
 import pytest
 from tokenizer_samples import assert_same_ids, edited_json, random_texts, trained_json, with_oracle
 from tokenizers import Tokenizer as Oracle
 
 import hotops
+from hotops.tokenizer import _file
 
 
 def with_value(place, value):
@@ -120,3 +123,46 @@ def test_failed_save_leaves_nothing_behind(tmp_path):
     with pytest.raises(IsADirectoryError):
         hotops.Tokenizer(trained_json()).save(tmp_path / "folder")
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+
+
+@pytest.mark.parametrize(
+    "load",
+    [hotops.Tokenizer.from_file, lambda path: hotops.Tokenizer.from_tiktoken(path, ".")],
+    ids=["json", "tiktoken"],
+)
+def test_a_huge_file_is_refused(tmp_path, load):
+    path = tmp_path / "weights"
+    path.touch()
+    os.truncate(path, 2**30 + 1)
+    with pytest.raises(ValueError, match="weights: the file is larger than 1,073,741,824 bytes"):
+        load(path)
+
+
+@pytest.mark.parametrize("excess", [0, 1])
+def test_a_pipe_is_read_up_to_the_limit(tmp_path, monkeypatch, excess):
+    path, content = tmp_path / "pipe", trained_json().encode()
+    monkeypatch.setattr(_file, "_MAX_BYTES", len(content) - excess)
+    os.mkfifo(path)
+    threading.Thread(target=path.write_bytes, args=(content,), daemon=True).start()
+    if excess:
+        with pytest.raises(ValueError, match="the file is larger"):
+            hotops.Tokenizer.from_file(path)
+    else:
+        assert_same_ids(hotops.Tokenizer.from_file(path), Oracle.from_buffer(content), ["a text"])
+
+
+@pytest.mark.parametrize("name", ["tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "invalid JSON"),
+        ('{"pad_token": "<', "invalid JSON"),
+        ("[" * 10**6, "the JSON is nested"),
+    ],
+    ids=["empty", "cut", "deep"],
+)
+def test_a_broken_configuration_is_named(tmp_path, name, content, message):
+    (tmp_path / "tokenizer.json").write_text(trained_json())
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=f"{name}: {message}"):
+        hotops.Tokenizer.from_pretrained(tmp_path)

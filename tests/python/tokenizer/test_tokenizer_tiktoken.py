@@ -161,8 +161,12 @@ def test_rank_file(tmp_path, write):
         (b"YWJj -1", "line 3: expected a token in base64"),
         (b"IQ== 4000", "line 3: an earlier line has"),
         (b"YWJjZGVm 0", "line 3: an earlier line has"),
-        (b"", "expected a rank for every byte, but 0x23 has none"),
+        (b"", "ranks.tiktoken: expected a rank for every byte, but 0x23 has none"),
+        (b"YQ==YWJj 4000", "line 3: expected a token in base64"),
+        (b"YWJj" * 342 + b" 4000", "line 3: expected a token of at most 1,024 bytes"),
+        (b"YWJjZGVm 2097151", "line 3: .* a rank of at most 2,097,150"),
     ],
+    ids=range(9),
 )
 def test_bad_rank_file(tmp_path, line, message):
     lines = rank_lines()

@@ -136,7 +136,7 @@ def test_shows_progress_only_if_asked(capsys):
         ({"texts": ["a", "b", "c", None]}, TypeError, "text 3: expected str or bytes"),
         ({"texts": ["a", "b", "ok\ud800"]}, ValueError, "text 2: .* position 2"),
         ({"texts": ["a", "b", "c", b"\xff"]}, ValueError, "text 3: invalid UTF-8"),
-        ({"vocab_size": 255}, ValueError, "vocab_size: expected 256 to"),
+        ({"vocab_size": 255}, ValueError, "vocab_size to be from 256 to"),
         ({"vocab_size": 300.0}, TypeError, "vocab_size"),
         ({"vocab_size": 256, "special_tokens": [END]}, ValueError, "at least 257"),
         ({"special_tokens": END}, TypeError, "special_tokens"),

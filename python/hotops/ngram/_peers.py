@@ -1,0 +1,50 @@
+"""The ranks that train an unsharded table together, and how they learn of one's bad input."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hotops._lockstep import failing_together
+
+# On a sparse table whose gradient is averaged: the hook's handle, or None if it is in host memory.
+AVERAGING = "_hotops_averaging"
+
+
+@dataclasses.dataclass(frozen=True)
+class Peers:
+    """Their status travels on `wire`."""
+
+    group: "dist.ProcessGroup"
+    wire: torch.device
+
+    def all_or_none(self, look_up: Callable[[], Tensor]) -> Tensor:
+        """The result of `look_up`, unless it raises on any rank. Every rank must call this."""
+        # Checkpointing's second run repeats a good call, and may end by an exception of its own.
+        if torch._C._current_graph_task_id() != -1:
+            return look_up()
+        try:
+            rows = look_up()
+        except Exception:
+            self._any(failed=True)
+            with failing_together(self.group):
+                raise
+        if self._any(failed=False):
+            with failing_together(self.group):
+                pass  # It raises with the other rank's error.
+        return rows
+
+    def _any(self, *, failed: bool) -> bool:
+        failures = torch.full((1,), failed, dtype=torch.int32, device=self.wire)
+        dist.all_reduce(failures, group=self.group)
+        return bool(failures)
+
+
+def is_under_compile() -> bool:
+    """Also where the compiler has given up and runs eagerly, as it may on some ranks alone."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+    )

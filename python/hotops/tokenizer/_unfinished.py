@@ -1,0 +1,127 @@
+"""The claim on a folder of shards, and the notes beside it from which a stopped run resumes."""
+
+import fcntl
+import itertools
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from hotops._atomic import replacing
+
+CLAIM = "UNFINISHED"
+MANIFEST = "manifest.json"
+
+_ADVICE = "Empty it or pass another --out, so that two runs' shards can't mix"
+# What a kill leaves of `replacing`.
+_HALF_WRITTEN = re.compile(r".*\.[0-9a-f]{8}\.partial")
+
+
+class Note:
+    """A JSON value that stays in the folder until the run has finished."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.path = folder / f"{CLAIM}.{name}.json"
+
+    def read(self) -> Any:
+        """None if there is no such note."""
+        try:
+            return json.loads(self.path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValueError as error:
+            raise ValueError(f"{self.path}: cannot resume, as this is damaged: {error}") from None
+
+    def write(self, value: object) -> None:
+        with replacing(self.path) as partial:
+            partial.write_bytes(json.dumps(value).encode())
+
+
+@contextmanager
+def claimed(folder: Path, settings: Mapping[str, object], *, resume: bool) -> Iterator[None]:
+    """Claims before it looks, so that two runs can't both find the folder empty.
+
+    With `resume`, it takes up a stopped run that had these `settings`, and outlasts a failure.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder}: expected a folder for --out, but this is a file")
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        claim, is_new = (folder / CLAIM).open("x"), True
+    except FileExistsError:
+        if not resume:
+            raise FileExistsError(
+                f"{folder}: another run is writing to this folder, or was stopped. {_ADVICE}; "
+                "or pass --resume to continue a stopped run"
+            ) from None
+        claim, is_new = (folder / CLAIM).open("a"), False
+    with claim:
+        _lock(folder, claim, required=not is_new)
+        note = Note(folder, "settings")
+        stopped = None if is_new else note.read()
+        if stopped is None:
+            _check_empty(folder, release=is_new)
+        # A run that wrote no shard, say for a wrong option, binds no later one.
+        if stopped is not None and any([*folder.glob("tokens-*"), *folder.glob("offsets-*")]):
+            _check_same(folder, stopped, settings)
+        else:
+            _remove_notes(folder)
+        for path in folder.iterdir():
+            if _HALF_WRITTEN.fullmatch(path.name):
+                path.unlink(missing_ok=True)
+        try:
+            note.write(settings)
+            yield
+        except BaseException:
+            if not resume:
+                _release(folder)
+            raise
+        _release(folder)
+
+
+def _lock(folder: Path, claim: IO[str], *, required: bool) -> None:
+    """The lock ends with its process, and so tells a live run from a killed one."""
+    try:
+        fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise FileExistsError(f"{folder}: another run is still writing to this folder") from None
+    except OSError as error:
+        if required:
+            raise OSError(f"{folder}: --resume needs a file system with locks: {error}") from None
+
+
+def _check_empty(folder: Path, *, release: bool) -> None:
+    names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(CLAIM)}
+    if names <= {"lost+found"}:
+        return
+    # A run that was killed after its manifest had only its claim left to remove.
+    if release or MANIFEST in names:
+        _release(folder)
+    finished = ", and its manifest says that a run has finished there" * (MANIFEST in names)
+    raise FileExistsError(f"{folder}: the folder is not empty{finished}. {_ADVICE}")
+
+
+def _check_same(folder: Path, stopped: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    for name, ours in settings.items():
+        theirs = stopped.get(name)
+        if isinstance(ours, list) and isinstance(theirs, list):
+            pairs = itertools.zip_longest(ours, theirs, fillvalue="no more")
+            ours, theirs = next((pair for pair in pairs if pair[0] != pair[1]), (None, None))
+        if ours != theirs:
+            raise ValueError(
+                f"{folder}: cannot resume, as the runs differ in {name}: the stopped one had "
+                f"{theirs}, but this one has {ours}. To start again, empty the folder"
+            )
+
+
+def _remove_notes(folder: Path) -> None:
+    # The settings go first, as the other notes are trusted while they are there.
+    for path in (Note(folder, "settings").path, *folder.glob(f"{CLAIM}.*.json")):
+        path.unlink(missing_ok=True)
+
+
+def _release(folder: Path) -> None:
+    _remove_notes(folder)
+    (folder / CLAIM).unlink(missing_ok=True)
