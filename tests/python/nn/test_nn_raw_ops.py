@@ -1,99 +1,118 @@
-"""Helper ops can be called through torch.ops, so they check what their kernels would read."""
+"""The transformer ops, called directly: any arguments give a result or an ordinary error."""
 
 import pytest
 import torch
-from nn_oracle import ARGUMENT_ERRORS
+
+import raw_calls
 
 ops = torch.ops.hotops
-
-NORM = {"dims": 1, "centers": False, "eps": 1e-5, "weight_offset": 0.0}
-LOSS = {"reduction": 0, "ignore_index": -100, "label_smoothing": 0.0, "z_loss": 0.0, "softcap": 0.0}
-
-
-def valid_calls(device):
-    """Each helper's arguments, by name."""
-    x, vector = torch.ones(5, 16, device=device), torch.ones(16, device=device)
-    norm = {"input": x, "weight": vector, "bias": vector, **NORM}
-    gated = {"gate": x, "up": x, "activation": "silu"}
-    heads = x.expand(2, 3, 5, 16)
-    loss = {
-        "input": x,
-        "linear_weight": torch.ones(16, 16, device=device),
-        "linear_bias": vector,
-        "target": torch.zeros(5, dtype=torch.int64, device=device),
-        "weight": vector,
-        **LOSS,
-    }
-    row_terms = ops._linear_cross_entropy_forward(**loss, wanted=[False] * 3)[1]
-    return {
-        "_norm_forward": {**norm, "addend": x, "out_dtype": x.dtype, "keep_moments": True},
-        "_norm_backward": {
-            **norm,
-            "grad_output": x,
-            "grad_sum": x,
-            "moments": x[:, :2],
-            "addend_dtype": x.dtype,
-        },
-        "_gated_forward": gated,
-        "_gated_backward": {**gated, "grad_output": x, "recompute": True},
-        "_rotary": {
-            **{"q": heads, "k": heads, "cos": x, "sin": x},
-            **{"interleaved": False, "transposed": True},
-        },
-        "_linear_cross_entropy_forward": {**loss, "wanted": [True] * 3},
-        "_linear_cross_entropy_backward": {
-            **loss,
-            "wanted": [True] * 3,
-            "grad_loss": x[:, 0],
-            "row_terms": row_terms,
-        },
-    }
+BAD_VALUES = "out of bounds|out of range"
+LOSS = {"reduction": 0, "ignore_index": -100, "label_smoothing": 0.1, "z_loss": 0.1, "softcap": 9.0}
+NORM = {"dims": 1, "centers": True, "eps": 1e-5, "weight_offset": 0.0}
+CAUSAL = {"dim": 1, "is_causal": True, "scale": 0.5}
 
 
-FAULTS = {
-    "short": lambda tensor: tensor[:-1] if tensor.dim() < 4 else tensor[:, :, :-1],
-    "narrow": lambda tensor: tensor[..., :-1],
-    "bytes": lambda tensor: tensor.to(torch.uint8),
+def random(*shape, names):
+    return {name: torch.randn(shape) for name in names.split()}
+
+
+def rows(names):
+    return random(5, 16, names=names)
+
+
+def vectors(names):
+    return random(16, names=names)
+
+
+def norm_call(row_names, vector_names):
+    return rows(row_names) | vectors(vector_names) | {"normalized_shape": [16]}
+
+
+def rotary_call(**options):
+    heads = {"q": torch.randn(2, 6, 5, 16), "k": torch.randn(2, 3, 5, 16)}
+    return heads | rows("cos sin") | options
+
+
+def loss_call(logits_name, classes=16, **options):
+    targets = {"target": torch.tensor([0, classes - 1, -100, 3, 3]), "weight": torch.rand(classes)}
+    return rows(logits_name) | targets | options
+
+
+def linear_loss_call(**options):
+    layer = {"linear_weight": torch.randn(19, 16), "linear_bias": torch.randn(19)}
+    return loss_call("input", 19, **layer, **options)
+
+
+def with_row_terms(forward, arguments):
+    return arguments | {"row_terms": forward(**arguments)[1], "grad_loss": torch.randn(5)}
+
+
+CALLS = {
+    "layer_norm": lambda: norm_call("input", "weight bias"),
+    "rms_norm": lambda: norm_call("input", "weight"),
+    "add_layer_norm": lambda: norm_call("x residual", "weight bias"),
+    "add_rms_norm": lambda: norm_call("x residual", "weight"),
+    "_norm_forward": lambda: {
+        **rows("input addend"),
+        **vectors("weight bias"),
+        **{**NORM, "out_dtype": torch.float32, "keep_moments": True},
+    },
+    "_norm_backward": lambda: {
+        **rows("grad_output grad_sum input"),
+        **vectors("weight bias"),
+        **{**NORM, "moments": torch.rand(5, 2), "addend_dtype": torch.float32},
+    },
+    "softmax": lambda: rows("input") | CAUSAL,
+    "_softmax_forward": lambda: rows("input") | CAUSAL | {"out_dtype": torch.float32},
+    "_softmax_backward": lambda: (
+        rows("grad_output output") | CAUSAL | {"input_dtype": torch.float32}
+    ),
+    "dropout": lambda: rows("input") | {"p": 0.25, "seed": torch.tensor(7)},
+    "_dropout": lambda: rows("input") | {"p": 0.25, "seed": torch.tensor(7)},
+    "gelu": lambda: rows("input"),
+    "_gelu_forward": lambda: rows("input") | {"approximate": "tanh"},
+    "_gelu_backward": lambda: rows("grad_output input") | {"approximate": "none"},
+    "swiglu": lambda: rows("gate up"),
+    "geglu": lambda: rows("gate"),
+    "_gated_forward": lambda: rows("gate up") | {"activation": "silu"},
+    "_gated_backward": lambda: (
+        rows("grad_output gate up") | {"activation": "silu", "recompute": True}
+    ),
+    "_gated_linear": lambda: {
+        **rows("gate up"),
+        **{"weight": torch.randn(3, 16), "bias": torch.randn(3), "activation": "silu"},
+    },
+    "apply_rotary": rotary_call,
+    "_rotary": lambda: rotary_call(interleaved=True, transposed=True),
+    "cross_entropy": lambda: loss_call("input"),
+    "cross_entropy_overwrite": lambda: loss_call("input"),
+    "_cross_entropy_forward": lambda: loss_call("logits", **LOSS),
+    "_cross_entropy_forward_overwriting": lambda: loss_call("logits", **LOSS),
+    "_cross_entropy_backward": lambda: with_row_terms(
+        ops._cross_entropy_forward, loss_call("logits", **LOSS)
+    ),
+    "_cross_entropy_rescale": lambda: rows("gradient") | random(5, names="pending grad_loss"),
+    "linear_cross_entropy": linear_loss_call,
+    "_linear_cross_entropy_forward": lambda: (
+        linear_loss_call(**LOSS, wanted=[True] * 3) | {"reduction": 1}
+    ),
+    "_linear_cross_entropy_backward": lambda: (
+        with_row_terms(
+            ops._linear_cross_entropy_forward, linear_loss_call(**LOSS, wanted=[False] * 3)
+        )
+        | {"wanted": [True] * 3}
+    ),
 }
 
 
-def accepted_despite(fault, device):
-    """The helpers' arguments that raise no error when `fault` changes them, one at a time."""
-    accepted = []
-    for helper, arguments in valid_calls(device).items():
-        getattr(ops, helper)(**arguments)
-        for name in (name for name, value in arguments.items() if torch.is_tensor(value)):
-            try:
-                getattr(ops, helper)(**{**arguments, name: fault(arguments[name])})
-            except ARGUMENT_ERRORS:
-                continue
-            accepted.append((helper, name))
-    return accepted
+def test_every_op_has_a_call():
+    assert raw_calls.ops_defined_in("nn") == CALLS.keys()
 
 
-@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
-def test_each_tensors_shape_and_dtype_are_checked(device, fault):
-    assert accepted_despite(fault, device) == []
-
-
-def test_each_tensors_device_is_checked(cuda):
-    assert accepted_despite(torch.Tensor.cpu, cuda) == []
-
-
-@pytest.mark.parametrize(
-    ("helper", "change", "message"),
-    [
-        ("_norm_forward", {"dims": 3}, r"dims.*3"),
-        ("_norm_forward", {"out_dtype": torch.int32}, "Int"),
-        ("_norm_backward", {"dims": 0}, r"dims.*0"),
-        ("_norm_backward", {"addend_dtype": torch.float64}, "Double"),
-        ("_gated_backward", {"activation": "relu"}, r"activation.*relu"),
-        ("_gated_backward", {"up": None}, "grad_output"),
-        ("_linear_cross_entropy_forward", {"linear_bias": None}, "linear_bias"),
-        ("_linear_cross_entropy_backward", {"linear_bias": None}, "linear_bias"),
-    ],
-    ids=str,
-)
-def test_options_are_checked(device, helper, change, message):
-    with pytest.raises(ARGUMENT_ERRORS, match=message):
-        getattr(ops, helper)(**{**valid_calls(device)[helper], **change})
+@pytest.mark.parametrize("name", CALLS)
+def test_variations(device, name):
+    # The order of a sum may follow the strides.
+    returned = raw_calls.check_variations_on(
+        device, getattr(ops, name), CALLS[name](), BAD_VALUES, rtol=1e-5, atol=1e-5
+    )
+    assert any(label.endswith("dims_reversed") for label in returned)
