@@ -43,6 +43,8 @@ std::tuple<Tensor, Tensor> lookup_kernel(const Tensor& any_table, int64_t layer,
                       pad_id, cu_seqlens, mask, history, pad_is_eos);
   problem.keep_only_layer(layer);
 
+  TORCH_CHECK_VALUE(input_ids.numel() <= INT64_MAX / primes.size(1), kOp,
+                    ": expected fewer than 2^63 lookups, but got ids of shape ", input_ids.sizes());
   const int64_t lookups = input_ids.numel() * primes.size(1);
   const Tensor rows =
       keep_rows || !input_ids.is_cuda() ? empty_on(input_ids, {lookups}, at::kLong) : Tensor();

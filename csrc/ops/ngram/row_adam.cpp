@@ -1,5 +1,6 @@
 #include "core/ngram/row_adam.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/Parallel.h>
 
 #include "core/common/parallel_for.h"
@@ -23,9 +24,10 @@ const float* checked_scalar(const char* name, const OptionalTensor& scalar, cons
   return floats_of(*scalar);
 }
 
-void check_writable(const char* name, const Tensor& tensor) {
+void check_writable(const char* name, const Tensor& tensor, const Tensor& rows) {
   TORCH_CHECK(tensor.is_contiguous(), kOp, ": expected a contiguous ", name, ", but got strides ",
               tensor.strides());
+  at::assert_no_overlap(tensor, rows);
 }
 
 void update_on_cpu(const ngram::RowAdam& adam, at::ScalarType type) {
@@ -56,10 +58,10 @@ void kernel(const Tensor& table, const Tensor& exp_avg, const Tensor& exp_avg_sq
                table);
   check_tensor(kOp, "rows", any_rows, {any_rows.numel()}, at::kLong, table);
   check_tensor(kOp, "sums", any_sums, {any_rows.numel(), table.size(1)}, at::kFloat, table);
-  check_writable("table", table);
-  check_writable("exp_avg", exp_avg);
-  check_writable("exp_avg_sq", exp_avg_sq);
   const Tensor rows = any_rows.contiguous();
+  check_writable("table", table, rows);
+  check_writable("exp_avg", exp_avg, rows);
+  check_writable("exp_avg_sq", exp_avg_sq, rows);
   const Tensor sums = packed(any_sums);
   const ngram::RowAdam adam{.count = rows.numel(),
                             .width = static_cast<int>(table.size(1)),

@@ -5,8 +5,7 @@
 namespace hotops::ops {
 namespace {
 
-// Keeps the indices of all m * k * k table entries, and of a row's cells, within 32 bits.
-constexpr int64_t kMaxSubspaces = 1 << 15;
+// Keeps the indices of a row's cells within 32 bits.
 constexpr int64_t kMaxColumns = 1 << 24;
 
 pq::RowType row_type(const char* op, at::ScalarType type) {
@@ -32,6 +31,11 @@ pq::RowType row_type(const char* op, at::ScalarType type) {
 
 }  // namespace
 
+void check_range(const char* op, const char* name, int64_t value, int64_t lowest, int64_t highest) {
+  TORCH_CHECK_VALUE(value >= lowest && value <= highest, op, ": expected ", name, " from ", lowest,
+                    " to ", highest, ", but got ", value);
+}
+
 at::Tensor checked_codewords(const char* op, const at::Tensor& codewords) {
   TORCH_CHECK_TYPE(codewords.scalar_type() == at::kFloat, op,
                    ": expected codewords to be float32, but got ", codewords.scalar_type());
@@ -43,7 +47,7 @@ at::Tensor checked_codewords(const char* op, const at::Tensor& codewords) {
       codewords.size(0) <= kMaxSubspaces && codewords.size(0) * codewords.size(2) <= kMaxColumns,
       op, ": expected m of at most ", kMaxSubspaces, " and vectors of at most ", kMaxColumns,
       " values, but got codewords of shape ", codewords.sizes());
-  return codewords.detach().contiguous();
+  return codewords.detach().resolve_neg().contiguous();
 }
 
 at::Tensor checked_codes(const char* op, const char* name, const at::Tensor& codes, int64_t m,
@@ -56,7 +60,7 @@ at::Tensor checked_codes(const char* op, const char* name, const at::Tensor& cod
   if (k < pq::kMaxCodewords) {
     check_values(codes.lt(k), c10::str(op, ": expected ", name, " below k = ", k));
   }
-  return codes.contiguous();
+  return codes.resolve_neg().contiguous();
 }
 
 pq::Rows checked_rows(const char* op, const at::Tensor& rows, const at::Tensor& codewords) {

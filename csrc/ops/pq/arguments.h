@@ -13,7 +13,13 @@
 
 namespace hotops::ops {
 
-// Both return the tensor, contiguous.
+// Keeps the indices of all m * k * k table entries within 32 bits.
+constexpr int64_t kMaxSubspaces = 1 << 15;
+
+void check_range(const char* op, const char* name, int64_t value, int64_t lowest, int64_t highest);
+
+// Both return the tensor, contiguous. They also serve the index, whose calls pass no dispatcher
+// that would resolve a lazy negation.
 at::Tensor checked_codewords(const char* op, const at::Tensor& codewords);
 at::Tensor checked_codes(const char* op, const char* name, const at::Tensor& codes, int64_t m,
                          int64_t k, const at::Tensor& neighbour);

@@ -82,6 +82,8 @@ void add_residuals(const Tensor& rows, const Tensor& any_codes, const Tensor& an
 Tensor seed_codewords(const Tensor& pieces, const Tensor& old_codewords, const Tensor& any_live,
                       int64_t seed, int64_t round, int64_t first_subspace) {
   constexpr const char* kOp = "_pq_seed";
+  check_range(kOp, "round", round, 0, UINT32_MAX);
+  check_range(kOp, "first_subspace", first_subspace, 0, kMaxSubspaces - 1);
   Tensor codewords = checked_codewords(kOp, old_codewords).clone();
   const pq::Shape shape = codewords_view(codewords);
   const int64_t count = pieces.dim() == 3 ? pieces.size(1) : 0;
@@ -114,6 +116,8 @@ Tensor seed_codewords(const Tensor& pieces, const Tensor& old_codewords, const T
 
 Tensor row_keys(const Tensor& neighbour, int64_t first_row, int64_t count, int64_t seed,
                 int64_t draw) {
+  check_range("_pq_row_keys", "count", count, 0, INT64_MAX);
+  check_range("_pq_row_keys", "first_row", first_row, 0, INT64_MAX - count);
   Tensor keys = empty_on(neighbour, {count}, at::kLong);
   const pq::DrawRowKeys step{first_row, static_cast<uint64_t>(seed), static_cast<uint64_t>(draw),
                              keys.mutable_data_ptr<int64_t>()};

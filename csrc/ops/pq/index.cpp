@@ -76,6 +76,7 @@ PqIndex::PqIndex(const Tensor& codewords, const Tensor& centers, std::string met
 }
 
 std::tuple<Tensor, Tensor> PqIndex::search(const Tensor& any_codes) {
+  const std::lock_guard lock(mutex_);
   const Tensor codes = checked_codes(kOp, "codes", any_codes, shape_.m, shape_.k, tables_);
   Tensor labels = empty_on(codes, {codes.size(0)}, at::kInt);
   Tensor distances = empty_on(codes, {codes.size(0)}, at::kFloat);

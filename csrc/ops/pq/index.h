@@ -4,6 +4,8 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
+#include <mutex>
+
 #include "core/pq/dense.h"
 #include "core/pq/tree.h"
 
@@ -22,7 +24,10 @@ class PqIndex : public torch::CustomClassHolder {
   // Returns the labels and the distances.
   std::tuple<at::Tensor, at::Tensor> search(const at::Tensor& codes);
 
-  std::string last_method() const { return last_method_; }
+  std::string last_method() const {
+    const std::lock_guard lock(mutex_);
+    return last_method_;
+  }
 
  private:
   pq::Leaves leaves();
@@ -33,6 +38,8 @@ class PqIndex : public torch::CustomClassHolder {
   void search_tree(const pq::Search& search);
   void search_dense(const pq::Search& search);
 
+  // A search changes the members below, and runs without the GIL.
+  mutable std::mutex mutex_;
   at::Tensor host_codewords_;
   at::Tensor host_centers_;
   at::Tensor tables_;

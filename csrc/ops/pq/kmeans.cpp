@@ -1,4 +1,5 @@
 // The ops of PQk-means: assignment and the centre update.
+#include <ATen/MemoryOverlap.h>
 #include <torch/custom_class.h>
 
 #include "core/pq/update.h"
@@ -30,6 +31,7 @@ void check_histogram(const char* op, const Tensor& histogram) {
                         histogram.size(2) <= pq::kMaxCodewords,
                     op, ": expected a contiguous histogram of shape [centers, m, k], but got ",
                     histogram.sizes(), " with strides ", histogram.strides());
+  check_range(op, "the histogram's m", histogram.size(1), 1, kMaxSubspaces);
 }
 
 void count_codes(const Tensor& any_codes, const Tensor& any_labels, int64_t first_center,
@@ -39,6 +41,8 @@ void count_codes(const Tensor& any_codes, const Tensor& any_labels, int64_t firs
   const auto k = static_cast<int>(histogram.size(2));
   const Tensor codes = checked_codes(kOp, "codes", any_codes, histogram.size(1), k, histogram);
   check_tensor(kOp, "labels", any_labels, {codes.size(0)}, at::kInt, codes);
+  check_range(kOp, "first_center", first_center, 0, INT32_MAX);
+  at::assert_no_overlap(histogram, codes);
   const Tensor labels = any_labels.contiguous();
   with_counts(kOp, histogram, [&]<class Count>(Count* counts) {
     const pq::CountCodes<Count> step{codes_view(codes),

@@ -30,7 +30,8 @@ void copy_past_cache(char* target, const char* source, int64_t bytes) {
 }
 
 void stage(const at::Tensor& target, const at::Tensor& source) {
-  if (target.dtype() != source.dtype() || !target.is_contiguous() || !source.is_contiguous()) {
+  if (target.dtype() != source.dtype() || target.sizes() != source.sizes() ||
+      !target.is_contiguous() || !source.is_contiguous()) {
     target.copy_(source);
     return;
   }

@@ -8,12 +8,17 @@
 namespace hotops::ops {
 namespace {
 
+size_t checked_budget(int64_t cache_bytes) {
+  TORCH_CHECK_VALUE(cache_bytes >= 0, "expected cache_bytes of 0 or more, but got ", cache_bytes);
+  return cache_bytes;
+}
+
 // The dispatcher passes only its own types, so the op gets its tokenizer as a custom class.
 struct TokenizerHolder : torch::CustomClassHolder {
   using State = std::tuple<std::string, int64_t>;
 
   TokenizerHolder(const std::string& json, int64_t cache_bytes)
-      : state(json, cache_bytes), engine(json, cache_bytes) {}
+      : state(json, cache_bytes), engine(json, checked_budget(cache_bytes)) {}
 
   State state;
   tokenizer::Tokenizer engine;

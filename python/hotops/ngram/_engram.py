@@ -218,6 +218,8 @@ class Engram(nn.Module):
             raise ValueError(
                 f"expected hidden of shape {list(expected)}, but got {list(hidden.shape)}"
             )
+        if not hidden.is_floating_point():
+            raise TypeError(f"expected hidden to be floating point, but got {hidden.dtype}")
         if mask is not None and mask.shape != input_ids.shape:
             raise ValueError(
                 f"expected mask to have the shape of input_ids, {list(input_ids.shape)}, "

@@ -20,6 +20,7 @@ from hotops.tokenizer._records import SUFFIXES, Advance, ReadOptions, Source, fo
 from hotops.tokenizer._shards import ShardWriter, narrowest_dtype, writing_shards
 from hotops.tokenizer._sharing import Progress, own_files
 from hotops.tokenizer._tokenizer import Tokenizer
+from hotops.tokenizer._unfinished import finished_run
 
 Packed: TypeAlias = tuple[NDArray[np.int32], NDArray[np.int64]]
 Batch: TypeAlias = list[tuple[Source, int, bytes]]
@@ -27,17 +28,9 @@ Batch: TypeAlias = list[tuple[Source, int, bytes]]
 _BATCH_BYTES = 16 << 20
 _BATCH_DOCUMENTS = 1 << 16
 _EACH_RANKS_OWN_OPTIONS = ("run", "tokenizer", "threads", "quiet")
+_FILE_OPTIONS = ("format", "field", "documents", "encoding", "shard_tokens")
 # With the files and the tokenizer, these decide what the shards hold.
-_OPTIONS_OF_THE_RESULT = (
-    "format",
-    "field",
-    "documents",
-    "encoding",
-    "end_token",
-    "add_special_tokens",
-    "split_special_tokens",
-    "shard_tokens",
-)
+_OPTIONS_OF_THE_RESULT = (*_FILE_OPTIONS, "end_token", "add_special_tokens", "split_special_tokens")
 
 
 def add_tokenize_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +46,7 @@ def add_tokenize_arguments(parser: argparse.ArgumentParser) -> None:
         default="file",
         help="what one document is in a text file; blank lines part paragraphs (file)",
     )
-    add("--encoding", default="utf-8", help="of text and JSON Lines files (utf-8)")
+    add("--encoding", help="of text and JSON Lines files (utf-8)")
     add("--end-token", metavar="TOKEN", help="a token to put after each document (none)")
     add(
         "--add-special-tokens",
@@ -110,6 +103,13 @@ def _tokenize(options: argparse.Namespace, ranks: Lockstep) -> None:
         name: value for name, value in vars(options).items() if name not in _EACH_RANKS_OWN_OPTIONS
     }
     ranks.agree(**shared, file_sizes=sizes, tokenizer_sha256=encoder.sha256)
+    facts = _facts(options, encoder)
+    if options.resume:
+        finished = finished_run(options.out, options.files, facts) if ranks.leads else None
+        if any(ranks.exchange(finished is not None)):
+            if finished is not None:
+                _print_summary(options.out, finished)
+            return
     own = [sources[index] for index in own_files(sizes, ranks)]
     settings = _settings(options, own, encoder, ranks)
     dtype = narrowest_dtype(encoder.id_bound - 1)
@@ -131,24 +131,32 @@ def _tokenize(options: argparse.Namespace, ranks: Lockstep) -> None:
             return
         # From here on the files are rank 0's alone, so no other can spoil a folder that it ends.
         writer.take_over([shard for theirs in later_shards for shard in theirs])
-        manifest = writer.finish(
-            {
-                "vocab_size": encoder.id_bound,
-                "end_token_id": encoder.end_id,
-                "add_special_tokens": options.add_special_tokens,
-                "split_special_tokens": options.split_special_tokens,
-                "tokenizer_sha256": encoder.sha256,
-                "sources": [
-                    {"path": str(source.path), "documents": count}
-                    for source, count in zip(sources, counts, strict=True)
-                ],
-            }
-        )
-    for source, count in zip(sources, counts, strict=True):
-        if count == 0:
-            print(f"hotops tokenize: warning: {source.path} holds no document", file=sys.stderr)
+        listed = [
+            {"path": str(source.path), "documents": count}
+            for source, count in zip(sources, counts, strict=True)
+        ]
+        manifest = writer.finish({**facts, "sources": listed})
+    _print_summary(options.out, manifest)
+
+
+def _facts(options: argparse.Namespace, encoder: "_Encoder") -> dict[str, object]:
+    """Those of the manifest that are known before the run."""
+    return {
+        "vocab_size": encoder.id_bound,
+        "end_token_id": encoder.end_id,
+        "add_special_tokens": options.add_special_tokens,
+        "split_special_tokens": options.split_special_tokens,
+        "tokenizer_sha256": encoder.sha256,
+        "options": {name: getattr(options, name) for name in _FILE_OPTIONS},
+    }
+
+
+def _print_summary(folder: Path, manifest: dict[str, Any]) -> None:
+    for source in manifest["sources"]:
+        if source["documents"] == 0:
+            print(f"hotops tokenize: warning: {source['path']} holds no document", file=sys.stderr)
     print(
-        f"{options.out}: documents {manifest['documents']:,}, tokens {manifest['tokens']:,}, "
+        f"{folder}: documents {manifest['documents']:,}, tokens {manifest['tokens']:,}, "
         f"shards {len(manifest['shards']):,}, dtype {manifest['dtype']}"
     )
 
@@ -229,7 +237,7 @@ class _Encoder:
 def _sources(options: argparse.Namespace) -> list[Source]:
     """Finds a missing or unknown file before the long part."""
     try:
-        io.TextIOWrapper(io.BytesIO(), options.encoding)
+        io.TextIOWrapper(io.BytesIO(), options.encoding or "utf-8")
     except LookupError:
         raise ValueError(f"--encoding: expected a text encoding, got {options.encoding}") from None
     for path in options.files:

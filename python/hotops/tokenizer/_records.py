@@ -34,7 +34,7 @@ _BYTE_ORDER_MARK = "\ufeff"
 class ReadOptions:
     field: str
     documents: str  # of a text file: "file", "paragraph" or "line"
-    encoding: str
+    encoding: str | None  # None is UTF-8, unless the file looks like another
     max_bytes: int
 
 
@@ -70,23 +70,26 @@ class Source:
     def _open_text(self, raw: io.RawIOBase) -> TextIO:
         stream = io.BufferedReader(raw, _READ_BYTES)
         if decompress := DECOMPRESSORS.get(self.path.suffix.lower()):
+            if not stream.peek(1):
+                raise self.fault(1, "the compressed file is empty, without even a header")
             stream = decompress(stream)
         # Undecodable bytes pass as surrogates, so that they are found with their line.
-        return io.TextIOWrapper(stream, self.options.encoding, "surrogateescape")
+        return io.TextIOWrapper(stream, self.options.encoding or "utf-8", "surrogateescape")
 
     def _blocks(self, advance: Advance) -> Iterator[Document]:
         """Runs of whole lines, each line end made a line feed. Only a line too long is cut."""
-        advice = f"Name the file's --encoding, if it isn't {self.options.encoding}"
+        advice = f"Name the file's --encoding, if it isn't {self.options.encoding or 'utf-8'}"
+        suspect_bytes = 0 if self.options.encoding else _BYTES_WITHOUT_NUL
         number, size = 1, 0
         with _MeteredFile(self.path, advance) as raw, self._open_text(raw) as file:
             try:
                 while text := file.read(_READ_BYTES) + file.readline(self.options.max_bytes + 2):
                     block = (text.removeprefix(_BYTE_ORDER_MARK) if number == 1 else text).encode()
-                    if (nul := block.find(0, 0, max(0, _BYTES_WITHOUT_NUL - size))) >= 0:
+                    if (nul := block.find(0, 0, max(0, suspect_bytes - size))) >= 0:
                         raise self.fault(
                             number + block.count(b"\n", 0, nul),
                             "a NUL this early marks a binary file or another encoding, such as "
-                            f"utf-16-le or utf-16-be. {advice}",
+                            "utf-16-le or utf-16-be. Name its --encoding, even if it is utf-8",
                         )
                     yield number, block
                     number, size = number + block.count(b"\n"), size + len(block)

@@ -74,7 +74,7 @@ class ShardWriter:
         self._dtype = dtype
         self._shard_tokens = shard_tokens
         # A later rank's shards get their numbers once the earlier ranks have counted theirs.
-        self._suffix = f".rank{rank}.partial" if rank else ""
+        self._suffix = f".rank{rank}" if rank else ""
         self._removals = removals
         self._open_files = open_files
         self._shards: list[dict[str, Any]] = []

@@ -58,7 +58,9 @@ def _parse_ranks(content: bytes) -> dict[bytes, int]:
             continue
         try:
             spelled, digits = re.findall(rb"^\s*([A-Za-z0-9+/=]+)\s+(\d+)\s*$", line)[0]
-            token, rank = base64.b64decode(spelled, validate=True), int(digits)
+            # Whisper's file spells an empty token as "=".
+            token = b"" if spelled == b"=" else base64.b64decode(spelled, validate=True)
+            rank = int(digits)
         except (IndexError, ValueError):
             raise ValueError(
                 f"line {number}: expected a token in base64 and its rank, got {line!r:.80}"

@@ -4,7 +4,7 @@ import fcntl
 import itertools
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -15,8 +15,12 @@ CLAIM = "UNFINISHED"
 MANIFEST = "manifest.json"
 
 _ADVICE = "Empty it or pass another --out, so that two runs' shards can't mix"
+_NOTE = re.compile(rf"{CLAIM}\.(settings|moves|rank\d+)\.json")
+_SHARD = re.compile(r"(tokens|offsets)-\d+\.npy(\.rank\d+)?")
 # What a kill leaves of `replacing`.
-_HALF_WRITTEN = re.compile(r".*\.[0-9a-f]{8}\.partial")
+_HALF_WRITTEN = re.compile(
+    rf"({_NOTE.pattern}|{_SHARD.pattern}|(manifest|tokenizer)\.json)\.[0-9a-f]{{8}}\.partial"
+)
 
 
 class Note:
@@ -58,19 +62,22 @@ def claimed(folder: Path, settings: Mapping[str, object], *, resume: bool) -> It
             ) from None
         claim, is_new = (folder / CLAIM).open("a"), False
     with claim:
-        _lock(folder, claim, required=not is_new)
         note = Note(folder, "settings")
-        stopped = None if is_new else note.read()
-        if stopped is None:
-            _check_empty(folder, release=is_new)
-        # A run that wrote no shard, say for a wrong option, binds no later one.
-        if stopped is not None and any([*folder.glob("tokens-*"), *folder.glob("offsets-*")]):
-            _check_same(folder, stopped, settings)
-        else:
-            _remove_notes(folder)
-        for path in folder.iterdir():
-            if _HALF_WRITTEN.fullmatch(path.name):
-                path.unlink(missing_ok=True)
+        try:
+            _lock(folder, claim, required=resume)
+            stopped = note.read() if resume else None
+            # A run that wrote no shard, say for a wrong option, binds no later one.
+            if stopped is not None and _matching(folder, _SHARD):
+                _check_same(folder, stopped, settings)
+            else:
+                _check_empty(folder, stopped=stopped is not None)
+                _remove_notes(folder)
+        except (OSError, ValueError):
+            if is_new:
+                (folder / CLAIM).unlink(missing_ok=True)
+            raise
+        for path in _matching(folder, _HALF_WRITTEN):
+            path.unlink(missing_ok=True)
         try:
             note.write(settings)
             yield
@@ -79,6 +86,28 @@ def claimed(folder: Path, settings: Mapping[str, object], *, resume: bool) -> It
                 _release(folder)
             raise
         _release(folder)
+
+
+def finished_run(
+    folder: Path, files: Sequence[Path], facts: Mapping[str, object]
+) -> dict[str, Any] | None:
+    """The folder's manifest, if it has these `facts` and files, and none has changed since."""
+    try:
+        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        names = [shard[key] for shard in manifest["shards"] for key in shard if "_file" in key]
+        is_same = (
+            all(manifest[key] == value for key, value in facts.items())
+            and [source["path"] for source in manifest["sources"]] == list(map(str, files))
+            and all((folder / name).is_file() for name in names)
+            # Unlike the modification time, this also rises when an older file takes the name.
+            and max(x.stat().st_ctime_ns for x in files) <= (folder / MANIFEST).stat().st_mtime_ns
+        )
+    except (OSError, ValueError, KeyError, TypeError):
+        return None  # Claiming the folder says what is wrong with it, if anything.
+    if not is_same:
+        return None
+    _release(folder)  # In case the run was killed just after its manifest.
+    return manifest
 
 
 def _lock(folder: Path, claim: IO[str], *, required: bool) -> None:
@@ -92,13 +121,16 @@ def _lock(folder: Path, claim: IO[str], *, required: bool) -> None:
             raise OSError(f"{folder}: --resume needs a file system with locks: {error}") from None
 
 
-def _check_empty(folder: Path, *, release: bool) -> None:
-    names = {entry.name for entry in folder.iterdir() if not entry.name.startswith(CLAIM)}
-    if names <= {"lost+found"}:
+def _matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
+    return [path for path in folder.iterdir() if pattern.fullmatch(path.name)]
+
+
+def _check_empty(folder: Path, *, stopped: bool) -> None:
+    """But for what a run leaves before its first shard."""
+    leftovers = {path.name for x in (_NOTE, _HALF_WRITTEN) for path in _matching(folder, x)}
+    names = {path.name for path in folder.iterdir()} - leftovers - {CLAIM, "lost+found"}
+    if names <= ({"tokenizer.json"} if stopped else set()):
         return
-    # A run that was killed after its manifest had only its claim left to remove.
-    if release or MANIFEST in names:
-        _release(folder)
     finished = ", and its manifest says that a run has finished there" * (MANIFEST in names)
     raise FileExistsError(f"{folder}: the folder is not empty{finished}. {_ADVICE}")
 
@@ -118,7 +150,7 @@ def _check_same(folder: Path, stopped: Mapping[str, Any], settings: Mapping[str,
 
 def _remove_notes(folder: Path) -> None:
     # The settings go first, as the other notes are trusted while they are there.
-    for path in (Note(folder, "settings").path, *folder.glob(f"{CLAIM}.*.json")):
+    for path in (Note(folder, "settings").path, *_matching(folder, _NOTE)):
         path.unlink(missing_ok=True)
 
 

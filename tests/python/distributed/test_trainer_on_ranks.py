@@ -26,8 +26,10 @@ def _train(world, folder):
     table = engram.embedding.weight
     start, others = table.detach().clone(), [p for p in model.parameters() if p is not table]
     # An eps this large keeps Adam from magnifying rounding.
-    adam = {"lr": 0.02, "eps": 1e-3}
-    optimizers = [torch.optim.AdamW(others, **adam), ngram.SparseRowAdam([table], **adam)]
+    optimizers = [
+        torch.optim.AdamW(others, lr=0.02, eps=1e-3),
+        ngram.SparseRowAdam([table], lr=1.0, eps=1e-3),  # Its gradients are far below eps.
+    ]
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=3,

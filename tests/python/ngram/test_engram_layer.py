@@ -287,6 +287,8 @@ def test_bad_arguments():
     for wrong in (hidden[:, :, 0], hidden.flatten(2), hidden[:, 1:]):
         with pytest.raises(ValueError, match=r"hidden of shape \[2, 6, 2, 16\]"):
             layer(wrong, ids)
+    with pytest.raises(TypeError, match="hidden to be floating point"):
+        layer(hidden.long(), ids)
     with pytest.raises(ValueError, match="input_ids"):
         layer(hidden, ids[0])
     with pytest.raises(ValueError, match="mask"):

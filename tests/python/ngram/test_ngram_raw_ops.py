@@ -11,7 +11,7 @@ from raw_calls import on
 
 ops = torch.ops.hotops
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
-BAD_VALUES = "expected (rows from|the ids in|cu_seqlens to rise|positive|odd)|index out of range"
+BAD_VALUES = "expected (rows from|the ids in|cu_seqlens to rise|positive)|index out of range"
 each_seed = pytest.mark.parametrize("seed", range(30))
 
 
@@ -134,7 +134,6 @@ def test_variations_of_the_direct_hash_binding(device):
         ("history", [-1, VOCAB, 2**32, -(2**63)], "ids in input_ids and history"),
         ("cu_seqlens", [-1, 37, 2**32 + 36, -(2**63), 2**63 - 1], "cu_seqlens to rise"),
         ("primes", [0, -1, -(2**63)], "positive primes"),
-        ("multipliers", [0, 2**40], "odd multipliers"),
     ],
 )
 def test_bad_values_are_refused(name, tensor, values, message):

@@ -21,7 +21,7 @@ def random_shape(op, generator):
     return [*sizes, generator.randint(1, 7), width]
 
 
-def randomly_laid_out(x, device, generator):
+def randomly_laid_out(x, device, generator, may_repeat):
     """`x` on the device, with any order of dims, gaps and start, and perhaps negated lazily."""
     strides, size = [0] * x.dim(), generator.choice([1, 1, 2])
     dims = list(reversed(range(x.dim())))
@@ -35,7 +35,7 @@ def randomly_laid_out(x, device, generator):
     if x.is_floating_point() and generator.random() < 0.15:
         return torch._neg_view(view.copy_(-x))
     view.copy_(x)
-    if x.is_floating_point() and x.dim() > 1 and generator.random() < 0.15:
+    if may_repeat and x.is_floating_point() and x.dim() > 1 and generator.random() < 0.15:
         return view[:1].expand(x.shape)
     return view
 
@@ -44,10 +44,12 @@ def randomly_laid_out(x, device, generator):
 @each_dtype
 def test_random_shapes_and_strides(device, op, dtype):
     generator = random.Random(f"{op.name} {dtype}")
+    # With one row of weights for all classes, the input's gradient is all cancellation.
+    may_repeat = not op.name.startswith("linear_cross_entropy")
     for _ in range(TRIALS):
         values = op.random_inputs(random_shape(op, generator), "cpu", dtype)
         upstream, *inputs = (
-            randomly_laid_out(x, device, generator)
+            randomly_laid_out(x, device, generator, may_repeat)
             for x in (random_upstream(op.reference, values), *values)
         )
         print([(x.shape, x.stride(), x.storage_offset(), x.is_neg()) for x in (*inputs, upstream)])

@@ -77,9 +77,9 @@ def samples(names, device):
             yield from (arguments_of(sample, device) for sample in inputs)
 
 
-def widened(x):
+def widened(x, dtype=torch.float64):
     is_inexact = x.is_floating_point() or x.is_complex()
-    return x.to(torch.promote_types(x.dtype, torch.float64)) if is_inexact else x
+    return x.to(torch.promote_types(x.dtype, dtype)) if is_inexact else x
 
 
 def output_and_gradients(function, arguments, upstream):
@@ -96,20 +96,23 @@ def output_and_gradients(function, arguments, upstream):
 def assert_agrees(ours, reference, arguments):
     """Allows twice torch's error against float64, plus torch's own tolerance for the dtype.
 
-    The samples have rows of one or two values, where gradients cancel, and a negative eps.
+    The samples have rows of one or two values, where gradients cancel, and a negative eps. There
+    torch's 16-bit result can be exact by luck, so its error in float32 counts too.
     """
+    in_float32 = tree_map_only(torch.Tensor, lambda x: widened(x, torch.float32), arguments)
     output = reference(*arguments[0], **arguments[1])
     upstream = torch.randn(output.shape, dtype=output.dtype).to(output.device)
     results = zip(
         output_and_gradients(ours, arguments, upstream),
         output_and_gradients(reference, arguments, upstream),
+        output_and_gradients(reference, in_float32, upstream),
         output_and_gradients(reference, tree_map_only(torch.Tensor, widened, arguments), upstream),
         strict=True,
     )
-    for index, (actual, expected, exact) in enumerate(results):
+    for index, (actual, expected, single, exact) in enumerate(results):
         label = f"result {index} of {arguments}"
         assert (actual.dtype, actual.device) == (expected.dtype, expected.device), label
-        errors = (widened(expected) - exact).abs().nan_to_num(0, 0)
+        errors = (torch.stack([widened(expected), widened(single)]) - exact).abs().nan_to_num(0, 0)
         rtol, atol = TOLERANCES[actual.dtype.to_real()]
         torch.testing.assert_close(
             widened(actual),

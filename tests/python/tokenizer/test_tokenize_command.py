@@ -105,6 +105,10 @@ def test_the_layout_of_version_1(tokenize, capsys):
         "add_special_tokens": True,
         "split_special_tokens": False,
         "tokenizer_sha256": hashlib.sha256(trained_json().encode()).hexdigest(),
+        "options": {
+            **{"format": None, "field": "text", "documents": "file", "encoding": None},
+            "shard_tokens": 100_000_000,
+        },
         "sources": [
             {"path": "texts.jsonl", "documents": len(TEXTS)},
             {"path": "one.txt", "documents": 1},
@@ -352,7 +356,10 @@ def test_a_failed_run_leaves_nothing(tokenize, monkeypatch, fault, message, surv
 
 
 @pytest.mark.parametrize("number, status", [(signal.SIGINT, "130"), (signal.SIGTERM, "143")])
-def test_a_stopped_run_leaves_nothing(tokenize, monkeypatch, number, status):
+def test_a_stopped_run_leaves_nothing(tokenize, monkeypatch, request, number, status):
+    # A shell starts its background jobs with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     monkeypatch.setattr(_shards.ShardWriter, "finish", lambda *_: signal.raise_signal(number))
     assert_refused(tokenize, "texts.jsonl --shard-tokens 500", status)
 

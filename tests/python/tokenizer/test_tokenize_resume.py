@@ -1,6 +1,7 @@
 """python -m hotops tokenize --resume, after a stop at any point."""
 
 import errno
+import fcntl
 import itertools
 import json
 import multiprocessing
@@ -9,6 +10,7 @@ import runpy
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -17,9 +19,7 @@ from tokenizer_samples import random_texts, trained_json
 from hotops.tokenizer import _command, _records, _shards
 
 FILES = {"a.jsonl": 25, "empty.jsonl": 0, "b.jsonl": 3, "c.jsonl": 40}
-LINE = (
-    f"hotops tokenize {' '.join(FILES)} --tokenizer tokenizer.json --shard-tokens 400 --threads 1"
-)
+LINE = f"hotops tokenize {' '.join(FILES)} --tokenizer tokenizer.json --shard-tokens 70 --threads 1"
 
 
 @pytest.fixture(autouse=True)
@@ -73,11 +73,7 @@ def test_a_run_killed_at_any_step_resumes_to_the_same_bytes():
     assert "tokens-000003.npy" in expected
     for step in itertools.takewhile(is_killed, itertools.count()):
         is_killed(step % 9, "--resume")
-        try:
-            tokenize("--resume")
-        except SystemExit as error:
-            assert "a run has finished there" in str(error)
-        assert contents() == expected, step
+        assert tokenize("--resume") == expected, step
         shutil.rmtree("out")
     assert step > 20
 
@@ -115,7 +111,7 @@ def test_a_full_disk_keeps_the_shards_and_their_files_are_not_read_again(monkeyp
     "options, message",
     [
         ("", "pass --resume"),
-        ("--resume --shard-tokens 401", "--shard-tokens: the stopped one had 400"),
+        ("--resume --shard-tokens 71", "--shard-tokens: the stopped one had 70"),
         ("--resume --end-token <|endoftext|>", "differ in --end-token"),
         ("--resume --tokenizer other.json", "differ in the tokenizer"),
     ],
@@ -148,9 +144,62 @@ def test_a_live_run_is_not_taken_over(monkeypatch):
     assert tokenize("--resume") == expected
 
 
-def test_a_folder_of_other_files_is_left_alone():
+@pytest.mark.parametrize("options", ["", "--resume"])
+@pytest.mark.parametrize("name", ["notes.txt", "UNFINISHED.todo.json", "v.20240101.partial"])
+def test_a_folder_of_other_files_is_left_alone(name, options):
     Path("out").mkdir()
-    Path("out/notes.txt").write_text("mine")
+    Path("out", name).write_text("mine")
+    with pytest.raises(SystemExit, match="not empty"):
+        tokenize(options)
+    assert contents() == {name: b"mine"}
+
+
+def test_a_run_without_a_shard_binds_no_options_and_takes_no_files():
+    with pytest.raises(SystemExit, match="Name the --field"):
+        tokenize("--resume --field body")
+    Path("out/manifest.json").write_text("mine")
+    before = contents()
     with pytest.raises(SystemExit, match="not empty"):
         tokenize("--resume")
-    assert contents() == {"notes.txt": b"mine"}
+    assert contents() == before
+    Path("out/manifest.json").unlink()
+    assert tokenize("--resume") == tokenize(out="unbroken")
+
+
+def test_the_claim_may_have_been_removed_by_hand(monkeypatch):
+    stop_at_shard(monkeypatch, 2, KeyboardInterrupt(), "130")
+    Path("out/UNFINISHED").unlink()
+    with pytest.raises(SystemExit, match="not empty"):
+        tokenize()
+    assert tokenize("--resume") == tokenize(out="unbroken")
+
+
+def test_a_finished_run_is_not_repeated(monkeypatch, capsys):
+    expected, summary = tokenize("--resume"), capsys.readouterr()
+    monkeypatch.delattr(_records.Source, "documents")
+    assert (tokenize("--resume"), capsys.readouterr()) == (expected, summary)
+
+
+@pytest.mark.parametrize("change", ["option", "file", "shard"])
+def test_a_finished_run_must_be_this_one(change):
+    tokenize()
+    if change == "file":
+        time.sleep(0.02)  # The file system's clock is coarse.
+        Path("b.jsonl").write_text('{"text": "new"}\n')
+    if change == "shard":
+        Path("out/tokens-000001.npy").unlink()
+    before = contents()
+    with pytest.raises(SystemExit, match="a run has finished there"):
+        tokenize("--resume" + " --field body" * (change == "option"))
+    assert contents() == before
+
+
+def test_missing_locks_are_found_before_any_work(monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    with pytest.raises(SystemExit, match="needs a file system with locks"):
+        tokenize("--resume")
+    assert contents() == {}
+    assert "manifest.json" in tokenize()

@@ -261,7 +261,7 @@ def test_bad_arguments(tokenizer):
         tokenizer.decode([1], skip_special_tokens="no")
     with pytest.raises(TypeError, match="id to be an integer"):
         tokenizer.id_to_token("a")
-    with pytest.raises(ValueError, match="pad_token to be at least 0"):
+    with pytest.raises(ValueError, match="pad_token to be from 0 to 2,999"):
         tokenizer(["a"], padding=True, pad_token=tokenizer.vocab_size)
     with pytest.raises(ValueError, match="num_threads"):
         tokenizer.encode_batch(["a"], num_threads=0)

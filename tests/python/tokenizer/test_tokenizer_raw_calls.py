@@ -94,7 +94,7 @@ def test_the_ops_class(small_json):
     engine = Engine(small_json, 1 << 16)
     check_other_values(tokenize, small_json, 1 << 16)
     check_other_values(restore, *engine.__getstate__()[0])
-    check_other_values(engine.__eq__, engine)
+    assert all(engine != value for value in OTHER_VALUES if isinstance(value, int | str))
     with pytest.raises(ValueError, match="cache_bytes of 0 or more, but got -1"):
         Engine(small_json, -1)
 
@@ -125,14 +125,6 @@ def test_constructors_and_functions(small_json):
     check_other_values(_C.hashed_token_map, small_json, 24)
     with pytest.raises(ValueError, match="from 1 to 63, got 64"):
         _C.hashed_token_map(small_json, 64)
-
-
-def test_the_trainer_takes_one_call_at_a_time():
-    class Texts(tuple):
-        def __iter__(self):
-            trainer.finish(int)
-
-    trainer = new_trainer()
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -15,7 +15,7 @@ each_compressor = pytest.mark.parametrize("suffix", COMPRESSORS)
 
 @pytest.fixture
 def read(tmp_path):
-    def read(name, content, encoding="utf-8"):
+    def read(name, content, encoding=None):
         path = tmp_path / name
         path.write_bytes(content)
         options = _records.ReadOptions("text", "line", encoding, 1 << 28)
@@ -46,6 +46,17 @@ def test_a_later_nul_is_text(read, monkeypatch):
         read("a.txt", b"a\n" * 511 + b"b\0")
     assert read("a.txt", b"a\n" * 512 + b"\0") == ["a"] * 512 + ["\0"]
     assert read("a.jsonl", b'{"text": "\\u0000"}') == ["\0"]
+
+
+def test_an_early_nul_is_text_in_a_named_encoding(read):
+    assert read("a.txt", b"a\0b", "utf-8") == ["a\0b"]
+
+
+@each_compressor
+def test_a_compressed_file_of_no_bytes_is_cut_short(read, suffix):
+    assert read(f"a.txt.{suffix}", COMPRESSORS[suffix](b"")) == []
+    with pytest.raises(ValueError, match="line 1: the compressed file is empty"):
+        read(f"a.txt.{suffix}", b"")
 
 
 def test_nesting(read):
