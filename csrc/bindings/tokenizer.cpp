@@ -114,9 +114,10 @@ void bind_tokenizer(py::module_& module) {
       .def("encode_lists", &encode_lists)
       .def("trace", &trace)
       .def("vocab", &vocab)
-      .def("settings", &Tokenizer::settings)
+      // Bound as a pointer, a method without arguments would take None for itself.
+      .def("settings", [](const Tokenizer& self) { return self.settings(); })
       .def("cache_stats", &cache_stats)
-      .def("drop_scratches", &Tokenizer::drop_scratches)
+      .def("drop_scratches", [](Tokenizer& self) { self.drop_scratches(); })
       .def("decode",
            [](const Tokenizer& self, const py::array_t<int64_t, py::array::c_style>& ids,
               bool skip_special_tokens) {

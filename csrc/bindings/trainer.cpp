@@ -53,7 +53,7 @@ void bind_trainer(py::module_& module) {
         return BpeTrainer({vocab_size, std::move(special_tokens), min_frequency, threads});
       }))
       .def("add", &add)
-      .def("max_merges", &BpeTrainer::max_merges)
+      .def("max_merges", [](const BpeTrainer& self) { return self.max_merges(); })
       .def("finish", [](BpeTrainer& self, const py::function& show) {
         const py::gil_scoped_release release;
         return self.finish(PythonProgress(show));

@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <latch>
+#include <limits>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -11,6 +12,17 @@
 
 namespace hotops {
 namespace {
+
+TEST(ParallelFor, CountsBelowOneMeanTheCallerAlone) {
+  for (const int threads : {0, -1, std::numeric_limits<int>::min()}) {
+    int64_t items = 0;
+    parallel_for(100, 1, threads, [&](int64_t begin, int64_t end, int worker) {
+      EXPECT_EQ(worker, 0);
+      items += end - begin;
+    });
+    EXPECT_EQ(items, 100);
+  }
+}
 
 TEST(ParallelFor, VisitsEveryItemOnce) {
   for (const int threads : {0, 1, 3, 16}) {

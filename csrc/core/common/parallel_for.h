@@ -1,9 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 
 namespace hotops {
+
+// What any count of threads is taken to mean.
+inline int usable_threads(int wanted) { return std::clamp(wanted, 1, 4096); }
 
 // Calls body(begin, end) on disjoint ranges of at most `grain` items that cover [0, count), on up
 // to `threads` threads, the caller's among them. If ranges throw, the earliest one's exception is

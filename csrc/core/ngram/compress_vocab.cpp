@@ -3,6 +3,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <stdexcept>
 #include <string>
 #include <unordered_map>
 
@@ -61,6 +62,10 @@ std::vector<int64_t> dense_token_map(const tokenizer::Detokenizer& detokenizer) 
 }
 
 std::vector<int64_t> hashed_token_map(const tokenizer::Detokenizer& detokenizer, int bits) {
+  if (bits < 1 || bits > 63) {
+    throw std::invalid_argument("bits: expected an integer from 1 to 63, got " +
+                                std::to_string(bits));
+  }
   const uint64_t mask = (uint64_t{1} << bits) - 1;
   std::vector<int64_t> map(detokenizer.size());
   for (int64_t id = 0; id < std::ssize(map); ++id) {

@@ -132,7 +132,7 @@ Buffer<TokenId> Tokenizer::encode(const Text& text, const EncodeOptions& options
                                   int threads) const {
   PackedIds packed;
   Encoder encoder = engine_->encoder(options.split_special_tokens);
-  engine_->append(text, encoder, options, threads, packed.ids);
+  engine_->append(text, encoder, options, usable_threads(threads), packed.ids);
   packed.offsets = {0, std::ssize(packed.ids)};
   engine_->finish(packed, options);
   return std::move(packed.ids);
@@ -141,7 +141,7 @@ Buffer<TokenId> Tokenizer::encode(const Text& text, const EncodeOptions& options
 PackedIds Tokenizer::encode_packed(std::span<const Text> texts, int threads,
                                    const EncodeOptions& options) const {
   PackedIds packed{{}, std::vector<int64_t>(texts.size() + 1)};
-  threads = std::max(threads, 1);
+  threads = usable_threads(threads);
   const size_t total = total_length(texts);
   std::vector<Share> shares = share_out(texts, total, threads);
   std::vector<Worker> workers(std::min<size_t>(threads, shares.size()));

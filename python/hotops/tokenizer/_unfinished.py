@@ -71,7 +71,8 @@ def claimed(folder: Path, settings: Mapping[str, object], *, resume: bool) -> It
                 _check_same(folder, stopped, settings)
             else:
                 _check_empty(folder, stopped=stopped is not None)
-                _remove_notes(folder)
+                for path in set(_matching(folder, _NOTE)) - {note.path}:
+                    path.unlink()
         except (OSError, ValueError):
             if is_new:
                 (folder / CLAIM).unlink(missing_ok=True)
@@ -148,12 +149,8 @@ def _check_same(folder: Path, stopped: Mapping[str, Any], settings: Mapping[str,
             )
 
 
-def _remove_notes(folder: Path) -> None:
+def _release(folder: Path) -> None:
     # The settings go first, as the other notes are trusted while they are there.
     for path in (Note(folder, "settings").path, *_matching(folder, _NOTE)):
         path.unlink(missing_ok=True)
-
-
-def _release(folder: Path) -> None:
-    _remove_notes(folder)
     (folder / CLAIM).unlink(missing_ok=True)

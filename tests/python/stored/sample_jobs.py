@@ -1,6 +1,6 @@
 """Small jobs that store one file of each format.
 
-`python sample_jobs.py FOLDER` writes a new set, for when a format's version rises. The sets that are
+`python sample_jobs.py FOLDER` writes a new set, for when a format's version rises. The sets
 here stand for users' files, so they are never written again.
 """
 

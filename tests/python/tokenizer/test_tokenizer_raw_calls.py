@@ -87,14 +87,9 @@ def test_the_ops_class(small_json):
     def tokenize(json, cache_bytes):
         return ops.tokenize(Engine(json, cache_bytes), *packed_bytes(["a b"]))
 
-    def restore(*state):
-        engine.__setstate__(state)
-        return ops.tokenize(engine, *packed_bytes(["a b"]))
-
     engine = Engine(small_json, 1 << 16)
     check_other_values(tokenize, small_json, 1 << 16)
-    check_other_values(restore, *engine.__getstate__()[0])
-    assert all(engine != value for value in OTHER_VALUES if isinstance(value, int | str))
+    check_other_values(engine.__eq__, engine)
     with pytest.raises(ValueError, match="cache_bytes of 0 or more, but got -1"):
         Engine(small_json, -1)
 

@@ -31,7 +31,9 @@ void count_words(std::string_view text, std::span<const uint64_t> starts, WordCo
 
 WordCounter::WordCounter(SharedSplitter splitter, std::span<const std::string> separators,
                          int threads)
-    : splitter_(std::move(splitter)), threads_(std::max(threads, 1)), counts_by_thread_(threads_) {
+    : splitter_(std::move(splitter)),
+      threads_(usable_threads(threads)),
+      counts_by_thread_(threads_) {
   for (const std::string& separator : separators) {
     separators_by_first_byte_[static_cast<uint8_t>(separator[0])].push_back(separator);
   }
