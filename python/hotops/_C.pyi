@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from typing import type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +35,10 @@ def ngram_hash(
     /,
 ) -> Tensor: ...
 
-class Tokenizer:
+@type_check_only
+class _Pybind11Type(type): ...
+
+class Tokenizer(metaclass=_Pybind11Type):
     def __init__(self, json: str | bytes, cache_bytes: int, /) -> None: ...
     def encode(
         self, text: str | bytes, threads: int, add_special: bool, split_special: bool, /
@@ -73,7 +77,7 @@ class Tokenizer:
     def cache_stats(self) -> dict[str, int]: ...
     def drop_scratches(self) -> None: ...
 
-class BpeTrainer:
+class BpeTrainer(metaclass=_Pybind11Type):
     # Not for use from several threads at once.
     def __init__(
         self, vocab_size: int, special_tokens: Sequence[bytes], min_frequency: int, threads: int, /
