@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -47,6 +48,14 @@ def data_dir():
     if not os.environ.get("HOTOPS_TEST_DATA"):
         pytest.skip("needs the real test data: set HOTOPS_TEST_DATA")
     return Path(os.environ["HOTOPS_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts its background jobs with SIGINT ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """Ctrl-C and checkpoints."""
 
 import _thread
-import signal
 import threading
 
 import numpy as np
@@ -53,8 +52,6 @@ def test_ctrl_c_stops_a_pass_over_one_array(device):
             if labels[0] >= 0:
                 return _thread.interrupt_main()
 
-    # A shell starts background jobs with the signal ignored.
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     presser = threading.Thread(target=press_once_started)
     presser.start()
     try:
@@ -63,7 +60,6 @@ def test_ctrl_c_stops_a_pass_over_one_array(device):
     finally:
         ended.set()
         presser.join()
-        signal.signal(signal.SIGINT, handler)
     assert labels[-1] == -1
 
 

@@ -356,10 +356,7 @@ def test_a_failed_run_leaves_nothing(tokenize, monkeypatch, fault, message, surv
 
 
 @pytest.mark.parametrize("number, status", [(signal.SIGINT, "130"), (signal.SIGTERM, "143")])
-def test_a_stopped_run_leaves_nothing(tokenize, monkeypatch, request, number, status):
-    # A shell starts its background jobs with SIGINT ignored.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+def test_a_stopped_run_leaves_nothing(tokenize, monkeypatch, number, status):
     monkeypatch.setattr(_shards.ShardWriter, "finish", lambda *_: signal.raise_signal(number))
     assert_refused(tokenize, "texts.jsonl --shard-tokens 500", status)
 
