@@ -279,6 +279,29 @@ def cross_entropy(
     return loss
 
 
+def _grid_logits(
+    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, out_dtype: torch.dtype | None
+) -> Tensor:
+    """Logits of shape [tokens, classes, *out_features], wide enough for a loss in `out_dtype`."""
+    grid, features = linear_weight.shape[:-1], linear_weight.shape[-1]
+    expected = "linear_cross_entropy: expected"
+    if input.dim() != 2 or input.shape[1] != features:
+        raise ValueError(
+            f"{expected} an input of shape [tokens, {features}] for a linear_weight of shape "
+            f"{list(linear_weight.shape)}, but got {list(input.shape)}"
+        )
+    if linear_bias is not None and linear_bias.shape != grid:
+        raise ValueError(
+            f"{expected} a linear_bias of shape {list(grid)}, but got {list(linear_bias.shape)}"
+        )
+    if out_dtype is not None and not out_dtype.is_floating_point:
+        raise ValueError(f"{expected} a floating-point out_dtype, but got {out_dtype}")
+    bias = None if linear_bias is None else linear_bias.flatten()
+    logits = torch.nn.functional.linear(input, linear_weight.flatten(0, -2), bias)
+    wide = torch.promote_types(logits.dtype, out_dtype or logits.dtype)
+    return logits.view(input.shape[0], *grid).to(wide)
+
+
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -309,6 +332,21 @@ def linear_cross_entropy(
         return _sharded_loss.linear_cross_entropy(
             input, linear_weight, target, linear_bias, weight, settings, out_dtype
         )
+    if linear_weight.dim() > 2:  # Several targets a token: there is no fused form.
+        logits = _grid_logits(input, linear_weight, linear_bias, out_dtype)
+        if weight is not None:
+            weight = weight.to(torch.promote_types(weight.dtype, logits.dtype))
+        unfused = cross_entropy(
+            logits,
+            target,
+            weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+            z_loss=z_loss,
+            softcap=softcap,
+        )
+        return unfused.to(out_dtype or unfused.dtype)
     loss: Tensor = _ops.linear_cross_entropy.default(
         input,
         linear_weight,

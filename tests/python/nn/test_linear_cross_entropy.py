@@ -311,6 +311,41 @@ def test_module_passes_its_options_on(device, bias, out_features):
     )
 
 
+@pytest.mark.parametrize("out_dtype", [None, torch.float64], ids=str)
+def test_several_targets_a_token(device, out_dtype):
+    options = {"weight": class_weights(19, device), "reduction": "none", **OPTIONS["everything"]}
+    inputs = [
+        torch.randn(shape, device=device, requires_grad=True)
+        for shape in [(7, 4), (19, 2, 3, 4), (19, 2, 3)]
+    ]
+    x, head, bias = inputs
+    target = torch.randint(19, (7, 2, 3), device=device)
+    loss = H.linear_cross_entropy(x, head, target, linear_bias=bias, out_dtype=out_dtype, **options)
+    logits = torch.einsum("tf,cabf->tcab", x.double(), head.double()) + bias
+    exact = references.cross_entropy(
+        logits, target, **{**options, "weight": options["weight"].double()}
+    )
+    assert loss.dtype == (out_dtype or torch.float32)
+    torch.testing.assert_close(
+        *([each.float(), *torch.autograd.grad(each.sum(), inputs)] for each in (loss, exact))
+    )
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"input": torch.ones(4)}, r"input of shape \[tokens, 4\]"),
+        ({"input": torch.ones(7, 5)}, r"input of shape \[tokens, 4\]"),
+        ({"linear_bias": torch.ones(2, 19)}, r"linear_bias of shape \[19, 2\]"),
+        ({"out_dtype": torch.int64}, "floating-point out_dtype"),
+    ],
+)
+def test_several_targets_a_token_are_checked(change, message):
+    arguments = {"input": torch.ones(7, 4), "target": torch.zeros(7, 2, dtype=torch.int64)}
+    with pytest.raises(ValueError, match=message):
+        H.linear_cross_entropy(linear_weight=torch.ones(19, 2, 4), **{**arguments, **change})
+
+
 def test_module_defaults_to_a_mean_without_a_bias(device):
     module = LinearCrossEntropyLoss(24, 111, device=device)
     x, _, target, _ = random_inputs((37, 24), 111, device)

@@ -119,6 +119,10 @@ def test_torchs_arguments_come_first(name):
     assert arguments(hotops.nn)[: len(expected)] == expected
 
 
+needs_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no trace")
+
+
+@needs_trace
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace:DeprecationWarning")
 @pytest.mark.parametrize("name", [name for name in MODULES if "Norm" in name])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
@@ -131,6 +135,7 @@ def test_a_traced_norm_follows_new_input(device, name, mode):
     torch.testing.assert_close(run(traced, [x], upstream), [tensor.float() for tensor in exact])
 
 
+@needs_trace
 @pytest.mark.filterwarnings("ignore:`torch.jit.trace:DeprecationWarning")
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
