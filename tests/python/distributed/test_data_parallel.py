@@ -109,12 +109,17 @@ def _train_in_bfloat16(world):
     whole, mesh = Model(), dist.init_device_mesh("cpu", (world.size,))
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     model = _sharded(whole, mesh, tied_alone=True, mp_policy=policy)
+    rounded = copy.deepcopy(whole).bfloat16()
+
+    def copy_grad_dtype(engram, _):  # Newer FSDP takes this float32 gradient unrounded.
+        rounded.engram.conv_weight.grad_dtype = engram.conv_weight.grad_dtype
+
+    model.engram.register_forward_pre_hook(copy_grad_dtype)
     ids, targets = torch.randint(VOCAB, (2, world.size, 3, 9))
     loss = model(ids[dist.get_rank()], targets[dist.get_rank()])
     loss.backward()
 
     # One process on each rank's rows in turn rounds alike, so the tolerance can be float32's.
-    rounded = copy.deepcopy(whole).bfloat16()
     for rank in range(world.size):
         expected = rounded(ids[rank], targets[rank])
         assert rank != dist.get_rank() or torch.equal(loss, expected)
