@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <limits>
 
+#include "ops/common/core_errors.h"
 #include "ops/common/device.h"
 
 namespace hotops::ops {
@@ -155,14 +156,7 @@ void HashProblem::keep_only_layer(int64_t layer) {
 }
 
 void HashProblem::hash_on_cpu(int64_t* table_rows) const {
-  // The core's exceptions would all reach Python as RuntimeError.
-  try {
-    ngram::hash_cpu(constants, batch, table_rows, at::get_num_threads());
-  } catch (const std::out_of_range& error) {
-    TORCH_CHECK_INDEX(false, error.what());
-  } catch (const std::invalid_argument& error) {
-    TORCH_CHECK_VALUE(false, error.what());
-  }
+  with_python_errors([&] { ngram::hash_cpu(constants, batch, table_rows, at::get_num_threads()); });
 }
 
 Tensor ngram_hash(const Tensor& input_ids, const Tensor& multipliers, const Tensor& primes,

@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "core/tokenizer/tokenizer.h"
+#include "ops/common/core_errors.h"
 
 namespace hotops::ops {
 namespace {
@@ -49,26 +50,16 @@ std::vector<tokenizer::Text> cut_texts(const at::Tensor& bytes, const at::Tensor
   return texts;
 }
 
-tokenizer::PackedIds encode(const tokenizer::Tokenizer& engine,
-                            const std::vector<tokenizer::Text>& texts, bool add_special_tokens,
-                            bool split_special_tokens) {
-  // Newer torch would hand the core's exception to Python as a RuntimeError.
-  try {
-    return engine.encode_packed(texts, at::get_num_threads(),
-                                {add_special_tokens, split_special_tokens});
-  } catch (const std::invalid_argument& error) {
-    C10_THROW_ERROR(ValueError, error.what());
-  }
-}
-
 std::tuple<at::Tensor, at::Tensor> tokenize(const TokenizerPointer& holder, const at::Tensor& text,
                                             const at::Tensor& offsets, bool add_special_tokens,
                                             bool split_special_tokens) {
   check_vector("text", text, at::kByte);
   check_vector("offsets", offsets, at::kLong);
   const at::Tensor bytes = text.contiguous();
-  const auto packed = std::make_shared<tokenizer::PackedIds>(
-      encode(holder->engine, cut_texts(bytes, offsets), add_special_tokens, split_special_tokens));
+  const auto packed = std::make_shared<tokenizer::PackedIds>(with_python_errors([&] {
+    return holder->engine.encode_packed(cut_texts(bytes, offsets), at::get_num_threads(),
+                                        {add_special_tokens, split_special_tokens});
+  }));
   const auto keep_alive = [packed](void* /*data*/) {};
   return {at::from_blob(packed->ids.data(), {std::ssize(packed->ids)}, keep_alive, at::kInt),
           at::from_blob(packed->offsets.data(), {offsets.numel()}, keep_alive, at::kLong)};
