@@ -6,9 +6,10 @@ BIN := .venv/bin
 BUILD := build/make
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 FUZZ_SECONDS ?= 600
+CUDA_TOOLS ?= memcheck racecheck initcheck
 NATIVE_SOURCES = $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test lint sanitize fuzz
+.PHONY: demo test lint sanitize sanitize-cuda fuzz
 .NOTPARALLEL:
 
 demo:
@@ -19,7 +20,8 @@ test:
 	@scripts/install.sh $(BUILD) test --with-tests
 	$(BUILD)/tests/cpp/hotops_tests --gtest_brief=1
 	scripts/check_package.sh $(BUILD)
-	OMP_NUM_THREADS=2 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=2 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not huge'
+	$(BIN)/python -m pytest -q -m huge
 
 lint:
 	@scripts/install.sh $(BUILD) test,lint --with-tests
@@ -36,6 +38,10 @@ sanitize:
 	build/address/tests/cpp/hotops_tests --gtest_brief=1
 	@scripts/build_core.sh build/thread hotops_tests -fsanitize=thread
 	build/thread/tests/cpp/hotops_tests --gtest_brief=1
+
+sanitize-cuda:
+	@scripts/install.sh $(BUILD) test --with-tests
+	for tool in $(CUDA_TOOLS); do scripts/sanitize_cuda.sh $$tool $(BIN)/python || exit; done
 
 fuzz:
 	@scripts/install_system_packages.sh clang libclang-rt-dev

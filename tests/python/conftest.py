@@ -10,6 +10,7 @@ from hotops import _C
 
 HAS_CUDA = torch.cuda.is_available() and hotops.build_info()["cuda"] is not None
 NEEDS_CUDA = pytest.mark.skipif(not HAS_CUDA, reason="needs a GPU and a CUDA build")
+HUGE_TEST_GIB = 40
 
 
 def pytest_addoption(parser):
@@ -33,6 +34,32 @@ def device(request):
 @pytest.fixture(params=[pytest.param("cuda", marks=NEEDS_CUDA)])
 def cuda(request):
     return request.param
+
+
+@pytest.fixture
+def roomy_gpu(cuda):
+    """Tests with this or `limit` are marked `huge`. `make test` runs them one at a time."""
+    _need_room()
+
+
+@pytest.fixture
+def limit(device):
+    """How many elements to exceed. The CPU runs the same test at a small size."""
+    if device == "cpu":
+        return 2**17
+    _need_room()
+    return 2**31
+
+
+def _need_room():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < HUGE_TEST_GIB << 30:
+        pytest.skip(f"needs {HUGE_TEST_GIB} GiB of free GPU memory")
+
+
+def pytest_itemcollected(item):
+    if {"roomy_gpu", "limit"} & set(item.fixturenames):
+        item.add_marker("huge")
 
 
 @pytest.fixture(params=["native", "portable"])

@@ -1,25 +1,6 @@
 """Tensors past 2^31 elements that repeat a small block, so that all of a result can be checked."""
 
-import filelock
-import pytest
 import torch
-
-NEEDED_BYTES = 40 << 30
-
-
-@pytest.fixture
-def limit(device, tmp_path_factory):
-    """How many elements to exceed. The CPU runs the same test at a small size."""
-    if device == "cpu":
-        yield 2**17
-        return
-    # Parallel workers take turns.
-    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "huge.lock"):
-        torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info()[0] < NEEDED_BYTES:
-            pytest.skip("needs 40 GiB of free GPU memory")
-        yield 2**31
-        torch.cuda.empty_cache()
 
 
 def repeats_past(limit, block):

@@ -353,10 +353,7 @@ def test_cuda_graph(cuda, ours, make, check):
         (our_mix, plain_mix, mix_inputs, 1),
     ],
 )
-def test_past_two_to_the_31_elements(cuda, ours, plain, make, branches):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
-        pytest.skip("needs 40 GiB of free GPU memory")
+def test_past_two_to_the_31_elements(cuda, roomy_gpu, ours, plain, make, branches):
     inputs = make(cuda, torch.bfloat16, (4096 // branches + 2, 512), branches, 1024)
     ends = [0, -1]
     small = [inputs[0][ends], inputs[1][ends], inputs[2]]

@@ -171,10 +171,7 @@ def test_the_gradients_memory_follows_the_tokens(cuda):
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_a_table_of_more_than_2_to_the_32_values(cuda, sparse):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 24 * 2**30:
-        pytest.skip("needs 24 GiB of GPU memory")
+def test_a_table_of_more_than_2_to_the_32_values(cuda, roomy_gpu, sparse):
     hasher = NGramHasher(VOCAB, table_size=1_200_000)
     embedding = NGramEmbedding(hasher, 256, sparse=sparse, device=cuda, dtype=torch.bfloat16)
     ids = random_ids(2, 19, device=cuda)

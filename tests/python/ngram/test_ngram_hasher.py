@@ -318,10 +318,7 @@ def test_replays_in_a_cuda_graph(cuda):
     assert torch.equal(rows.cpu(), formula(hasher, ids, cu_seqlens))
 
 
-def test_writes_more_than_2_to_the_31_rows(cuda):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
-        pytest.skip("needs 20 GiB of GPU memory")
+def test_writes_more_than_2_to_the_31_rows(cuda, roomy_gpu):
     hasher, ids = make_hasher(cuda), random_ids(1, 1025, device=cuda)
     assert torch.equal(hasher(ids.expand(2**17, -1))[-1:], hasher(ids))
 

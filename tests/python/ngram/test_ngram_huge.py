@@ -5,9 +5,7 @@ import torch
 from hash_oracle import formula, make_hasher, op_arguments, random_ids
 from sparse_gradients import Float64Adam, sparse_gradient
 
-from huge_tensors import assert_repeats, limit, repeated, repeats_past  # noqa: F401
-
-# ruff: noqa: F811  (`limit` is a fixture)
+from huge_tensors import assert_repeats, repeated, repeats_past
 
 ops = torch.ops.hotops
 # With and without packed loads.

@@ -297,28 +297,23 @@ def test_autograd_notices_a_step_between_forward_and_backward(device):
         loss.backward()
 
 
-def test_a_table_of_more_than_2_to_the_32_values(cuda, tmp_path_factory):
-    filelock = pytest.importorskip("filelock")
-    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "huge.lock"):
-        torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info()[0] < 28 << 30:
-            pytest.skip("needs 28 GiB of free GPU memory")
-        last = 2**32 // 256 + 9
-        table = torch.zeros(last + 1, 256, dtype=torch.bfloat16, device=cuda, requires_grad=True)
-        rows = torch.tensor([3, 2**31 // 256 + 1, last])
-        small = torch.zeros(3, 256, dtype=torch.bfloat16)
-        gradient = sparse_gradient(small, rows=torch.tensor([2, 0, 1, 2]))
-        oracle = Float64Adam(small, 0.1, rowwise=True)
-        oracle.step(gradient)
-        table.grad = torch.sparse_coo_tensor(
-            rows[gradient._indices()], gradient._values(), table.shape, check_invariants=True
-        ).to(cuda)
-        optimizer = SparseRowAdam([table], 0.1, rowwise=True)
-        optimizer.step()
-        tensors = (table.detach(), optimizer.state[table]["exp_avg"])
-        changed = [tensor.amax(1).nonzero().flatten().tolist() for tensor in tensors]
-        values = [tensor[rows].cpu().double() for tensor in tensors]
-        del table, optimizer, tensors
-        torch.cuda.empty_cache()
+def test_a_table_of_more_than_2_to_the_32_values(cuda, roomy_gpu):
+    last = 2**32 // 256 + 9
+    table = torch.zeros(last + 1, 256, dtype=torch.bfloat16, device=cuda, requires_grad=True)
+    rows = torch.tensor([3, 2**31 // 256 + 1, last])
+    small = torch.zeros(3, 256, dtype=torch.bfloat16)
+    gradient = sparse_gradient(small, rows=torch.tensor([2, 0, 1, 2]))
+    oracle = Float64Adam(small, 0.1, rowwise=True)
+    oracle.step(gradient)
+    table.grad = torch.sparse_coo_tensor(
+        rows[gradient._indices()], gradient._values(), table.shape, check_invariants=True
+    ).to(cuda)
+    optimizer = SparseRowAdam([table], 0.1, rowwise=True)
+    optimizer.step()
+    tensors = (table.detach(), optimizer.state[table]["exp_avg"])
+    changed = [tensor.amax(1).nonzero().flatten().tolist() for tensor in tensors]
+    values = [tensor[rows].cpu().double() for tensor in tensors]
+    del table, optimizer, tensors
+    torch.cuda.empty_cache()
     assert changed == [rows.tolist()] * 2
     torch.testing.assert_close(values, [oracle.table, oracle.mean], rtol=2**-7, atol=1e-6)

@@ -5,9 +5,7 @@ import pytest
 import torch
 
 import hotops  # noqa: F401  (defines the ops)
-from huge_tensors import assert_repeats, limit, repeated, repeats_past  # noqa: F401
-
-# ruff: noqa: F811  (`limit` is a fixture)
+from huge_tensors import assert_repeats, repeated, repeats_past
 
 ops = torch.ops.hotops
 PERIOD = 1021

@@ -134,10 +134,7 @@ def test_a_codeword_of_more_than_2_to_the_24_points(device):
     assert PQEncoder(1, 1, 1).fit(rows, device=device).codewords.item() == 201
 
 
-def test_more_than_2_to_the_31_rows(cuda):
-    torch.cuda.empty_cache()
-    if torch.cuda.mem_get_info()[0] < 16 << 30:
-        pytest.skip("needs 16 GiB of free GPU memory")
+def test_more_than_2_to_the_31_rows(cuda, roomy_gpu):
     repeats = 2**23 + 1
     codes = torch.arange(256, device=cuda).byte().repeat(repeats)[:, None]
     kmeans = PQKMeans(PQEncoder.from_codewords(np.arange(256).reshape(1, 256, 1)), 256, 1)
