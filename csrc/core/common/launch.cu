@@ -37,7 +37,8 @@ DeviceFacts read_facts(int device) {
   return {attribute(cudaDevAttrMultiProcessorCount),
           attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes,
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-          probe.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch) != 0};
+          probe.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch) != 0,
+          attribute(cudaDevAttrComputeCapabilityMajor) >= 8};
 }
 
 class LaunchConfig {
@@ -87,6 +88,10 @@ DeviceFacts device_facts() {
   DeviceFacts facts = *known[device];
   facts.clusters = facts.clusters && !portable_only();
   return facts;
+}
+
+bool has_bfloat16_products_cuda(Stream /*stream*/) {
+  return device_facts().bfloat16_products && !portable_only();
 }
 
 unsigned grid_extent(int64_t blocks) {

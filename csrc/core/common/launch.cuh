@@ -21,6 +21,7 @@ struct DeviceFacts {
   int shared_bytes_per_block;  // dynamic shared memory that a kernel may ask for
   int shared_bytes_per_multiprocessor;
   bool clusters;
+  bool bfloat16_products;
 };
 
 // Of the current device.

@@ -29,6 +29,9 @@ bool portable_only();
 // Whether the AVX2 paths (which may also use BMI2) are to be taken.
 bool use_avx2();
 
+// Whether the current GPU multiplies bfloat16 matrices in hardware, as those from 8.0 on do.
+bool has_bfloat16_products_cuda(Stream stream);
+
 // The names of the instruction sets in use.
 std::vector<std::string> cpu_features();
 

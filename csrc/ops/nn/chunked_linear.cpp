@@ -6,6 +6,7 @@
 
 #include "core/nn/cross_entropy.h"
 #include "ops/common/device.h"
+#include "ops/common/products.h"
 #include "ops/common/without_autocast.h"
 
 namespace hotops::ops {
@@ -56,7 +57,7 @@ Tensor padded(const Tensor& parameter, int64_t rows, at::ScalarType type) {
 void add_product(Tensor& total, const Tensor& left, const Tensor& right, bool adds) {
   const at::ScalarType type = total.scalar_type();
   const int beta = adds ? 1 : 0;
-  if (type == left.scalar_type() || !total.is_cuda()) {
+  if (type == left.scalar_type() || !can_widen_product(left)) {
     total.addmm_(left.to(type), right.to(type), beta);
   } else {
     at::addmm_out(total, total, left, right, type, beta);

@@ -138,7 +138,13 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tens
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """The total may be float32 beside 16-bit factors."""
-    if total.is_cuda and total.dtype != left.dtype:
+    if total.dtype != left.dtype and _can_widen_product(left):
         torch.ops.aten.addmm.dtype_out(total, left, right, total.dtype, out=total)
     else:
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
+
+
+def _can_widen_product(factor: Tensor) -> bool:
+    return factor.is_cuda and (
+        factor.dtype == torch.float16 or torch.cuda.get_device_capability(factor.device)[0] >= 8
+    )

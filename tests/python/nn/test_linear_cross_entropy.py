@@ -182,7 +182,7 @@ def test_all_but_one_input_frozen(device, reduction, trained):
 @each_reduction
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("float32_input", [False, True])
-def test_autocast_with_float32_parameters(device, reduction, dtype, float32_input):
+def test_autocast_with_float32_parameters(device, code_path, reduction, dtype, float32_input):
     def under_autocast(x, *rest, out_dtype, **options):
         with torch.autocast(device, dtype):
             return ours(x.float() if float32_input else x, *rest, **options)
