@@ -47,18 +47,22 @@ __device__ __forceinline__ int offset_in_word(const T* value) {
   return sizeof(T) < 4 ? reinterpret_cast<uintptr_t>(value) & 2 : 0;
 }
 
-// Copies one value of 2, 4 or 8 bytes. Nothing after it is read.
+// Copies one value of 2, 4 or 8 bytes. A smaller value comes with the rest of its four bytes, which
+// may lie past the array's end: so it is copied by itself if it `may_be_last`.
 template <class T>
-__device__ __forceinline__ void copy_value_async(uint32_t slot, const T* value) {
+__device__ __forceinline__ void copy_value_async(uint32_t slot, const T* value,
+                                                 [[maybe_unused]] bool may_be_last = false) {
   const int offset = offset_in_word(value);
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(slot),
-               "l"(reinterpret_cast<const std::byte*>(value) - offset),
-               "n"(sizeof(T) < 4 ? 4 : sizeof(T)), "r"(offset + static_cast<int>(sizeof(T)))
-               : "memory");
-#else
-  *static_cast<T*>(__cvta_shared_to_generic(slot + offset)) = *value;
+  if (sizeof(T) >= 4 || !may_be_last) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(slot),
+                 "l"(reinterpret_cast<const std::byte*>(value) - offset),
+                 "n"(sizeof(T) < 4 ? 4 : sizeof(T))
+                 : "memory");
+    return;
+  }
 #endif
+  *static_cast<T*>(__cvta_shared_to_generic(slot + offset)) = *value;
 }
 
 // Closes a group of this thread's copies.

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/common/column_sums.h"
 #include "core/common/row_team.cuh"
 #include "core/nn/norm.h"
 
@@ -146,9 +147,11 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
       copy_value_async(singles_slot(stage), moments);
       for_each([&]<int M>(Position<M> at, Columns<M>& /*columns*/) {
         if constexpr (M == 1) {
-          copy_value_async(singles_slot(stage) + offsetof(Singles, x), input + ahead + at.column);
+          const bool is_last = moments == args.moments + layout.rows - 1;
+          copy_value_async(singles_slot(stage) + offsetof(Singles, x), input + ahead + at.column,
+                           is_last);
           copy_value_async(singles_slot(stage) + offsetof(Singles, dy),
-                           grad_output + ahead + at.column);
+                           grad_output + ahead + at.column, is_last);
         } else {
           copy_async<N>(x_slot(at, stage), input + ahead + at.column);
           copy_async<N>(x_slot(at, stage) + matrix_bytes, grad_output + ahead + at.column);
@@ -240,34 +243,6 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
   }
 }
 
-constexpr int kPartialLanes = 16;
-
-// partials: [partial_rows, 2, width]. blockIdx.y picks the weight or the bias.
-template <class In>
-__global__ void sum_partials_kernel(const float* partials, int partial_rows, int64_t width,
-                                    Buffer grad_weight, Buffer grad_bias) {
-  __shared__ float totals[kPartialLanes][kWarpSize];
-  const Buffer gradient = blockIdx.y == 0 ? grad_weight : grad_bias;
-  if (gradient.data == nullptr) return;
-  const int column = blockIdx.x * kWarpSize + threadIdx.x;
-  float total = 0.f;
-  if (column < width) {
-#pragma unroll 8
-    for (int row = threadIdx.y; row < partial_rows; row += kPartialLanes) {
-      total += partials[(2 * row + blockIdx.y) * width + column];
-    }
-  }
-  totals[threadIdx.y][threadIdx.x] = total;
-  __syncthreads();
-  if (threadIdx.y != 0 || column >= width) return;
-  for (int lane = 1; lane < kPartialLanes; ++lane) total += totals[lane][threadIdx.x];
-  if (gradient.type == DType::kFloat32) {
-    static_cast<float*>(gradient.data)[column] = total;
-  } else {
-    static_cast<In*>(gradient.data)[column] = static_cast<In>(total);
-  }
-}
-
 RowPlan plan_persistent(const void* kernel, const RowWork& work) {
   const DeviceFacts device = device_facts();
   const int fitting =
@@ -312,9 +287,8 @@ void launch_backward(const NormBackward& args, const AllocateFloats& allocate, S
   float* partials = has_parameters ? allocate(2 * partial_rows * args.width) : nullptr;
   launch(kernel, plan.shape, stream, args, plan.layout, row_sums, partials);
   if (has_parameters) {
-    const dim3 grid(ceil_div<int64_t>(args.width, kWarpSize), 2);
-    launch(sum_partials_kernel<In>, {grid, dim3(kWarpSize, kPartialLanes)}, stream, partials,
-           partial_rows, args.width, args.grad_weight, args.grad_bias);
+    sum_partials_cuda(partials, partial_rows, 2, args.width, args.grad_weight, args.grad_bias,
+                      stream);
   }
 }
 

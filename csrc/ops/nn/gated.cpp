@@ -5,6 +5,7 @@
 #include "ops/common/routing.h"
 #include "ops/common/without_autocast.h"
 #include "ops/nn/gated_helpers.h"
+#include "ops/nn/linears.h"
 
 namespace hotops::ops {
 namespace {
@@ -57,7 +58,8 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
     return {product.defined() ? dy.t().mm(as_rows(product)) : Tensor(),
             grad_gate,
             grad_up,
-            context->saved_data["trains_bias"].toBool() ? dy.sum(0) : Tensor(),
+            context->saved_data["trains_bias"].toBool() ? bias_gradient(dy, dy.scalar_type())
+                                                        : Tensor(),
             {}};
   }
 };

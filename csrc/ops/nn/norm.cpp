@@ -16,13 +16,15 @@ namespace {
 using at::Tensor;
 using NormedAndSum = std::tuple<Tensor, Tensor>;
 
+// With an addend, the second output is the sum. Without one, a norm that `forks` returns its input
+// there. Either way the backward kernel adds that output's gradient.
 struct Norm : torch::autograd::Function<Norm> {
   static constexpr bool is_traceable = true;
 
   static variable_list forward(AutogradContext* context, const Tensor& input,
                                const OptionalTensor& addend, const OptionalTensor& weight,
                                const OptionalTensor& bias, const NormOptions& options,
-                               at::ScalarType out_dtype) {
+                               at::ScalarType out_dtype, bool forks) {
     const NormParameters parameters{or_undefined(weight), or_undefined(bias)};
     auto [output, sum, moments] =
         norm_forward(input, or_undefined(addend), parameters, options, out_dtype, true);
@@ -31,18 +33,18 @@ struct Norm : torch::autograd::Function<Norm> {
     context->saved_data["centers"] = options.centers;
     context->saved_data["eps"] = options.eps;
     context->saved_data["offset"] = options.weight_offset;
-    if (!addend) return {output};
-    context->saved_data["addend"] = addend->scalar_type();
+    if (addend) context->saved_data["addend"] = addend->scalar_type();
+    if (!addend && !forks) return {output};
     context->set_materialize_grads(false);
-    return {output, sum};
+    return {output, addend ? sum : input};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     auto& data = context->saved_data;
-    const bool adds = gradients.size() == 2;
-    const Tensor grad_sum = adds ? gradients[1] : Tensor();
+    const bool adds = data.count("addend") != 0;
+    const Tensor grad_sum = gradients.size() == 2 ? gradients[1] : Tensor();
     // Autograd casts a gradient to its input's dtype.
-    if (!gradients[0].defined()) return {grad_sum, grad_sum, {}, {}, {}, {}};
+    if (!gradients[0].defined()) return {grad_sum, adds ? grad_sum : Tensor(), {}, {}, {}, {}, {}};
 
     const variable_list saved = context->get_saved_variables();
     const auto& [input, weight, bias, moments] = std::tie(saved[0], saved[1], saved[2], saved[3]);
@@ -52,7 +54,7 @@ struct Norm : torch::autograd::Function<Norm> {
         norm_backward(gradients[0], grad_sum, input, {weight, bias}, moments, options,
                       adds ? data["addend"].toScalarType() : input.scalar_type());
     if (adds && !result.addend.defined()) result.addend = result.input;
-    return {result.input, result.addend, result.weight, result.bias, {}, {}};
+    return {result.input, result.addend, result.weight, result.bias, {}, {}, {}};
   }
 };
 
@@ -73,6 +75,7 @@ struct Call {
   std::optional<double> eps;
   double weight_offset;
   std::optional<at::ScalarType> out_dtype;
+  bool forks = false;
 
   // `addend` may be undefined; otherwise the kernels must be able to add it.
   [[nodiscard]] NormedAndSum run(const Tensor& input, const Tensor& addend = {}) const {
@@ -99,8 +102,8 @@ struct Call {
     }
     const variable_list results =
         Norm::apply(input, if_defined(addend), if_defined(readable.weight),
-                    if_defined(readable.bias), options, kernel_type);
-    return {as_type(results[0], result_type), addend.defined() ? results[1] : Tensor()};
+                    if_defined(readable.bias), options, kernel_type, forks);
+    return {as_type(results[0], result_type), results.size() == 2 ? results[1] : Tensor()};
   }
 
   [[nodiscard]] NormedAndSum run_on_sum(const Tensor& x, const Tensor& residual) const {
@@ -116,6 +119,8 @@ struct Call {
   [[nodiscard]] Tensor in_aten(const Tensor& input) const {
     // ATen on a GPU refuses float32 parameters beside 16-bit input.
     const at::ScalarType type = input.scalar_type();
+    TORCH_CHECK_NOT_IMPLEMENTED(!at::isIntegralType(type, /*includeBool=*/true), op,
+                                ": expected a floating-point input, but got ", type);
     const at::ScalarType wide = is_kernel_dtype(type) ? at::kFloat : type;
     const Tensor weight = as_type(parameters.weight, wide);
     if (centers) {
@@ -160,6 +165,20 @@ NormedAndSum add_rms_norm(const Tensor& x, const Tensor& residual, c10::SymIntAr
       x, residual);
 }
 
+// Either norm, and a view of the input for the residual connection around it.
+NormedAndSum forking_norm(const Tensor& input, c10::SymIntArrayRef shape,
+                          const OptionalTensor& weight, const OptionalTensor& bias, bool centers,
+                          double eps, double weight_offset,
+                          std::optional<at::ScalarType> out_dtype) {
+  constexpr const char* kOp = "_forking_norm";
+  TORCH_CHECK_VALUE(centers ? weight_offset == 0 : !bias, kOp,
+                    ": a layer norm has no weight_offset, and an RMS norm no bias");
+  const NormParameters parameters{or_undefined(weight), or_undefined(bias)};
+  const auto [normed, fork] =
+      Call{kOp, shape, parameters, centers, eps, weight_offset, out_dtype, true}.run(input);
+  return {normed, fork.defined() ? fork : input.alias()};
+}
+
 }  // namespace
 
 Tensor layer_norm(const Tensor& input, c10::SymIntArrayRef normalized_shape,
@@ -183,6 +202,10 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
   const auto [rms, add_rms] = signatures("float? eps=None, float weight_offset=0.0");
   define_public<rms_norm>(library, "rms_norm", rms);
   define_public<add_rms_norm>(library, "add_rms_norm", add_rms);
+  define_public<forking_norm>(
+      library, "_forking_norm",
+      "(Tensor(a) input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, bool centers, "
+      "float eps, float weight_offset, ScalarType? out_dtype) -> (Tensor, Tensor(a))");
 }
 
 }  // namespace hotops::ops

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
@@ -10,11 +11,16 @@ import torch
 from torch import Tensor, nn
 
 from hotops._patch._guards import is_ordinary
+from hotops._patch._linears import call_together
 from hotops._patch._recipe import ModuleClass, Recipe, bare_forward, is_stock
+from hotops._patch._stand_in import StandIn
 from hotops.nn import functional
 
 _ROTARY = "apply_rotary_pos_emb"
 _ROTARY_PARTS = (_ROTARY, "rotate_half")
+_PROJECTIONS = ("q_proj", "k_proj", "v_proj")
+# These only read the module that they are given, so a stand-in will do.
+_STOCK_ATTENTIONS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
 
 
 @dataclass(frozen=True)
@@ -49,10 +55,29 @@ class RotaryAttention(Recipe):
             is_current = original.forward is copied and all(
                 getattr(source, name) is value for name, value in copied_globals
             )
-            run = copy if is_usable and is_current else original.forward
-            return run(attention, *args, **kwargs)
+            if not (is_usable and is_current):
+                return original.forward(attention, *args, **kwargs)
+            return copy(_projected(attention, kwargs.get("hidden_states")), *args, **kwargs)
 
         return {"forward": forward}
+
+
+def _projected(attention: Any, hidden: Tensor | None) -> Any:
+    """The module, or a stand-in whose three projections of `hidden` were made in one call."""
+    if hidden is None or attention.config._attn_implementation not in _STOCK_ATTENTIONS:
+        return attention
+    layers = [attention._modules.get(name) for name in _PROJECTIONS]
+    results = call_together(layers, hidden)
+    if results is None:
+        return attention
+
+    def answer(layer: nn.Module, result: Tensor, x: Tensor) -> Any:
+        return result if x is hidden else layer(x)
+
+    stand_in = StandIn(attention)
+    for name, layer, result in zip(_PROJECTIONS, layers, results, strict=True):
+        setattr(stand_in, name, partial(answer, layer, result))
+    return stand_in
 
 
 def _replaced_rotary(original: ModuleClass) -> str | None:

@@ -12,6 +12,7 @@ from hotops._patch._guards import is_ordinary
 from hotops._patch._head import can_fuse, fused_loss
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names
 from hotops._patch._skipped_logits import SKIPPED_LOGITS
+from hotops._patch._stand_in import StandIn
 from hotops.nn import functional
 
 
@@ -49,21 +50,11 @@ class CausalLM(Recipe):
         return {"forward": forward}
 
 
-class _StandIn:
-    """Looks like the object it wraps, but for the attributes that it has itself."""
-
-    def __init__(self, wrapped: Any) -> None:
-        self._wrapped = wrapped
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._wrapped, name)
-
-
-class _Uncapped(_StandIn):
+class _Uncapped(StandIn):
     final_logit_softcapping = None
 
 
-class _WithLogits(_StandIn):
+class _WithLogits(StandIn):
     def loss_function(self, logits: Tensor, labels: Tensor, vocab_size: int, **kwargs: Any) -> Any:
         if not is_ordinary(logits):
             return self._wrapped.loss_function(logits, labels, vocab_size, **kwargs)
@@ -74,7 +65,7 @@ class _WithLogits(_StandIn):
         return _next_token_loss(loss_of, labels, **kwargs)
 
 
-class _WithoutLogits(_StandIn):
+class _WithoutLogits(StandIn):
     """Puts the head off until the loss is asked for. Any other use of the logits raises."""
 
     def __init__(self, model: Any, softcaps: bool) -> None:

@@ -5,6 +5,7 @@ from hotops._patch._attention import RotaryAttention
 from hotops._patch._causal_lm import CausalLM
 from hotops._patch._drop_ins import DropIn
 from hotops._patch._layer import DecoderLayer
+from hotops._patch._linears import Conv1D
 from hotops._patch._mlp import GatedMLP
 from hotops._patch._norms import LayerNorm, RMSNorm
 from hotops._patch._recipe import Recipe
@@ -62,6 +63,7 @@ RECIPES: dict[str, Recipe] = {
     "torch.nn.modules.loss.CrossEntropyLoss": DropIn(),
     "torch.nn.modules.normalization.LayerNorm": LayerNorm(),
     "torch.nn.modules.normalization.RMSNorm": DropIn(),
+    "transformers.pytorch_utils.Conv1D": Conv1D(),
     **{
         name: GELU(GELU_APPROXIMATIONS[function])
         for name, function in ACTIVATIONS.items()

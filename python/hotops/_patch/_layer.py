@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hotops._patch._norms import add_and_normalize, normalize, product_dtype
+from hotops._patch._norms import add_and_normalize, fork, product_dtype
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names, unknown_steps
 
 
@@ -47,7 +47,7 @@ class DecoderLayer(Recipe):
 
     def _run(self, layer: nn.Module, residual: Tensor, arguments: dict[str, Any]) -> Any:
         dtype = product_dtype(residual)
-        x = normalize(getattr(layer, self.first_norm), residual, dtype)
+        x, residual = fork(getattr(layer, self.first_norm), residual, dtype)
         x = self._attend(getattr(layer, self.attention), x, arguments)
         if self.after_attention is not None:
             x = getattr(layer, self.after_attention)(x)

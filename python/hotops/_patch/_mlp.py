@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hotops._patch._activations import ACTIVATIONS, GELU_APPROXIMATIONS
 from hotops._patch._classes import qualified_name
 from hotops._patch._guards import is_ordinary, is_plain_linear
+from hotops._patch._linears import call_together
 from hotops._patch._recipe import ModuleClass, Recipe, unknown_steps
 from hotops.nn import functional
 from hotops.nn._bypass import can_bypass
@@ -36,8 +37,9 @@ class GatedMLP(Recipe):
             function = ACTIVATIONS.get(qualified_name(type(activation)))
             if function is None or len(args) != 1 or not can_bypass(activation):
                 return original.forward(mlp, *args, **kwargs)
-            gate = getattr(mlp, self.gate)(*args)
-            up = None if self.up is None else getattr(mlp, self.up)(*args)
+            layers = [getattr(mlp, name) for name in (self.gate, self.up) if name is not None]
+            gate, *others = call_together(layers, *args) or [layer(*args) for layer in layers]
+            up = others[0] if others else None
             down = getattr(mlp, self.down)
             if not is_ordinary(gate):
                 gate, up = gate.chunk(2, -1) if up is None else (gate, up)

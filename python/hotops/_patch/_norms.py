@@ -18,10 +18,11 @@ from hotops.nn._bypass import can_bypass
 class LayerNorm(DropIn):
     """torch's layer norm."""
 
-    def normalize(self, norm: Any, x: Tensor, dtype: torch.dtype | None) -> Tensor:
-        return functional.layer_norm(
-            x, norm.normalized_shape, norm.weight, norm.bias, norm.eps, out_dtype=dtype
+    def fork(self, norm: Any, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+        results: tuple[Tensor, Tensor] = torch.ops.hotops._forking_norm.default(
+            x, norm.normalized_shape, norm.weight, norm.bias, True, norm.eps, 0.0, dtype
         )
+        return results
 
     def add_and_normalize(
         self, norm: Any, x: Tensor, residual: Tensor, dtype: torch.dtype | None
@@ -50,12 +51,12 @@ class RMSNorm(Recipe):
             (x,) = args
             if x.dim() == 4 and not x.is_contiguous():
                 # Heads come as a transposed view. In memory order they need no copy.
-                return self.normalize(norm, x.transpose(1, 2), None).transpose(1, 2)
-            return self.normalize(norm, x, None)
+                return self._normalize(norm, x.transpose(1, 2)).transpose(1, 2)
+            return self._normalize(norm, x)
 
         return {"forward": forward}
 
-    def normalize(self, norm: Any, x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    def _normalize(self, norm: Any, x: Tensor) -> Tensor:
         weight = norm.weight
         return functional.rms_norm(
             x,
@@ -63,8 +64,16 @@ class RMSNorm(Recipe):
             weight,
             getattr(norm, self.eps),
             weight_offset=self.weight_offset,
-            out_dtype=dtype or self._result_dtype(x.dtype, weight),
+            out_dtype=self._result_dtype(x.dtype, weight),
         )
+
+    def fork(self, norm: Any, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+        weight, eps = norm.weight, getattr(norm, self.eps)
+        dtype = dtype or self._result_dtype(x.dtype, weight)
+        results: tuple[Tensor, Tensor] = torch.ops.hotops._forking_norm.default(
+            x, weight.shape, weight, None, False, eps, self.weight_offset, dtype
+        )
+        return results
 
     def add_and_normalize(
         self, norm: Any, x: Tensor, residual: Tensor, dtype: torch.dtype | None
@@ -94,17 +103,19 @@ def product_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device)
 
 
-def normalize(norm: nn.Module, x: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """`norm(x)`, as `dtype` where that costs nothing."""
+def fork(norm: nn.Module, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
+    """`norm(x)`, as `dtype` where that costs nothing, and `x` for the residual connection.
+
+    The norm's backward pass then adds the two gradients of `x`.
+    """
     recipe = _fusable(norm, x)
-    normed: Tensor = norm(x) if recipe is None else recipe.normalize(norm, x, dtype)
-    return normed
+    return (norm(x), x) if recipe is None else recipe.fork(norm, x, dtype)
 
 
 def add_and_normalize(
     norm: nn.Module, x: Tensor, residual: Tensor, dtype: torch.dtype | None
 ) -> tuple[Tensor, Tensor]:
-    """`normalize` of `x + residual`, and that sum."""
+    """As `fork`, for `x + residual`."""
     recipe = _fusable(norm, x)
     if recipe is not None:
         return recipe.add_and_normalize(norm, x, residual, dtype)

@@ -77,6 +77,11 @@ def _gated_backward(
     return tuple(map(contiguous_like, (gate, up, grad_output if recompute else None)))
 
 
+@register_fake("hotops::_column_sums")
+def _column_sums(matrix: Tensor, dtype: torch.dtype) -> Tensor:
+    return matrix.new_empty(matrix.shape[1:], dtype=dtype)
+
+
 @register_fake("hotops::_softmax_forward")
 def _softmax_forward(input: Tensor, dim: int, out_dtype: torch.dtype, *_: Any) -> Tensor:
     return input.new_empty(input.shape, dtype=out_dtype)

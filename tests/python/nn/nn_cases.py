@@ -152,6 +152,20 @@ OPS = {
             lambda x, up, w, b: F.linear(references.gated("gelu_tanh", x, up), w, b),
             lambda x: [_like(x, *x.shape), *linear_layer(x, 37)],
         ),
+        Op(
+            "linears",
+            lambda x, w, b, v, c: torch.cat(torch.ops.hotops._linears(x, [w, v], [b, c])),
+            lambda x, w, b, v, c: torch.cat([F.linear(x, w, b), F.linear(x, v, c)]),
+            lambda x: [*linear_layer(x, 37), *linear_layer(x, 37)],
+        ),
+        Op(
+            "forking_norm",
+            lambda x, w: torch.cat(
+                torch.ops.hotops._forking_norm(x, w.shape, w, None, False, 1e-5, 0.0, None)
+            ),
+            lambda x, w: torch.cat([references.rms_norm(x, w), x]),
+            lambda x: weight_and_bias(x)[:1],
+        ),
         Op("softmax", lambda x: H.softmax(x, -1), lambda x: F.softmax(x, -1)),
         Op(
             "causal_softmax",

@@ -2,7 +2,6 @@
 
 import functools
 
-import filelock
 import nn_references as references
 import pytest
 import torch
@@ -11,19 +10,8 @@ from nn_oracle import assert_accurate, assert_all_accurate, assert_same_bits, ev
 from hotops.nn import functional as H
 from nn_cases import OPS, linear_layer, targets, token_targets
 
-NEEDED_BYTES = 24 << 30
+pytestmark = pytest.mark.usefixtures("roomy_gpu")
 each_width = pytest.mark.parametrize("width", [769, 50257])
-
-
-@pytest.fixture(autouse=True)
-def room_on_the_gpu(cuda, tmp_path_factory):
-    """Parallel workers take turns, since each test holds most of NEEDED_BYTES."""
-    with filelock.FileLock(tmp_path_factory.getbasetemp().parent / "huge.lock"):
-        torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info()[0] < NEEDED_BYTES:
-            pytest.skip("needs 24 GiB of free GPU memory")
-        yield
-        torch.cuda.empty_cache()
 
 
 def huge(*row_shape):
@@ -153,3 +141,11 @@ def test_dropout():
     # An index that wrapped around would repeat the mask.
     assert (first == last).float().mean().item() == pytest.approx(0.5, abs=0.01)
     assert_same_bits(gradient[-span:], last)
+
+
+@pytest.mark.parametrize("width", [768, 769])
+def test_column_sums(width):
+    x = huge(width)
+    exact = sum(rows.sum(0, dtype=torch.float64) for rows in x.chunk(64))
+    sums = torch.ops.hotops._column_sums(x, torch.float32)
+    assert_accurate(sums, x.sum(0, dtype=torch.float32), exact)

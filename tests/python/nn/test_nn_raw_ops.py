@@ -52,6 +52,11 @@ CALLS = {
     "rms_norm": lambda: norm_call("input", "weight"),
     "add_layer_norm": lambda: norm_call("x residual", "weight bias"),
     "add_rms_norm": lambda: norm_call("x residual", "weight"),
+    "_forking_norm": lambda: (
+        norm_call("input", "weight bias")
+        | {"centers": True, "eps": 1e-5, "weight_offset": 0.0, "out_dtype": None}
+    ),
+    "_column_sums": lambda: rows("matrix") | {"dtype": torch.float32},
     "_norm_forward": lambda: {
         **rows("input addend"),
         **vectors("weight bias"),
@@ -106,7 +111,7 @@ CALLS = {
 
 
 def test_every_op_has_a_call():
-    assert raw_calls.ops_defined_in("nn") == CALLS.keys()
+    assert raw_calls.ops_defined_in("nn") == CALLS.keys() | {"_linears"}
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -116,3 +121,20 @@ def test_variations(device, name):
         device, getattr(ops, name), CALLS[name](), BAD_VALUES, rtol=1e-5, atol=1e-5
     )
     assert any(label.endswith("dims_reversed") for label in returned)
+
+
+def test_variations_of_linears(device):
+    schema = torch._C.parse_schema("linear(Tensor input, Tensor weight, Tensor bias) -> Tensor[]")
+
+    def linear(input, weight, bias):
+        parameters = (
+            [p.detach().requires_grad_() if torch.is_tensor(p) and p.is_floating_point() else p]
+            for p in (weight, bias)
+        )
+        return ops._linears(input, *parameters)
+
+    call = rows("input weight") | random(5, names="bias")
+    returned = raw_calls.check_variations_on(
+        device, linear, call, BAD_VALUES, schema=schema, rtol=1e-5, atol=1e-5
+    )
+    assert "weight dims_reversed" in returned

@@ -20,7 +20,7 @@ from patch_models import (
     patched_copy,
     step,
 )
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import hotops
 
@@ -66,6 +66,29 @@ def test_every_part_is_swapped_and_runs(family, device):
     else:
         expected = {"rms_norm", "add_rms_norm", "apply_rotary", "_gated_linear"}
         assert called >= expected | {"linear_cross_entropy"}
+    assert called >= {"_linears", "_forking_norm"}
+
+
+@each_family
+def test_partly_frozen_projections(family, device):
+    plain, patched = pair(family, device)
+    for model in (plain, patched):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(not name.endswith(("k_proj.weight", "up_proj.weight", "bias")))
+    assert_same_step(patched, plain, batch(device))
+
+
+def test_a_registered_attention_function_gets_the_module_itself():
+    seen = []
+
+    def attend(module, *args, **kwargs):
+        seen.append(module)
+        return AttentionInterface()["sdpa"](module, *args, **kwargs)
+
+    AttentionInterface.register("recording", attend)
+    model = patched_copy(build("llama", attn_implementation="recording"))
+    model(**batch())
+    assert seen == [layer.self_attn for layer in model.model.layers]
 
 
 @each_family

@@ -1,0 +1,106 @@
+"""The linear layers and the forking norm that patched models call."""
+
+import nn_references as references
+import pytest
+import torch
+import torch.nn.functional as F
+from nn_oracle import DTYPES, assert_accurate, assert_matches, each_dtype, each_sampled, each_shape
+
+from nn_cases import linear_layer, weight_and_bias
+
+ops = torch.ops.hotops
+
+
+@each_dtype
+@each_shape([(1, 1), (0, 8), (3, 0), (129, 7), (128, 256), (2049, 264), (70_001, 8), (300, 70_001)])
+def test_column_sums(device, dtype, shape):
+    matrix = torch.randn(shape, device=device, dtype=dtype)
+    for result_dtype in (dtype, torch.float32):
+        torchs = matrix.sum(0, dtype=result_dtype)
+        assert_accurate(ops._column_sums(matrix, result_dtype), torchs, matrix.double().sum(0))
+
+
+@each_sampled(
+    24,
+    shape=[(24,), (19, 111), (3, 7, 64)],
+    outputs=[(37,), (16, 8, 8)],
+    dtype=DTYPES,
+    biased=[False, True],
+    transposed=[False, True],
+    autocast=[None, torch.bfloat16, torch.float16],
+)
+def test_equals_each_layer_alone(
+    device, code_path, shape, outputs, dtype, biased, transposed, autocast
+):
+    x = torch.randn(shape, device=device, dtype=dtype)
+    layers = [linear_layer(x, count, torch.float32 if autocast else dtype) for count in outputs]
+    weights = [w.t().contiguous().t() if transposed else w for w, _ in layers]
+    biases = [b for _, b in layers if biased]
+    count = len(outputs)
+
+    def ours(x, *parameters):
+        return ops._linears(x, parameters[:count], parameters[count:])
+
+    def reference(x, *parameters):
+        return [F.linear(x, *parameters[i::count]) for i in range(count)]
+
+    mode = torch.autocast(device, autocast, enabled=autocast is not None)
+    assert_matches(mode(ours), mode(reference), x, *weights, *biases)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_weights_gradient_has_its_strides(device, transposed):
+    weight = torch.randn(24, 24, device=device)
+    weight = (weight.t() if transposed else weight).requires_grad_()
+    with torch.autocast(device, torch.bfloat16):
+        (y,) = ops._linears(torch.randn(5, 24, device=device), [weight], [])
+    assert torch.autograd.grad(y.sum(), weight)[0].stride() == weight.stride()
+
+
+def test_second_derivatives_reach_float32_weights_under_autocast(device):
+    x = torch.randn(5, 24, device=device)
+
+    def input_gradient(linear):
+        def function(x, weight):
+            with torch.autocast(device, torch.bfloat16), torch.enable_grad():
+                x, weight = x.requires_grad_(), weight.requires_grad_()
+                loss = linear(x, weight).square().sum()
+            return torch.autograd.grad(loss, x, create_graph=True)[0]
+
+        return function
+
+    ours = input_gradient(lambda x, weight: ops._linears(x, [weight], [])[0])
+    assert_matches(ours, input_gradient(F.linear), x, linear_layer(x, 37)[0])
+
+
+def test_frozen_layers_do_not_keep_their_input(device):
+    x = torch.randn(5, 24, device=device, requires_grad=True)
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        ops._linears(x, [linear_layer(x, 37)[0]], [])
+    assert [tensor.numel() for tensor in saved] == [37 * 24]
+
+
+def test_a_bias_for_some_layers_only_is_an_error():
+    x = torch.randn(5, 24)
+    weight, bias = linear_layer(x, 37)
+    with pytest.raises(ValueError, match=r"2 weights.*1"):
+        ops._linears(x, [weight, weight], [bias])
+
+
+@pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=str)
+@pytest.mark.parametrize("width", [111, 768])
+def test_forking_norm_of_a_float32_stream(device, used, width):
+    x = torch.randn(19, width, device=device)
+    weight, bias = weight_and_bias(x)
+
+    def ours(x):
+        results = ops._forking_norm(x, [width], weight, bias, True, 1e-5, 0.0, torch.bfloat16)
+        return [results[i] for i in used]
+
+    def reference(x):
+        normed = references.upcast_layer_norm(x, weight.to(x.dtype), bias.to(x.dtype))
+        results = (normed if x.dtype == torch.float64 else normed.bfloat16(), x)
+        return [results[i] for i in used]
+
+    assert_matches(ours, reference, x)
