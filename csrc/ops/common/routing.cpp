@@ -73,6 +73,18 @@ at::ScalarType product_type(const at::Tensor& tensor) {
   return is_cast ? at::autocast::get_autocast_dtype(tensor.device().type()) : tensor.scalar_type();
 }
 
+at::Tensor as_factor(const at::Tensor& tensor) {
+  const at::ScalarType type = product_type(tensor);
+  if (type == tensor.scalar_type()) return tensor;
+  return at::autocast::cached_cast(type, tensor, tensor.device().type());
+}
+
+at::Tensor with_leading_dims_of(const at::Tensor& tensor, const at::Tensor& rows) {
+  at::SymDimVector shape(tensor.sym_sizes());
+  shape.back() = rows.sym_size(1);
+  return rows.view_symint(shape);
+}
+
 void declare_helper(torch::Library& library, const char* name, const std::string& signature) {
   library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
   library.impl(name, torch::dispatch(c10::DispatchKey::Autograd,

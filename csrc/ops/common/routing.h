@@ -43,6 +43,13 @@ inline bool autocast_widens(const at::Tensor& tensor) {
 // The dtype in which torch multiplies matrices by this one.
 at::ScalarType product_type(const at::Tensor& tensor);
 
+// The tensor in that dtype. As in torch, an autocast region makes only one copy of a parameter.
+at::Tensor as_factor(const at::Tensor& tensor);
+
+// Undoes as_rows(). A Function's output that is a view can't be changed in place, so a public op
+// calls this on the Function's result.
+at::Tensor with_leading_dims_of(const at::Tensor& tensor, const at::Tensor& rows);
+
 // Calls, through the dispatcher but below autograd, the op that `kKernel` implements.
 template <auto& kKernel, class... Arguments>
 auto call_helper(const char* name, Arguments&&... arguments) {

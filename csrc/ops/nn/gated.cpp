@@ -1,5 +1,4 @@
 // The public gated activations, and their fusion with the linear layer that follows.
-#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/linear.h>
 
 #include "ops/common/routing.h"
@@ -41,20 +40,17 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
     context->saved_data["activation"] = std::string(activation);
     context->saved_data["trains_bias"] = bias && bias->requires_grad();
     const Tensor product = gated_forward(gate, or_undefined(up), activation);
-    at::SymDimVector shape(product.sym_sizes());
-    shape.back() = weight.sym_size(0);
-    // A Function's output can't be changed in place if autograd knows it as a view.
-    return at::_unsafe_view_symint(at::linear(as_rows(product), weight, bias), shape);
+    return at::linear(as_rows(product), weight, bias);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
     const WithoutAutocast guard;
     const auto& [gate, up, weight] = std::tie(saved[0], saved[1], saved[2]);
+    const Tensor& dy = gradients[0];
     const auto [grad_gate, grad_up, product] = gated_backward(
-        gradients[0].matmul(weight), gate, up, context->saved_data["activation"].toStringView(),
-        context->needs_input_grad(0));
-    const Tensor dy = as_rows(gradients[0]);
+        with_leading_dims_of(gate, dy.mm(weight)), gate, up,
+        context->saved_data["activation"].toStringView(), context->needs_input_grad(0));
     return {product.defined() ? dy.t().mm(as_rows(product)) : Tensor(),
             grad_gate,
             grad_up,
@@ -93,7 +89,9 @@ Tensor gated_linear(const Tensor& gate, const OptionalTensor& up, const Tensor& 
       gate.dim() == 0 || weight.dim() != 2 || (bias.defined() && bias.dim() != 1)) {
     return at::linear(gated(gate, up, activation), weight, optional_bias);
   }
-  return GatedLinear::apply(weight.to(type), gate, up, if_defined(as_type(bias, type)), activation);
+  return with_leading_dims_of(
+      gate,
+      GatedLinear::apply(as_factor(weight), gate, up, if_defined(as_type(bias, type)), activation));
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 // own dtype.
 #include "ops/nn/linears.h"
 
-#include <ATen/ops/_unsafe_view.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
 
@@ -44,32 +43,30 @@ Tensor product_as(at::ScalarType type, const Tensor& left, const Tensor& right, 
 }
 
 // In the weight's memory order, or autograd would copy it into that.
-Tensor weight_gradient(const Tensor& dy, const Tensor& x, const Tensor& weight, bool in_aten) {
-  const at::ScalarType type = weight.scalar_type();
+Tensor weight_gradient(const Tensor& dy, const Tensor& x, const Tensor& weight, at::ScalarType type,
+                       bool in_aten) {
   return weight.sym_stride(1) == 1 ? product_as(type, dy.t(), x, in_aten)
                                    : product_as(type, x.t(), dy, in_aten).t();
 }
 
-// The input has the products' dtype, and every parameter is trained.
+// `factors` are the weights as [outputs, inputs] in the dtype of the rows. Their gradients skip
+// them and go straight to `weights`.
 struct Linears : torch::autograd::Function<Linears> {
   static constexpr bool is_traceable = true;
 
-  static variable_list forward(AutogradContext* context, const Tensor& input,
-                               at::TensorList weights, at::TensorList biases) {
-    const at::ScalarType type = input.scalar_type();
-    const Tensor x = as_rows(input);
-    at::SymDimVector shape(input.sym_sizes());
-    variable_list saved{input};
-    variable_list outputs;
-    for (size_t i = 0; i < weights.size(); ++i) {
-      const Tensor rounded = as_type(weights[i], type);
-      const Tensor bias = biases.empty() ? Tensor() : as_type(biases[i], type);
-      shape.back() = rounded.sym_size(0);
-      outputs.push_back(at::_unsafe_view_symint(at::linear(x, rounded, if_defined(bias)), shape));
-      saved.insert(saved.end(), {weights[i], rounded});
-    }
+  static variable_list forward(AutogradContext* context, const Tensor& rows, at::TensorList factors,
+                               at::TensorList weights, at::TensorList biases, bool transposed) {
+    variable_list saved = factors.vec();
+    saved.push_back(rows);
     context->save_for_backward(saved);
     context->saved_data["biased"] = !biases.empty();
+    context->saved_data["transposed"] = transposed;
+    context->saved_data["type"] = weights[0].scalar_type();
+    variable_list outputs;
+    for (size_t i = 0; i < factors.size(); ++i) {
+      const Tensor bias = biases.empty() ? Tensor() : as_type(biases[i], rows.scalar_type());
+      outputs.push_back(at::linear(rows, factors[i], if_defined(bias)));
+    }
     return outputs;
   }
 
@@ -78,31 +75,34 @@ struct Linears : torch::autograd::Function<Linears> {
     const WithoutAutocast guard;
     const bool in_aten = std::ranges::any_of(gradients, needs_aten_backward);
     const bool biased = context->saved_data["biased"].toBool();
+    const bool transposed = context->saved_data["transposed"].toBool();
+    const at::ScalarType type = context->saved_data["type"].toScalarType();
     const size_t count = gradients.size();
-    const Tensor x = as_rows(saved[0]);
-    variable_list results(1 + (biased ? 2 : 1) * count);
-    Tensor dx;
+    variable_list results(2 + (biased ? 3 : 2) * count);
+    Tensor& dx = results[0];
     for (size_t i = 0; i < count; ++i) {
-      const Tensor dy = as_rows(gradients[i]);
-      const Tensor& weight = saved[1 + 2 * i];
+      const Tensor& dy = gradients[i];
+      const size_t weight = 1 + count + i;
+      const size_t bias = weight + count;
       // First, while the cache may still hold the gradient.
-      if (biased) results[1 + count + i] = bias_gradient(dy, weight.scalar_type());
-      results[1 + i] = weight_gradient(dy, x, weight, in_aten);
+      if (biased && context->needs_input_grad(bias)) results[bias] = bias_gradient(dy, type);
+      if (context->needs_input_grad(weight)) {
+        const Tensor gradient = weight_gradient(dy, saved.back(), saved[i], type, in_aten);
+        results[weight] = transposed ? gradient.t() : gradient;
+      }
       if (!context->needs_input_grad(0)) continue;
-      // The saved copy is outside the graph.
-      const Tensor rounded = in_aten ? as_type(weight, x.scalar_type()) : saved[2 + 2 * i];
       if (i == 0) {
-        dx = dy.mm(rounded);
+        dx = dy.mm(saved[i]);
       } else {
-        dx = in_aten ? dx.addmm(dy, rounded) : dx.addmm_(dy, rounded);
+        dx = in_aten ? dx.addmm(dy, saved[i]) : dx.addmm_(dy, saved[i]);
       }
     }
-    if (dx.defined()) results[0] = dx.view_symint(saved[0].sym_sizes());
     return results;
   }
 };
 
-bool suits_function(const Tensor& input, at::TensorList weights, at::TensorList biases) {
+bool suits_function(const Tensor& input, at::TensorList weights, at::TensorList biases,
+                    bool transposed) {
   if (weights.empty() || input.dim() == 0 || !kernels_cover({input})) return false;
   const auto suits = [&](const Tensor& parameter, int64_t dims) {
     return kernels_cover({parameter}) && needs_gradient({parameter}) && parameter.dim() == dims &&
@@ -112,21 +112,32 @@ bool suits_function(const Tensor& input, at::TensorList weights, at::TensorList 
   for (size_t i = 0; i < weights.size(); ++i) {
     if (!suits(weights[i], 2)) return false;
     if (biases.empty()) continue;
-    if (!suits(biases[i], 1) || biases[i].sym_size(0) != weights[i].sym_size(0)) return false;
+    if (!suits(biases[i], 1) || biases[i].sym_size(0) != weights[i].sym_size(transposed ? 1 : 0))
+      return false;
   }
   return true;
 }
 
-variable_list linears(const Tensor& input, at::TensorList weights, at::TensorList biases) {
+variable_list linears(const Tensor& input, at::TensorList weights, at::TensorList biases,
+                      bool transposed) {
   TORCH_CHECK_VALUE(biases.empty() || biases.size() == weights.size(),
                     "_linears: expected no biases, or one for each of the ", weights.size(),
                     " weights, but got ", biases.size());
-  if (suits_function(input, weights, biases)) {
-    return Linears::apply(as_type(input, product_type(input)), weights, biases);
+  variable_list factors;
+  for (const Tensor& weight : weights) {
+    factors.push_back(transposed ? as_factor(weight).t() : as_factor(weight));
   }
   variable_list outputs;
-  for (size_t i = 0; i < weights.size(); ++i) {
-    outputs.push_back(at::linear(input, weights[i], biases.empty() ? OptionalTensor() : biases[i]));
+  if (!suits_function(input, weights, biases, transposed)) {
+    for (size_t i = 0; i < factors.size(); ++i) {
+      outputs.push_back(
+          at::linear(input, factors[i], biases.empty() ? OptionalTensor() : biases[i]));
+    }
+    return outputs;
+  }
+  for (const Tensor& rows : Linears::apply(as_rows(as_factor(input)), at::TensorList(factors),
+                                           weights, biases, transposed)) {
+    outputs.push_back(with_leading_dims_of(input, rows));
   }
   return outputs;
 }
@@ -139,8 +150,9 @@ Tensor bias_gradient(const Tensor& grad_rows, at::ScalarType type) {
 }
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
-  define_public<linears>(library, "_linears",
-                         "(Tensor input, Tensor[] weights, Tensor[] biases) -> Tensor[]");
+  define_public<linears>(
+      library, "_linears",
+      "(Tensor input, Tensor[] weights, Tensor[] biases, bool transposed=False) -> Tensor[]");
   define_helper<column_sums_kernel>(library, "_column_sums",
                                     "(Tensor matrix, ScalarType dtype) -> Tensor");
 }

@@ -206,6 +206,9 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
       library, "_forking_norm",
       "(Tensor(a) input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, bool centers, "
       "float eps, float weight_offset, ScalarType? out_dtype) -> (Tensor, Tensor(a))");
+  // Functionalization refuses an op of ours that returns a view, so it gets the op's steps.
+  library.impl("_forking_norm",
+               torch::dispatch(c10::DispatchKey::Functionalize, TORCH_FN(forking_norm)));
 }
 
 }  // namespace hotops::ops

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hotops._patch._guards import is_ordinary
-from hotops._patch._linears import call_together
+from hotops._patch._linears import call_together, is_plain_training
 from hotops._patch._recipe import ModuleClass, Recipe, bare_forward, is_stock
 from hotops._patch._stand_in import StandIn
 from hotops.nn import functional
@@ -19,8 +19,6 @@ from hotops.nn import functional
 _ROTARY = "apply_rotary_pos_emb"
 _ROTARY_PARTS = (_ROTARY, "rotate_half")
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
-# These only read the module that they are given, so a stand-in will do.
-_STOCK_ATTENTIONS = ("eager", "sdpa", "flash_attention_2", "flash_attention_3")
 
 
 @dataclass(frozen=True)
@@ -57,15 +55,24 @@ class RotaryAttention(Recipe):
             )
             if not (is_usable and is_current):
                 return original.forward(attention, *args, **kwargs)
-            return copy(_projected(attention, kwargs.get("hidden_states")), *args, **kwargs)
+            hidden = kwargs.get("hidden_states")
+            if hidden is not None and is_plain_training(hidden) and _only_reads(attention, source):
+                attention = _projected(attention, hidden)
+            return copy(attention, *args, **kwargs)
 
         return {"forward": forward}
 
 
-def _projected(attention: Any, hidden: Tensor | None) -> Any:
+def _only_reads(attention: Any, source: Any) -> bool:
+    """Whether the attention function is transformers' own, for which a stand-in will do."""
+    name = attention.config._attn_implementation
+    function = source.ALL_ATTENTION_FUNCTIONS.get(name, source.eager_attention_forward)
+    home: str = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.startswith("transformers.")
+
+
+def _projected(attention: Any, hidden: Tensor) -> Any:
     """The module, or a stand-in whose three projections of `hidden` were made in one call."""
-    if hidden is None or attention.config._attn_implementation not in _STOCK_ATTENTIONS:
-        return attention
     layers = [attention._modules.get(name) for name in _PROJECTIONS]
     results = call_together(layers, hidden)
     if results is None:

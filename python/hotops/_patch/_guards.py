@@ -4,6 +4,8 @@ from torch import Tensor, nn
 
 from hotops.nn._bypass import can_bypass
 
+_LINEAR_FORWARD = nn.Linear.forward
+
 
 def is_ordinary(tensor: Tensor) -> bool:
     """False for DTensors, quantised weights and the like, which know only torch's own ops."""
@@ -15,4 +17,9 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def is_plain_linear(module: nn.Module) -> bool:
-    return type(module) is nn.Linear and can_bypass(module) and is_ordinary(module.weight)
+    return (
+        type(module) is nn.Linear
+        and nn.Linear.forward is _LINEAR_FORWARD
+        and can_bypass(module)
+        and is_ordinary(module.weight)
+    )

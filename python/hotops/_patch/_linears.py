@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hotops._patch._guards import is_ordinary, is_plain_linear
 from hotops._patch._recipe import ModuleClass, Recipe
@@ -15,34 +15,44 @@ from hotops._patch._recipe import ModuleClass, Recipe
 class Conv1D(Recipe):
     """transformers' linear layer with a transposed weight."""
 
-    summary = "gradients without casts, and hotops's kernel for the bias's"
+    summary = "a leaner backward pass"
 
     def members(self, original: ModuleClass) -> dict[str, Any]:
         def forward(layer: Any, x: Tensor) -> Any:
-            if not _is_eager_training(x, [layer.weight, layer.bias]):
+            # A parametrized weight is not here, and may be computed only once a call.
+            weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+            if not (is_plain_training(x) and _are_trained([weight, bias])):
                 return original.forward(layer, x)
-            return torch.ops.hotops._linears.default(x, [layer.weight.t()], [layer.bias])[0]
+            return torch.ops.hotops._linears.default(x, [weight], [bias], True)[0]
 
         return {"forward": forward}
 
 
 def call_together(layers: Sequence[Any], x: Tensor) -> list[Tensor] | None:
     """Each layer's result for `x`, or None if they have to be called one by one."""
-    if not all(map(is_plain_linear, layers)):
+    if not (is_plain_training(x) and all(map(is_plain_linear, layers))):
         return None
     weights = [layer.weight for layer in layers]
     biases = [layer.bias for layer in layers if layer.bias is not None]
-    if len(biases) not in (0, len(layers)) or not _is_eager_training(x, weights + biases):
+    if len(biases) not in (0, len(layers)) or not _are_trained(weights + biases):
         return None
     results: list[Tensor] = torch.ops.hotops._linears.default(x, weights, biases)
     return results
 
 
-def _is_eager_training(x: Tensor, parameters: list[nn.Parameter]) -> bool:
-    """The compiler fuses these steps by itself."""
+def is_plain_training(x: Tensor) -> bool:
+    """Not compiled, as the compiler fuses these steps itself, and with nobody watching them.
+
+    A checkpoint must save the same tensors when it runs again, even if a hook has come or gone.
+    """
     return (
-        torch.is_grad_enabled()
-        and not torch.compiler.is_compiling()
+        not torch.compiler.is_compiling()
+        and torch.is_grad_enabled()
         and is_ordinary(x)
-        and all(is_ordinary(parameter) and parameter.requires_grad for parameter in parameters)
+        and not torch.overrides.has_torch_function_unary(x)
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
     )
+
+
+def _are_trained(parameters: list[Any]) -> bool:
+    return all(is_ordinary(parameter) and parameter.requires_grad for parameter in parameters)

@@ -5,6 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from nn_oracle import DTYPES, assert_accurate, assert_matches, each_dtype, each_sampled, each_shape
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 
 from nn_cases import linear_layer, weight_and_bias
 
@@ -34,26 +36,28 @@ def test_equals_each_layer_alone(
 ):
     x = torch.randn(shape, device=device, dtype=dtype)
     layers = [linear_layer(x, count, torch.float32 if autocast else dtype) for count in outputs]
-    weights = [w.t().contiguous().t() if transposed else w for w, _ in layers]
+    weights = [w.t().contiguous() if transposed else w for w, _ in layers]
     biases = [b for _, b in layers if biased]
     count = len(outputs)
 
     def ours(x, *parameters):
-        return ops._linears(x, parameters[:count], parameters[count:])
+        return ops._linears(x, parameters[:count], parameters[count:], transposed)
 
     def reference(x, *parameters):
-        return [F.linear(x, *parameters[i::count]) for i in range(count)]
+        layers = (parameters[i::count] for i in range(count))
+        return [F.linear(x, w.t() if transposed else w, *bias) for w, *bias in layers]
 
     mode = torch.autocast(device, autocast, enabled=autocast is not None)
     assert_matches(mode(ours), mode(reference), x, *weights, *biases)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_weights_gradient_has_its_strides(device, transposed):
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_a_weights_gradient_has_its_strides(device, transposed, by_columns):
     weight = torch.randn(24, 24, device=device)
-    weight = (weight.t() if transposed else weight).requires_grad_()
+    weight = (weight.t() if by_columns else weight).requires_grad_()
     with torch.autocast(device, torch.bfloat16):
-        (y,) = ops._linears(torch.randn(5, 24, device=device), [weight], [])
+        (y,) = ops._linears(torch.randn(5, 24, device=device), [weight], [], transposed)
     assert torch.autograd.grad(y.sum(), weight)[0].stride() == weight.stride()
 
 
@@ -79,6 +83,48 @@ def test_frozen_layers_do_not_keep_their_input(device):
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         ops._linears(x, [linear_layer(x, 37)[0]], [])
     assert [tensor.numel() for tensor in saved] == [37 * 24]
+
+
+def test_calls_in_one_autocast_region_share_a_copy_of_the_weight(device):
+    x = torch.randn(5, 24, device=device, dtype=torch.bfloat16)
+    weight = linear_layer(x, 37, torch.float32)[0].requires_grad_()
+    saved = []
+    keeping = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
+    with keeping, torch.autocast(device, torch.bfloat16):
+        for _ in range(2):
+            ops._linears(x, [weight], [])
+            ops._gated_linear(x, x, weight, None, "silu")
+    assert len({tensor.data_ptr() for tensor in saved if tensor.numel() == weight.numel()}) == 1
+
+
+def test_only_the_gradients_asked_for_are_computed():
+    x = torch.randn(5, 24, requires_grad=True)
+    weight, bias = (parameter.requires_grad_() for parameter in linear_layer(x, 37))
+    (y,) = ops._linears(x, [weight], [bias])
+    with FlopCounterMode(display=False) as counter:
+        torch.autograd.grad(y.sum(), x)
+    assert counter.get_total_flops() == 2 * 5 * 24 * 37
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, weight: ops._linears(x, [weight], [])[0],
+        lambda x, weight: ops._gated_linear(x, x, weight, None, "silu"),
+    ],
+    ids=["linears", "gated_linear"],
+)
+def test_a_selective_checkpoint_notices_a_change_to_the_product_that_it_keeps(call):
+    x = torch.randn(2, 5, 24, requires_grad=True)
+    weight = linear_layer(x, 37)[0].requires_grad_()
+    loss = checkpoint(
+        lambda x: call(x, weight).mul_(2).square().sum(),
+        x,
+        use_reentrant=False,
+        context_fn=lambda: create_selective_checkpoint_contexts([torch.ops.aten.mm.default]),
+    )
+    with pytest.raises(RuntimeError, match="mutated"):
+        loss.backward()
 
 
 def test_a_bias_for_some_layers_only_is_an_error():

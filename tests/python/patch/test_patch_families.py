@@ -78,17 +78,57 @@ def test_partly_frozen_projections(family, device):
     assert_same_step(patched, plain, batch(device))
 
 
-def test_a_registered_attention_function_gets_the_module_itself():
+@pytest.mark.parametrize("name", ["sdpa", "recording"])
+def test_a_registered_attention_function_gets_the_module_itself(name, monkeypatch):
     seen = []
+    sdpa = AttentionInterface()["sdpa"]
 
     def attend(module, *args, **kwargs):
         seen.append(module)
-        return AttentionInterface()["sdpa"](module, *args, **kwargs)
+        return sdpa(module, *args, **kwargs)
 
-    AttentionInterface.register("recording", attend)
-    model = patched_copy(build("llama", attn_implementation="recording"))
+    monkeypatch.setitem(AttentionInterface._global_mapping, name, attend)
+    model = patched_copy(build("llama", attn_implementation=name))
     model(**batch())
     assert seen == [layer.self_attn for layer in model.model.layers]
+
+
+def test_a_parametrized_weight_is_computed_once_a_call():
+    plain = build("gpt2")
+    torch.nn.utils.parametrizations.spectral_norm(plain.transformer.h[0].mlp.c_fc)
+    assert_same_step(patched_copy(plain), plain, batch())
+
+
+def test_a_replaced_linear_forward_is_used(monkeypatch):
+    plain = build("llama")
+    patched = patched_copy(plain, keep_logits=True)
+    stock = torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: stock(layer, x) / 2)
+    assert_same_step(patched, plain, batch())
+
+
+def test_a_projections_hook_may_go_before_a_checkpoint_runs_again():
+    inputs = batch()
+
+    def gradients(model):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        with model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: None):
+            loss = model(**inputs).loss
+        loss.backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    plain, patched = pair("qwen3")
+    assert_agree(gradients(patched), gradients(plain))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_functionalize(family):
+    ids = batch()["input_ids"]
+    theirs, ours = (
+        torch.func.functionalize(lambda ids, model=model: model(ids, use_cache=False).logits)(ids)
+        for model in pair(family)
+    )
+    torch.testing.assert_close(ours, theirs)
 
 
 @each_family
