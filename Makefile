@@ -6,7 +6,6 @@ BIN := .venv/bin
 BUILD := build/make
 JOBS := $(shell getconf _NPROCESSORS_ONLN)
 FUZZ_SECONDS ?= 600
-CUDA_TOOLS ?= memcheck racecheck initcheck
 NATIVE_SOURCES = $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
 .PHONY: demo test lint sanitize sanitize-cuda fuzz
@@ -41,7 +40,7 @@ sanitize:
 
 sanitize-cuda:
 	@scripts/install.sh $(BUILD) test --with-tests
-	for tool in $(CUDA_TOOLS); do scripts/sanitize_cuda.sh $$tool $(BIN)/python || exit; done
+	scripts/sanitize_cuda.sh $(BIN)/python
 
 fuzz:
 	@scripts/install_system_packages.sh clang libclang-rt-dev

@@ -25,6 +25,25 @@ int current_device() {
   return device;
 }
 
+void allow_large_clusters(const void* kernel) {
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+             "allowing large clusters");
+}
+
+// Partitions of a GPU, and smaller GPUs, may have no room for more than the portable size.
+int largest_cluster(int shared_bytes) {
+  const auto* kernel = reinterpret_cast<const void*>(probe_kernel);
+  const cudaLaunchConfig_t config{2 * kPortableCluster, kWarpSize,
+                                  static_cast<size_t>(shared_bytes)};
+  int size = 0;
+  allow_large_clusters(kernel);
+  check_cuda(
+      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
+      "reserving shared memory");
+  check_cuda(cudaOccupancyMaxPotentialClusterSize(&size, kernel, &config), "sizing a cluster");
+  return size >= 2 * kPortableCluster ? 2 * kPortableCluster : kPortableCluster;
+}
+
 DeviceFacts read_facts(int device) {
   const auto attribute = [device](cudaDeviceAttr which) {
     int value = 0;
@@ -34,10 +53,11 @@ DeviceFacts read_facts(int device) {
   // A new GPU may be running an older architecture's PTX, which has no cluster code in it.
   cudaFuncAttributes probe{};
   check_cuda(cudaFuncGetAttributes(&probe, probe_kernel), "loading its kernels");
-  return {attribute(cudaDevAttrMultiProcessorCount),
-          attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes,
+  const bool has_clusters = probe.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch) != 0;
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes;
+  return {attribute(cudaDevAttrMultiProcessorCount), shared_bytes,
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-          probe.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch) != 0,
+          has_clusters ? largest_cluster(shared_bytes) : 1,
           attribute(cudaDevAttrComputeCapabilityMajor) >= 8};
 }
 
@@ -51,6 +71,7 @@ class LaunchConfig {
                                       device_facts().shared_bytes_per_block),
                  "reserving shared memory");
     }
+    if (shape.cluster > kPortableCluster) allow_large_clusters(kernel);
     if (shape.cluster > 1) {
       cluster_.id = cudaLaunchAttributeClusterDimension;
       cluster_.val.clusterDim = {shape.cluster, 1, 1};
@@ -86,7 +107,7 @@ DeviceFacts device_facts() {
   if (known.size() <= static_cast<size_t>(device)) known.resize(device + 1);
   if (!known[device]) known[device] = read_facts(device);
   DeviceFacts facts = *known[device];
-  facts.clusters = facts.clusters && !portable_only();
+  if (portable_only()) facts.cluster = 1;
   return facts;
 }
 

@@ -12,6 +12,8 @@
 namespace hotops {
 
 inline constexpr int kWarpSize = 32;
+// Every GPU with clusters takes this many blocks in one, whatever they need.
+inline constexpr int kPortableCluster = 8;
 
 // Throws std::runtime_error, naming `action`, unless `status` is success.
 void check_cuda(cudaError_t status, const char* action);
@@ -20,7 +22,7 @@ struct DeviceFacts {
   int multiprocessors;
   int shared_bytes_per_block;  // dynamic shared memory that a kernel may ask for
   int shared_bytes_per_multiprocessor;
-  bool clusters;
+  int cluster;  // the most blocks in one: 1 without clusters
   bool bfloat16_products;
 };
 

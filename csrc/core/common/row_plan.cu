@@ -43,15 +43,28 @@ RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int m
 
 RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread) {
   const DeviceFacts device = device_facts();
-  const int slices = std::min<int>(std::bit_ceil<unsigned>(wanted_slices(work)),
-                                   device.clusters ? kMaxCluster : 1);
-  RowPlan plan = plan_slices(work, slices, packs_per_thread, kMaxTeamBlock, kBlockThreads);
-  plan.shape.cluster = plan.layout.cluster = slices;
-  // A block that had a multiprocessor to itself would leave the memory idle while it computes.
-  if (plan.shape.shared_bytes > static_cast<size_t>(device.shared_bytes_per_multiprocessor / 2)) {
-    plan.staged = false;
-    plan.shape.shared_bytes = 0;
+  const auto plan_for = [&](int cluster) {
+    const int slices = std::min<int>(std::bit_ceil<unsigned>(wanted_slices(work)), cluster);
+    const int max_threads = std::min(kMaxTeamBlock, kMaxTeam / slices);
+    RowPlan plan = plan_slices(work, slices, packs_per_thread, max_threads, kBlockThreads);
+    plan.shape.cluster = plan.layout.cluster = slices;
+    return plan;
+  };
+  const auto fits = [](const RowPlan& plan, int bytes) {
+    return plan.shape.shared_bytes <= static_cast<size_t>(bytes);
+  };
+  RowPlan plan = plan_for(std::min(device.cluster, kPortableCluster));
+  // A block that has a multiprocessor to itself leaves the memory idle while it computes.
+  if (fits(plan, device.shared_bytes_per_multiprocessor / 2)) return plan;
+  if (device.cluster > 1) {
+    // That still beats reading a row again. It costs least with two inputs, which take long to
+    // load.
+    const RowPlan wide = plan_for(device.cluster);
+    if (work.slots_per_pack > 1 && fits(plan, device.shared_bytes_per_block)) return plan;
+    if (fits(wide, device.shared_bytes_per_block)) return wide;
   }
+  plan.staged = false;
+  plan.shape.shared_bytes = 0;
   return plan;
 }
 

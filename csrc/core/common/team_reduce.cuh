@@ -10,7 +10,7 @@
 namespace hotops {
 
 inline constexpr int kMaxTeamBlock = 512;
-inline constexpr int kMaxCluster = 8;
+inline constexpr int kMaxTeam = kMaxTeamBlock * kPortableCluster;
 
 struct Sum {
   static constexpr float kIdentity = 0.f;
@@ -29,8 +29,9 @@ class TeamReducer {
   __device__ explicit TeamReducer(int cluster) : cluster_(cluster) {
 #if __CUDA_ARCH__ >= 900
     if (cluster == 1) return;
-    if (threadIdx.x < 2) {
-      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier(threadIdx.x)) : "memory");
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier(0)) : "memory");
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(barrier(1)) : "memory");
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncthreads();
@@ -74,7 +75,7 @@ class TeamReducer {
   using Slot = Floats<kMaxValues>;
 
   struct Storage {
-    Slot slots[2][kMaxCluster * kMaxTeamBlock / kWarpSize];
+    Slot slots[2][kMaxTeam / kWarpSize];
     uint64_t barriers[2];
   };
 

@@ -245,18 +245,18 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
 
 RowPlan plan_persistent(const void* kernel, const RowWork& work) {
   const DeviceFacts device = device_facts();
+  const int cluster = std::min(device.cluster, kPortableCluster);
   const int fitting =
       device.shared_bytes_per_block / ((kPacks * work.slots_per_pack + kStages) * kSlotBytes);
   const bool small_slices =
-      work.width % work.pack_size != 0 &&
-      work.packs() <= kPacks * kRaggedSliceThreads * (device.clusters ? kMaxCluster : 1);
+      work.width % work.pack_size != 0 && work.packs() <= kPacks * kRaggedSliceThreads * cluster;
   const int max_threads =
       std::min(small_slices ? kRaggedSliceThreads : kMaxTeamBlock, fitting / kWarpSize * kWarpSize);
   const int slices = ceil_div(work.packs(), kPacks * max_threads);
   RowPlan plan =
       plan_slices(work, slices, kPacks, max_threads, std::min(kBlockThreads, max_threads));
   plan.shape.shared_bytes += kStages * plan.shape.block.x * plan.shape.block.y * sizeof(Singles);
-  if (device.clusters && slices <= kMaxCluster) plan.shape.cluster = plan.layout.cluster = slices;
+  if (slices <= cluster) plan.shape.cluster = plan.layout.cluster = slices;
 
   // A team's rows must all be equally aligned, or its columns would move.
   const int period =

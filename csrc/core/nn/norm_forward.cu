@@ -80,6 +80,10 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
   if (layout.width % N == 0) {
     return span.for_each_pack([&](auto at) { write(PackReader<false>{}, at); });
   }
+  // The teams of one warp would take turns at their shifted readers.
+  if (layout.packs_per_thread == 1) {
+    return span.for_each([&](auto at) { write(SingleReader{}, at); });
+  }
   Position<N> at = span.pack(0);
   const int end = min(span.end(), (layout.width & -N) - N);
   with_shifted_reader<N, Parameter>(at.column, [&](auto reader) {
@@ -96,7 +100,11 @@ void launch_forward(const NormForward& args, Stream stream) {
   const int matrices = args.addend.data != nullptr ? 2 : 1;
   const RowWork work{args.rows, args.width, kPackSize<In, Out>, matrices};
   // Too few threads to a narrow row would each move only a part of a cache line.
-  const int packs_per_thread = std::clamp(work.packs() / 8, 2, kPacksPerThread) / matrices;
+  int packs_per_thread = std::clamp(work.packs() / 8, 2, kPacksPerThread) / matrices;
+  // A ragged row gets a warp to itself if it can feed one, for the same reason as in the kernel.
+  if (work.width % work.pack_size != 0 && work.packs() >= 2 * kWarpSize) {
+    packs_per_thread = std::min(packs_per_thread, work.packs() / kWarpSize);
+  }
   const RowPlan plan = plan_row_reduction(work, packs_per_thread);
   launch(plan.staged ? norm_forward_kernel<In, Out, Parameter, true>
                      : norm_forward_kernel<In, Out, Parameter, false>,

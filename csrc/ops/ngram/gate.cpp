@@ -1,5 +1,6 @@
 #include "core/ngram/gate.h"
 
+#include "ops/common/column_sums.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
 #include "ops/ngram/layer_kernels.h"
@@ -102,7 +103,7 @@ std::tuple<Tensor, Tensor, Tensor> backward_kernel(const Tensor& any_grad_gates,
          partials.mutable_data_ptr<float>()},
         stream);
   });
-  return {grad_hidden, grad_key, partials.sum(0)};
+  return {grad_hidden, grad_key, column_sums(partials, at::kFloat)};
 }
 
 struct Gate : torch::autograd::Function<Gate> {

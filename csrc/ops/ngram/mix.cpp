@@ -4,6 +4,7 @@
 #include <ATen/ops/silu.h>
 #include <ATen/ops/where.h>
 
+#include "ops/common/column_sums.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
 #include "ops/ngram/layer_kernels.h"
@@ -156,7 +157,7 @@ std::tuple<Tensor, Tensor, Tensor> backward_kernel(const Tensor& grad_output,
          static_cast<float*>(writing(partials).data)},
         stream);
   });
-  return {grad_gates, grad_value, taps ? partials.sum(0) : Tensor()};
+  return {grad_gates, grad_value, taps ? column_sums(partials, at::kFloat) : Tensor()};
 }
 
 struct Mix : torch::autograd::Function<Mix> {

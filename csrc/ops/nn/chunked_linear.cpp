@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "core/nn/cross_entropy.h"
+#include "ops/common/column_sums.h"
 #include "ops/common/device.h"
 #include "ops/common/products.h"
 #include "ops/common/without_autocast.h"
@@ -94,7 +95,7 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
     visit(chunk, logits.narrow(1, 0, raw_weight.size(0)));
     if (wanted[0]) chunk.of(grad_input).addmm_(logits, weight, /*beta=*/0);
     if (wanted[1]) add_product(grad_weight, logits.t(), x, first > 0);
-    if (wanted[2]) grad_bias.add_(logits.sum(0, /*keepdim=*/false, at::kFloat));
+    if (wanted[2]) grad_bias.add_(column_sums(logits, at::kFloat));
   }
   return {grad_input, grad_weight, grad_bias};
 }

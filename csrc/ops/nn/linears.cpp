@@ -8,8 +8,7 @@
 
 #include <algorithm>
 
-#include "core/common/column_sums.h"
-#include "ops/common/device.h"
+#include "ops/common/column_sums.h"
 #include "ops/common/products.h"
 #include "ops/common/routing.h"
 #include "ops/common/without_autocast.h"
@@ -24,17 +23,7 @@ Tensor column_sums_kernel(const Tensor& matrix, at::ScalarType type) {
   check_kernel_dtype(kOp, "matrix", matrix.scalar_type());
   check_kernel_dtype(kOp, "dtype", type);
   TORCH_CHECK(matrix.dim() == 2, kOp, ": expected a matrix, but got shape ", matrix.sizes());
-  if (!matrix.is_cuda() || matrix.numel() == 0) {
-    return matrix.sum(0, /*keepdim=*/false, at::kFloat).to(type);
-  }
-  const Tensor rows = packed(matrix);
-  Tensor sums = empty_on(rows, {rows.size(1)}, type);
-  Workspace workspace(rows);
-  on_gpu(rows, [&](auto stream) {
-    column_sums_cuda(reading(rows), rows.size(0), rows.size(1), writing(sums),
-                     workspace.allocator(), stream);
-  });
-  return sums;
+  return column_sums(matrix, type);
 }
 
 Tensor product_as(at::ScalarType type, const Tensor& left, const Tensor& right, bool in_aten) {

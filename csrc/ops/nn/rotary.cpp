@@ -83,6 +83,10 @@ Tensor with_contiguous_rows(const Tensor& tensor) {
   return tensor.stride(-1) == 1 ? tensor : tensor.contiguous();
 }
 
+Tensor writable_rows(const Tensor& output) {
+  return output.stride(-1) == 1 ? output : empty_on(output, output.sizes(), output.scalar_type());
+}
+
 // Its operands have contiguous rows.
 void launch_rotary(const Pair& inputs, const Pair& outputs, const Tensor& cos, const Tensor& sin,
                    bool interleaved, bool transposed) {
@@ -121,8 +125,8 @@ Pair kernel(const Tensor& q, const Tensor& k, const Tensor& any_cos, const Tenso
     cos = cos.contiguous();
     sin = sin.contiguous();
   }
-  const Tensor q_rows = with_contiguous_rows(q_out);
-  const Tensor k_rows = with_contiguous_rows(k_out);
+  const Tensor q_rows = writable_rows(q_out);
+  const Tensor k_rows = writable_rows(k_out);
   launch_rotary({with_contiguous_rows(q), with_contiguous_rows(k)}, {q_rows, k_rows}, cos, sin,
                 interleaved, transposed);
   // A tensor's copy from itself costs nothing.

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
+from hotops._native import _C
 from hotops.nn._loss_blocks import Scorer
 
 _CPU_BLOCK_LOGITS = 1 << 22
@@ -145,6 +146,6 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _can_widen_product(factor: Tensor) -> bool:
-    return factor.is_cuda and (
-        factor.dtype == torch.float16 or torch.cuda.get_device_capability(factor.device)[0] >= 8
-    )
+    if not factor.is_cuda or factor.dtype == torch.float16:
+        return factor.is_cuda
+    return torch.cuda.get_device_capability(factor.device)[0] >= 8 and not _C.portable_only()

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "core/common/column_sums.h"
+#include "ops/common/buffers.h"
+#include "ops/common/device.h"
+
+namespace hotops::ops {
+
+// Sums over the first dim in float32. Both dtypes are those of kernels.
+inline at::Tensor column_sums(const at::Tensor& tensor, at::ScalarType type) {
+  if (!tensor.is_cuda() || tensor.numel() == 0) {
+    return tensor.sum(0, /*keepdim=*/false, at::kFloat).to(type);
+  }
+  const at::Tensor rows = packed(tensor);
+  at::Tensor sums = empty_on(rows, rows.sizes().slice(1), type);
+  Workspace workspace(rows);
+  on_gpu(rows, [&](auto stream) {
+    column_sums_cuda(reading(rows), rows.size(0), sums.numel(), writing(sums),
+                     workspace.allocator(), stream);
+  });
+  return sums;
+}
+
+}  // namespace hotops::ops

@@ -1,0 +1,67 @@
+"""Makes the calls that record_calls.py saved, and reads their results. It names each call first."""
+
+import argparse
+import warnings
+from pathlib import Path
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from hotops import _C
+
+aten = torch.ops.aten
+PRODUCTS = [aten.mm.out, aten.addmm.out, aten.addmm.dtype_out, aten.addmm_.default]
+_overrides = torch.library.Library("aten", "IMPL")
+
+
+def in_float32(op):
+    """initcheck misses the writes of cuBLAS's 16-bit kernels, and racecheck crashes in them."""
+    own = torch.library.get_kernel(op, "CUDA")
+    product = torch.mm if op is aten.mm.out else torch.addmm
+
+    def kernel(keys, *arguments, **options):
+        tensors = [x for x in arguments if torch.is_tensor(x)]
+        if tensors[-1].element_size() != 2:
+            return own.call_boxed(keys, *arguments, **options)
+        out = options.pop("out", tensors[0])
+        if options.get("beta") == 0:  # Then the first operand may be unwritten.
+            tensors[0] = torch.zeros_like(tensors[0])
+        return out.copy_(product(*(x.float() for x in tensors), **options))
+
+    return kernel
+
+
+def replay(path):
+    test, name, portable, arguments, pinned = torch.load(path, weights_only=False)
+    print(name, "of", test, flush=True)
+    for index in pinned:
+        arguments[index] = arguments[index].pin_memory()
+    _C.set_portable_only(portable)
+    if name == "_PqIndex":
+        results = torch.classes.hotops._PqIndex(*arguments[:-1]).search(arguments[-1])
+    else:
+        results = getattr(torch.ops.hotops, name).default(*arguments)
+    for result in filter(torch.is_tensor, tree_leaves(results)):
+        result.cpu()  # initcheck reports what was not written.
+    torch.cuda.synchronize()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--most-mib", type=float, default=float("inf"), help="skip larger calls")
+    arguments = parser.parse_args()
+    warnings.filterwarnings("ignore", "Warning only once for all operators")
+    for op in PRODUCTS:
+        _overrides.impl(op, in_float32(op), "CUDA", with_keyset=True)
+    paths = sorted(arguments.folder.iterdir())
+    chosen = [path for path in paths if path.stat().st_size <= arguments.most_mib * 2**20]
+    if not chosen:
+        parser.error(f"{arguments.folder} has no calls. Did the tests find a GPU?")
+    for path in chosen:
+        replay(path)
+    print(f"Replayed {len(chosen)} of {len(paths)} calls")
+
+
+if __name__ == "__main__":
+    main()
