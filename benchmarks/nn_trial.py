@@ -14,6 +14,8 @@ PEERS = ("eager", "compile", "liger")
 TUNED_LIGER = "liger-tuned"
 # Five roundings to bfloat16.
 TOLERANCE = 0.02
+# As in training: without it, the gradient of a mean over many tokens underflows.
+FLOAT16_LOSS_SCALE = 2**15
 
 
 class WrongResultError(Exception):
@@ -29,6 +31,8 @@ class Trial:
         self._inputs = _as_leaves([x.clone() for x in self._pristine_inputs], workload)
         self._outputs = _as_tuple(self.forward())
         scale = workload.loss_scale
+        if scale is not None and case.dtype == torch.float16:
+            scale *= FLOAT16_LOSS_SCALE
         self._pristine_upstream = [
             torch.randn_like(y) if scale is None else torch.full_like(y, scale)
             for y in self._outputs

@@ -10,6 +10,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from nn_layout import by_measure, widths_as_markdown
 from plot import plot_tables
 from tables import Table, tables_of
 
@@ -32,7 +33,10 @@ def section(name: str) -> str:
         f"From `{record['command']}`, on {' and '.join(filter(None, hardware))}, "
         f"with torch {machine['build']['torch']} ([plot](plots/{name}.png))."
     )
-    bodies = (table.as_markdown() for table in tables)
+    if name == "nn_widths":
+        bodies = [widths_as_markdown(tables)]
+    else:
+        bodies = [table.as_markdown() for table in (by_measure(tables) if name == "nn" else tables)]
     return "\n\n".join([f"<!-- recorded: {name} -->", source, *bodies, "<!-- end -->"])
 
 
@@ -45,7 +49,7 @@ def main() -> None:
     parser.add_argument("records", nargs="*", type=Path, help="new JSON files to record first")
     for path in parser.parse_args().records:
         shutil.copy(path, RECORDED)
-        plot_tables(read_record(path.stem)[1], DOCS / "plots" / f"{path.stem}.png")
+        plot_tables(path.stem, read_record(path.stem)[1], DOCS / "plots" / f"{path.stem}.png")
     placed = set()
     for page in DOCS.glob("*.md"):
         text = page.read_text("utf-8")

@@ -68,7 +68,9 @@ class Report:
         except ModuleNotFoundError as error:
             print(f"\nNo plot: {error}")
         else:
-            plot_tables(list(self._tables.values()), self._stem.with_suffix(".png"))
+            plot_tables(
+                self._stem.name, list(self._tables.values()), self._stem.with_suffix(".png")
+            )
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:

@@ -1,6 +1,7 @@
 """A benchmark's results, and their layout as text and as Markdown."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 OURS = "hotops"
@@ -45,7 +46,7 @@ class Table:
 
     @property
     def peers(self) -> list[str]:
-        return [name for name in self.contenders if name not in (OURS, CEILING)]
+        return [name for name in self.contenders if name != CEILING and not name.startswith(OURS)]
 
     def as_text(self) -> str:
         padded = [
@@ -55,8 +56,7 @@ class Table:
         return "\n".join("  ".join(line) for line in zip(*padded, strict=True))
 
     def as_markdown(self) -> str:
-        head, *body = (f"| {' | '.join(line)} |" for line in zip(*self._columns(), strict=True))
-        return "\n".join([head, "|---|" + "--:|" * (len(self._columns()) - 1), *body])
+        return markdown(list(zip(*self._columns(), strict=True)))
 
     def _columns(self) -> list[list[str]]:
         columns = [[f"{self.title}, {self.unit}", *(row.case for row in self.rows)]]
@@ -70,6 +70,12 @@ class Table:
             if any(ratios):
                 columns.append([heading, *(format(x, form) if x else "-" for x in ratios)])
         return columns
+
+
+def markdown(lines: Sequence[Sequence[str]]) -> str:
+    """A table whose first line is its head, with numbers in all columns but the first."""
+    head, *body = (f"| {' | '.join(line)} |" for line in lines)
+    return "\n".join([head, "|---|" + "--:|" * (len(lines[0]) - 1), *body])
 
 
 def tables_of(record: dict[str, Any]) -> list[Table]:

@@ -1,0 +1,43 @@
+"""Condenses bench_nn.py's many tables, whose titles are an op's name and then what was measured."""
+
+from tables import CEILING, Row, Table, markdown
+
+# By op and phase, then by dtype, then by width: the row and the table that it is in.
+Sweep = dict[str, dict[str, dict[int, tuple[Table, Row]]]]
+
+
+def by_measure(tables: list[Table]) -> list[Table]:
+    """One table for each thing measured, with a row for each op and shape."""
+    merged: dict[str, Table] = {}
+    for table in tables:
+        op, _, measure = table.title.partition(" ")
+        rows = merged.setdefault(measure, Table(measure, table.unit)).rows
+        rows += (Row(f"{op} {row.case}", row.results) for row in table.rows)
+    return list(merged.values())
+
+
+def by_width(tables: list[Table]) -> Sweep:
+    sweep: Sweep = {}
+    for table in tables:
+        for row in table.rows if CEILING in table.contenders else []:
+            shape, _, dtype = row.case.rpartition(", ")
+            width = int(shape.rpartition(" ")[2])
+            sweep.setdefault(table.title, {}).setdefault(dtype, {})[width] = table, row
+    return sweep
+
+
+def widths_as_markdown(tables: list[Table]) -> str:
+    lines = [
+        ([f"{title}, {dtype}", *(_cell(*place) for place in places.values())], list(places))
+        for title, dtypes in by_width(tables).items()
+        for dtype, places in dtypes.items()
+    ]
+    head = ["% of ceiling (× best peer)", *map(str, lines[0][1])]
+    return markdown([head, *(line for line, _ in lines)])
+
+
+def _cell(table: Table, row: Row) -> str:
+    share, lead = table.advantage(row, [CEILING]), table.advantage(row, table.peers)
+    if share is None:
+        return "-"
+    return f"{100 * share:.0f}" + ("" if lead is None else f" ({lead:.2f})")
