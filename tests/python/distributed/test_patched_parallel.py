@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from ranks import World, each_world
 from test_data_parallel import assert_same_gradients, mean_over_ranks
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -93,3 +94,23 @@ def _check_float16_outputs(mesh):
 @each_world
 def test_patched_models_train_as_plain_ones_in_one_process(world):
     world.run(_train)
+
+
+def _reduced_bytes(_world):
+    from patch_models import batch, build, patched_copy
+
+    sizes = []
+
+    def count(group, bucket):
+        sizes.append(bucket.buffer().nbytes)
+        return allreduce_hook(group, bucket)
+
+    model = DistributedDataParallel(patched_copy(build("llama")))
+    model.register_comm_hook(None, count)
+    model(**batch()).loss.backward()
+    return sum(sizes), sum(parameter.numel() for parameter in model.parameters())
+
+
+def test_ddp_reduces_each_gradient_once():
+    for reduced, parameters in World(2).run(_reduced_bytes):
+        assert reduced == 4 * parameters
