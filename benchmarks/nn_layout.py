@@ -27,13 +27,15 @@ def by_width(tables: list[Table]) -> Sweep:
 
 
 def widths_as_markdown(tables: list[Table]) -> str:
-    lines = [
-        ([f"{title}, {dtype}", *(_cell(*place) for place in places.values())], list(places))
+    lines = {
+        f"{title}, {dtype}": places
         for title, dtypes in by_width(tables).items()
         for dtype, places in dtypes.items()
-    ]
-    head = ["% of ceiling (× best peer)", *map(str, lines[0][1])]
-    return markdown([head, *(line for line, _ in lines)])
+    }
+    widths = list(next(iter(lines.values())))
+    head = ["% of ceiling (× best peer)", *map(str, widths)]
+    body = ([name, *(_cell(*places[width]) for width in widths)] for name, places in lines.items())
+    return markdown([head, *body])
 
 
 def _cell(table: Table, row: Row) -> str:
