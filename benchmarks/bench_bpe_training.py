@@ -3,6 +3,7 @@
 The text comes from the folder that HOTOPS_TEST_DATA names.
 """
 
+import argparse
 import json
 import lzma
 import os
@@ -60,29 +61,35 @@ def measure(train: Callable[..., Any], rounds: int, *arguments: object) -> tuple
         return statistics.median(seconds), json.loads(path.read_bytes())["model"]
 
 
+def compare(report: Report, name: str, threads: int, arguments: argparse.Namespace) -> None:
+    documents = read_documents(Path(os.environ["HOTOPS_TEST_DATA"], f"text/{name.lower()}.txt.xz"))
+    job = documents, arguments.vocab_size, threads
+    ours, our_model = measure(train_ours, arguments.rounds, *job)
+    peer, peer_model = measure(train_peer, arguments.peer_rounds or arguments.rounds, *job)
+    if our_model != peer_model:
+        raise AssertionError("hotops and tokenizers learned different models")
+    megabytes = sum(len(document.encode()) for document in documents) / 1e6
+    case = f"{name}, {megabytes:.0f} MB, {threads} thread{'s' * (threads > 1)}"
+    title = f"training {arguments.vocab_size:,} tokens"
+    report.add(title, case, {OURS: ours, PEER: peer}, unit="s")
+
+
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--vocab-size", type=int, default=32_000)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peer-rounds", type=int, help="by default, as many as --rounds")
     arguments = parser.parse_args()
     if not os.environ.get("HOTOPS_TEST_DATA"):
         parser.error("set HOTOPS_TEST_DATA to the folder with text/")
     os.environ["RAYON_NUM_THREADS"] = str(arguments.threads)
 
-    report = Report("bpe_training", arguments.out, echo=True)
-    for name in ("english", "multilingual"):
-        documents = read_documents(Path(os.environ["HOTOPS_TEST_DATA"], f"text/{name}.txt.xz"))
-        megabytes = sum(len(document.encode()) for document in documents) / 1e6
-        for threads in sorted({1, arguments.threads}):
-            job = arguments.rounds, documents, arguments.vocab_size, threads
-            ours, our_model = measure(train_ours, *job)
-            peer, peer_model = measure(train_peer, *job)
-            if our_model != peer_model:
-                raise SystemExit("hotops and tokenizers learned different models")
-            case = f"{name}, {megabytes:.0f} MB, {threads} thread{'s' * (threads > 1)}"
-            title = f"training {arguments.vocab_size:,} tokens"
-            report.add(title, case, {OURS: ours, PEER: peer}, unit="s")
+    report = Report("bpe_training", arguments.out, echo=True, gpu=False)
+    for threads in sorted({1, arguments.threads}):
+        for name in ("English", "multilingual"):
+            with report.section(f"{name} on {threads}"):
+                compare(report, name, threads, arguments)
     report.finish()
 
 

@@ -5,6 +5,7 @@ All the inputs are synthetic. Each measurement has a process of its own, and one
 
 import base64
 import contextlib
+import functools
 import io
 import itertools
 import json
@@ -29,7 +30,7 @@ from pyarrow import parquet
 
 from hotops import Tokenizer, ngram
 from hotops.pq import PQEncoder, PQKMeans
-from report import Report, argument_parser
+from report import Entry, Report, argument_parser
 
 Step = Callable[[Path], object]
 
@@ -203,21 +204,29 @@ def measure(name: str, rounds: int) -> list[tuple[float, float, float]]:
         return results
 
 
+def entries(name: str, rounds: int) -> list[Entry]:
+    (size, *small), (_, *large) = measure(name, rounds)
+    return [
+        Entry(title, f"{name} of {size:.2g} MB", {"1×": once, "10×": tenfold}, unit)
+        for (title, unit), once, tenfold in zip(TABLES, small, large, strict=True)
+    ]
+
+
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--files", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=1, help="files measured at once")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     transformers.LlamaForCausalLM  # noqa: B018  (imports it once, for all the children)
 
-    report = Report("files", arguments.out, echo=True)
-    for name in arguments.files:
-        (size, *small), (_, *large) = measure(name, arguments.rounds)
-        case = f"{name} of {size:.2g} MB"
-        for (title, unit), *costs in zip(TABLES, small, large, strict=True):
-            report.add(title, case, dict(zip(("1×", "10×"), costs, strict=True)), unit=unit)
+    report = Report("files", arguments.out, echo=True, gpu=False)
+    report.add_sections(
+        {name: functools.partial(entries, name, arguments.rounds) for name in arguments.files},
+        arguments.jobs,
+    )
     report.finish()
 
 

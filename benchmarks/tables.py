@@ -6,6 +6,7 @@ from typing import Any
 
 OURS = "hotops"
 CEILING = "ceiling"
+LEAD = "× best peer"
 
 
 @dataclasses.dataclass
@@ -64,7 +65,7 @@ class Table:
             columns.append(
                 [name, *(format_result(row.results.get(name, "-")) for row in self.rows)]
             )
-        comparisons = ("of ceiling", [CEILING], ".0%"), ("× best peer", self.peers, ".2f")
+        comparisons = ("of ceiling", [CEILING], ".0%"), (LEAD, self.peers, ".2f")
         for heading, rivals, form in comparisons:
             ratios = [self.advantage(row, rivals) for row in self.rows]
             if any(ratios):
@@ -72,10 +73,15 @@ class Table:
         return columns
 
 
-def markdown(lines: Sequence[Sequence[str]]) -> str:
-    """A table whose first line is its head, with numbers in all columns but the first."""
+def variant(name: str) -> str:
+    """The contender that is hotops run in another way, and so is no peer."""
+    return f"{OURS}, {name}"
+
+
+def markdown(lines: Sequence[Sequence[str]], *, labels: int = 1) -> str:
+    """A table whose first line is its head, with numbers in all columns but the first `labels`."""
     head, *body = (f"| {' | '.join(line)} |" for line in lines)
-    return "\n".join([head, "|---|" + "--:|" * (len(lines[0]) - 1), *body])
+    return "\n".join([head, "|" + "---|" * labels + "--:|" * (len(lines[0]) - labels), *body])
 
 
 def tables_of(record: dict[str, Any]) -> list[Table]:
