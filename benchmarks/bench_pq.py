@@ -6,8 +6,6 @@ The `bench` extra installs the peers except chelombus.
 """
 
 import argparse
-import time
-import traceback
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +14,13 @@ from torch import Tensor
 
 import pq_billion
 import pq_peers
-from hotops.pq import PQKMeans, select_k
+from hotops.pq import PQEncoder, PQKMeans, select_k
 from pq_checks import check_labels
 from pq_inputs import perturbed, perturbed_codes, perturbed_on_host, short, without_repeats
+from pq_layout import ONE_CORE, SELECTION
 from pq_trial import Bench
 from report import Report, argument_parser
-from tables import OURS
+from tables import OURS, variant
 
 PEERS = ["chelombus", "faiss", "scikit-learn"]
 SCANNED_CODES = 2000
@@ -30,20 +29,32 @@ SCANNED_CODES = 2000
 def assign(bench: Bench) -> None:
     kmeans = bench.published
     codes = perturbed_codes(kmeans.encoder, bench.enamine, bench.rows(200_000_000))
-    bench.add_distinct_share("Enamine", codes)
+    bench.add_distinct_share("Enamine with noise", codes)
+    bench.assign("Enamine with noise", kmeans, codes)
     # Cycling spreads the cost of the index as widely, while equal codes stay far apart.
     distinct = without_repeats(codes)
     cycled = distinct.repeat(len(codes) // len(distinct), 1)
-    bench.assign(f"Enamine, {short(len(distinct))} distinct", kmeans, cycled, peer_rows=500_000)
+    case = f"its {short(len(distinct))} distinct codes"
+    bench.assign(f"{case}, shuffled and cycled", kmeans, cycled, peer_rows=500_000)
     # The most that warm caches could give a repeat: every row follows a copy of itself.
     in_a_row = distinct.repeat_interleave(len(codes) // len(distinct), 0)
-    bench.assign("Enamine, distinct, each repeated in a row", kmeans, in_a_row)
-    bench.assign("Enamine, with repeats", kmeans, codes)
+    bench.assign(f"{case}, each repeated in a row", kmeans, in_a_row)
     real = without_repeats(kmeans.encoder.transform(bench.enamine, verbose=0))
     cycled = real.repeat(max(1, len(codes) // len(real)), 1)
-    bench.assign(f"Enamine without noise, {short(len(real))} distinct", kmeans, cycled)
+    case = f"the {short(len(real))} distinct codes without noise, shuffled and cycled"
+    bench.assign(case, kmeans, cycled)
     uniform = torch.randint_like(codes[: bench.rows(10_000_000)], 256)
-    bench.assign("uniform", kmeans, uniform, peer_rows=300_000)
+    bench.assign("uniform random codes", kmeans, uniform, peer_rows=300_000)
+    case = "Gaussian codewords and uniform centres, dense search"
+    bench.assign(case, _unprunable(kmeans), uniform, method="dense")
+
+
+def _unprunable(like: PQKMeans) -> PQKMeans:
+    random = np.random.default_rng(0)
+    codewords = random.standard_normal(like.encoder.codewords.shape, np.float32)
+    kmeans = PQKMeans(PQEncoder.from_codewords(codewords), like.k)
+    kmeans.cluster_centers_ = random.integers(256, size=like.cluster_centers_.shape, dtype=np.uint8)
+    return kmeans
 
 
 def encode(bench: Bench) -> None:
@@ -61,7 +72,7 @@ def train(bench: Bench) -> None:
 def selection(bench: Bench) -> None:
     encoder = bench.published.encoder
     on_device = perturbed_codes(encoder, bench.enamine, bench.rows(100_000_000))
-    bench.add_distinct_share("Enamine", on_device)
+    bench.add_distinct_share(SELECTION, on_device)
     codes = on_device.numpy(force=True)
     ks = map(bench.clusters, (10_000, 50_000, 100_000, 200_000))
     chosen = select_k(encoder, codes, ks, iteration=10, tol=0, device=bench.device)
@@ -71,7 +82,7 @@ def selection(bench: Bench) -> None:
         labels = trial.model.predict(sample, device=bench.device)
         check_labels(trial.model, sample, labels, bench.device)
         bench.report.add(
-            f"k-selection on {short(len(codes))} codes from the host",
+            f"{SELECTION} on {short(len(codes))} codes from the host",
             f"{short(trial.k)} centres, {trial.iterations} iterations",
             {OURS: trial.seconds},
             unit="s",
@@ -92,13 +103,13 @@ def one_core(bench: Bench) -> None:
     try:
         rates = {
             OURS: bench.assign_rate(kmeans, codes) / 1e3,
-            "our dense scan": bench.assign_rate(kmeans, few, "dense") / 1e3,
+            variant("dense scan"): bench.assign_rate(kmeans, few, "dense") / 1e3,
         }
         rates |= bench.ask_peers({"chelombus": chelombus_rate})
     finally:
         torch.set_num_threads(threads)
     case = f"Enamine, distinct, {short(len(codes))} codes, {short(kmeans.k)} centres"
-    bench.report.add("Assign on one CPU core", case, rates, unit="k codes/s")
+    bench.report.add(ONE_CORE, case, rates, unit="k codes/s")
 
 
 def sift(bench: Bench) -> None:
@@ -111,7 +122,7 @@ def embeddings(bench: Bench) -> None:
         print("Skipped: it needs --embeddings")
         return
     vectors = torch.from_numpy(np.load(bench.embeddings)).to(bench.device)
-    name = f"{vectors.shape[1]} {str(vectors.dtype).removeprefix('torch.')} values"
+    name = f"embeddings of {vectors.shape[1]} {str(vectors.dtype).removeprefix('torch.')}"
     for m in (32, 96):
         _all_stages(bench, name, vectors, m, rows=1_000_000, faiss_rows=10_000)
 
@@ -131,7 +142,6 @@ def _all_stages(
     kmeans = PQKMeans(encoder, bench.clusters(10_000), iteration=3)
     kmeans.fit(perturbed_codes(encoder, seen, bench.rows(200_000)), device=bench.device)
     codes = encoder.transform(queries[: bench.rows(rows // 2)], device=bench.device, verbose=0)
-    bench.add_distinct_share(case, codes)
     bench.assign(f"{case}, distinct", kmeans, without_repeats(codes))
 
 
@@ -171,21 +181,13 @@ def main() -> None:
         arguments.scale,
         arguments.rounds,
     )
-    failed = []
     for name in arguments.only:
         print(f"\n== {name}", flush=True)
         torch.manual_seed(0)
         torch.cuda.empty_cache()
-        start = time.perf_counter()
-        try:
+        with bench.report.section(name):
             SECTIONS[name](bench)
-        except Exception:
-            traceback.print_exc()
-            failed.append(name)
-        print(f"({time.perf_counter() - start:.0f} s)", flush=True)
     bench.report.finish()
-    if failed:
-        raise SystemExit(f"failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

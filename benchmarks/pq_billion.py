@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from hotops.pq import PQEncoder, PQKMeans
 from pq_checks import check_codes, check_labels
 from pq_inputs import perturbed_on_host, short
+from pq_layout import PEAK_MEMORY, PIPELINE
 from pq_trial import Bench
 from tables import OURS
 
@@ -25,7 +26,7 @@ def run(bench: Bench) -> None:
     print(f"Made {rows.nbytes / 1e9:.1f} GB of rows in {time.perf_counter() - start:.1f} s")
 
     codes, labels = _pipeline(bench, "default budget", rows, None)
-    bench.add_distinct_share("MQN, whole pipeline", torch.from_numpy(codes).to(bench.device))
+    bench.add_distinct_share(PIPELINE, torch.from_numpy(codes).to(bench.device))
     del codes
     _, budget_labels = _pipeline(bench, "4 GiB budget", rows, BUDGET)
     if not np.array_equal(labels, budget_labels):
@@ -36,7 +37,7 @@ def run(bench: Bench) -> None:
 def _pipeline(
     bench: Bench, case: str, rows: NDArray, budget: int | None
 ) -> tuple[NDArray, NDArray]:
-    title = f"Whole pipeline on {short(len(rows))} rows"
+    title = f"{PIPELINE} on {short(len(rows))} rows"
     run = {"device": bench.device, "memory_budget": budget}
     stage_seconds = []
 
@@ -51,11 +52,11 @@ def _pipeline(
     kmeans = PQKMeans(encoder, bench.clusters(100_000), ITERATIONS, tol=0)
     training_rows = rows[: bench.rows(50_000_000)]
     with _watched_gpu_memory(bench, case, budget):
-        with stage(f"train the encoder on {short(len(training_rows))}"):
+        with stage(f"train the encoder on {short(len(training_rows))} rows"):
             encoder.fit(training_rows, verbose=0, **run)
         with stage("encode"):
             codes = encoder.transform(rows, verbose=0, **run)
-        with stage(f"{ITERATIONS} iterations and assignment"):
+        with stage(f"{ITERATIONS} iterations at {short(kmeans.k)} centres, and the assignment"):
             labels = kmeans.fit_predict(codes, **run)
         bench.report.add(title, f"{case}: total", {OURS: sum(stage_seconds)}, unit="s")
 
@@ -89,4 +90,4 @@ def _watched_gpu_memory(bench: Bench, case: str, budget: int | None) -> Iterator
         ("in tensors", torch.cuda.max_memory_allocated() - allocated),
         ("with torch's cache", torch.cuda.max_memory_reserved() - reserved),
     ]:
-        bench.report.add("Peak GPU memory", f"{case}: {name}", {OURS: peak / GIB}, unit="GiB")
+        bench.report.add(PEAK_MEMORY, f"{case}: {name}", {OURS: peak / GIB}, unit="GiB")

@@ -43,6 +43,8 @@ def chelombus_assign(kmeans: PQKMeans, codes: NDArray, device: str) -> float:
         numba.set_num_threads(1)
     theirs = chelombus.PQKMeans(_chelombus_encoder(kmeans.encoder.codewords), kmeans.k)
     theirs.cluster_centers_ = kmeans.cluster_centers_
+    if not np.array_equal(theirs.cluster_centers_, kmeans.cluster_centers_):
+        raise AssertionError("chelombus lost the centres, which it keeps in the pqkmeans package")
     return _warm_seconds(lambda codes: theirs.predict(codes, device=device), codes)
 
 

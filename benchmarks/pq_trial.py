@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import statistics
+import time
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,10 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import pq_peers
-from harness import Call, wall_times_us
+from harness import Call
 from hotops.pq import PQEncoder, PQKMeans
 from pq_checks import check_codes, check_labels, squared_error
 from pq_inputs import distinct_count, short
+from pq_layout import ASSIGN, DISTINCT, ENCODE_DEVICE, ENCODE_HOST, ERROR, TRAIN
 from report import Report
 from tables import OURS
 
@@ -33,8 +36,19 @@ class Bench:
     rounds: int
 
     def seconds(self, call: Call) -> float:
-        """The median wall time of `rounds` calls, after one more."""
-        return wall_times_us({OURS: call}, calls=1, rounds=self.rounds)[OURS] / 1e6
+        """The median wall time of `rounds` calls. The one whose result was checked warmed up."""
+        times = []
+        for _ in range(self.rounds):
+            self._wait()
+            start = time.perf_counter()
+            call()
+            self._wait()
+            times.append(time.perf_counter() - start)
+        return statistics.median(times)
+
+    def _wait(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
 
     def rows(self, full_size: int) -> int:
         return max(FEWEST_ROWS, round(full_size * self.scale))
@@ -78,15 +92,16 @@ class Bench:
 
     def add_distinct_share(self, case: str, codes: Tensor) -> None:
         share = 100 * distinct_count(codes) / len(codes)
-        self.report.add("Distinct codes", f"{case}, {short(len(codes))}", {OURS: share}, unit="%")
+        self.report.add(DISTINCT, f"{case}, {short(len(codes))}", {OURS: share}, unit="%")
 
     def train(
         self, case: str, rows: NDArray, m: int, held_out: Tensor, peers: list[str]
     ) -> PQEncoder:
         """Records the time and the held-out error of training on the same rows."""
         encoder = PQEncoder(pq_peers.CODEWORDS, m, pq_peers.ITERATIONS)
-        ours = self.seconds(lambda: encoder.fit(rows, device=self.device, verbose=0))
-        errors = {OURS: squared_error(encoder.codewords, held_out)}
+        fit = functools.partial(encoder.fit, rows, device=self.device, verbose=0)
+        errors = {OURS: squared_error(fit().codewords, held_out)}
+        ours = self.seconds(fit)
         trainers = {
             "chelombus": functools.partial(pq_peers.chelombus_train, device=self.chelombus_device),
             "faiss": pq_peers.faiss_train,
@@ -100,8 +115,8 @@ class Bench:
 
         theirs = self.ask_peers({name: functools.partial(train_peer, name) for name in peers})
         case = f"{case}, {short(len(rows))} rows"
-        self.report.add("Train the encoder from the host", case, {OURS: ours, **theirs}, unit="s")
-        self.report.add("Held-out error", case, errors, unit="squared distance")
+        self.report.add(TRAIN, case, {OURS: ours, **theirs}, unit="s")
+        self.report.add(ERROR, case, errors, unit="squared distance")
         return encoder
 
     def encode(
@@ -115,7 +130,7 @@ class Bench:
             return len(rows) / self.seconds(call) / 1e6
 
         case = f"{case}, {short(len(rows))} rows"
-        self.report.add("Encode on the device", case, {OURS: our_rate(rows)}, unit="M rows/s")
+        self.report.add(ENCODE_DEVICE, case, {OURS: our_rate(rows)}, unit="M rows/s")
         on_host = rows.numpy(force=True)
         encoders = {
             "chelombus": functools.partial(pq_peers.chelombus_encode, device=self.chelombus_device),
@@ -128,7 +143,7 @@ class Bench:
 
         rates = {OURS: our_rate(on_host)}
         rates |= self.ask_peers({name: functools.partial(peer_rate, name) for name in peer_rows})
-        self.report.add("Encode from the host", case, rates, unit="M rows/s")
+        self.report.add(ENCODE_HOST, case, rates, unit="M rows/s")
 
     def assign_rate(self, kmeans: PQKMeans, codes: Tensor, method: str = "auto") -> float:
         """Codes a second on their own device. Each call also builds its index."""
@@ -136,12 +151,14 @@ class Bench:
         check_labels(kmeans, codes, call(), self.device)
         return len(codes) / self.seconds(call)
 
-    def assign(self, case: str, kmeans: PQKMeans, codes: Tensor, peer_rows: int = 0) -> None:
+    def assign(
+        self, case: str, kmeans: PQKMeans, codes: Tensor, peer_rows: int = 0, method: str = "auto"
+    ) -> None:
         def chelombus_rate() -> float:
             part = codes[: self.rows(peer_rows)].numpy(force=True)
             return len(part) / pq_peers.chelombus_assign(kmeans, part, self.chelombus_device) / 1e6
 
-        rates = {OURS: self.assign_rate(kmeans, codes) / 1e6}
+        rates = {OURS: self.assign_rate(kmeans, codes, method) / 1e6}
         rates |= self.ask_peers({"chelombus": chelombus_rate} if peer_rows else {})
         case = f"{case}, {short(len(codes))} codes, {short(kmeans.k)} centres"
-        self.report.add("Assign on the device", case, rates, unit="M codes/s")
+        self.report.add(ASSIGN, case, rates, unit="M codes/s")
