@@ -2,11 +2,13 @@
 
 import importlib
 import json
+import multiprocessing
 import re
 import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from tokenizer_contenders import LOADERS, UnsupportedError
@@ -14,12 +16,8 @@ from tokenizer_contenders import LOADERS, UnsupportedError
 
 def loading_cost(library: str, path: Path, rounds: int) -> tuple[float, float] | None:
     """Milliseconds, and the MiB that the process's peak lies above its size before."""
-    command = [sys.executable, __file__, library, str(path)]
-    costs = [json.loads(subprocess.check_output(command)) for _ in range(rounds)]
-    if costs[0] is None:
-        return None
-    milliseconds, mebibytes = map(statistics.median, zip(*costs, strict=True))
-    return milliseconds, mebibytes
+    command = [sys.executable, __file__, library, str(path), str(rounds)]
+    return json.loads(subprocess.check_output(command))
 
 
 def _mebibytes(field: str) -> float:
@@ -27,7 +25,6 @@ def _mebibytes(field: str) -> float:
 
 
 def _measure(library: str, path: Path) -> tuple[float, float] | None:
-    importlib.import_module(library)
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
     before = _mebibytes("VmRSS")
     start = time.perf_counter()
@@ -38,5 +35,17 @@ def _measure(library: str, path: Path) -> tuple[float, float] | None:
     return (time.perf_counter() - start) * 1e3, _mebibytes("VmHWM") - before
 
 
+def _measure_rounds(library: str, path: Path, rounds: int) -> tuple[float, float] | None:
+    """Importing takes longer than loading, so all rounds but the last are forks of one import."""
+    importlib.import_module(library)
+    costs = []
+    for _ in range(rounds - 1):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            costs.append(pool.submit(_measure, library, path).result())
+    last = _measure(library, path)
+    # A fork's peak also counts the library's code, which it has to map again.
+    return last and (statistics.median(cost[0] for cost in [*costs, last]), last[1])
+
+
 if __name__ == "__main__":
-    print(json.dumps(_measure(sys.argv[1], Path(sys.argv[2]))))
+    print(json.dumps(_measure_rounds(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))))
