@@ -3,20 +3,65 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter
 
+import pq_layout
+import tokenizer_layout
 from nn_layout import by_measure, by_width
-from tables import CEILING, Table
+from tables import CEILING, OURS, Table
 
 INCHES_PER_BAR = 0.11
+INCHES_PER_LINE = 0.2
 MARGIN_INCHES = 1.1
 
 
 def plot_tables(name: str, tables: list[Table], path: Path) -> None:
-    """`name` is the report's. Those of bench_nn.py have too many rows for a bar a contender."""
-    {"nn": _leads, "nn_widths": _widths}.get(name, _bars)(tables).savefig(path)
+    """`name` is the report's. Some have too many rows, or too wide a range, for plain bars."""
+    draw = {"nn": _leads, "nn_widths": _widths, "pq": _pq, "tokenizer": _tokenizer}
+    draw.get(name, _bars)(tables).savefig(path)
+
+
+def _pq(tables: list[Table]) -> Figure:
+    return _dots([[table] for table in pq_layout.timings(tables)])
+
+
+def _tokenizer(tables: list[Table]) -> Figure:
+    return _dots(list(map(tokenizer_layout.by_state, tables)))
+
+
+def _dots(panels: Sequence[Sequence[Table]]) -> Figure:
+    """A line a case, on a logarithmic axis. A panel is one table, or a cold and a warm one."""
+    names = dict.fromkeys([OURS, *(name for panel in panels for name in panel[0].contenders)])
+    colours = {name: f"C{index}" for index, name in enumerate(names)}
+    # A legend has a line a contender, and must fit too.
+    lines = [max(len(table.rows), len(table.contenders)) for table, *_ in panels]
+    height = sum(0.85 + INCHES_PER_LINE * count for count in lines)
+    figure = Figure(figsize=(11, height), layout="constrained")
+    grid = figure.subplots(len(panels), squeeze=False, height_ratios=lines)[:, 0]
+    for axes, (*colder, table) in zip(grid, panels, strict=True):
+        for name in table.contenders:
+            for cold in colder:
+                _draw_dots(axes, cold, name, color=colours[name], fillstyle="none", markersize=8)
+            _draw_dots(axes, table, name, color=colours[name], label=name, markersize=5)
+        _label(axes, table, " (rings: cold; dots: warm)" if colder else "")
+        axes.set_ylim(len(table.rows) - 0.5, -0.5)
+        axes.set_xscale("log")
+        low, high = axes.get_xlim()
+        axes.set_xlim(low / 1.5, high * 1.5)
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes.grid(alpha=0.3)
+    return figure
+
+
+def _draw_dots(axes: Axes, table: Table, name: str, **style: Any) -> None:
+    values = [row.numbers.get(name) or math.nan for row in table.rows]
+    axes.plot(values, range(len(values)), "o", zorder=3 if name == OURS else 2, **style)
 
 
 def _leads(tables: list[Table]) -> Figure:
@@ -77,8 +122,12 @@ def _draw_table(axes: Axes, table: Table, colours: dict[str, str]) -> None:
         }
         if bars:
             axes.barh(list(bars), list(bars.values()), 1 / slots, color=colours[name], label=name)
-    axes.set_yticks(range(len(table.rows)), [row.case for row in table.rows])
     axes.invert_yaxis()
-    axes.set_title(table.title, loc="left")
+    _label(axes, table)
+
+
+def _label(axes: Axes, table: Table, note: str = "") -> None:
+    axes.set_yticks(range(len(table.rows)), [row.case for row in table.rows])
+    axes.set_title(table.title + note, loc="left")
     axes.set_xlabel(f"{table.unit} ({'higher' if table.is_rate else 'lower'} is better)")
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)

@@ -1,6 +1,8 @@
 """Fills the manual's marked places from the records in benchmarks/recorded, and draws their plots.
 
 A place runs from `<!-- recorded: NAME -->` to `<!-- end -->`, and gets the tables of NAME.json.
+The long records can also stand in parts, with prose between: `NAME/source`, and each `NAME/PART`
+of their layout.
 """
 
 import argparse
@@ -10,6 +12,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import pq_layout
+import tokenizer_layout
 from nn_layout import by_measure, widths_as_markdown
 from plot import plot_tables
 from tables import Table, tables_of
@@ -17,7 +21,10 @@ from tables import Table, tables_of
 ROOT = Path(__file__).parents[1]
 RECORDED = ROOT / "benchmarks" / "recorded"
 DOCS = ROOT / "docs"
-PLACE = re.compile(r"<!-- recorded: (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+PLACE = re.compile(r"<!-- recorded: ([\w/]+) -->\n.*?<!-- end -->", re.DOTALL)
+LAYOUTS = {"pq": pq_layout.parts, "tokenizer": tokenizer_layout.parts}
+# Their sources also give the peers' versions.
+WITH_VERSIONS = "pq", "tokenizer", "bpe_training"
 
 
 def read_record(name: str) -> tuple[dict[str, Any], list[Table]]:
@@ -25,19 +32,48 @@ def read_record(name: str) -> tuple[dict[str, Any], list[Table]]:
     return record, tables_of(record)
 
 
-def section(name: str) -> str:
-    record, tables = read_record(name)
+def source(name: str, record: dict[str, Any], tables: list[Table]) -> str:
     machine = record["machine"]
     hardware = [machine.get("gpu"), f"{machine['cpu_count']} cores of {machine['cpu']}"]
-    source = (
-        f"From `{record['command']}`, on {' and '.join(filter(None, hardware))}, "
-        f"with torch {machine['build']['torch']} ([plot](plots/{name}.png))."
+    peers = tuple(peer for table in tables for peer in table.peers if name in WITH_VERSIONS)
+    software = [f"torch {machine['build']['torch']}"]
+    software += (
+        " ".join(package) for package in machine["peers"].items() if package[0].startswith(peers)
     )
-    if name == "nn_widths":
-        bodies = [widths_as_markdown(tables)]
+    return (
+        f"From `{record['command']}`, on {' and '.join(filter(None, hardware))}, "
+        f"with {', '.join(software)} ([plot](plots/{name}.png))."
+    )
+
+
+def parts(name: str) -> dict[str, str]:
+    record, tables = read_record(name)
+    if name in LAYOUTS:
+        bodies = LAYOUTS[name](tables)
+    elif name == "nn_widths":
+        bodies = {"tables": widths_as_markdown(tables)}
     else:
-        bodies = [table.as_markdown() for table in (by_measure(tables) if name == "nn" else tables)]
-    return "\n\n".join([f"<!-- recorded: {name} -->", source, *bodies, "<!-- end -->"])
+        shown = by_measure(tables) if name == "nn" else tables
+        bodies = {"tables": "\n\n".join(table.as_markdown() for table in shown)}
+    return {"source": source(name, record, tables), **bodies}
+
+
+def section(place: str) -> str:
+    name, _, part = place.partition("/")
+    texts = parts(name)
+    if part and part not in texts:
+        raise SystemExit(f"{name}.json has no part {part}, only {', '.join(texts)}")
+    bodies = [texts[part]] if part else texts.values()
+    return "\n\n".join([f"<!-- recorded: {place} -->", *bodies, "<!-- end -->"])
+
+
+def wanted_places(placed: list[str]) -> list[str]:
+    """Each record once: whole, or in all of its parts if the manual has any of them."""
+    wanted = []
+    for name in sorted(path.stem for path in RECORDED.glob("*.json")):
+        is_split = any(place.startswith(f"{name}/") for place in placed)
+        wanted += [f"{name}/{part}" for part in parts(name)] if is_split else [name]
+    return wanted
 
 
 def filled(page: str) -> str:
@@ -49,14 +85,18 @@ def main() -> None:
     parser.add_argument("records", nargs="*", type=Path, help="new JSON files to record first")
     for path in parser.parse_args().records:
         shutil.copy(path, RECORDED)
-        plot_tables(path.stem, read_record(path.stem)[1], DOCS / "plots" / f"{path.stem}.png")
-    placed = set()
+        record, tables = read_record(path.stem)
+        plot_tables(path.stem, tables, DOCS / "plots" / f"{path.stem}.png")
+        if unfinished := record.get("unfinished"):
+            print(f"{path.name} is incomplete. Unfinished: {'; '.join(unfinished)}")
+    placed = []
     for page in DOCS.glob("*.md"):
         text = page.read_text("utf-8")
         page.write_text(filled(text), "utf-8")
-        placed.update(PLACE.findall(text))
-    for name in sorted({path.stem for path in RECORDED.glob("*.json")} - placed):
-        print(f"No page has a place for {name}: add <!-- recorded: {name} --> and <!-- end -->")
+        placed += PLACE.findall(text)
+    for name in wanted_places(placed):
+        if name not in placed:
+            print(f"No page has a place for {name}: add <!-- recorded: {name} --> and <!-- end -->")
 
 
 if __name__ == "__main__":

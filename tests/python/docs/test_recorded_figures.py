@@ -12,4 +12,4 @@ def test_each_record_stands_once_in_the_manual(monkeypatch):
         text = page.read_text("utf-8")
         assert publish.filled(text) == text, "run benchmarks/publish.py"
         places += publish.PLACE.findall(text)
-    assert sorted(places) == sorted(path.stem for path in publish.RECORDED.glob("*.json"))
+    assert sorted(places) == sorted(publish.wanted_places(places))
