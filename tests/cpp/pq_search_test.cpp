@@ -128,6 +128,13 @@ TEST(PqSearch, EqualsBruteForceAtEveryDepthOfTheTree) {
   }
 }
 
+TEST(PqTables, AreInOneSegmentUpToItsLastFloat) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  const auto* tables = reinterpret_cast<const float*>((uintptr_t{3} << 32) - 8 * sizeof(float));
+  EXPECT_TRUE(in_one_segment(tables, 8));
+  EXPECT_FALSE(in_one_segment(tables, 9));
+}
+
 TEST(PqBound, NeverExceedsItsDistance) {
   std::mt19937 random(0);
   for (int i = 0; i < 10000; ++i) {

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(kQueryWarps* kWarpSize)
   const auto visit_group = [&](int group) {
     constexpr int kLeaves = kGroupSlots / kFanOut;
 #pragma unroll 1
-    for (int leaf = 0; leaf < kLeaves; ++leaf) query.visit_leaf(group * kLeaves + leaf);
+    for (int leaf = 0; leaf < kLeaves; ++leaf) query.visit(query.fetch(group * kLeaves + leaf));
   };
 
   float own_least = kInfinity;
@@ -53,7 +53,7 @@ __global__ void scan_kernel(const __grid_constant__ Leaves leaves, Search search
   const int64_t index = warp_in_grid();
   if (index >= search.queries.count) return;
   WarpQuery<0> query(leaves, search.queries[index]);
-  for (int leaf = 0; leaf * kFanOut < leaves.centers; ++leaf) query.visit_leaf(leaf);
+  for (int leaf = 0; leaf * kFanOut < leaves.centers; ++leaf) query.visit(query.fetch(leaf));
   query.write(search, index);
 }
 

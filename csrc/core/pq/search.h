@@ -14,6 +14,16 @@ inline constexpr int kFanOut = 32;
 // The last centre is repeated until the number of slots is a multiple of this.
 inline constexpr int kSlotMultiple = 256;
 
+// A segment is the 4 GiB of addresses that share their upper half.
+HOTOPS_HOST_DEVICE uint64_t segment_of(const void* address) {
+  return uint64_t{reinterpret_cast<uintptr_t>(address)} >> 32;
+}
+
+// The GPU's tree search is faster on such tables.
+inline bool in_one_segment(const float* tables, int64_t count) {
+  return segment_of(tables) == segment_of(tables + count - 1);
+}
+
 // The centres, with similar ones in the same leaf. A slot is a place in that order.
 struct Leaves {
   int m;
@@ -59,8 +69,10 @@ struct LeafLayout {
 
 LeafLayout lay_out_leaves(const Codewords& codewords, const Codes& centers, int threads);
 
+inline constexpr int kLargestConstantM = 16;
+
 // Calls body(m) with m as a compile-time constant, or with the constant 0 if it is large.
-template <int kM = 16, class Body>
+template <int kM = kLargestConstantM, class Body>
 void with_constant_m(int m, const Body& body) {
   if constexpr (kM > 0) {
     if (m != kM) return with_constant_m<kM - 1>(m, body);

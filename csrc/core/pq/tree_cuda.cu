@@ -40,18 +40,32 @@ struct Walk {
     uint32_t key = threadIdx.x == 0 ? 0 : kVisited;
     if (kLevel < tree.levels)
       key = child_key(bound(tree.first_bound[kLevel] + node * kFanOut + threadIdx.x), threadIdx.x);
-#pragma unroll 1
-    while (__any_sync(~0u, is_worth_a_visit(key, query.best()))) {
-      if (kCounting && visits >= visit_limit) return;
+    const auto take_next = [&] {
       const uint32_t next = warp_min(key);
-      const int child = node * kFanOut + (next & kChildMask);
       if (key == next) key = kVisited;
-      if constexpr (kLevel > 0) {
-        visit_node<kLevel - 1>(child);
-      } else {
-        ++visits;
-        query.visit_leaf(child);
+      return next;
+    };
+    const auto child = [&](uint32_t of) { return node * kFanOut + (of & kChildMask); };
+    const auto is_wanted = [&](uint32_t next) {
+      return is_worth_a_visit(next, query.best()) && (!kCounting || visits < visit_limit);
+    };
+    if constexpr (kLevel > 0) {
+#pragma unroll 1
+      for (uint32_t next = take_next(); is_wanted(next); next = take_next()) {
+        visit_node<kLevel - 1>(child(next));
       }
+    } else {
+      uint32_t next = take_next();
+      if (!is_wanted(next)) return;
+      auto ahead = query.fetch(child(next));
+#pragma unroll 1
+      do {
+        const auto leaf = ahead;
+        next = take_next();
+        if (is_wanted(next)) ahead = query.fetch(child(next));
+        ++visits;
+        query.visit(leaf);
+      } while (is_wanted(next));
     }
   }
 
@@ -61,7 +75,7 @@ struct Walk {
     float sum = -0.f;
 #pragma unroll kUnrolled
     for (int subspace = 0; subspace < query.m(); ++subspace) {
-      sum += value_of(__ldg(reinterpret_cast<const Bound*>(query.row(subspace)) + place));
+      sum += value_of(query.template in_row<Bound>(subspace, place));
     }
     return sum;
   }
@@ -74,11 +88,20 @@ struct Walk {
 
 // 32-bit indices save a tenth of the instructions.
 constexpr int64_t kQueriesPerLaunch = int64_t{1} << 30;
-// Leaves a thread 64 registers. More resident warps are no faster.
-constexpr int kMinBlocks = 16;
+// More resident warps hide more latency, until their table rows overflow the L1 cache.
+constexpr int kLargestCrowdedM = 6;
+#if __CUDA_ARCH__ == 900
+constexpr int kCrowdedBlocks = 32;
+#else
+constexpr int kCrowdedBlocks = 16;
+#endif
+
+constexpr int min_blocks(int m) { return m > 0 && m <= kLargestCrowdedM ? kCrowdedBlocks : 16; }
+// A multiprocessor holds at most 32 blocks, so blocks of one warp keep the crowd down.
+constexpr int warps_in_block(int m) { return m > kLargestCrowdedM ? 1 : kQueryWarps; }
 
 template <int kM>
-__global__ void __launch_bounds__(kQueryWarps* kWarpSize, kMinBlocks)
+__global__ void __launch_bounds__(kQueryWarps* kWarpSize, min_blocks(kM))
     search_kernel(const __grid_constant__ Tree tree, Search search, uint32_t queries_per_warp) {
   const uint32_t last = search.queries.count - 1;
   const uint32_t first = blockIdx.x * queries_per_warp;
@@ -86,7 +109,7 @@ __global__ void __launch_bounds__(kQueryWarps* kWarpSize, kMinBlocks)
   for (uint32_t round = first; round < first + queries_per_warp; ++round) {
     // Spare warps repeat the last query. A branch on threadIdx would cost every reduction a check
     // for divergence.
-    const uint32_t index = min(round * kQueryWarps + threadIdx.y, last);
+    const uint32_t index = min(round * warps_in_block(kM) + threadIdx.y, last);
     const uint32_t m = kM > 0 ? kM : search.queries.m;
     Walk<kM, false> walk{tree, {tree.leaves, search.queries.data + size_t{index} * m}};
     walk.visit_node();
@@ -118,10 +141,14 @@ void search_tree_cuda(const Tree& tree, const Search& search, Stream stream) {
     // Several queries a warp even out their costs, once there are enough to fill the device.
     const int64_t count = part.queries.count;
     const int queries_per_warp = std::clamp<int64_t>(count >> 16, 1, 16);
-    with_constant_m(tree.leaves.m, [&](auto m) {
-      launch(search_kernel<decltype(m)::value>,
-             query_launch_shape(ceil_div<int64_t>(count, queries_per_warp)), stream, tree, part,
-             queries_per_warp);
+    const Leaves& leaves = tree.leaves;
+    const bool is_near =
+        in_one_segment(leaves.tables, int64_t{leaves.m} * leaves.k * leaves.row_stride);
+    with_constant_m(is_near ? leaves.m : 0, [&](auto m) {
+      const int warps = warps_in_block(m);
+      const LaunchShape shape{grid_extent(ceil_div<int64_t>(count, queries_per_warp * warps)),
+                              dim3(kWarpSize, warps)};
+      launch(search_kernel<decltype(m)::value>, shape, stream, tree, part, queries_per_warp);
     });
   });
 }
