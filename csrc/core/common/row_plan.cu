@@ -9,7 +9,7 @@ namespace hotops {
 namespace {
 
 // Several slices of this size share a multiprocessor, so some load while others compute.
-constexpr int kSliceBytes = 52 * 1024;
+constexpr int kSliceBytes = 44 * 1024;
 constexpr int kBlockThreads = 128;
 
 int wanted_slices(const RowWork& work) {
@@ -22,8 +22,11 @@ int wanted_slices(const RowWork& work) {
 RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int max_threads,
                     int block_threads) {
   const int slice_packs = ceil_div(work.packs(), slices);
-  // Each value at a ragged row's ends takes a thread.
-  const int min_threads = work.ragged || work.width % work.pack_size != 0 ? 2 * work.pack_size : 1;
+  const bool ragged = work.ragged || work.width % work.pack_size != 0;
+  // Each value at a ragged row's ends takes a thread, and fewer threads than this would each move
+  // only a part of a cache line.
+  const int min_threads =
+      std::max(ragged ? 2 * work.pack_size : 1, std::min(ragged ? 16 : 8, slice_packs / 2));
   const int needed = std::clamp(ceil_div(slice_packs, packs_per_thread), min_threads, max_threads);
   const int threads = needed < kWarpSize && slices == 1
                           ? static_cast<int>(std::bit_ceil<unsigned>(needed))
@@ -41,28 +44,21 @@ RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int m
   return plan;
 }
 
-RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread) {
+RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread, int cluster_block_threads) {
   const DeviceFacts device = device_facts();
-  const auto plan_for = [&](int cluster) {
-    const int slices = std::min<int>(std::bit_ceil<unsigned>(wanted_slices(work)), cluster);
-    const int max_threads = std::min(kMaxTeamBlock, kMaxTeam / slices);
-    RowPlan plan = plan_slices(work, slices, packs_per_thread, max_threads, kBlockThreads);
-    plan.shape.cluster = plan.layout.cluster = slices;
-    return plan;
-  };
-  const auto fits = [](const RowPlan& plan, int bytes) {
-    return plan.shape.shared_bytes <= static_cast<size_t>(bytes);
-  };
-  RowPlan plan = plan_for(std::min(device.cluster, kPortableCluster));
-  // A block that has a multiprocessor to itself leaves the memory idle while it computes.
-  if (fits(plan, device.shared_bytes_per_multiprocessor / 2)) return plan;
-  if (device.cluster > 1) {
-    // That still beats reading a row again. It costs least with two inputs, which take long to
-    // load.
-    const RowPlan wide = plan_for(device.cluster);
-    if (work.slots_per_pack > 1 && fits(plan, device.shared_bytes_per_block)) return plan;
-    if (fits(wide, device.shared_bytes_per_block)) return wide;
-  }
+  const int slices = std::min(wanted_slices(work), device.cluster);
+  const int max_threads =
+      slices == 1 ? kMaxTeamBlock
+                  : std::min(cluster_block_threads, kMaxTeam / slices / kWarpSize * kWarpSize);
+  // If that limit gives the threads more packs, fewer threads may do.
+  const int packs = std::max(packs_per_thread, ceil_div(work.packs(), slices * max_threads));
+  RowPlan plan = plan_slices(work, slices, packs, max_threads, kBlockThreads);
+  plan.shape.cluster = plan.layout.cluster = slices;
+  // A block that has a multiprocessor to itself leaves the memory idle while it computes. In a
+  // cluster, that still beats reading a row again.
+  const size_t room =
+      slices > 1 ? device.shared_bytes_per_block : device.shared_bytes_per_multiprocessor / 2;
+  if (plan.shape.shared_bytes <= room) return plan;
   plan.staged = false;
   plan.shape.shared_bytes = 0;
   return plan;

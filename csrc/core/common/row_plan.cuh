@@ -33,8 +33,10 @@ struct RowWork {
   int packs() const { return std::max(1, static_cast<int>(width / pack_size)); }
 };
 
-// For a kernel that reduces over each row.
-RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread);
+// For a kernel that reduces over each row. Blocks that share a row wait for each other, so they
+// are kept small enough for four or more to share a multiprocessor.
+RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread,
+                           int cluster_block_threads = 384);
 
 // For a kernel whose slices are independent. It is always staged.
 RowPlan plan_row_map(const RowWork& work);

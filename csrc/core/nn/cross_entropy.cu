@@ -11,7 +11,8 @@ namespace hotops::nn {
 namespace {
 
 // The forward pass does little to each value, so a thread needs many to pay for its set-up.
-constexpr int kPacksPerThread = 16;
+constexpr int kPacksPerThread = 8;
+constexpr int kClusterBlockThreads = 256;
 
 __device__ float target_weight(const CrossEntropy& problem, int64_t target) {
   if (target == problem.ignore_index || target < 0 || target >= problem.classes) return 0.f;
@@ -211,8 +212,9 @@ bool is_plain(const CrossEntropy& problem) {
 void launch_forward(const CrossEntropy& problem, CrossEntropyTotals totals, float* losses,
                     RowGradient* gradients, float* pending, Stream stream) {
   dispatch(problem.logits.type, [&]<class T>() {
-    const RowPlan plan = plan_row_reduction(
-        row_work<T>(problem.logits.data, problem.rows, problem.classes), kPacksPerThread);
+    const RowPlan plan =
+        plan_row_reduction(row_work<T>(problem.logits.data, problem.rows, problem.classes),
+                           kPacksPerThread, kClusterBlockThreads);
     const auto kernel = !plan.staged        ? cross_entropy_forward_kernel<T, false, false>
                         : is_plain(problem) ? cross_entropy_forward_kernel<T, true, true>
                                             : cross_entropy_forward_kernel<T, true, false>;

@@ -243,25 +243,35 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
   }
 }
 
+// A multiple of `period` groups of blocks that nearly fills the fewest waves of `resident` groups.
+// Each group costs a partial row.
+int filling_groups(int resident, int period) {
+  constexpr int kMostWaves = 4;
+  int places = resident;
+  while (8 * (places % period) > places && places < kMostWaves * resident) places += resident;
+  return std::max(1, places / period) * period;
+}
+
 RowPlan plan_persistent(const void* kernel, const RowWork& work) {
   const DeviceFacts device = device_facts();
-  const int cluster = std::min(device.cluster, kPortableCluster);
   const int fitting =
       device.shared_bytes_per_block / ((kPacks * work.slots_per_pack + kStages) * kSlotBytes);
-  const bool small_slices =
-      work.width % work.pack_size != 0 && work.packs() <= kPacks * kRaggedSliceThreads * cluster;
+  const bool small_slices = work.width % work.pack_size != 0 &&
+                            work.packs() <= kPacks * kRaggedSliceThreads * device.cluster;
   const int max_threads =
       std::min(small_slices ? kRaggedSliceThreads : kMaxTeamBlock, fitting / kWarpSize * kWarpSize);
   const int slices = ceil_div(work.packs(), kPacks * max_threads);
   RowPlan plan =
       plan_slices(work, slices, kPacks, max_threads, std::min(kBlockThreads, max_threads));
   plan.shape.shared_bytes += kStages * plan.shape.block.x * plan.shape.block.y * sizeof(Singles);
-  if (slices <= cluster) plan.shape.cluster = plan.layout.cluster = slices;
+  if (slices <= std::min(device.cluster, kMaxTeam / max_threads)) {
+    plan.shape.cluster = plan.layout.cluster = slices;
+  }
 
   // A team's rows must all be equally aligned, or its columns would move.
   const int period =
       work.pack_size / std::gcd<int64_t>(work.width * plan.shape.block.y, work.pack_size);
-  const int groups = std::max(1, resident_blocks(kernel, plan.shape) / slices / period) * period;
+  const int groups = filling_groups(resident_blocks(kernel, plan.shape) / slices, period);
   plan.shape.grid.x = std::min<int64_t>(plan.shape.grid.x, int64_t{groups} * slices);
   return plan;
 }

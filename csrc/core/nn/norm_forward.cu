@@ -13,10 +13,13 @@ constexpr int kMinBlocks = 3;
 constexpr int kMinBlocks = 2;
 #endif
 constexpr int kPacksPerThread = 4;
+// Beside a longer row, a staged addend would leave room for too few rows on the chip.
+constexpr int64_t kLongestStagedAddend = 288 * 1024;
 
 template <class In, class Out, class Parameter, bool kStaged>
 __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
-    norm_forward_kernel(NormForward args, RowLayout layout, float inverse_width) {
+    norm_forward_kernel(NormForward args, RowLayout layout, float inverse_width,
+                        bool stages_addend) {
   constexpr int N = kPackSize<In, Out>;
   const RowTeam team(layout);
   const In* input = static_cast<const In*>(args.input.data) + team.offset;
@@ -25,13 +28,19 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
   TeamReducer reducer(layout.cluster);
   if (args.addend.data != nullptr) {
     with_typed_pointer<In>(args.addend, [&]<class T>(const T* matrix) {
-      const RowReader<T, N, kStaged> addend(span, matrix + team.offset, staged_bytes(layout));
-      await_copies<0>();
-      row.replace(span, static_cast<In*>(args.sum.data) + team.offset, [&]<int M>(Position<M> at) {
-        const Floats<M> x = row[at];
-        const Floats<M> y = addend[at];
-        return generate<M>([&](int i) { return x[i] + y[i]; });
-      });
+      const auto add = [&](const auto& addend) {
+        await_copies<0>();
+        row.replace(span, static_cast<In*>(args.sum.data) + team.offset,
+                    [&]<int M>(Position<M> at) {
+                      const Floats<M> x = row[at];
+                      const Floats<M> y = addend[at];
+                      return generate<M>([&](int i) { return x[i] + y[i]; });
+                    });
+      };
+      if (kStaged && stages_addend) {
+        return add(RowReader<T, N, true>(span, matrix + team.offset, staged_bytes(layout)));
+      }
+      add(RowReader<T, N, false>(span, matrix + team.offset));
     });
   }
   await_copies<0>();
@@ -97,9 +106,11 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
 
 template <class In, class Out, class Parameter>
 void launch_forward(const NormForward& args, Stream stream) {
-  const int matrices = args.addend.data != nullptr ? 2 : 1;
+  const bool stages_addend =
+      args.addend.data != nullptr && args.width * int{sizeof(In)} <= kLongestStagedAddend;
+  const int matrices = stages_addend ? 2 : 1;
   const RowWork work{args.rows, args.width, kPackSize<In, Out>, matrices};
-  // Too few threads to a narrow row would each move only a part of a cache line.
+  // A narrow row does better with more threads, the more so with an addend.
   int packs_per_thread = std::clamp(work.packs() / 8, 2, kPacksPerThread) / matrices;
   // A ragged row gets a warp to itself if it can feed one, for the same reason as in the kernel.
   if (work.width % work.pack_size != 0 && work.packs() >= 2 * kWarpSize) {
@@ -108,7 +119,8 @@ void launch_forward(const NormForward& args, Stream stream) {
   const RowPlan plan = plan_row_reduction(work, packs_per_thread);
   launch(plan.staged ? norm_forward_kernel<In, Out, Parameter, true>
                      : norm_forward_kernel<In, Out, Parameter, false>,
-         plan.shape, stream, args, plan.layout, 1.f / static_cast<float>(args.width));
+         plan.shape, stream, args, plan.layout, 1.f / static_cast<float>(args.width),
+         stages_addend);
 }
 
 }  // namespace
