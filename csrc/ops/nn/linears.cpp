@@ -12,6 +12,7 @@
 #include "ops/common/products.h"
 #include "ops/common/routing.h"
 #include "ops/common/without_autocast.h"
+#include "ops/nn/norm.h"
 
 namespace hotops::ops {
 namespace {
@@ -38,16 +39,32 @@ Tensor weight_gradient(const Tensor& dy, const Tensor& x, const Tensor& weight, 
                                    : product_as(type, x.t(), dy, in_aten).t();
 }
 
+// The RMS norm that made the layers' input, if `input` is defined. The norm keeps these tensors
+// anyway, so running it again in the backward pass saves the memory of its output.
+struct SourceNorm {
+  Tensor input;
+  Tensor weight;
+  double eps;
+  double weight_offset;
+
+  [[nodiscard]] Tensor rows(at::ScalarType type) const {
+    return as_rows(rms_norm(input, weight.sym_sizes(), weight, eps, weight_offset, type));
+  }
+};
+
 // `factors` are the weights as [outputs, inputs] in the dtype of the rows. Their gradients skip
 // them and go straight to `weights`.
 struct Linears : torch::autograd::Function<Linears> {
   static constexpr bool is_traceable = true;
 
   static variable_list forward(AutogradContext* context, const Tensor& rows, at::TensorList factors,
-                               at::TensorList weights, at::TensorList biases, bool transposed) {
+                               at::TensorList weights, at::TensorList biases, bool transposed,
+                               const SourceNorm& norm) {
     variable_list saved = factors.vec();
-    saved.push_back(rows);
+    saved.insert(saved.end(), {norm.input.defined() ? norm.input : rows, norm.weight});
     context->save_for_backward(saved);
+    context->saved_data["eps"] = norm.eps;
+    context->saved_data["offset"] = norm.weight_offset;
     context->saved_data["biased"] = !biases.empty();
     context->saved_data["transposed"] = transposed;
     context->saved_data["type"] = weights[0].scalar_type();
@@ -67,7 +84,10 @@ struct Linears : torch::autograd::Function<Linears> {
     const bool transposed = context->saved_data["transposed"].toBool();
     const at::ScalarType type = context->saved_data["type"].toScalarType();
     const size_t count = gradients.size();
-    variable_list results(2 + (biased ? 3 : 2) * count);
+    const SourceNorm norm{saved[count], saved[count + 1], context->saved_data["eps"].toDouble(),
+                          context->saved_data["offset"].toDouble()};
+    Tensor rows = norm.weight.defined() ? Tensor() : saved[count];
+    variable_list results(3 + (biased ? 3 : 2) * count);
     Tensor& dx = results[0];
     for (size_t i = 0; i < count; ++i) {
       const Tensor& dy = gradients[i];
@@ -76,7 +96,8 @@ struct Linears : torch::autograd::Function<Linears> {
       // First, while the cache may still hold the gradient.
       if (biased && context->needs_input_grad(bias)) results[bias] = bias_gradient(dy, type);
       if (context->needs_input_grad(weight)) {
-        const Tensor gradient = weight_gradient(dy, saved.back(), saved[i], type, in_aten);
+        if (!rows.defined()) rows = norm.rows(saved[i].scalar_type());
+        const Tensor gradient = weight_gradient(dy, rows, saved[i], type, in_aten);
         results[weight] = transposed ? gradient.t() : gradient;
       }
       if (!context->needs_input_grad(0)) continue;
@@ -108,7 +129,13 @@ bool suits_function(const Tensor& input, at::TensorList weights, at::TensorList 
 }
 
 variable_list linears(const Tensor& input, at::TensorList weights, at::TensorList biases,
-                      bool transposed) {
+                      bool transposed, const OptionalTensor& norm_input,
+                      const OptionalTensor& norm_weight, double eps, double weight_offset) {
+  const SourceNorm norm{or_undefined(norm_input), or_undefined(norm_weight), eps, weight_offset};
+  TORCH_CHECK_VALUE(
+      norm.input.defined() ? norm.weight.defined() && norm.input.sym_sizes() == input.sym_sizes()
+                           : !norm.weight.defined(),
+      "_linears: expected a norm_input of the input's shape and a norm_weight, or neither");
   TORCH_CHECK_VALUE(biases.empty() || biases.size() == weights.size(),
                     "_linears: expected no biases, or one for each of the ", weights.size(),
                     " weights, but got ", biases.size());
@@ -125,7 +152,7 @@ variable_list linears(const Tensor& input, at::TensorList weights, at::TensorLis
     return outputs;
   }
   for (const Tensor& rows : Linears::apply(as_rows(as_factor(input)), at::TensorList(factors),
-                                           weights, biases, transposed)) {
+                                           weights, biases, transposed, norm)) {
     outputs.push_back(with_leading_dims_of(input, rows));
   }
   return outputs;
@@ -139,9 +166,10 @@ Tensor bias_gradient(const Tensor& grad_rows, at::ScalarType type) {
 }
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
-  define_public<linears>(
-      library, "_linears",
-      "(Tensor input, Tensor[] weights, Tensor[] biases, bool transposed=False) -> Tensor[]");
+  define_public<linears>(library, "_linears",
+                         "(Tensor input, Tensor[] weights, Tensor[] biases, bool transposed=False, "
+                         "Tensor? norm_input=None, Tensor? norm_weight=None, float eps=0.0, float "
+                         "weight_offset=0.0) -> Tensor[]");
   define_helper<column_sums_kernel>(library, "_column_sums",
                                     "(Tensor matrix, ScalarType dtype) -> Tensor");
 }

@@ -149,14 +149,6 @@ NormedAndSum add_layer_norm(const Tensor& x, const Tensor& residual, c10::SymInt
   return Call{"add_layer_norm", shape, parameters, true, eps, 0, out_dtype}.run_on_sum(x, residual);
 }
 
-Tensor rms_norm(const Tensor& input, c10::SymIntArrayRef shape, const OptionalTensor& weight,
-                std::optional<double> eps, double weight_offset,
-                std::optional<at::ScalarType> out_dtype) {
-  const NormParameters parameters{or_undefined(weight), {}};
-  return std::get<0>(
-      Call{"rms_norm", shape, parameters, false, eps, weight_offset, out_dtype}.run(input));
-}
-
 NormedAndSum add_rms_norm(const Tensor& x, const Tensor& residual, c10::SymIntArrayRef shape,
                           const OptionalTensor& weight, std::optional<double> eps,
                           double weight_offset, std::optional<at::ScalarType> out_dtype) {
@@ -187,6 +179,15 @@ Tensor layer_norm(const Tensor& input, c10::SymIntArrayRef normalized_shape,
   const NormParameters parameters{or_undefined(weight), or_undefined(bias)};
   return std::get<0>(
       Call{"layer_norm", normalized_shape, parameters, true, eps, 0, out_dtype}.run(input));
+}
+
+Tensor rms_norm(const Tensor& input, c10::SymIntArrayRef normalized_shape,
+                const OptionalTensor& weight, std::optional<double> eps, double weight_offset,
+                std::optional<at::ScalarType> out_dtype) {
+  const NormParameters parameters{or_undefined(weight), {}};
+  return std::get<0>(
+      Call{"rms_norm", normalized_shape, parameters, false, eps, weight_offset, out_dtype}.run(
+          input));
 }
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {

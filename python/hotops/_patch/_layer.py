@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hotops._patch._norms import add_and_normalize, fork, product_dtype
+from hotops._patch._norms import add_and_normalize, fork, offer_to_repeat, product_dtype
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names, unknown_steps
 
 
@@ -47,12 +47,16 @@ class DecoderLayer(Recipe):
 
     def _run(self, layer: nn.Module, residual: Tensor, arguments: dict[str, Any]) -> Any:
         dtype = product_dtype(residual)
-        x, residual = fork(getattr(layer, self.first_norm), residual, dtype)
-        x = self._attend(getattr(layer, self.attention), x, arguments)
+        norm, attention = getattr(layer, self.first_norm), getattr(layer, self.attention)
+        x, residual = fork(norm, residual, dtype)
+        offer_to_repeat(norm, residual, x, attention)
+        x = self._attend(attention, x, arguments)
         if self.after_attention is not None:
             x = getattr(layer, self.after_attention)(x)
-        x, residual = add_and_normalize(getattr(layer, self.second_norm), x, residual, dtype)
-        x = getattr(layer, self.mlp)(x)
+        norm, mlp = getattr(layer, self.second_norm), getattr(layer, self.mlp)
+        x, residual = add_and_normalize(norm, x, residual, dtype)
+        offer_to_repeat(norm, residual, x, mlp)
+        x = mlp(x)
         if self.after_mlp is not None:
             x = getattr(layer, self.after_mlp)(x)
         return residual + x

@@ -36,8 +36,16 @@ def call_together(layers: Sequence[Any], x: Tensor) -> list[Tensor] | None:
     biases = [layer.bias for layer in layers if layer.bias is not None]
     if len(biases) not in (0, len(layers)) or not _are_trained(weights + biases):
         return None
-    results: list[Tensor] = torch.ops.hotops._linears.default(x, weights, biases)
+    source = vars(x).get("_hotops_source", ())
+    if source and x._version != 0:
+        source = ()
+    results: list[Tensor] = torch.ops.hotops._linears.default(x, weights, biases, False, *source)
     return results
+
+
+def note_source(normed: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> None:
+    """Lets `call_together` run this RMS norm again in the backward pass, and not keep `normed`."""
+    vars(normed)["_hotops_source"] = x, weight, eps, offset
 
 
 def is_plain_training(x: Tensor) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hotops._patch._classes import recipe_of
 from hotops._patch._drop_ins import DropIn
 from hotops._patch._guards import is_ordinary
+from hotops._patch._linears import is_plain_training, note_source
 from hotops._patch._recipe import ModuleClass, Recipe
 from hotops.nn import functional
 from hotops.nn._bypass import can_bypass
@@ -121,6 +122,18 @@ def add_and_normalize(
         return recipe.add_and_normalize(norm, x, residual, dtype)
     total = residual + x
     return norm(total), total
+
+
+def offer_to_repeat(norm: Any, x: Tensor, normed: Tensor, reader: nn.Module) -> None:
+    """Spares the linear layers in `reader` keeping `normed`, which `norm` made from `x`.
+
+    A hook on the reader could change it unseen. Layer norms, which sit in narrower models, would
+    cost a step too large a share of its time.
+    """
+    if is_plain_training(normed) and normed.requires_grad and can_bypass(reader):
+        recipe = _fusable(norm, x)
+        if isinstance(recipe, RMSNorm):
+            note_source(normed, x, norm.weight, getattr(norm, recipe.eps), recipe.weight_offset)
 
 
 def _fusable(norm: Any, x: Tensor) -> LayerNorm | RMSNorm | None:

@@ -127,6 +127,32 @@ def test_a_selective_checkpoint_notices_a_change_to_the_product_that_it_keeps(ca
         loss.backward()
 
 
+@each_dtype
+@pytest.mark.parametrize("twice", [False, True], ids=["backward", "double-backward"])
+def test_the_norm_before_may_run_again(device, dtype, twice):
+    x = torch.randn(3, 7, 64, device=device, dtype=dtype, requires_grad=True)
+    gain = torch.randn_like(x[0, 0], requires_grad=True)
+    weight = linear_layer(x, 37)[0].requires_grad_()
+
+    def gradients(*source):
+        normed = ops.rms_norm(x, [64], gain, 0.25, 1.0)
+        (y,) = ops._linears(normed, [weight], [], False, *source)
+        first = torch.autograd.grad(y.square().sum(), [x, gain, weight], create_graph=twice)
+        return torch.autograd.grad(first[2].mean(), [x, gain]) if twice else first
+
+    for again, kept in zip(gradients(x, gain, 0.25, 1.0), gradients(), strict=True):
+        # Only a second derivative adds its two paths through the norm in another order.
+        assert (again - kept).norm() <= twice * 4 * torch.finfo(dtype).eps * kept.norm()
+
+
+@pytest.mark.parametrize("shapes", [[(5, 24)], [None, (24,)], [(4, 24), (24,)]], ids=str)
+def test_half_a_norm_or_another_tensors_is_an_error(shapes):
+    x = torch.randn(5, 24)
+    source = [shape and torch.randn(shape) for shape in shapes]
+    with pytest.raises(ValueError, match="norm_input of the input's shape"):
+        ops._linears(x, [linear_layer(x, 37)[0]], [], False, *source)
+
+
 def test_a_bias_for_some_layers_only_is_an_error():
     x = torch.randn(5, 24)
     weight, bias = linear_layer(x, 37)

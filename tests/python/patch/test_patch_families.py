@@ -20,6 +20,7 @@ from patch_models import (
     patched_copy,
     step,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import hotops
@@ -67,6 +68,33 @@ def test_every_part_is_swapped_and_runs(family, device):
         expected = {"rms_norm", "add_rms_norm", "apply_rotary", "_gated_linear"}
         assert called >= expected | {"linear_cross_entropy"}
     assert called >= {"_linears", "_forking_norm"}
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_normed_input_is_not_kept(family, device, monkeypatch):
+    storages = []
+    linears = torch.ops.hotops._linears.default
+
+    def record(x, *arguments):
+        storages.append(StorageWeakRef(x.untyped_storage()))
+        return linears(x, *arguments)
+
+    monkeypatch.setattr(torch.ops.hotops._linears, "default", record)
+    model = patched_copy(build(family, device))
+    loss = model(**batch(device)).loss
+    assert [each.expired() for each in storages] == [True] * 2 * len(model.model.layers)
+    loss.backward()
+
+
+@pytest.mark.parametrize("reader", ["self_attn", "mlp"])
+def test_a_hook_may_change_a_normed_input_behind_autograds_back(reader):
+    def change(module, args, kwargs):
+        (args[0] if args else kwargs["hidden_states"]).data.add_(1)
+
+    plain, patched = pair("llama")
+    for model in (plain, patched):
+        getattr(model.model.layers[0], reader).register_forward_pre_hook(change, with_kwargs=True)
+    assert_same_step(patched, plain, batch())
 
 
 @each_family
