@@ -5,18 +5,25 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 python=$1
 
-HOTOPS_CALLS=$(mktemp -d)
-export HOTOPS_CALLS
-trap 'rm -r "$HOTOPS_CALLS"' EXIT
-PYTHONPATH=tests/sanitizer${PYTHONPATH:+:$PYTHONPATH} OMP_NUM_THREADS=1 "$python" -m pytest -q \
+work=$(mktemp -d)
+trap 'rm -r "$work"' EXIT
+export HOTOPS_CALLS=$work/calls OMP_NUM_THREADS=1
+PYTHONPATH=tests/sanitizer${PYTHONPATH:+:$PYTHONPATH} "$python" -m pytest -q \
   -n auto --maxprocesses 16 -p record_calls -k cuda -m 'not huge' tests/python/{nn,ngram,pq}
 
 # Each tensor then has an allocation of its own, of its exact size.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
-sanitize() { compute-sanitizer --error-exitcode 1 --show-backtrace no "$@"; }
-replay=("$python" tests/sanitizer/replay_calls.py "$HOTOPS_CALLS")
-sanitize --tool memcheck --kernel-name kns=hotops "${replay[@]}"
+# Arguments: the tool, its options, and the replay's. More processes only queue for the GPU.
+sanitize() {
+  local processes=3
+  # shellcheck disable=SC2086
+  seq $processes | xargs -P $processes -I{} \
+    compute-sanitizer --tool "$1" $2 --error-exitcode 1 --show-backtrace no \
+    "$python" tests/sanitizer/replay_calls.py "$HOTOPS_CALLS" "$work/$1" "${@:3}"
+}
+ours='--kernel-name kns=hotops'
+sanitize memcheck "$ours"
 # It has to see torch's kernels write.
-sanitize --tool initcheck "${replay[@]}"
+sanitize initcheck ''
 # It takes minutes on a large call.
-sanitize --tool racecheck --kernel-name kns=hotops "${replay[@]}" --most-mib 4
+sanitize racecheck "$ours" --most-mib 4 --each-layout-once

@@ -29,8 +29,8 @@ def _recorded(name, arguments, call):
     test = os.environ.get("PYTEST_CURRENT_TEST", "")
     portable = _C.portable_only()
     # Calls of one layout in different test functions have values that take different paths.
-    key = repr((name, portable, tree_map(_layout, arguments), test.partition("[")[0]))
-    path = FOLDER / hashlib.sha1(key.encode()).hexdigest()
+    keys = (name, portable, tree_map(_layout, arguments)), test.partition("[")[0]
+    path = FOLDER / ".".join(hashlib.sha1(repr(key).encode()).hexdigest() for key in keys)
     if (
         path.exists()
         or not any(x.is_cuda for x in tensors)

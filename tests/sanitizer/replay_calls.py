@@ -46,10 +46,20 @@ def replay(path):
     torch.cuda.synchronize()
 
 
+def claim(path):
+    try:
+        path.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    return True
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("claims", type=Path, help="processes that share this folder share the work")
     parser.add_argument("--most-mib", type=float, default=float("inf"), help="skip larger calls")
+    parser.add_argument("--each-layout-once", action="store_true", help="whatever its values")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "Warning only once for all operators")
     for op in PRODUCTS:
@@ -58,9 +68,11 @@ def main():
     chosen = [path for path in paths if path.stat().st_size <= arguments.most_mib * 2**20]
     if not chosen:
         parser.error(f"{arguments.folder} has no calls. Did the tests find a GPU?")
+    arguments.claims.mkdir(exist_ok=True)
     for path in chosen:
-        replay(path)
-    print(f"Replayed {len(chosen)} of {len(paths)} calls")
+        if claim(arguments.claims / (path.stem if arguments.each_layout_once else path.name)):
+            replay(path)
+    print(f"No call is left of {len(chosen)}; {len(paths) - len(chosen)} were too large")
 
 
 if __name__ == "__main__":
