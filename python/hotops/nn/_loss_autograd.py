@@ -139,13 +139,7 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tens
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """The total may be float32 beside 16-bit factors."""
-    if total.dtype != left.dtype and _can_widen_product(left):
+    if total.dtype != left.dtype and _C.can_widen_product(left):
         torch.ops.aten.addmm.dtype_out(total, left, right, total.dtype, out=total)
     else:
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
-
-
-def _can_widen_product(factor: Tensor) -> bool:
-    if not factor.is_cuda or factor.dtype == torch.float16:
-        return factor.is_cuda
-    return torch.cuda.get_device_capability(factor.device)[0] >= 8 and not _C.portable_only()
