@@ -69,10 +69,12 @@ def main():
     if not chosen:
         parser.error(f"{arguments.folder} has no calls. Did the tests find a GPU?")
     arguments.claims.mkdir(exist_ok=True)
+    replayed = 0
     for path in chosen:
         if claim(arguments.claims / (path.stem if arguments.each_layout_once else path.name)):
             replay(path)
-    print(f"No call is left of {len(chosen)}; {len(paths) - len(chosen)} were too large")
+            replayed += 1
+    print(f"Replayed {replayed} of {len(paths)} calls; {len(paths) - len(chosen)} were too large")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ HOTOPS_HOST_DEVICE uint64_t segment_of(const void* address) {
   return uint64_t{reinterpret_cast<uintptr_t>(address)} >> 32;
 }
 
-// The GPU's tree search is faster on such tables.
+// The GPU's tree search is faster if its tables are.
 inline bool in_one_segment(const float* tables, int64_t count) {
   return segment_of(tables) == segment_of(tables + count - 1);
 }

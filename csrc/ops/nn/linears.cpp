@@ -52,15 +52,20 @@ struct SourceNorm {
   }
 };
 
-// `factors` are the weights as [outputs, inputs] in the dtype of the rows. Their gradients skip
-// them and go straight to `weights`.
+// What the function reads, but gives no gradient. Compiled autograd wants one for every argument
+// that is a tensor.
+struct Operands {
+  variable_list factors;  // the weights as [outputs, inputs], in the dtype of the rows
+  SourceNorm norm;
+};
+
 struct Linears : torch::autograd::Function<Linears> {
   static constexpr bool is_traceable = true;
 
-  static variable_list forward(AutogradContext* context, const Tensor& rows, at::TensorList factors,
-                               at::TensorList weights, at::TensorList biases, bool transposed,
-                               const SourceNorm& norm) {
-    variable_list saved = factors.vec();
+  static variable_list forward(AutogradContext* context, const Tensor& rows, at::TensorList weights,
+                               at::TensorList biases, bool transposed, const Operands& operands) {
+    const auto& [factors, norm] = operands;
+    variable_list saved = factors;
     saved.insert(saved.end(), {norm.input.defined() ? norm.input : rows, norm.weight});
     context->save_for_backward(saved);
     context->saved_data["eps"] = norm.eps;
@@ -87,11 +92,11 @@ struct Linears : torch::autograd::Function<Linears> {
     const SourceNorm norm{saved[count], saved[count + 1], context->saved_data["eps"].toDouble(),
                           context->saved_data["offset"].toDouble()};
     Tensor rows = norm.weight.defined() ? Tensor() : saved[count];
-    variable_list results(3 + (biased ? 3 : 2) * count);
+    variable_list results(3 + (biased ? 2 : 1) * count);
     Tensor& dx = results[0];
     for (size_t i = 0; i < count; ++i) {
       const Tensor& dy = gradients[i];
-      const size_t weight = 1 + count + i;
+      const size_t weight = 1 + i;
       const size_t bias = weight + count;
       // First, while the cache may still hold the gradient.
       if (biased && context->needs_input_grad(bias)) results[bias] = bias_gradient(dy, type);
@@ -151,8 +156,8 @@ variable_list linears(const Tensor& input, at::TensorList weights, at::TensorLis
     }
     return outputs;
   }
-  for (const Tensor& rows : Linears::apply(as_rows(as_factor(input)), at::TensorList(factors),
-                                           weights, biases, transposed, norm)) {
+  for (const Tensor& rows : Linears::apply(as_rows(as_factor(input)), weights, biases, transposed,
+                                           Operands{factors, norm})) {
     outputs.push_back(with_leading_dims_of(input, rows));
   }
   return outputs;

@@ -124,7 +124,7 @@ pq::Tree PqIndex::tree() {
   half_centers_.reset();
   const pq::TreeLayout layout(leaves().centers, shape_.k);
   Tensor rows = empty_on(tables_, {shape_.m, shape_.k, layout.row_stride}, at::kFloat);
-  if (rows.is_cuda() && shape_.m <= pq::kLargestConstantM &&
+  if (rows.is_cuda() && shape_.m <= pq::kLargestConstantM && 2 * tree_bytes() <= max_bytes_ &&
       !pq::in_one_segment(rows.const_data_ptr<float>(), rows.numel())) {
     rows = empty_on(rows, rows.sizes(), at::kFloat);  // It can't cross the same border.
   }

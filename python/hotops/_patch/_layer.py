@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hotops._patch._norms import add_and_normalize, fork, offer_to_repeat, product_dtype
+from hotops._patch._norms import add_and_normalize, feed, fork, product_dtype
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names, unknown_steps
 
 
@@ -49,14 +49,12 @@ class DecoderLayer(Recipe):
         dtype = product_dtype(residual)
         norm, attention = getattr(layer, self.first_norm), getattr(layer, self.attention)
         x, residual = fork(norm, residual, dtype)
-        offer_to_repeat(norm, residual, x, attention)
-        x = self._attend(attention, x, arguments)
+        x = feed(attention, lambda x: self._attend(attention, x, arguments), x, norm, residual)
         if self.after_attention is not None:
             x = getattr(layer, self.after_attention)(x)
         norm, mlp = getattr(layer, self.second_norm), getattr(layer, self.mlp)
         x, residual = add_and_normalize(norm, x, residual, dtype)
-        offer_to_repeat(norm, residual, x, mlp)
-        x = mlp(x)
+        x = feed(mlp, mlp, x, norm, residual)
         if self.after_mlp is not None:
             x = getattr(layer, self.after_mlp)(x)
         return residual + x

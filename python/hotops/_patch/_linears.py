@@ -1,6 +1,7 @@
 """Linear layers in training, whose backward pass is then little but the matrix products."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,9 @@ from torch import Tensor
 
 from hotops._patch._guards import is_ordinary, is_plain_linear
 from hotops._patch._recipe import ModuleClass, Recipe
+
+NormSource = tuple[Tensor, Tensor, float, float]  # an RMS norm's input, weight, eps and offset
+_SOURCE = "_hotops_source"
 
 
 @dataclass(frozen=True)
@@ -36,16 +40,21 @@ def call_together(layers: Sequence[Any], x: Tensor) -> list[Tensor] | None:
     biases = [layer.bias for layer in layers if layer.bias is not None]
     if len(biases) not in (0, len(layers)) or not _are_trained(weights + biases):
         return None
-    source = vars(x).get("_hotops_source", ())
+    source = vars(x).get(_SOURCE, ())
     if source and x._version != 0:
         source = ()
     results: list[Tensor] = torch.ops.hotops._linears.default(x, weights, biases, False, *source)
     return results
 
 
-def note_source(normed: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> None:
-    """Lets `call_together` run this RMS norm again in the backward pass, and not keep `normed`."""
-    vars(normed)["_hotops_source"] = x, weight, eps, offset
+@contextmanager
+def known_source(normed: Tensor, source: NormSource) -> Iterator[None]:
+    """Lets `call_together` run the norm again in the backward pass, and not keep `normed`."""
+    vars(normed)[_SOURCE] = source
+    try:
+        yield
+    finally:
+        del vars(normed)[_SOURCE]
 
 
 def is_plain_training(x: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Norms: on their own, and fused with the residual add before them and the cast after them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from hotops._patch._classes import recipe_of
 from hotops._patch._drop_ins import DropIn
 from hotops._patch._guards import is_ordinary
-from hotops._patch._linears import is_plain_training, note_source
+from hotops._patch._linears import is_plain_training, known_source
 from hotops._patch._recipe import ModuleClass, Recipe
 from hotops.nn import functional
 from hotops.nn._bypass import can_bypass
@@ -124,16 +125,22 @@ def add_and_normalize(
     return norm(total), total
 
 
-def offer_to_repeat(norm: Any, x: Tensor, normed: Tensor, reader: nn.Module) -> None:
-    """Spares the linear layers in `reader` keeping `normed`, which `norm` made from `x`.
+def feed(
+    reader: nn.Module, call: Callable[[Tensor], Any], normed: Tensor, norm: Any, x: Tensor
+) -> Any:
+    """`call(normed)`, which runs `reader`. Its projections may repeat `norm(x)` to save memory.
 
-    A hook on the reader could change it unseen. Layer norms, which sit in narrower models, would
-    cost a step too large a share of its time.
+    A hook or a wrapper could change `normed` unseen, and a parametrized weight could differ the
+    second time. Layer norms sit in narrower models, where it would take too much of a step's time.
     """
-    if is_plain_training(normed) and normed.requires_grad and can_bypass(reader):
-        recipe = _fusable(norm, x)
-        if isinstance(recipe, RMSNorm):
-            note_source(normed, x, norm.weight, getattr(norm, recipe.eps), recipe.weight_offset)
+    if not (is_plain_training(normed) and normed.requires_grad):
+        return call(normed)
+    recipe, weight = recipe_of(norm), norm._parameters.get("weight")
+    is_known = weight is not None and recipe_of(reader) is not None and can_bypass(reader)
+    if not (isinstance(recipe, RMSNorm) and is_known and _fusable(norm, x)):
+        return call(normed)
+    with known_source(normed, (x, weight, getattr(norm, recipe.eps), recipe.weight_offset)):
+        return call(normed)
 
 
 def _fusable(norm: Any, x: Tensor) -> LayerNorm | RMSNorm | None:

@@ -21,6 +21,7 @@ from patch_models import (
     step,
 )
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import hotops
@@ -95,6 +96,53 @@ def test_a_hook_may_change_a_normed_input_behind_autograds_back(reader):
     for model in (plain, patched):
         getattr(model.model.layers[0], reader).register_forward_pre_hook(change, with_kwargs=True)
     assert_same_step(patched, plain, batch())
+
+
+def test_a_wrapper_may_change_a_normed_input_behind_autograds_back():
+    class Quantising(torch.nn.Sequential):
+        def forward(self, x):
+            x.data.sign_()
+            return self[0](x)
+
+    plain, patched = pair("llama")
+    for model in (plain, patched):
+        model.model.layers[0].mlp = Quantising(model.model.layers[0].mlp)
+    assert_same_step(patched, plain, batch())
+
+
+def test_a_norm_with_a_random_weight_is_not_run_again():
+    inputs = batch()
+
+    def gradients(model, hooked):
+        layer = model.model.layers[0]
+        register_parametrization(layer.input_layernorm, "weight", torch.nn.Dropout(0.3))
+        if hooked:  # Then the projections keep their input.
+            layer.self_attn.register_forward_hook(lambda *_: None)
+        torch.manual_seed(0)
+        model(**inputs).loss.backward()
+        return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+    plain = build("llama")
+    assert_agree(gradients(patched_copy(plain), False), gradients(patched_copy(plain), True))
+
+
+def test_a_captured_input_holds_nothing_else():
+    model = patched_copy(build("llama"))
+    captured = []
+    model.model.layers[0].mlp.up_proj.register_forward_pre_hook(lambda _, x: captured.extend(x))
+    model(**batch())
+    assert [vars(x) for x in captured] == [{}]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_compiled_autograd(family):
+    inputs = batch()
+    plain, patched = pair(family)
+    plain(**inputs).loss.backward()
+    loss = patched(**inputs).loss
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert_agree(*({name: p.grad for name, p in m.named_parameters()} for m in (patched, plain)))
 
 
 @each_family
