@@ -23,10 +23,10 @@ RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int m
                     int block_threads) {
   const int slice_packs = ceil_div(work.packs(), slices);
   const bool ragged = work.ragged || work.width % work.pack_size != 0;
-  // Each value at a ragged row's ends takes a thread, and fewer threads than this would each move
-  // only a part of a cache line.
-  const int min_threads =
-      std::max(ragged ? 2 * work.pack_size : 1, std::min(ragged ? 16 : 8, slice_packs / 2));
+  // Fewer than eight threads would each move only a part of a cache line.
+  const int coalescing = std::clamp<int>(std::bit_floor<unsigned>(slice_packs / 2), 1, 8);
+  // Each value at a ragged row's ends takes a thread.
+  const int min_threads = ragged ? 2 * work.pack_size : coalescing;
   const int needed = std::clamp(ceil_div(slice_packs, packs_per_thread), min_threads, max_threads);
   const int threads = needed < kWarpSize && slices == 1
                           ? static_cast<int>(std::bit_ceil<unsigned>(needed))

@@ -112,9 +112,11 @@ void launch_forward(const NormForward& args, Stream stream) {
   const RowWork work{args.rows, args.width, kPackSize<In, Out>, matrices};
   // A narrow row does better with more threads, the more so with an addend.
   int packs_per_thread = std::clamp(work.packs() / 8, 2, kPacksPerThread) / matrices;
-  // A ragged row gets a warp to itself if it can feed one, for the same reason as in the kernel.
-  if (work.width % work.pack_size != 0 && work.packs() >= 2 * kWarpSize) {
-    packs_per_thread = std::min(packs_per_thread, work.packs() / kWarpSize);
+  // A ragged row gets a warp or half of one if it can feed them, for the reason in the kernel.
+  if (work.width % work.pack_size != 0 && work.packs() >= kWarpSize) {
+    const int packs = work.packs() >= 2 * kWarpSize ? work.packs() / kWarpSize
+                                                    : ceil_div(work.packs(), kWarpSize / 2);
+    packs_per_thread = std::min(packs_per_thread, packs);
   }
   const RowPlan plan = plan_row_reduction(work, packs_per_thread);
   launch(plan.staged ? norm_forward_kernel<In, Out, Parameter, true>
