@@ -130,7 +130,7 @@ pq::Tree PqIndex::tree() {
   }
   if (rows.is_cpu()) prefer_huge_pages(rows.mutable_data_ptr(), rows.nbytes());
   rows.narrow(2, 0, shape_.k).copy_(ranked_tables_);
-  ranked_tables_ = rows;
+  ranked_tables_ = std::move(rows);
   has_bounds_ = true;
 
   const pq::Tree tree(leaves());
