@@ -15,11 +15,13 @@ demo:
 	@scripts/install.sh $(BUILD) examples
 	$(BIN)/python examples/train.py
 
+# The workers' threads outnumber the cores, so they must not spin while they wait.
 test:
 	@scripts/install.sh $(BUILD) test --with-tests
 	$(BUILD)/tests/cpp/hotops_tests --gtest_brief=1
 	scripts/check_package.sh $(BUILD)
-	OMP_NUM_THREADS=2 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not huge'
+	OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive \
+		$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m 'not huge'
 	$(BIN)/python -m pytest -q -m huge
 
 lint:
