@@ -47,11 +47,16 @@ def device_times_in_turns_us(
 
 
 def wall_times_us(
-    contenders: Mapping[str, Call], *, calls: int = 100, rounds: int = 9
+    contenders: Mapping[str, Call],
+    *,
+    calls: int = 100,
+    rounds: int = 9,
+    warmup_calls: int = WARMUP_CALLS,
 ) -> dict[str, float]:
     """Each contender's median wall time a call. They take turns, so drift hits them alike."""
     for call in contenders.values():
-        _mean_wall_time_us(call, min(calls, WARMUP_CALLS))
+        for _ in range(min(calls, warmup_calls)):
+            call()
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():

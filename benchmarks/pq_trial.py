@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import statistics
-import time
 import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -14,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import pq_peers
-from harness import Call
+from harness import Call, wall_times_us
 from hotops.pq import PQEncoder, PQKMeans
 from pq_checks import check_codes, check_labels, squared_error
 from pq_inputs import distinct_count, short
@@ -37,18 +35,8 @@ class Bench:
 
     def seconds(self, call: Call) -> float:
         """The median wall time of `rounds` calls. The one whose result was checked warmed up."""
-        times = []
-        for _ in range(self.rounds):
-            self._wait()
-            start = time.perf_counter()
-            call()
-            self._wait()
-            times.append(time.perf_counter() - start)
-        return statistics.median(times)
-
-    def _wait(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
+        times = wall_times_us({OURS: call}, calls=1, rounds=self.rounds, warmup_calls=0)
+        return times[OURS] / 1e6
 
     def rows(self, full_size: int) -> int:
         return max(FEWEST_ROWS, round(full_size * self.scale))

@@ -21,6 +21,7 @@ from typing import NamedTuple
 import torch
 
 import hotops
+from hotops._atomic import replacing
 from harness import copy_rate
 from tables import Row, Table, format_result
 
@@ -119,10 +120,8 @@ class Report:
         record = {"command": self._command, "machine": self._machine, "tables": tables}
         if self._unfinished:
             record["unfinished"] = self._unfinished
-        # Renamed, so that a signal never leaves half a record.
-        partial = self._stem.with_suffix(".partial")
-        partial.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", "utf-8")
-        partial.replace(self._stem.with_suffix(".json"))
+        with replacing(self._stem.with_suffix(".json")) as partial:
+            partial.write_text(json.dumps(record, indent=1, ensure_ascii=False) + "\n", "utf-8")
 
 
 def argument_parser(description: str | None) -> argparse.ArgumentParser:
