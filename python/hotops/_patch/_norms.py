@@ -135,9 +135,9 @@ def feed(
     """
     if not (is_plain_training(normed) and normed.requires_grad):
         return call(normed)
-    recipe, weight = recipe_of(norm), norm._parameters.get("weight")
-    is_known = weight is not None and recipe_of(reader) is not None and can_bypass(reader)
-    if not (isinstance(recipe, RMSNorm) and is_known and _fusable(norm, x)):
+    weight = norm._parameters.get("weight")
+    recipe = None if weight is None else _fusable(norm, x)
+    if not (isinstance(recipe, RMSNorm) and recipe_of(reader) is not None and can_bypass(reader)):
         return call(normed)
     with known_source(normed, (x, weight, getattr(norm, recipe.eps), recipe.weight_offset)):
         return call(normed)
