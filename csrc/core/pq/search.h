@@ -69,10 +69,8 @@ struct LeafLayout {
 
 LeafLayout lay_out_leaves(const Codewords& codewords, const Codes& centers, int threads);
 
-inline constexpr int kLargestConstantM = 16;
-
 // Calls body(m) with m as a compile-time constant, or with the constant 0 if it is large.
-template <int kM = kLargestConstantM, class Body>
+template <int kM = 16, class Body>
 void with_constant_m(int m, const Body& body) {
   if constexpr (kM > 0) {
     if (m != kM) return with_constant_m<kM - 1>(m, body);

@@ -123,14 +123,10 @@ pq::Tree PqIndex::tree() {
   if (has_bounds_) return pq::Tree(leaves());
   half_centers_.reset();
   const pq::TreeLayout layout(leaves().centers, shape_.k);
-  Tensor rows = empty_on(tables_, {shape_.m, shape_.k, layout.row_stride}, at::kFloat);
-  if (rows.is_cuda() && shape_.m <= pq::kLargestConstantM && 2 * tree_bytes() <= max_bytes_ &&
-      !pq::in_one_segment(rows.const_data_ptr<float>(), rows.numel())) {
-    rows = empty_on(rows, rows.sizes(), at::kFloat);  // It can't cross the same border.
-  }
+  const Tensor rows = empty_on(tables_, {shape_.m, shape_.k, layout.row_stride}, at::kFloat);
   if (rows.is_cpu()) prefer_huge_pages(rows.mutable_data_ptr(), rows.nbytes());
   rows.narrow(2, 0, shape_.k).copy_(ranked_tables_);
-  ranked_tables_ = std::move(rows);
+  ranked_tables_ = rows;
   has_bounds_ = true;
 
   const pq::Tree tree(leaves());
