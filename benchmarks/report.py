@@ -21,8 +21,8 @@ from typing import NamedTuple
 import torch
 
 import hotops
-from hotops._atomic import replacing
 from harness import copy_rate
+from hotops._atomic import replacing
 from tables import Row, Table, format_result
 
 PEER_PACKAGES = (
