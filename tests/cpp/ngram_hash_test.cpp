@@ -30,6 +30,11 @@ TEST(Divisor, EqualsHardwareDivision) {
       ASSERT_EQ(divisor.remainder(dividend), dividend % value) << dividend << " % " << value;
       if (!divisor.is_narrow()) continue;
       ASSERT_EQ(divisor.narrow_remainder(dividend), dividend % value) << dividend << " % " << value;
+      const auto low = static_cast<uint32_t>(dividend);
+      const auto multiple = static_cast<uint32_t>(low / value * value);
+      for (const uint32_t each : {low, multiple - 1, multiple}) {
+        ASSERT_EQ(divisor.narrow_quotient(each), each / value) << each << " / " << value;
+      }
     }
   }
 }

@@ -36,6 +36,17 @@ class Divisor {
     return reduced < rest ? reduced : rest;
   }
 
+  // The quotient of a 32-bit dividend by a narrow value, in a third of the instructions.
+  HOTOPS_HOST_DEVICE uint32_t narrow_quotient(uint32_t dividend) const {
+    const auto value = static_cast<uint32_t>(value_);
+#ifdef __CUDA_ARCH__
+    const uint32_t estimate = __umulhi(dividend, reciprocal_ >> 32);
+#else
+    const auto estimate = static_cast<uint32_t>(dividend * (reciprocal_ >> 32) >> 32);
+#endif
+    return estimate + (dividend - estimate * value >= value ? 1 : 0);
+  }
+
  private:
   // The reciprocal is at most 1 below 2^64 / value, so this is the quotient or one less.
   HOTOPS_HOST_DEVICE uint64_t estimate_quotient(uint64_t dividend) const {

@@ -10,6 +10,7 @@ namespace hotops::nn {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int64_t kMostWidePacks = int64_t{1} << 31;
 
 struct Grid {
   Divisor packs;  // in a head
@@ -20,14 +21,19 @@ struct Grid {
 template <class T, class Table, int N, bool kInterleaved>
 __global__ void __launch_bounds__(kThreads)
     rotary_kernel(const __grid_constant__ Rotary args, Grid grid) {
-  const uint64_t pack = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const uint64_t row = grid.packs.quotient(pack);
-  const uint64_t token = grid.heads.quotient(row);
-  const int64_t sequence = grid.length.quotient(token);
+  // Finding a pack with 64-bit indices delays its load enough to cost 3%.
+  using Index = std::conditional_t<N == 1, uint64_t, uint32_t>;
+  const auto divide = [](Index index, const Divisor& by) -> Index {
+    return N == 1 ? by.quotient(index) : by.narrow_quotient(index);
+  };
+  const Index pack = Index{blockIdx.x} * kThreads + threadIdx.x;
+  const Index row = divide(pack, grid.packs);
+  const Index token = divide(row, grid.heads);
+  const Index sequence = divide(token, grid.length);
   if (sequence >= args.batch) return;
-  const int64_t position = token - sequence * args.length;
+  const Index position = token - sequence * args.length;
   const int column = pack * N - row * args.dim;
-  int head = row - token * (args.q.count + args.k.count);
+  uint32_t head = row - token * (args.q.count + args.k.count);
   const RotatedHeads& heads = head < args.q.count ? args.q : args.k;
   if (head >= args.q.count) head -= args.q.count;
   const auto offset = [&](const HeadStrides& strides) {
@@ -59,6 +65,10 @@ __global__ void __launch_bounds__(kThreads)
         }));
 }
 
+int64_t count_packs(const Rotary& args, int pack_size) {
+  return args.batch * args.length * (args.q.count + args.k.count) * (args.dim / pack_size);
+}
+
 bool moves_in_packs(const Rotary& args, int pack_size) {
   const auto is_aligned = [&](const void* data, const HeadStrides& strides) {
     return reinterpret_cast<uintptr_t>(data) % kBufferAlignment == 0 &&
@@ -70,15 +80,15 @@ bool moves_in_packs(const Rotary& args, int pack_size) {
   };
   return (args.dim | args.width / 2) % pack_size == 0 && are_aligned(args.q) &&
          are_aligned(args.k) && is_aligned(args.cos.data, args.table_strides) &&
-         is_aligned(args.sin.data, args.table_strides);
+         is_aligned(args.sin.data, args.table_strides) &&
+         count_packs(args, pack_size) <= kMostWidePacks;
 }
 
 template <class T, class Table, int N>
 void launch_rotary(const Rotary& args, Stream stream) {
   const int heads = args.q.count + args.k.count;
-  const int64_t packs = args.batch * args.length * heads * (args.dim / N);
   launch(args.interleaved ? rotary_kernel<T, Table, N, true> : rotary_kernel<T, Table, N, false>,
-         {grid_extent(ceil_div<int64_t>(packs, kThreads)), kThreads}, stream, args,
+         {grid_extent(ceil_div<int64_t>(count_packs(args, N), kThreads)), kThreads}, stream, args,
          Grid{Divisor(args.dim / N), Divisor(heads), Divisor(args.length)});
 }
 
