@@ -145,9 +145,8 @@ void search_tree_cuda(const Tree& tree, const Search& search, Stream stream) {
     const bool is_near =
         in_one_segment(leaves.tables, int64_t{leaves.m} * leaves.k * leaves.row_stride);
     with_constant_m(is_near ? leaves.m : 0, [&](auto m) {
-      const int warps = warps_in_block(m);
-      const LaunchShape shape{grid_extent(ceil_div<int64_t>(count, queries_per_warp * warps)),
-                              dim3(kWarpSize, warps)};
+      const LaunchShape shape =
+          query_launch_shape(ceil_div<int64_t>(count, queries_per_warp), warps_in_block(m));
       launch(search_kernel<decltype(m)::value>, shape, stream, tree, part, queries_per_warp);
     });
   });

@@ -139,8 +139,8 @@ class WarpQuery {
 // Warps are independent. A small block leaves few of them idle behind its slowest query.
 inline constexpr int kQueryWarps = 2;
 
-inline LaunchShape query_launch_shape(int64_t warps) {
-  return {grid_extent(ceil_div<int64_t>(warps, kQueryWarps)), dim3(kWarpSize, kQueryWarps)};
+inline LaunchShape query_launch_shape(int64_t warps, int block_warps = kQueryWarps) {
+  return {grid_extent(ceil_div<int64_t>(warps, block_warps)), dim3(kWarpSize, block_warps)};
 }
 
 __device__ __forceinline__ int64_t warp_in_grid() {
