@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from hotops._patch._guards import is_ordinary
 from hotops._patch._linears import call_together, is_plain_training
-from hotops._patch._recipe import ModuleClass, Recipe, bare_forward, is_stock
+from hotops._patch._recipe import ModuleClass, Recipe, bare_forward, home_of, is_stock
 from hotops._patch._stand_in import StandIn
 from hotops.nn import functional
 
@@ -67,8 +67,7 @@ def _only_reads(attention: Any, source: Any) -> bool:
     """Whether the attention function is transformers' own, for which a stand-in will do."""
     name = attention.config._attn_implementation
     function = source.ALL_ATTENTION_FUNCTIONS.get(name, source.eager_attention_forward)
-    home: str = getattr(function, "__globals__", {}).get("__name__", "")
-    return home.startswith("transformers.")
+    return home_of(function).startswith("transformers.")
 
 
 def _projected(attention: Any, hidden: Tensor) -> Any:

@@ -2,9 +2,11 @@
 
 from torch import Tensor, nn
 
+from hotops._patch._recipe import is_stock
 from hotops.nn._bypass import can_bypass
 
-_LINEAR_FORWARD = nn.Linear.forward
+# Found once, so that the check at each call is one that torch.compile can trace.
+_LINEAR_FORWARD = nn.Linear.forward if is_stock(nn.Linear.forward, nn.Linear) else None
 
 
 def is_ordinary(tensor: Tensor) -> bool:

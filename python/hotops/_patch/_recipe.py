@@ -38,10 +38,15 @@ def bare_forward(original: ModuleClass) -> Callable[..., Any]:
     return function
 
 
+def home_of(function: Any) -> str:
+    """The module that defines it. `__module__` won't do, as `functools.wraps` copies that."""
+    home: str = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    return home
+
+
 def is_stock(function: Any, original: ModuleClass) -> bool:
     """Whether `function` is as the class's own file defines it: not replaced, and not wrapped."""
-    # A function's `__module__` won't do, as `functools.wraps` copies it.
-    home: str = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+    home = home_of(function)
     if hasattr(function, "__wrapped__"):
         return home.startswith(_STOCK_DECORATORS) and is_stock(function.__wrapped__, original)
     return home == original.__module__

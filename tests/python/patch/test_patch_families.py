@@ -4,6 +4,7 @@ import copy
 import lzma
 import math
 import os
+import runpy
 import statistics
 
 import pytest
@@ -25,6 +26,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import hotops
+from hotops._patch import _guards
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -181,6 +183,13 @@ def test_a_replaced_linear_forward_is_used(monkeypatch):
     stock = torch.nn.Linear.forward
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: stock(layer, x) / 2)
     assert_same_step(patched, plain, batch())
+
+
+def test_a_linear_forward_replaced_before_the_import_is_noticed(monkeypatch):
+    layer = torch.nn.Linear(2, 2)
+    assert runpy.run_path(_guards.__file__)["is_plain_linear"](layer)
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: x)
+    assert not runpy.run_path(_guards.__file__)["is_plain_linear"](layer)
 
 
 def test_a_projections_hook_may_go_before_a_checkpoint_runs_again():
