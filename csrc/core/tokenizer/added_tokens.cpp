@@ -5,20 +5,15 @@
 namespace hotops::tokenizer {
 namespace {
 
-char32_t character_at(std::string_view text, size_t position) {
-  position = character_start(text, position);
-  return read_utf8(text, position);
-}
-
 bool is_whole_word(std::string_view text, Span match) {
-  return (match.begin == 0 || !is_word_character(character_at(text, match.begin - 1))) &&
-         (match.end == text.size() || !is_word_character(character_at(text, match.end)));
+  return (match.begin == 0 || !is_word_character(character_around(text, match.begin - 1))) &&
+         (match.end == text.size() || !is_word_character(character_around(text, match.end)));
 }
 
 // `done` is the end of the last token, which may have taken white space that `match` is part of.
 Span with_white_space(const AddedToken& token, std::string_view text, Span match, size_t done) {
   const auto is_white = [&](size_t position) {
-    return (CharClasses()[character_at(text, position)] & kWhite) != 0;
+    return (CharClasses()[character_around(text, position)] & kWhite) != 0;
   };
   if (token.lstrip) {
     while (match.begin > done && is_white(match.begin - 1)) --match.begin;

@@ -39,10 +39,6 @@ class CharacterRule {
 // The table has a slot for each character of the first two planes, filled when it is first met.
 Normalizer tabulate(std::unique_ptr<const CharacterRule> rule);
 
-inline char32_t character_at(std::string_view text, size_t position) {
-  return read_utf8(text, position);
-}
-
 inline void insert_character(Rewriter& rewriter, size_t source, char32_t code) {
   std::array<char, 4> bytes{};
   rewriter.insert_from(source, {bytes.data(), write_utf8(code, bytes.data())});

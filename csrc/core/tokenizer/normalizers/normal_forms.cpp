@@ -29,7 +29,7 @@ class NormalForm final : public CharacterRule {
   // second starts with a character that may compose.
   Contact contact(char32_t /*code*/, std::string_view result) const override {
     const char32_t first = character_at(result, 0);
-    const char32_t last = character_at(result, character_start(result, result.size() - 1));
+    const char32_t last = character_around(result, result.size() - 1);
     Contact contact{.trail = combining_class(last),
                     .always = kComposed && composes_backward(first)};
     if (combining_class(first) != 0) contact.lead = combining_class(first);

@@ -34,9 +34,7 @@ std::map<std::string_view, CodeSet> probe_categories() {
   std::map<std::string_view, std::vector<CodeRange>> ranges;
   const auto classify = [&](std::string_view run) {
     size_t first_end = 0;
-    size_t last_start = run.size() - 1;
-    while (is_continuation(run[last_start])) --last_start;
-    const CodeRange range{read_utf8(run, first_end), read_utf8(run, last_start)};
+    const CodeRange range{read_utf8(run, first_end), character_around(run, run.size() - 1)};
     bool is_found = false;
     for (size_t i = 0; i < patterns.size() && !is_found; ++i) {
       patterns[i]->for_each_match(run.substr(0, first_end), [&](Span) {

@@ -88,8 +88,7 @@ char32_t RegexReader::take_escaped_bytes() {
     bytes.push_back(static_cast<char>(take_number(16, 1, 2)));
   }
   if (valid_utf8_prefix(bytes) != bytes.size()) fail("the bytes given with \\x are not UTF-8");
-  size_t start = 0;
-  return read_utf8(bytes, start);
+  return character_at(bytes, 0);
 }
 
 std::optional<CodeSet> RegexReader::take_class_escape(bool in_bracket) {

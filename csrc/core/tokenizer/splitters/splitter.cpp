@@ -8,8 +8,7 @@ namespace hotops::tokenizer {
 // No known pattern looks past a lone space or newline. o200k's punctuation may go on to a slash.
 size_t Splitter::next_seam(std::string_view text, size_t from) const {
   const auto is_white = [&, classes = CharClasses()](size_t position) {
-    position = character_start(text, position);
-    return (classes[read_utf8(text, position)] & kWhite) != 0;
+    return (classes[character_around(text, position)] & kWhite) != 0;
   };
   for (size_t i = from + 1; i + 1 < text.size(); ++i) {
     if ((text[i] != ' ' && text[i] != '\n') || is_white(i - 1) || is_white(i + 1)) continue;

@@ -96,8 +96,8 @@ const Compositions& compositions() {
 constexpr char32_t kZeroWidthJoiner = 0x200D;
 
 char32_t read_backward(std::string_view text, size_t& position) {
-  size_t start = position = character_start(text, position - 1);
-  return read_utf8(text, start);
+  position = character_start(text, position - 1);
+  return character_at(text, position);
 }
 
 bool is_extender(char32_t code) { return is_in<kAttached>(code) && !is_in<kSpacing>(code); }

@@ -31,6 +31,15 @@ inline char32_t read_utf8(std::string_view text, size_t& position) {
   return code;
 }
 
+inline char32_t character_at(std::string_view text, size_t position) {
+  return read_utf8(text, position);
+}
+
+// The character that holds the byte at `position`.
+inline char32_t character_around(std::string_view text, size_t position) {
+  return character_at(text, character_start(text, position));
+}
+
 // Writes up to four bytes, and returns their end.
 inline char* write_utf8(char32_t code, char* out) {
   const auto put = [&](char32_t byte) { *out++ = static_cast<char>(byte); };
