@@ -90,8 +90,9 @@ Trace Encoder::trace(std::string_view text) {
           const TokenId id = ids.data()[i];
           const Span span = spans.data()[i];
           add(id,
-              model.shows_its_text(id) ? piece.slice(span.begin, span.end).text
-                                       : *pipeline_.detokenizer.model_tokens->token_of(id),
+              model.shows_its_text(id, piece.text, span)
+                  ? piece.slice(span.begin, span.end).text
+                  : *pipeline_.detokenizer.model_tokens->token_of(id),
               piece, span);
         }
         ++word;

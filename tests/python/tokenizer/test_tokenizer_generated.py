@@ -223,6 +223,14 @@ def test_scores_are_rounded_as_the_oracle_rounds_them():
     assert_same_ids(ours, oracle, texts)
 
 
+def test_an_unknown_token_that_is_also_a_byte():
+    vocab = [["b", 0], ["<0x61>", 0]]
+    text = json.dumps({"model": {"unk_id": 1, "vocab": vocab, "byte_fallback": True}})
+    ours, oracle = with_oracle(text)
+    assert ours._engine.trace("abc", False)[1] == oracle.encode("abc").tokens
+    assert oracle.encode("abc").tokens == ["<0x61>", "b", "c"]
+
+
 def test_long_texts(generators):
     """These are cut into passages, which threads share."""
 

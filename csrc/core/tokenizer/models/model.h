@@ -53,7 +53,9 @@ class Model {
   virtual std::unique_ptr<const Model> for_raw_bytes() const { return nullptr; }
 
   // Whether this token is shown as the text that it covers.
-  virtual bool shows_its_text(TokenId /*id*/) const { return false; }
+  virtual bool shows_its_text(TokenId /*id*/, std::string_view /*word*/, Span /*span*/) const {
+    return false;
+  }
 };
 
 // A file may name one that its vocabulary lacks. That is an error only once a text needs it.

@@ -77,7 +77,10 @@ class Unigram final : public Model {
     }
   }
 
-  bool shows_its_text(TokenId id) const override { return id == unknown_; }
+  // The unknown token may also be a byte's.
+  bool shows_its_text(TokenId id, std::string_view word, Span span) const override {
+    return id == unknown_ && !bytes_.covers(word.substr(span.begin, span.end - span.begin));
+  }
 
  private:
   void fill(Lattice& lattice, std::string_view word) const {
