@@ -2,8 +2,10 @@
 // the lookups in a large table.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <new>
+#include <span>
 
 namespace hotops {
 
@@ -11,6 +13,21 @@ inline constexpr size_t kHugePageBytes = 2 << 20;
 
 // Only a hint, and none for less than one huge page.
 void prefer_huge_pages(void* memory, size_t bytes);
+
+// For threads that fill one array together. If all came to a new huge page at once, each would zero
+// one of its own and wait.
+class PagesAhead {
+ public:
+  explicit PagesAhead(std::span<std::byte> memory);
+
+  // Has the system supply one more page before `likely_end`, if few are ready after `filled`. Both
+  // count bytes. Only a hint.
+  void prepare(size_t filled, size_t likely_end);
+
+ private:
+  std::span<std::byte> memory_;
+  std::atomic<size_t> next_page_;  // Its offset.
+};
 
 template <class Item>
 struct HugePageAllocator {

@@ -20,15 +20,12 @@ std::vector<Span> character_of_each_byte(std::string_view text) {
 
 }  // namespace
 
-Encoder::Encoder(const Pipeline& pipeline, const CachePlan& plan, ScratchPool::Loan scratch,
+Encoder::Encoder(const Pipeline& pipeline, const CachePlan& plan, Scratch& scratch,
                  bool split_special)
-    : pipeline_(pipeline),
-      plan_(plan),
-      scratch_(std::move(scratch)),
-      split_special_(split_special) {}
+    : pipeline_(pipeline), plan_(plan), scratch_(scratch), split_special_(split_special) {}
 
 void Encoder::encode(std::string_view text, Buffer<TokenId>& ids) {
-  PassageEncoder passages(pipeline_, plan_, *scratch_, ids);
+  PassageEncoder passages(pipeline_, plan_, scratch_, ids);
   find_passages(
       text, [&](TokenId id) { passages.add(id); },
       [&](std::string_view passage) { passages.add(passage); });
@@ -54,7 +51,7 @@ void Encoder::find_passages(std::string_view text, FunctionRef<void(TokenId)> on
   const auto steps = std::span(pipeline_.pre_tokenizers).first(plan_.steps_before);
   find_pieces({text, origins.data()}, *plan_.origins_until, on_added, [&](const Piece& piece) {
     pre_tokenize(steps, *plan_.origins_until,
-                 {.text = piece.text, .is_first = piece.starts_the_text()}, scratch_->steps,
+                 {.text = piece.text, .is_first = piece.starts_the_text()}, scratch_.steps,
                  cut_into_passages);
   });
 }
@@ -85,7 +82,7 @@ Trace Encoder::trace(std::string_view text) {
       [&](const Piece& piece) {
         ids.clear();
         spans.clear();
-        model.encode(piece.text, {ids, &spans, scratch_->model_workspace});
+        model.encode(piece.text, {ids, &spans, scratch_.model_workspace});
         for (size_t i = 0; i < ids.size(); ++i) {
           const TokenId id = ids.data()[i];
           const Span span = spans.data()[i];
@@ -105,8 +102,8 @@ void Encoder::find_pieces(const Piece& text, size_t end_step, OnToken on_token,
   const auto steps = std::span(pipeline_.pre_tokenizers).first(end_step);
   pipeline_.raw_tokens.cut(text, split_special_, on_token, [&](const Piece& raw) {
     pipeline_.normalized_tokens.cut(
-        normalize(pipeline_.normalizers, raw, scratch_->normalized), split_special_, on_token,
-        [&](const Piece& piece) { pre_tokenize(steps, 0, piece, scratch_->steps, on_piece); });
+        normalize(pipeline_.normalizers, raw, scratch_.normalized), split_special_, on_token,
+        [&](const Piece& piece) { pre_tokenize(steps, 0, piece, scratch_.steps, on_piece); });
   });
 }
 

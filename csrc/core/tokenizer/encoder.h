@@ -9,10 +9,7 @@ namespace hotops::tokenizer {
 // Takes valid UTF-8 through the pipeline's stages up to the model, on one thread.
 class Encoder {
  public:
-  Encoder(const Pipeline& pipeline, const CachePlan& plan, ScratchPool::Loan scratch,
-          bool split_special);
-
-  Buffer<char>& utf8_storage() { return scratch_->utf8; }
+  Encoder(const Pipeline& pipeline, const CachePlan& plan, Scratch& scratch, bool split_special);
 
   void encode(std::string_view text, Buffer<TokenId>& ids);
   Trace trace(std::string_view text);
@@ -30,7 +27,7 @@ class Encoder {
 
   const Pipeline& pipeline_;
   const CachePlan& plan_;
-  ScratchPool::Loan scratch_;
+  Scratch& scratch_;
   bool split_special_;
 };
 

@@ -1,6 +1,6 @@
 #include "core/tokenizer/passage_queue.h"
 
-#include "core/common/parallel_for.h"
+#include "core/tokenizer/team_encoding.h"
 
 namespace hotops::tokenizer {
 namespace {
@@ -22,11 +22,8 @@ void PassageQueue::add(std::string_view passage) {
 
 void PassageQueue::flush() {
   task_starts_.push_back(items_.size());
-  std::vector<Buffer<TokenId>> results(task_starts_.size() - 1);
-  parallel_for(std::ssize(results), 1, threads_, [&](int64_t task, int64_t /*end*/) {
-    const ScratchPool::Loan scratch = pool_.borrow(/*in_team=*/true);
-    Buffer<TokenId> ids;
-    PassageEncoder encoder(pipeline_, plan_, *scratch, ids);
+  const auto encode_task = [&](size_t task, Scratch& scratch, Buffer<TokenId>& ids) {
+    PassageEncoder encoder(pipeline_, plan_, scratch, ids);
     for (size_t i = task_starts_[task]; i < task_starts_[task + 1]; ++i) {
       const size_t begin = items_[i - 1].end;
       if (items_[i].token != kNoToken) {
@@ -36,9 +33,8 @@ void PassageQueue::flush() {
       }
     }
     encoder.flush();
-    results[task] = std::move(ids);
-  });
-  for (const Buffer<TokenId>& result : results) ids_.append(result.items());
+  };
+  encode_in_team({task_starts_.size() - 1, text_.size(), encode_task}, pool_, threads_, ids_);
   text_.clear();
   items_.resize(1);
   task_starts_.resize(1);

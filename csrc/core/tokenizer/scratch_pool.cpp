@@ -47,7 +47,7 @@ Scratch* ScratchPool::take_idle() {
 
 void ScratchPool::GiveBack::operator()(Scratch* scratch) const noexcept {
   scratch->words.drop_large_buffers();
-  drop_if_large(scratch->utf8, scratch->word_starts, scratch->model_workspace);
+  drop_if_large(scratch->utf8, scratch->word_starts, scratch->model_workspace, scratch->held_ids);
   for (PieceStorage& storage : scratch->normalized) drop_if_large(storage.text, storage.origins);
   for (StepScratch& step : scratch->steps) {
     drop_if_large(step.storage.text, step.storage.origins, step.word_starts);

@@ -33,6 +33,7 @@ struct Scratch {
   GatheredPassages gathered;
   Buffer<uint64_t> word_starts;
   Buffer<uint64_t> model_workspace;
+  Buffer<TokenId> held_ids;
 };
 
 // Lends scratches, so that caches stay warm from call to call without being shared. It has no lock

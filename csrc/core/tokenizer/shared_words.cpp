@@ -1,5 +1,6 @@
 #include "core/tokenizer/shared_words.h"
 
+#include <atomic>
 #include <bit>
 #include <cstring>
 
@@ -38,14 +39,7 @@ SharedWords::SharedWords(size_t budget_bytes) {
   if (start == nullptr) throw std::bad_alloc();
   prefer_huge_pages(start, room);
   slots_ = {static_cast<Slot*>(std::align(alignment, bytes, start, room)), bytes / sizeof(Slot)};
-}
-
-void SharedWords::touch_a_new_page() {
-  if (touched_slots_ >= slots_.size()) return;
-  const size_t slot = touched_slots_.fetch_add(kHugePageBytes / sizeof(Slot));
-  // Any write will do, and this one can't undo another thread's.
-  uint64_t unused = 0;
-  if (slot < slots_.size()) std::atomic_ref(slots_[slot].header).compare_exchange_strong(unused, 0);
+  pages_.emplace(std::as_writable_bytes(slots_));
 }
 
 void SharedWords::prefetch_to_write(uint64_t hash) const {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <array>
-#include <atomic>
+#include <optional>
 #include <string_view>
 
 #include "core/tokenizer/buffer.h"
@@ -18,8 +18,8 @@ class SharedWords {
 
   bool is_on() const { return !slots_.empty(); }
 
-  // Each thread calls this first. Otherwise all would wait for each new page, and zero one apiece.
-  void touch_a_new_page();
+  // Each thread calls this first, so that they don't all wait for the same new page.
+  void prepare_a_page() { pages_->prepare(slots_.size_bytes(), slots_.size_bytes()); }
 
   void prefetch(uint64_t hash) const { __builtin_prefetch(&slot_of(hash)); }
 
@@ -45,7 +45,7 @@ class SharedWords {
 
   std::unique_ptr<void, FreeMemory> memory_;
   std::span<Slot> slots_;
-  std::atomic<size_t> touched_slots_ = 0;
+  std::optional<PagesAhead> pages_;
 };
 
 }  // namespace hotops::tokenizer

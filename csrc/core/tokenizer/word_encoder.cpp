@@ -227,7 +227,7 @@ void WordEncoder::encode(const Passage& passage, Buffer<TokenId>& ids, OnMisses 
 void WordEncoder::share_with(SharedWords* shared) {
   shared_ = shared;
   if (shared == nullptr) return;
-  shared->touch_a_new_page();
+  shared->prepare_a_page();
   // Small pages are slow to come by while many threads ask for them.
   cache_.reserve(kHugePageBytes);
 }

@@ -27,6 +27,9 @@ class WordEncoder {
   // Words that the cache lacks are looked up there, unless it is null, and added to it.
   void share_with(SharedWords* shared);
 
+  // Spares the cache the first steps by which it would grow over that much text.
+  void expect(size_t text_length) { cache_.reserve(std::min(text_length, 2 * kHugePageBytes)); }
+
   void encode(const Passage& passage, Buffer<TokenId>& ids, OnMisses on_misses);
 
   void add_to(CacheStats& stats) const;
