@@ -6,6 +6,7 @@
 #include "core/tokenizer/loader/json_field.h"
 #include "core/tokenizer/regex/pattern.h"
 #include "core/tokenizer/splitters/patterns.h"
+#include "core/tokenizer/word_encoder.h"
 #include "tokenizer_samples.h"
 
 namespace hotops::tokenizer {
@@ -77,6 +78,18 @@ TEST(Splitter, DelimitersEqualTheirPortableTwins) {
     for (int round = 0; round < 3000; ++round) {
       const std::string text = random_text(random, 1 + random() % 120);
       ASSERT_EQ(edges_of(*splitter, text, false), edges_of(*splitter, text, true)) << text;
+    }
+  }
+}
+
+TEST(Splitter, SafeCutsTakeTheMarksOfAddedTokens) {
+  const splitters::JoinedBytes none_joined(splitters::kBytePairs);
+  for (const SharedSplitter& cuts :
+       {splitters::before_spaces(true), splitters::before_marker(" ", U" >é"),
+        splitters::between_unjoined(none_joined, true)}) {
+    for (size_t length = 0; length < 2 * kBlockBytes; ++length) {
+      const std::string text = std::string(length, 'a') + WordEncoder::kTokenMark + ' ';
+      ASSERT_EQ(edges_of(*cuts, text, true), edges_of(*cuts, text, false)) << length;
     }
   }
 }

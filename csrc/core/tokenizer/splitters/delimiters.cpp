@@ -1,4 +1,6 @@
 // Splitters that cut at fixed characters.
+#include <set>
+
 #include "core/tokenizer/splitters/block_rules.h"
 #include "core/tokenizer/unicode/utf8.h"
 
@@ -42,8 +44,8 @@ class BeforeSpaces final : public Splitter {
 class BeforeMarker final : public Splitter {
  public:
   BeforeMarker(std::string marker, const std::u32string& joiners) : marker_(std::move(marker)) {
-    for (const char32_t& code : joiners) {
-      const std::string joiner = to_utf8({&code, 1});
+    for (const char32_t& code : joiners) joiners_.insert(to_utf8({&code, 1}));
+    for (const std::string& joiner : joiners_) {
       if (joiner == marker_) {
         joins_itself_ = true;
       } else if (joining_bytes_.find(joiner.back()) == std::string::npos) {
@@ -61,14 +63,17 @@ class BeforeMarker final : public Splitter {
 
   size_t next_seam(std::string_view text, size_t from) const override {
     for (size_t i = text.find(marker_, from + 1); i < text.size(); i = text.find(marker_, i + 1)) {
-      const bool joins = (joins_itself_ && text.substr(0, i).ends_with(marker_)) ||
-                         joining_bytes_.find(text[i - 1]) != std::string::npos;
-      if (!joins) return i;
+      if (!follows_joiner(text, i)) return i;
     }
     return text.size();
   }
 
  private:
+  bool follows_joiner(std::string_view text, size_t position) const {
+    const size_t start = character_start(text, position - 1);
+    return joiners_.contains(text.substr(start, position - start));
+  }
+
 #ifdef __x86_64__
   HOTOPS_AVX2 void split_with_avx2(std::string_view text, WordStarts starts) const {
     PaddedText padded(text);
@@ -83,12 +88,19 @@ class BeforeMarker final : public Splitter {
       for (const char byte : joining_bytes_) joiners |= ByteBlock(bytes).equal_to(byte);
       const uint64_t repeats =
           follows(markers, std::exchange(markers_before, markers), marker_.size());
-      starts[base / kBlockBytes] |= markers & ~joiner(joiners) & ~(joins_itself_ ? repeats : 0);
+      const uint64_t cuts = markers & ~(joins_itself_ ? repeats : 0);
+      uint64_t doubtful = cuts & joiner(joiners);
+      starts[base / kBlockBytes] |= cuts & ~doubtful;
+      for (; doubtful != 0; doubtful &= doubtful - 1) {
+        const size_t position = base + std::countr_zero(doubtful);
+        if (!follows_joiner(text, position)) mark(starts, position);
+      }
     }
   }
 #endif
 
   std::string marker_;
+  std::set<std::string, std::less<>> joiners_;
   bool joins_itself_ = false;
   std::string joining_bytes_;  // The other joiners' last.
 };

@@ -31,7 +31,8 @@ class Splitter {
  public:
   virtual ~Splitter() = default;
 
-  // `text` is valid UTF-8 and not empty, and `starts` comes zeroed, except for a model's safe cuts.
+  // `text` is valid UTF-8 and not empty, and `starts` comes zeroed. A model's safe cuts differ:
+  // they add to `starts`, and must not decode `text`, which has a byte 0xFF for each added token.
   virtual void split(std::string_view text, WordStarts starts) const = 0;
 
   // The first place after `from` at which the two sides can be split apart, or the text's size.
@@ -52,8 +53,7 @@ std::pair<SharedSplitter, size_t> for_patterns(std::span<const std::string> patt
 // A single space stays with the mark that it precedes.
 SharedSplitter before_spaces(bool punctuation);
 
-// Cuts before each `marker`, one character, unless it comes after one of `joiners` or a
-// character with the same last byte.
+// Cuts before each `marker`, one character, unless it comes after one of `joiners`.
 SharedSplitter before_marker(std::string marker, const std::u32string& joiners = {});
 
 // Whether a token can hold two bytes side by side, by byte_pair().
