@@ -24,6 +24,8 @@ class AddedTokens {
   // Of two with the same content, the first counts.
   explicit AddedTokens(std::vector<AddedToken> tokens = {});
 
+  bool empty() const { return tokens_.empty(); }
+
   // Goes through the leftmost, longest matches, and what lies between them.
   void cut(const Piece& piece, bool skip_special, FunctionRef<void(TokenId, const Piece&)> on_token,
            FunctionRef<void(const Piece&)> on_rest) const;

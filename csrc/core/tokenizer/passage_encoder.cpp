@@ -63,7 +63,7 @@ void PassageEncoder::encode_words(std::string_view text, WordStarts starts) {
   for (const SharedSplitter& cuts : plan_.safe_cuts) cuts->split(text, starts);
   mark(starts, text.size());
 
-  const Model& model = plan_.byte_model ? *plan_.byte_model : *pipeline_.model;
+  const Model& model = plan_.raw_model ? *plan_.raw_model : *pipeline_.model;
   const auto steps = std::span(pipeline_.pre_tokenizers).first(plan_.end_on_miss);
   const auto on_misses = [&](std::span<const std::string_view> words, Buffer<TokenId>& ids,
                              std::span<size_t> ends) {

@@ -8,7 +8,10 @@ CachePlan::CachePlan(const Pipeline& pipeline) : end_on_miss(pipeline.pre_tokeni
     if (steps[i].looks_at_start && (i > 0 || !pipeline.normalizers.empty())) origins_until = i;
   }
   const bool spells_last = !steps.empty() && steps.back().spells_bytes;
-  if (spells_last) byte_model = pipeline.model->for_raw_bytes();
+  if (spells_last) raw_model = pipeline.model->for_raw_bytes();
+  if (!steps.empty() && !steps.back().space_marker.empty()) {
+    raw_model = pipeline.model->for_raw_spaces(steps.back().space_marker);
+  }
 
   const auto lead = std::find_if(steps.begin() + origins_until.value_or(0), steps.end(),
                                  [](const PreTokenizer& step) { return step.splitter != nullptr; });
@@ -19,13 +22,13 @@ CachePlan::CachePlan(const Pipeline& pipeline) : end_on_miss(pipeline.pre_tokeni
     first_on_miss = steps_before + (lead->splitter_is_all ? 1 : 0);
     splitter = lead->splitter;
   }
-  if (byte_model) {
+  if (raw_model) {
     --end_on_miss;
     steps_before = std::min(steps_before, end_on_miss);
     first_on_miss = std::min(first_on_miss, end_on_miss);
   }
   if (first_on_miss < end_on_miss) return;
-  safe_cuts = (byte_model ? byte_model : pipeline.model)->safe_cuts();
+  safe_cuts = (raw_model ? raw_model : pipeline.model)->safe_cuts();
 }
 
 size_t CachePlan::next_seam(std::string_view text, size_t from) const {

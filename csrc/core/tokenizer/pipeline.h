@@ -38,7 +38,8 @@ struct CachePlan {
   size_t end_on_miss;
   SharedSplitter splitter;  // May be null.
   std::vector<SharedSplitter> safe_cuts;
-  std::unique_ptr<const Model> byte_model;  // If set, it takes the place of the pipeline's.
+  // If set, it takes the place of the pipeline's model and its last pre-tokenizer.
+  std::unique_ptr<const Model> raw_model;
   // If set, this step asks whether a piece starts the text, and the stages before it may rewrite
   // that start. So they must track origins.
   std::optional<size_t> origins_until;

@@ -106,6 +106,11 @@ def test_models(generators, model):
     check_files(generators({"bpe": 300, "word_level": 30}.get(model, 100)), make)
 
 
+def test_spaces_that_are_marked_last(generators):
+    """BPE then takes the text with its spaces."""
+    check_files(generators(600), lambda draw: draw.spec(draw.marked_spaces(), "bpe", added=1))
+
+
 def test_added_tokens(generators):
     def make(draw):
         normalizer = sequence("normalizers", draw.several(draw.normalizer, 2))
@@ -158,7 +163,7 @@ def test_whole_pipelines(generators):
 
 def test_tokens_offsets_and_words(generators):
     def make(draw):
-        spec = draw.spec(draw.front(), added=2)
+        spec = draw.spec(draw.marked_spaces() if draw.flag(0.2) else draw.front(), added=2)
         model = spec["model"]
         # The oracle gives the bytes of an affix offsets that lie outside the word.
         if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
@@ -240,3 +245,4 @@ def test_long_texts(generators):
         trial.check_batch([text * (size // len(text) + 1)])
 
     check_files(generators(24), lambda draw: draw.spec(draw.front()), check)
+    check_files(generators(8), lambda draw: draw.spec(draw.marked_spaces(), "bpe"), check)

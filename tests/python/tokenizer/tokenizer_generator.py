@@ -120,6 +120,21 @@ class Generator:
             "pre_tokenizer": sequence("pretokenizers", self.several(self.pre_tokenizer, 2) + last),
         }
 
+    def marked_spaces(self):
+        """A front that ends as SentencePiece's do, or nearly."""
+        marker = self.pick("▁", "▁", "▁", "Ġ", "_", "🙂", " ", "▁▁")
+        self.fragments += [" ", marker, "\u0441"]  # The last ends in the same byte as "▁".
+        replace = {"type": "Replace", "pattern": {"String": " "}, "content": marker}
+        split = self.split({"String": " "}, self.pick(*BEHAVIORS), self.flag(0.2))
+        if self.flag(0.3):
+            last = self.metaspace() | {"replacement": marker[0], "split": False}
+            steps = [*self.several(self.pre_tokenizer, 1), last]
+            return {"pre_tokenizer": sequence("pretokenizers", steps)}
+        return {
+            "normalizer": sequence("normalizers", [*self.several(self.normalizer, 1), replace]),
+            "pre_tokenizer": self.pick(None, None, split, split, self.pre_tokenizer()),
+        }
+
     def words(self, stages):
         """What the model may meet, and neighbours joined, so that a missed cut changes ids."""
         words = ["a"]
@@ -173,6 +188,8 @@ class Generator:
         merges = self.merges(spelled, known, prefix)
         tokens += [left + right.removeprefix(prefix) for left, right in merges]
         tokens += self.substrings(words, 10)  # These may be out of the merges' reach.
+        if not prefix and self.flag(0.4):
+            merges = self.with_all_splits(merges, set(tokens))
         if self.flag(0.3):
             merges += merges[::3]
             self.rng.shuffle(merges)
@@ -195,6 +212,15 @@ class Generator:
             symbols[at : at + 2] = [pair[0] + pair[1].removeprefix(prefix)]
             known.add(symbols[at])
         return merges
+
+    def with_all_splits(self, merges, tokens):
+        """As in a file converted from SentencePiece or tiktoken."""
+        splits = []
+        for token in dict.fromkeys(left + right for left, right in merges):
+            halves = [[token[:at], token[at:]] for at in range(1, len(token))]
+            self.rng.shuffle(halves)
+            splits += filter(tokens.issuperset, halves)
+        return splits
 
     def pieces(self, words):
         return [*self.most_of(sorted({*"".join(words)})), *self.substrings(words, 40)]

@@ -5,6 +5,7 @@
 #include "core/tokenizer/loader/framing_json.h"
 #include "core/tokenizer/loader/json_stream.h"
 #include "core/tokenizer/loader/model_json.h"
+#include "core/tokenizer/pre_tokenizers/rewriting.h"
 
 namespace hotops::tokenizer {
 namespace {
@@ -84,6 +85,25 @@ void read_tokens(Json& document, ModelReader& model, Pipeline& pipeline) {
   pipeline.normalized_tokens = AddedTokens(std::move(normalized));
 }
 
+// Files converted from SentencePiece mark spaces in their last normalizer, and may then split at
+// the spaces that are gone. This drops such splits and makes the marking the only pre-tokenizer,
+// which can be left to the model.
+void mark_spaces_last(const JsonField& root, Pipeline& pipeline) {
+  const auto is_on_spaces = [](const JsonField& step, const char* type) {
+    return step["type"].json() == type && step["pattern"]["String"].json() == " ";
+  };
+  const std::vector<JsonField> normalizers = root["normalizer"].components("normalizers");
+  if (normalizers.empty() || !is_on_spaces(normalizers.back(), "Replace")) return;
+  const std::string marker = normalizers.back()["content"].string();
+  if (marker.empty() || utf8_length(marker[0]) != marker.size() || marker == " ") return;
+  if (!pipeline.normalized_tokens.empty()) return;  // They are matched in the marked text.
+  for (const JsonField& step : root["pre_tokenizer"].components("pretokenizers")) {
+    if (!is_on_spaces(step, "Split") || step["invert"].flag(false)) return;
+  }
+  pipeline.normalizers.pop_back();
+  pipeline.pre_tokenizers = {pre_tokenizers::mark_spaces(marker)};
+}
+
 }  // namespace
 
 Pipeline read_pipeline(std::string_view json) {
@@ -96,6 +116,7 @@ Pipeline read_pipeline(std::string_view json) {
   if (pipeline.pre_tokenizers.size() > kMostPreTokenizers) {
     root["pre_tokenizer"].fail("the limit is " + std::to_string(kMostPreTokenizers) + " steps");
   }
+  mark_spaces_last(root, pipeline);
   pipeline.framing = read_framing(root);
   pipeline.model = model.model(root["model"], pipeline.detokenizer.model_tokens);
   pipeline.settings = document.dump();

@@ -2,11 +2,30 @@
 #include "core/tokenizer/models/byte_bpe.h"
 #include "core/tokenizer/models/byte_fallback.h"
 #include "core/tokenizer/models/models.h"
+#include "core/tokenizer/models/usable_merges.h"
 
 namespace hotops::tokenizer::models {
 namespace {
 
+using splitters::byte_pair;
 constexpr char32_t kTabledCharacters = 0x10000;
+
+// False with affixes, or if a byte's token or the unknown one merges.
+bool merges_spell_their_text(const Vocabulary& vocabulary, const std::vector<Merge>& merges,
+                             const BpeOptions& options) {
+  if (options.has_affixes()) return false;
+  std::vector<bool> is_stand_in(vocabulary.size());
+  const ByteFallback bytes(vocabulary, options.byte_fallback);
+  for (int value = 0; value < 256; ++value) {
+    const TokenId id = bytes[static_cast<char>(value)];
+    if (id != kNoToken) is_stand_in[id] = true;
+  }
+  const auto unknown = options.unknown ? vocabulary.id_of(*options.unknown) : std::nullopt;
+  if (unknown) is_stand_in[*unknown] = true;
+  return std::ranges::none_of(merges, [&](const Merge& merge) {
+    return is_stand_in[merge.left] || is_stand_in[merge.right];
+  });
+}
 
 class Bpe final : public Model {
  public:
@@ -45,7 +64,7 @@ class Bpe final : public Model {
   // SentencePiece's models have no pre-tokenizer, but few of their merges join a space to what
   // comes before it, or letters to digits and punctuation.
   std::vector<SharedSplitter> safe_cuts() const override {
-    if (has_affixes() || options_.ignore_merges) return {};
+    if (options_.has_affixes() || options_.ignore_merges) return {};
     std::vector<SharedSplitter> cuts;
     if (SharedSplitter spaces = cuts_before_spaces()) cuts.push_back(std::move(spaces));
     if (tokens_spell_their_text())
@@ -54,36 +73,47 @@ class Bpe final : public Model {
   }
 
   std::unique_ptr<const Model> for_raw_bytes() const override {
-    return has_affixes() ? nullptr : byte_bpe(*vocabulary_, merger_, options_.ignore_merges);
+    return options_.has_affixes() ? nullptr
+                                  : byte_bpe(*vocabulary_, merger_, options_.ignore_merges);
+  }
+
+  std::unique_ptr<const Model> for_raw_spaces(const std::string& marker) const override {
+    const std::optional<TokenId> id = vocabulary_->id_of(marker);
+    if (!id || options_.has_affixes() || options_.ignore_merges) return nullptr;
+    auto model = std::make_unique<Bpe>(*this);
+    model->space_ = marker;
+    model->character_ids_[' '] = *id;
+    return model;
   }
 
  private:
-  bool has_affixes() const { return !options_.prefix.empty() || !options_.suffix.empty(); }
-
   SharedSplitter cuts_before_spaces() const {
+    if (space_ != " ") return cuts_before(" ", space_);
     for (const std::string marker : {"\u2581", "\u0120", " "}) {
-      if (!vocabulary_->id_of(marker) || marker_count(marker) < vocabulary_->size() / 16) continue;
-      if (const auto joiners = characters_before(marker)) {
-        return splitters::before_marker(marker, *joiners);
-      }
+      if (SharedSplitter cuts = cuts_before(marker, marker)) return cuts;
     }
     return nullptr;
   }
 
-  // Whether no character is unknown, and no byte's token merges.
+  SharedSplitter cuts_before(const std::string& in_text, const std::string& in_tokens) const {
+    if (!vocabulary_->id_of(in_tokens) || marker_count(in_tokens) < vocabulary_->size() / 16) {
+      return nullptr;
+    }
+    std::optional<std::u32string> joiners = characters_before(in_tokens);
+    if (!joiners) return nullptr;
+    // The text has the marker itself too, but most often a space in its place.
+    if (joiners->find(character_at(space_, 0)) != std::u32string::npos) joiners->push_back(' ');
+    return splitters::before_marker(in_text, *joiners);
+  }
+
+  // Whether no character is unknown, and each merge spells its text.
   bool tokens_spell_their_text() const {
-    std::vector<bool> is_byte(vocabulary_->size());
     for (int value = 0; value < 256; ++value) {
       const auto byte = static_cast<char>(value);
-      if (bytes_.covers({&byte, 1})) {
-        is_byte[bytes_[byte]] = true;
-      } else if (value >= 0x80 || character_ids_[value] == kNoToken) {
-        return false;
-      }
+      const bool is_character = value < 0x80 && character_ids_[value] != kNoToken;
+      if (!is_character && !bytes_.covers({&byte, 1})) return false;
     }
-    return std::ranges::none_of(merger_->merges(), [&](const Merge& merge) {
-      return is_byte[merge.left] || is_byte[merge.right];
-    });
+    return merges_spell_their_text(*vocabulary_, merger_->merges(), options_);
   }
 
   splitters::JoinedBytes joined_bytes() const {
@@ -93,7 +123,16 @@ class Bpe final : public Model {
     });
     splitters::JoinedBytes joined(splitters::kBytePairs);
     for (const Merge& merge : merger_->merges()) {
-      joined[splitters::byte_pair(edges[merge.left][1], edges[merge.right][0])] = true;
+      joined[byte_pair(edges[merge.left][1], edges[merge.right][0])] = true;
+    }
+    // A space joins all that its marker may. The second pass sees the first's, for two spaces.
+    for (int value = 0; value < 256; ++value) {
+      const auto byte = static_cast<char>(value);
+      if (joined[byte_pair(byte, space_.front())]) joined[byte_pair(byte, ' ')] = true;
+    }
+    for (int value = 0; value < 256; ++value) {
+      const auto byte = static_cast<char>(value);
+      if (joined[byte_pair(space_.back(), byte)]) joined[byte_pair(' ', byte)] = true;
     }
     return joined;
   }
@@ -115,8 +154,7 @@ class Bpe final : public Model {
       const bool ends_in_a_byte = left.size() >= 6 && left.substr(left.size() - 6, 3) == "<0x";
       const bool ends_unknown = options_.unknown && left.ends_with(*options_.unknown);
       if (left.empty() || ends_in_a_byte || ends_unknown) return std::nullopt;
-      size_t last = character_start(left, left.size() - 1);
-      joiners.push_back(read_utf8(left, last));
+      joiners.push_back(character_around(left, left.size() - 1));
     }
     // A dropped character would bring two others together.
     if (!options_.unknown && !joiners.empty()) return std::nullopt;
@@ -125,7 +163,7 @@ class Bpe final : public Model {
 
   // The common case, fast. Adds nothing unless each character is a token.
   bool add_plain_symbols(std::string_view word, Buffer<TokenId>& ids) const {
-    if (has_affixes() || options_.ignore_merges) return false;
+    if (options_.has_affixes() || options_.ignore_merges) return false;
     check_word_length(word);
     TokenId* out = ids.make_room(word.size());
     for (size_t end = 0; end < word.size();) {
@@ -156,7 +194,7 @@ class Bpe final : public Model {
     for (size_t begin = 0, end = 0; begin < word.size(); begin = end) {
       const char32_t code = read_utf8(word, end);
       std::string_view symbol(word.data() + begin, end - begin);
-      if (has_affixes()) {
+      if (options_.has_affixes()) {
         affixed.assign(begin > 0 ? options_.prefix : "").append(symbol);
         symbol = end == word.size() ? affixed.append(options_.suffix) : affixed;
       }
@@ -198,6 +236,7 @@ class Bpe final : public Model {
   UnknownToken unknown_;
   ByteFallback bytes_;
   std::vector<TokenId> character_ids_;
+  std::string space_ = " ";  // How tokens spell the words' spaces.
 };
 
 }  // namespace
@@ -207,6 +246,9 @@ std::unique_ptr<const Model> bpe(SharedVocabulary vocabulary, std::vector<Merge>
   if (vocabulary->size() > MergeRanks::kNeverMerges) {
     throw std::invalid_argument("model.vocab: ids must be below " +
                                 std::to_string(MergeRanks::kNeverMerges));
+  }
+  if (merges_spell_their_text(*vocabulary, merges, options)) {
+    merges = usable_merges(std::move(merges), *vocabulary);
   }
   return std::make_unique<Bpe>(std::move(vocabulary), std::move(merges), std::move(options));
 }

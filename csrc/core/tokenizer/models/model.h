@@ -52,6 +52,11 @@ class Model {
   // if there is none.
   virtual std::unique_ptr<const Model> for_raw_bytes() const { return nullptr; }
 
+  // The same model, but it reads each space as `marker`. Null if there is none.
+  virtual std::unique_ptr<const Model> for_raw_spaces(const std::string& /*marker*/) const {
+    return nullptr;
+  }
+
   // Whether this token is shown as the text that it covers.
   virtual bool shows_its_text(TokenId /*id*/, std::string_view /*word*/, Span /*span*/) const {
     return false;

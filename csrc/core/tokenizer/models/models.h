@@ -15,6 +15,8 @@ struct BpeOptions {
   bool fuse_unknown = false;
   bool byte_fallback = false;
   bool ignore_merges = false;  // Whether a word that is a token stays whole.
+
+  bool has_affixes() const { return !prefix.empty() || !suffix.empty(); }
 };
 
 // `merges` is in order of rank.

@@ -30,6 +30,8 @@ Behavior read_behavior(const JsonField& field) {
   field.unsupported();
 }
 
+enum class Prepend { kAlways, kFirst, kNever };
+
 Prepend read_prepend_scheme(const JsonField& field) {
   if (field.is_null() || field.string() == "always") return Prepend::kAlways;
   if (field.string() == "first") return Prepend::kFirst;
@@ -39,7 +41,7 @@ Prepend read_prepend_scheme(const JsonField& field) {
 
 Steps read_byte_level(const JsonField& field) {
   Steps steps;
-  if (required_flag(field["add_prefix_space"])) steps.push_back(prefix_space());
+  if (required_flag(field["add_prefix_space"])) steps.push_back(prefix_marker(" ", false));
   if (field["use_regex"].flag(true)) steps.push_back(by_splitter(splitters::gpt2()));
   steps.push_back(spell_bytes());
   return steps;
@@ -51,7 +53,11 @@ Steps read_metaspace(const JsonField& field) {
   if (!field["add_prefix_space"].flag(true) && prepend != Prepend::kNever) {
     field["add_prefix_space"].fail("false needs a prepend_scheme of \"never\"");
   }
-  Steps steps{mark_spaces(marker, prepend)};
+  Steps steps;
+  if (prepend != Prepend::kNever) {
+    steps.push_back(prefix_marker(marker, prepend == Prepend::kFirst));
+  }
+  steps.push_back(mark_spaces(marker));
   if (field["split"].flag(true)) steps.push_back(by_splitter(splitters::before_marker(marker)));
   return steps;
 }
@@ -92,8 +98,7 @@ Steps read_component(const JsonField& field) {
     return {by_punctuation(behavior.is_null() ? Behavior::kIsolated : read_behavior(behavior))};
   }
   if (type == "CharDelimiterSplit") {
-    size_t start = 0;
-    return {by_delimiter(read_utf8(field["delimiter"].character(), start))};
+    return {by_delimiter(character_at(field["delimiter"].character(), 0))};
   }
   field.unsupported();
 }

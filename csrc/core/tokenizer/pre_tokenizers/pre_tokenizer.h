@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <string>
 #include <vector>
 
 #include "core/common/function_ref.h"
@@ -27,6 +28,8 @@ struct PreTokenizer {
   bool splitter_is_all = false;
   // Whether this is the step that spells each byte in GPT-2's alphabet.
   bool spells_bytes = false;
+  // If set, all that the step does is to write this character for each space.
+  std::string space_marker{};
   // Whether it asks Piece::starts_the_text().
   bool looks_at_start = false;
 };

@@ -57,14 +57,6 @@ class ByteMap {
 
 }  // namespace
 
-PreTokenizer prefix_space() {
-  return {[](const Piece& piece, StepScratch& scratch, NextStage next) {
-    Rewriter rewriter(piece, scratch.storage);
-    if (piece.text[0] != ' ') rewriter.prepend(" ");
-    next(rewriter.finish());
-  }};
-}
-
 PreTokenizer spell_bytes() {
   const auto run = [map = ByteMap(spell_byte)](const Piece& piece, StepScratch& scratch,
                                                NextStage next) {
@@ -75,20 +67,25 @@ PreTokenizer spell_bytes() {
   return {.run = run, .spells_bytes = true};
 }
 
-PreTokenizer mark_spaces(std::string marker, Prepend prepend) {
-  const ByteMap map([&](char byte) { return byte == ' ' ? marker : std::string(1, byte); });
-  const auto run = [map, marker = std::move(marker), prepend](
-                       const Piece& piece, StepScratch& scratch, NextStage next) {
-    const bool wants_marker =
-        prepend == Prepend::kAlways || (prepend == Prepend::kFirst && piece.starts_the_text());
+PreTokenizer prefix_marker(std::string marker, bool only_first) {
+  const auto run = [marker = std::move(marker), only_first](const Piece& piece,
+                                                            StepScratch& scratch, NextStage next) {
+    const bool has_marker = piece.text[0] == ' ' || piece.text.starts_with(marker);
     Rewriter rewriter(piece, scratch.storage);
-    if (wants_marker && piece.text[0] != ' ' && !piece.text.starts_with(marker)) {
-      rewriter.prepend(marker);
-    }
+    if (!has_marker && (!only_first || piece.starts_the_text())) rewriter.prepend(marker);
+    next(rewriter.finish());
+  };
+  return {.run = run, .looks_at_start = only_first};
+}
+
+PreTokenizer mark_spaces(std::string marker) {
+  const ByteMap map([&](char byte) { return byte == ' ' ? marker : std::string(1, byte); });
+  const auto run = [map](const Piece& piece, StepScratch& scratch, NextStage next) {
+    Rewriter rewriter(piece, scratch.storage);
     if (piece.text.find(' ') != std::string_view::npos) map.apply(rewriter);
     next(rewriter.finish());
   };
-  return {.run = run, .looks_at_start = prepend == Prepend::kFirst};
+  return {.run = run, .space_marker = std::move(marker)};
 }
 
 }  // namespace hotops::tokenizer::pre_tokenizers

@@ -7,16 +7,14 @@
 
 namespace hotops::tokenizer::pre_tokenizers {
 
-// Puts a space before each piece that has none.
-PreTokenizer prefix_space();
-
 // Spells each byte in GPT-2's alphabet.
 PreTokenizer spell_bytes();
 
-// Which pieces get a marker in front, if they have none.
-enum class Prepend { kAlways, kFirst, kNever };
+// Puts `marker` before each piece, or only the text's first, that starts with neither it nor a
+// space.
+PreTokenizer prefix_marker(std::string marker, bool only_first);
 
 // Writes `marker`, one character, for each space.
-PreTokenizer mark_spaces(std::string marker, Prepend prepend);
+PreTokenizer mark_spaces(std::string marker);
 
 }  // namespace hotops::tokenizer::pre_tokenizers
