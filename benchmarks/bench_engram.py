@@ -88,7 +88,7 @@ def main() -> None:
     add = parser.add_argument
     add("text", type=Path, help="a UTF-8 file, plain or .xz")
     add("tokenizer", type=Path, help="a tokenizer.json, plain or .xz")
-    add("--peers", nargs="*", choices=PEERS, default=["eager", "compile"])
+    add("--peers", nargs="*", choices=PEERS, default=PEERS)
     add("--profile", action="store_true", help="list the kernels of our step")
     add("--tiny", action="store_true", help="a dry run on the CPU, with a tiny layer")
     arguments = parser.parse_args()

@@ -114,17 +114,29 @@ def main() -> int:
     )
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16"])
     parser.add_argument(
+        "--compiled-dtypes",
+        nargs="+",
+        choices=DTYPES,
+        default=list(DTYPES),
+        help="time torch.compile in these alone, as it compiles each case anew",
+    )
+    parser.add_argument(
         "--widths", action="store_true", help="time the row ops at widths from 64 to 262144 instead"
     )
     arguments = parser.parse_args()
-    peers = [peer for peer in PEERS if peer in arguments.peers]
     cases = list(cases_of(arguments.only, arguments.dtypes, sweep=arguments.widths))
     if not cases:
         parser.error("none of these ops has a case with these options")
 
-    precompile([(case, name) for case in cases for name in contenders_of(case.workload, peers)])
+    def peers_of(case: Case) -> list[str]:
+        left_out = None if case.dtype_name in arguments.compiled_dtypes else "compile"
+        return [peer for peer in PEERS if peer in arguments.peers and peer != left_out]
+
+    precompile(
+        [(case, name) for case in cases for name in contenders_of(case.workload, peers_of(case))]
+    )
     report = Report("nn_widths" if arguments.widths else "nn", arguments.out)
-    checks = [run_case(report, case, peers) for case in cases]
+    checks = [run_case(report, case, peers_of(case)) for case in cases]
     report.finish()
     return 0 if all(checks) else 1
 

@@ -22,8 +22,7 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
     text, tokenizer = data / "text/english.txt.xz", data / "tokenizers/deepseek-v3.json.xz"
     return {
         "nn": ["bench_nn.py", *ALL_DTYPES],
-        # torch.compile would compile each of several hundred cases.
-        "nn_widths": ["bench_nn.py", "--widths", *ALL_DTYPES, "--peers", "eager", "liger"],
+        "nn_widths": ["bench_nn.py", "--widths", *ALL_DTYPES, "--compiled-dtypes", "bfloat16"],
         "step": ["bench_step.py"],
         "ngram": ["bench_ngram.py"],
         "engram": ["bench_engram.py", text, tokenizer],
