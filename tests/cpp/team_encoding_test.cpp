@@ -44,7 +44,7 @@ TEST(TeamEncoding, KeepsTheOrderWhetherNoneSomeOrAllIdsFitTheRoom) {
 TEST(TeamEncoding, TakesLittleMemoryForAVastTextOfFewIds) {
   ScratchPool pool(size_t{1} << 40, 0);
   for (const int threads : {1, 2}) expect_in_order(size_t{1} << 42, threads, pool, kEncodePlainly);
-  EXPECT_LE(pool.stats().bytes, 8 << 20);
+  EXPECT_LE(pool.stats().bytes, 24 << 20);  // The team's first table has 16 MiB.
 }
 
 TEST(TeamEncoding, NoThreadWaitsForAnEarlierPart) {

@@ -7,6 +7,7 @@
 
 #include "check_tokenizer.h"
 #include "core/common/portability.h"
+#include "core/tokenizer/team_cache.h"
 #include "core/tokenizer/tokenizer.h"
 #include "tokenizer_samples.h"
 
@@ -99,7 +100,7 @@ TEST_P(EachModel, ServesManyCallersAtOnce) {
   const PackedIds expected = Tokenizer(json(), 0).encode_packed(texts, 1);
   const Ids ids = widened(expected.ids.items());
 
-  const Tokenizer shared(json(), 1 << 14);
+  const Tokenizer shared(json(), TeamCache::kLeastBytes);
   const std::string decoded = shared.detokenizer().decode(ids, false);
   const auto call = [&](int threads) {
     const PackedIds packed = shared.encode_packed(texts, threads);

@@ -2,7 +2,6 @@
 
 #include <gtest/gtest.h>
 
-#include "core/common/parallel_for.h"
 #include "core/tokenizer/scratch_pool.h"
 #include "tokenizer_samples.h"
 
@@ -49,50 +48,6 @@ TEST(Tokenizer, ThreadsShareAHugeText) {
   for (const int threads : {1, 2, 5}) {
     EXPECT_EQ(widened(tokenizer.encode(std::string_view(text), {}, threads)), expected);
   }
-}
-
-TEST(WordCache, StaysWithinItsBudgetOnEndlessDistinctWords) {
-  constexpr size_t kBudget = 600'000;
-  WordEncoder encoder(kBudget);
-  Buffer<TokenId> ids;
-  CacheStats stats;
-  for (size_t i = 0; i < 200'000; ++i) {
-    const std::string word = std::to_string(i) + std::string(i % 20, 'x');
-    uint64_t starts = uint64_t{1} << word.size();
-    ids.clear();
-    const auto on_misses = [](auto missed, Buffer<TokenId>& found, std::span<size_t> ends) {
-      for (const char byte : missed[0]) found.push_back(byte);
-      ends[0] = found.size();
-    };
-    encoder.encode({word, {&starts, 1}, nullptr}, ids, on_misses);
-    ASSERT_EQ(std::string(ids.data(), ids.data() + ids.size()), word);
-    encoder.add_to(stats = {});
-    ASSERT_LE(stats.bytes, kBudget);
-  }
-  EXPECT_GT(stats.bytes, kBudget / 2);
-  EXPECT_EQ(stats.misses, 200'000);
-}
-
-TEST(SharedWords, NeverGivesAWordThatIsHalfReplaced) {
-  SharedWords shared(128);
-  std::atomic<int> hits = 0;
-  parallel_for(400'000, 1000, 4, [&](int64_t begin, int64_t end) {
-    Buffer<TokenId> found;
-    for (int64_t i = begin; i < end; ++i) {
-      // All have one hash and length, and the longest ids don't fit.
-      const auto kind = static_cast<TokenId>(i / 2 % 14);
-      const std::string word(9, static_cast<char>('a' + kind));
-      const std::vector<TokenId> ids(kind, kind);
-      found.clear();
-      if (shared.find(word, 0, found)) {
-        ASSERT_TRUE(std::ranges::equal(found.items(), ids));
-        ++hits;
-      } else {
-        shared.insert(word, 0, ids);
-      }
-    }
-  });
-  EXPECT_GT(hits, 0);
 }
 
 TEST(Tokenizer, ThreadsShareABatchWithHugeTextsInIt) {

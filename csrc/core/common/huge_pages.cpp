@@ -1,13 +1,20 @@
 #include "core/common/huge_pages.h"
 
-#include <cstdint>
-
-#ifdef __linux__
 #include <sys/mman.h>
 #include <unistd.h>
-#endif
+
+#include <algorithm>
+#include <cstdint>
+#include <thread>
 
 namespace hotops {
+namespace {
+
+size_t bytes_to_huge_page(std::span<std::byte> memory) {
+  return -reinterpret_cast<uintptr_t>(memory.data()) % kHugePageBytes;
+}
+
+}  // namespace
 
 void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t bytes) {
 #ifdef __linux__
@@ -19,7 +26,7 @@ void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t by
 }
 
 PagesAhead::PagesAhead(std::span<std::byte> memory)
-    : memory_(memory), next_page_(-reinterpret_cast<uintptr_t>(memory.data()) % kHugePageBytes) {}
+    : memory_(memory), next_page_(bytes_to_huge_page(memory)) {}
 
 void PagesAhead::prepare([[maybe_unused]] size_t filled, [[maybe_unused]] size_t likely_end) {
 #ifdef MADV_POPULATE_WRITE
@@ -33,6 +40,28 @@ void PagesAhead::prepare([[maybe_unused]] size_t filled, [[maybe_unused]] size_t
     madvise(&memory_[page], 1, MADV_POPULATE_WRITE);
   }
 #endif
+}
+
+ZeroedPages::ZeroedPages(size_t bytes) {
+  const size_t room = bytes + kHugePageBytes;
+  void* start = mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) throw std::bad_alloc();
+  prefer_huge_pages(start, room);
+  mapping_ = {static_cast<std::byte*>(start), room};
+  memory_ = mapping_.subspan(bytes_to_huge_page(mapping_), bytes);
+}
+
+ZeroedPages::~ZeroedPages() { munmap(mapping_.data(), mapping_.size()); }
+
+void ZeroedPages::populate_together() {
+  const size_t step = getpagesize();
+  while (claimed_bytes_ < memory_.size()) {
+    const size_t begin = std::min(claimed_bytes_.fetch_add(kHugePageBytes), memory_.size());
+    const size_t end = std::min(begin + kHugePageBytes, memory_.size());
+    for (size_t i = begin; i < end; i += step) memory_[i] = {};
+    ready_bytes_ += end - begin;
+  }
+  while (ready_bytes_ < memory_.size()) std::this_thread::yield();
 }
 
 }  // namespace hotops

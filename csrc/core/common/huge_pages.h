@@ -29,6 +29,30 @@ class PagesAhead {
   std::atomic<size_t> next_page_;  // Its offset.
 };
 
+// Zeroed memory from the system, which costs nothing until it is touched.
+class ZeroedPages {
+ public:
+  explicit ZeroedPages(size_t bytes);
+  ZeroedPages(const ZeroedPages&) = delete;
+  ZeroedPages& operator=(const ZeroedPages&) = delete;
+  ~ZeroedPages();
+
+  template <class Item>
+  std::span<Item> as() const {
+    return {reinterpret_cast<Item*>(memory_.data()), memory_.size() / sizeof(Item)};
+  }
+
+  // The threads that call it share the work, and return when all pages are there. A page that is
+  // first read and then written would fault twice, and may not stay huge.
+  void populate_together();
+
+ private:
+  std::span<std::byte> mapping_;
+  std::span<std::byte> memory_;
+  std::atomic<size_t> claimed_bytes_ = 0;
+  std::atomic<size_t> ready_bytes_ = 0;
+};
+
 template <class Item>
 struct HugePageAllocator {
   using value_type = Item;

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 #include <memory>
 
+#include "core/common/shelf.h"
 #include "core/tokenizer/pre_tokenizers/pre_tokenizer.h"
 #include "core/tokenizer/word_encoder.h"
 
@@ -36,36 +36,32 @@ struct Scratch {
   Buffer<TokenId> held_ids;
 };
 
-// Lends scratches, so that caches stay warm from call to call without being shared. It has no lock
-// that a fork could leave held: a child merely lacks the scratches that were on loan.
+// Lends scratches and teams' caches, so that they stay warm from call to call.
 class ScratchPool {
  public:
   struct GiveBack {
     ScratchPool* pool;
     void operator()(Scratch* scratch) const noexcept;
+    void operator()(TeamCache* cache) const noexcept { pool->team_caches_.put(cache); }
   };
   using Loan = std::unique_ptr<Scratch, GiveBack>;
+  using TeamLoan = std::unique_ptr<TeamCache, GiveBack>;
 
-  ScratchPool(size_t cache_bytes, size_t steps)
-      : cache_bytes_(cache_bytes), steps_(steps), shared_words_(cache_bytes) {}
-  ScratchPool(const ScratchPool&) = delete;
-  ScratchPool& operator=(const ScratchPool&) = delete;
-  ~ScratchPool() { clear(); }
+  ScratchPool(size_t cache_bytes, size_t steps) : cache_bytes_(cache_bytes), steps_(steps) {}
 
-  // The threads of one call are a team, whose members learn words from each other.
-  Loan borrow(bool in_team = false);
+  Loan borrow();
+  // Null if the budget is too small to share.
+  TeamLoan borrow_team_cache();
 
-  // Both see only the scratches that are not on loan.
+  // Both see only what is not on loan.
   CacheStats stats();
   void clear();
 
  private:
-  Scratch* take_idle();
-
   size_t cache_bytes_;
   size_t steps_;
-  SharedWords shared_words_;
-  std::array<std::atomic<Scratch*>, 256> idle_{};
+  Shelf<Scratch> scratches_;
+  Shelf<TeamCache> team_caches_;
 };
 
 }  // namespace hotops::tokenizer

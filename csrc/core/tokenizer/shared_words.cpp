@@ -1,93 +1,96 @@
 #include "core/tokenizer/shared_words.h"
 
-#include <atomic>
-#include <bit>
-#include <cstring>
-
 namespace hotops::tokenizer {
 namespace {
 
-constexpr size_t kMostBytes = 4 * kHugePageBytes;
+// The tail of an entry that is being written. No key has it, as its length would be 0.
+constexpr uint64_t kClaimed = 1;
 
-struct Header {
-  uint32_t version;  // odd during a write
-  uint16_t tag;      // spares most other words the comparison
-  uint8_t length;
-  uint8_t count;
-
-  bool is_locked() const { return version % 2 != 0; }
-};
-
-uint16_t tag_of(uint64_t hash) { return hash >> 48; }
-
-uint64_t read(uint64_t& shared) { return std::atomic_ref(shared).load(std::memory_order_acquire); }
-
-void write(uint64_t& shared, uint64_t value) {
-  std::atomic_ref(shared).store(value, std::memory_order_release);
-}
-
-}  // namespace
-
-SharedWords::SharedWords(size_t budget_bytes) {
-  const size_t bytes = std::bit_floor(std::min(budget_bytes, kMostBytes));
-  if (bytes < sizeof(Slot)) return;
-  const size_t alignment = bytes < kHugePageBytes ? sizeof(Slot) : kHugePageBytes;
-  size_t room = bytes + alignment;
-  // calloc leaves new pages untouched, so they cost nothing until threads use them.
-  memory_.reset(std::calloc(room, 1));
-  void* start = memory_.get();
-  if (start == nullptr) throw std::bad_alloc();
-  prefer_huge_pages(start, room);
-  slots_ = {static_cast<Slot*>(std::align(alignment, bytes, start, room)), bytes / sizeof(Slot)};
-  pages_.emplace(std::as_writable_bytes(slots_));
-}
-
-void SharedWords::prefetch_to_write(uint64_t hash) const {
+void prefetch_to_write(const WordEntry& entry) {
 #ifdef __x86_64__
   // The builtin gives this instruction only under a flag, though any x86-64 processor takes it.
-  asm("prefetchw %0" ::"m"(slot_of(hash).header));
+  asm("prefetchw %0" ::"m"(entry));
 #else
-  __builtin_prefetch(&slot_of(hash), 1);
+  __builtin_prefetch(&entry, 1);
 #endif
 }
 
-bool SharedWords::find(std::string_view word, uint64_t hash, Buffer<TokenId>& ids) const {
-  Slot& slot = slot_of(hash);
-  const uint64_t before = read(slot.header);
-  const auto header = std::bit_cast<Header>(before);
-  if (header.tag != tag_of(hash) || header.length != word.size() || header.is_locked()) {
-    return false;
+bool is_cached(const NewWord& word) { return word.text.size() <= NewWord::kLongestCached; }
+
+}  // namespace
+
+SharedWords::SharedWords(size_t budget_bytes)
+    : table_pages_(entries_within(budget_bytes) * sizeof(WordEntry)),
+      overflow_pages_(overflow_within(budget_bytes) * sizeof(TokenId)),
+      entries_(table_pages_.as<WordEntry>()),
+      overflow_(overflow_pages_.as<TokenId>()),
+      overflow_ahead_(std::as_writable_bytes(overflow_)) {}
+
+void SharedWords::join() {
+  overflow_ahead_.prepare(0, 1);
+  table_pages_.populate_together();
+}
+
+std::optional<std::span<const TokenId>> SharedWords::find(std::string_view word,
+                                                          const WordKey& key) const {
+  for (size_t i = key.hash();; ++i) {
+    const WordEntry& entry = entries_[i & (entries_.size() - 1)];
+    const uint64_t tail = tail_of(entry);
+    if (tail == key.tail && entry.key.head == key.head) return entry.ids_of(word, overflow_.data());
+    if (tail == 0) {
+      prefetch_to_write(entry);
+      return std::nullopt;
+    }
   }
-  Payload payload;
-  for (size_t i = 0; i < payload.size(); ++i) payload[i] = read(slot.payload[i]);
-  const char* bytes = reinterpret_cast<const char*>(&payload) + header.count * sizeof(TokenId);
-  if (read(slot.header) != before || std::string_view(bytes, word.size()) != word) return false;
-  TokenId* out = ids.make_room(sizeof(Payload) / sizeof(TokenId));
-  std::memcpy(out, &payload, sizeof(Payload));
-  ids.commit(out + header.count);
+}
+
+bool SharedWords::insert(std::span<const NewWord> words) {
+  size_t overflow = 0;
+  for (const NewWord& word : words) overflow += is_cached(word) ? word.overflow_size() : 0;
+  // Room is set aside first, so that half of the entries always stay vacant and end any search.
+  if (used_entries_.fetch_add(words.size()) + words.size() > entries_.size() / 2) return false;
+  const size_t first = used_overflow_.fetch_add(overflow);
+  if (first + overflow > overflow_.size()) return false;
+
+  // In a pass of its own, as each claim of an entry waits for all earlier writes.
+  size_t index = first;
+  for (const NewWord& word : words) {
+    if (!is_cached(word)) continue;
+    word.write_overflow(overflow_.data() + index);
+    index += word.overflow_size();
+  }
+  index = first;
+  size_t left_out = words.size();
+  for (const NewWord& word : words) {
+    if (!is_cached(word)) continue;
+    left_out -= publish(word.entry(index)) ? 1 : 0;
+    index += word.overflow_size();
+  }
+  if (left_out > 0) used_entries_ -= left_out;
+  const size_t filled = index * sizeof(TokenId);
+  overflow_ahead_.prepare(filled, filled + kHugePageBytes / 2);
   return true;
 }
 
-void SharedWords::insert(std::string_view word, uint64_t hash, std::span<const TokenId> ids) {
-  if (ids.size_bytes() + word.size() > sizeof(Payload)) return;
-  Payload payload{};
-  const std::span id_bytes = std::as_bytes(ids);
-  auto* out = std::copy(id_bytes.begin(), id_bytes.end(), reinterpret_cast<std::byte*>(&payload));
-  std::memcpy(out, word.data(), word.size());
-
-  Slot& slot = slot_of(hash);
-  uint64_t before = read(slot.header);
-  const auto old = std::bit_cast<Header>(before);
-  const auto header = [&](uint32_t step) {
-    return std::bit_cast<uint64_t>(Header{old.version + step, tag_of(hash),
-                                          static_cast<uint8_t>(word.size()),
-                                          static_cast<uint8_t>(ids.size())});
-  };
-  if (old.is_locked() || !std::atomic_ref(slot.header).compare_exchange_strong(before, header(1))) {
-    return;
+bool SharedWords::publish(const WordEntry& entry) {
+  for (size_t i = entry.key.hash();; ++i) {
+    WordEntry& place = entries_[i & (entries_.size() - 1)];
+    const std::atomic_ref place_tail(place.key.tail);
+    uint64_t tail = tail_of(place);
+    if (tail == 0 && place_tail.compare_exchange_strong(tail, kClaimed)) {
+      place.key.head = entry.key.head;
+      place.ids = entry.ids;
+      place.count = entry.count;
+      place_tail.store(entry.key.tail, std::memory_order_release);
+      return true;
+    }
+    if (tail == entry.key.tail && place.key.head == entry.key.head) return false;
   }
-  for (size_t i = 0; i < payload.size(); ++i) write(slot.payload[i], payload[i]);
-  write(slot.header, header(2));
+}
+
+void SharedWords::add_to(CacheStats& stats) const {
+  stats.entries += used_entries_;
+  stats.bytes += entries_.size_bytes() + used_overflow_ * sizeof(TokenId);
 }
 
 }  // namespace hotops::tokenizer

@@ -1,51 +1,65 @@
 #pragma once
 
-#include <array>
-#include <optional>
-#include <string_view>
+#include <atomic>
 
-#include "core/tokenizer/buffer.h"
-#include "core/tokenizer/vocabulary.h"
+#include "core/common/huge_pages.h"
+#include "core/tokenizer/cache_stats.h"
+#include "core/tokenizer/word_entry.h"
 
 namespace hotops::tokenizer {
 
-// The words that any thread has lately sent to the model. Without it, each thread of a call would
-// pay for the same words again. It has no lock: a word that is being written merely reads as
-// absent.
+// A WordCache for many threads at once, so that each word is paid for once and not by each thread.
+// It needs no lock, because it never moves or changes an entry. So it can't grow or be emptied.
 class SharedWords {
  public:
   explicit SharedWords(size_t budget_bytes);
 
-  bool is_on() const { return !slots_.empty(); }
+  // Each thread calls this before any other method.
+  void join();
 
-  // Each thread calls this first, so that they don't all wait for the same new page.
-  void prepare_a_page() { pages_->prepare(slots_.size_bytes(), slots_.size_bytes()); }
+  std::span<const WordEntry> entries() const { return entries_; }
+  const WordEntry& home(const WordKey& key) const {
+    return entries_[key.hash() & (entries_.size() - 1)];
+  }
+  // A vacant entry, unless the key's tail shows that no other thread is writing this one.
+  static const WordEntry& readable(const WordEntry& entry, const WordKey& key) {
+    // By arithmetic, because a branch would often be mispredicted.
+    const uintptr_t mask = tail_of(entry) == key.tail ? UINTPTR_MAX : 0;
+    const auto vacant = std::bit_cast<uintptr_t>(&kVacant);
+    return *std::bit_cast<const WordEntry*>(vacant ^
+                                            ((vacant ^ std::bit_cast<uintptr_t>(&entry)) & mask));
+  }
+  void prefetch_overflow(const WordKey& key) const {
+    readable(home(key), key).prefetch_overflow(overflow_.data());
+  }
 
-  void prefetch(uint64_t hash) const { __builtin_prefetch(&slot_of(hash)); }
+  // A word that is being written reads as absent.
+  std::optional<std::span<const TokenId>> find(std::string_view word, const WordKey& key) const;
+  // Inserts none and returns false if it is full.
+  bool insert(std::span<const NewWord> words);
 
-  // For an insertion to come.
-  void prefetch_to_write(uint64_t hash) const;
-
-  // Appends the word's ids, if it has them.
-  bool find(std::string_view word, uint64_t hash, Buffer<TokenId>& ids) const;
-  // Replaces another word. One that doesn't fit in a slot is left out.
-  void insert(std::string_view word, uint64_t hash, std::span<const TokenId> ids);
+  void add_to(CacheStats& stats) const;
 
  private:
-  // The ids, and then the word's bytes.
-  using Payload = std::array<uint64_t, 7>;
+  static constexpr WordEntry kVacant{};
 
-  // A cache line under a sequence lock.
-  struct Slot {
-    uint64_t header;
-    Payload payload;
-  };
+  // The tail is written last.
+  static uint64_t tail_of(const WordEntry& entry) {
+    return __atomic_load_n(&entry.key.tail, __ATOMIC_ACQUIRE);
+  }
 
-  Slot& slot_of(uint64_t hash) const { return slots_[hash & (slots_.size() - 1)]; }
+  // False if the key is there already.
+  bool publish(const WordEntry& entry);
 
-  std::unique_ptr<void, FreeMemory> memory_;
-  std::span<Slot> slots_;
-  std::optional<PagesAhead> pages_;
+  ZeroedPages table_pages_;
+  ZeroedPages overflow_pages_;
+  std::span<WordEntry> entries_;
+  std::span<TokenId> overflow_;
+
+  // Apart from the above, which all threads keep reading.
+  alignas(128) std::atomic<size_t> used_entries_ = 0;
+  std::atomic<size_t> used_overflow_ = 0;
+  PagesAhead overflow_ahead_;
 };
 
 }  // namespace hotops::tokenizer

@@ -37,6 +37,7 @@ class Team {
       : work_(work),
         pool_(pool),
         ids_(ids),
+        cache_(pool.borrow_team_cache()),
         members_(std::min<size_t>(threads, work.parts)),
         counts_(work.parts, kUnfinished),
         room_(room),
@@ -60,8 +61,12 @@ class Team {
  private:
   void take(size_t part, Member& member) {
     if (!member.scratch) {
-      member.scratch = pool_.borrow(/*in_team=*/true);
-      member.scratch->words.expect(work_.text_length / members_.size());
+      member.scratch = pool_.borrow();
+      if (cache_) {
+        member.scratch->words.join(*cache_);
+      } else {
+        member.scratch->words.expect(work_.text_length / members_.size());
+      }
       member.scratch->held_ids.clear();
     }
     pages_.prepare(member.summed_ids * sizeof(TokenId), likely_ids(member) * sizeof(TokenId));
@@ -105,6 +110,7 @@ class Team {
   const TeamWork& work_;
   ScratchPool& pool_;
   Buffer<TokenId>& ids_;
+  ScratchPool::TeamLoan cache_;
   std::vector<Member> members_;
   std::vector<size_t> counts_;
   std::span<TokenId> room_;

@@ -8,8 +8,6 @@
 namespace hotops::tokenizer {
 namespace {
 
-using Key = WordCache::Key;
-constexpr size_t kKeyBytes = WordCache::kKeyBytes;
 constexpr size_t kEnoughHitIds = 4096;
 constexpr size_t kCopyWidth = 8;
 
@@ -42,12 +40,13 @@ TokenId* copy_roughly(const TokenId* ids, size_t count, TokenId* out) {
 
 }  // namespace
 
+template <class Cache>
 class WordEncoder::Run {
  public:
-  Run(WordEncoder& owner, const Passage& passage, Buffer<TokenId>& ids, OnMisses on_misses)
+  Run(WordEncoder& owner, Cache* cache, const Passage& passage, Buffer<TokenId>& ids,
+      OnMisses on_misses)
       : owner_(owner),
-        cache_(owner.cache_),
-        shared_(owner.shared_),
+        cache_(cache),
         text_(passage.text),
         next_token_(passage.tokens),
         ids_(ids),
@@ -75,17 +74,17 @@ class WordEncoder::Run {
 
  private:
   void make_keys(size_t words) {
-    const WordCache::Entry* entries = cache_.entries().data();
-    const size_t mask = cache_.entries().size() - 1;
+    const WordEntry* entries = cache_->entries().data();
+    const size_t mask = cache_->entries().size() - 1;
     const auto set_key = [&](size_t i, const char* bytes) {
-      const Key key = WordCache::short_key(bytes, edges_[i + 1] - edges_[i]);
+      const WordKey key = WordKey::of_short(bytes, edges_[i + 1] - edges_[i]);
       keys_[i] = key;
       homes_[i] = &entries[key.hash() & mask];
       __builtin_prefetch(homes_[i]);
     };
-    for (; words > 0 && edges_[words - 1] + kKeyBytes > text_.size(); --words) {
-      std::array<char, kKeyBytes> padded{};
-      text_.copy(padded.data(), kKeyBytes, edges_[words - 1]);
+    for (; words > 0 && edges_[words - 1] + WordKey::kBytes > text_.size(); --words) {
+      std::array<char, WordKey::kBytes> padded{};
+      text_.copy(padded.data(), WordKey::kBytes, edges_[words - 1]);
       set_key(words - 1, padded.data());
     }
     const char* text = text_.data();
@@ -94,18 +93,18 @@ class WordEncoder::Run {
 
   void copy_hits(size_t words) {
     Buffer<TokenId>& hits = owner_.hit_ids_;
-    hits.make_room(words * WordCache::kInlineIds + kCopyWidth);
+    hits.make_room(words * WordEntry::kInlineIds + kCopyWidth);
     TokenId* out = hits.data();
     size_t count = hits.size();
     std::array<uint32_t, kMostBatchWords> others;  // Each is the hits before it, and its index.
     size_t other_count = 0;
     for (size_t i = 0; i < words; ++i) {
-      const WordCache::Entry& entry = *homes_[i];
-      static_assert(WordCache::kInlineIds == 3);
+      const WordEntry& entry = Cache::readable(*homes_[i], keys_[i]);
+      static_assert(WordEntry::kInlineIds == 3);
       const size_t is_other = (entry.key.difference(keys_[i]) | entry.count >> 2) != 0 ? 1 : 0;
       const size_t length = entry.count & (is_other - 1);
       // One 16-byte copy, the count included; the next word overwrites the excess.
-      std::memcpy(out + count, reinterpret_cast<const char*>(&entry) + sizeof(Key), 16);
+      std::memcpy(out + count, reinterpret_cast<const char*>(&entry) + sizeof(WordKey), 16);
       others[other_count] = count * kMostBatchWords + i;
       other_count += is_other;
       count += length;
@@ -115,10 +114,10 @@ class WordEncoder::Run {
     for (const uint32_t other : std::span(others).first(other_count)) {
       const size_t i = other % kMostBatchWords;
       const std::string_view word(text_.data() + edges_[i], edges_[i + 1] - edges_[i]);
-      Key key = keys_[i];
-      if (word.size() >= kKeyBytes) {
-        key = WordCache::long_key(word);
-        __builtin_prefetch(&cache_.home(key));
+      WordKey key = keys_[i];
+      if (word.size() >= WordKey::kBytes) {
+        key = WordKey::of_long(word);
+        __builtin_prefetch(&cache_->home(key));
       }
       owner_.deferred_[deferred_count_++] = {word, key, other / kMostBatchWords, 0};
     }
@@ -128,10 +127,7 @@ class WordEncoder::Run {
     const std::span deferred(owner_.deferred_.data(), std::exchange(deferred_count_, 0));
     Buffer<TokenId>& others = owner_.other_ids_;
     others.clear();
-    for (const Deferred& each : deferred) cache_.prefetch_overflow(each.key);
-    if (shared_ != nullptr) {
-      for (const Deferred& each : deferred) shared_->prefetch(each.key.hash());
-    }
+    for (const Deferred& each : deferred) cache_->prefetch_overflow(each.key);
 
     // The words found have the first spans of `others`, and the misses those after.
     size_t found = 0;
@@ -147,7 +143,7 @@ class WordEncoder::Run {
       uint16_t& miss = recent[(each.key.hash() >> 32) % recent.size()];
       if (miss >= misses || missed_words[miss] != each.word) {
         missed_words[misses] = each.word;
-        missed_keys_[misses] = &each.key;
+        owner_.new_words_[misses] = {each.word, each.key, {}};
         miss = misses++;
       }
       each.span = kMostDeferred + 1 + miss;
@@ -156,31 +152,26 @@ class WordEncoder::Run {
     size_t* miss_ends = &span_ends_[kMostDeferred + 1];
     span_ends_[0] = 0;
     miss_ends[0] = others.size();
-    if (misses > 0) on_misses_({missed_words.data(), misses}, others, {miss_ends + 1, misses});
-    for (size_t i = 0; i < misses; ++i) {
-      const auto ids = others.items().subspan(miss_ends[i], miss_ends[i + 1] - miss_ends[i]);
-      cache_.insert(missed_words[i], *missed_keys_[i], ids);
-      if (shared_ != nullptr) shared_->insert(missed_words[i], missed_keys_[i]->hash(), ids);
-    }
-    owner_.misses_ += misses;
+    if (misses > 0) encode_misses(misses, miss_ends);
     interleave(deferred);
+  }
+
+  void encode_misses(size_t count, size_t* ends) {
+    on_misses_({owner_.missed_words_.data(), count}, owner_.other_ids_, {ends + 1, count});
+    const std::span words(owner_.new_words_.data(), count);
+    for (size_t i = 0; i < count; ++i) {
+      words[i].ids = owner_.other_ids_.items().subspan(ends[i], ends[i + 1] - ends[i]);
+    }
+    cache_ = owner_.remember(cache_, words);
+    owner_.misses_ += count;
   }
 
   bool append_if_known(const Deferred& each, Buffer<TokenId>& out) {
     const bool is_token = each.word[0] == kTokenMark;
     owner_.words_ -= is_token ? 1 : 0;
-    if (const auto ids =
-            is_token ? std::span(next_token_++, 1) : cache_.find(each.word, each.key)) {
-      for (const TokenId id : *ids) out.push_back(id);
-      return true;
-    }
-    if (shared_ == nullptr) return false;
-    const size_t start = out.size();
-    if (!shared_->find(each.word, each.key.hash(), out)) {
-      shared_->prefetch_to_write(each.key.hash());
-      return false;
-    }
-    cache_.insert(each.word, each.key, out.items().subspan(start));
+    const auto ids = is_token ? std::span(next_token_++, 1) : cache_->find(each.word, each.key);
+    if (!ids) return false;
+    for (const TokenId id : *ids) out.push_back(id);
     return true;
   }
 
@@ -203,8 +194,7 @@ class WordEncoder::Run {
   }
 
   WordEncoder& owner_;
-  WordCache& cache_;
-  SharedWords* shared_;
+  Cache* cache_;
   std::string_view text_;
   const TokenId* next_token_;
   Buffer<TokenId>& ids_;
@@ -212,24 +202,38 @@ class WordEncoder::Run {
 
   // Word i of a batch is the bytes from edges_[i] to edges_[i + 1].
   std::array<size_t, kMostBatchWords + 1> edges_;
-  std::array<Key, kMostBatchWords> keys_;
-  std::array<const WordCache::Entry*, kMostBatchWords> homes_;
+  std::array<WordKey, kMostBatchWords> keys_;
+  std::array<const WordEntry*, kMostBatchWords> homes_;
 
   size_t deferred_count_ = 0;
-  std::array<const Key*, kMostDeferred> missed_keys_;
   std::array<size_t, 2 * (kMostDeferred + 1)> span_ends_;
 };
 
 void WordEncoder::encode(const Passage& passage, Buffer<TokenId>& ids, OnMisses on_misses) {
-  vectorized([&] { Run(*this, passage, ids, on_misses).encode(passage.starts); });
+  const auto run = [&]<class Cache>(Cache* cache) {
+    vectorized([&] { Run<Cache>(*this, cache, passage, ids, on_misses).encode(passage.starts); });
+  };
+  shared_ ? run(shared_.get()) : run(&cache_);
 }
 
-void WordEncoder::share_with(SharedWords* shared) {
-  shared_ = shared;
-  if (shared == nullptr) return;
-  shared->prepare_a_page();
-  // Small pages are slow to come by while many threads ask for them.
-  cache_.reserve(kHugePageBytes);
+WordCache* WordEncoder::remember(WordCache* cache, std::span<const NewWord> words) {
+  cache->insert(words);
+  return cache;
+}
+
+SharedWords* WordEncoder::remember(SharedWords* cache, std::span<const NewWord> words) {
+  if (!cache->insert(words)) shared_ = team_->join(/*full=*/cache);
+  return shared_.get();
+}
+
+void WordEncoder::join(TeamCache& team) {
+  team_ = &team;
+  shared_ = team.join();
+}
+
+void WordEncoder::finish_call() {
+  shared_.reset();
+  drop_if_large(other_ids_);
 }
 
 void WordEncoder::add_to(CacheStats& stats) const {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/tokenizer/shared_words.h"
 #include "core/tokenizer/splitters/splitter.h"
+#include "core/tokenizer/team_cache.h"
 #include "core/tokenizer/word_cache.h"
 
 namespace hotops::tokenizer {
@@ -24,8 +24,9 @@ class WordEncoder {
 
   explicit WordEncoder(size_t cache_bytes) : cache_(cache_bytes) {}
 
-  // Words that the cache lacks are looked up there, unless it is null, and added to it.
-  void share_with(SharedWords* shared);
+  // Until finish_call(), it uses that cache in place of its own.
+  void join(TeamCache& team);
+  void finish_call();
 
   // Spares the cache the first steps by which it would grow over that much text.
   void expect(size_t text_length) { cache_.reserve(std::min(text_length, 2 * kHugePageBytes)); }
@@ -33,10 +34,14 @@ class WordEncoder {
   void encode(const Passage& passage, Buffer<TokenId>& ids, OnMisses on_misses);
 
   void add_to(CacheStats& stats) const;
-  void drop_large_buffers() { drop_if_large(other_ids_); }
 
  private:
+  template <class Cache>
   class Run;
+
+  // Both return the cache to go on with.
+  static WordCache* remember(WordCache* cache, std::span<const NewWord> words);
+  SharedWords* remember(SharedWords* cache, std::span<const NewWord> words);
 
   static constexpr size_t kBatchWords = 192;
   static constexpr size_t kMostBatchWords = kBatchWords + kBlockBytes;
@@ -45,19 +50,21 @@ class WordEncoder {
 
   struct Deferred {
     std::string_view word;
-    WordCache::Key key;
+    WordKey key;
     size_t hits_before;
     size_t span;  // Which part of other_ids_ is its own.
   };
 
   WordCache cache_;
-  SharedWords* shared_ = nullptr;
+  TeamCache* team_ = nullptr;
+  std::shared_ptr<SharedWords> shared_;
   size_t words_ = 0;
   size_t misses_ = 0;
   Buffer<TokenId> hit_ids_;
   Buffer<TokenId> other_ids_;
   std::array<Deferred, kMostDeferred> deferred_{};
   std::array<std::string_view, kMostDeferred> missed_words_;
+  std::array<NewWord, kMostDeferred> new_words_{};
   // By hash, a guess at which of the current misses a word is.
   std::array<uint16_t, 1024> recent_misses_{};
 };

@@ -57,7 +57,7 @@ class Tokenizer:
     ) -> "Tokenizer":
         """Loads a tokenizer.json. A part or option that is not supported raises a ValueError.
 
-        `cache_bytes` bounds the word cache of each thread that encodes; 0 turns it off.
+        `cache_bytes` bounds each word cache, a thread's or a threaded call's; 0 turns them off.
         """
         return _file.load(path, lambda json: cls(json, cache_bytes=cache_bytes))
 
@@ -279,9 +279,10 @@ class Tokenizer:
         return DecodeStream(self._engine, self._settings, skip_special_tokens)
 
     def cache_stats(self) -> dict[str, int]:
-        """The word caches' counts, summed over the `scratches` that no call is using.
+        """The word caches' counts, summed over those that no call is using.
 
         `words` were looked up and `misses` of them not found; `entries` are held, in `bytes`.
+        There are as many `scratches` as threads have encoded at once.
         """
         return self._engine.cache_stats()
 

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import tokenizers
 from tokenizer_samples import PROSE, documents, random_texts, trained_json
 from torch.utils.data import DataLoader
 
@@ -52,6 +53,32 @@ def test_workers_start_while_other_threads_encode(start_method):
         finally:
             started.set()
     assert list(batches) == [expected]
+
+
+def test_threads_keep_their_words_for_the_next_call():
+    tokenizer = hotops.Tokenizer(trained_json())
+    texts = [PROSE[start : start + 5000] for start in range(0, 200_000, 5000)]
+    tokenizer.encode_packed(texts, num_threads=4)
+    cold = tokenizer.cache_stats()
+    tokenizer.encode_packed(texts[::-1], num_threads=3)
+    warm = tokenizer.cache_stats()
+    assert warm["words"] == 2 * cold["words"]
+    assert warm["misses"] == cold["misses"] >= cold["entries"] > 0
+
+
+@pytest.mark.parametrize("words_per_text", [500, 300_000])
+def test_threads_outrun_their_cache_with_distinct_words(words_per_text):
+    budget = 8 << 20
+    letters = str.maketrans("0123456789", "etaoinshrd")
+    words = [(str(n) * (1 + n % 7 // 6 * 2)).translate(letters) for n in range(300_000)]
+    starts = range(0, len(words), words_per_text)
+    texts = [" ".join(words[start : start + words_per_text]) for start in starts]
+    tokenizer = hotops.Tokenizer(trained_json(), cache_bytes=budget)
+    expected = tokenizers.Tokenizer.from_str(trained_json()).encode_batch_fast(texts)
+    assert tokenizer.encode_batch(texts, num_threads=4) == [each.ids for each in expected]
+    stats = tokenizer.cache_stats()
+    assert stats["misses"] > 4 * stats["entries"]
+    assert stats["bytes"] < 1.1 * budget
 
 
 def test_copies():

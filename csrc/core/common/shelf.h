@@ -1,0 +1,66 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <memory>
+#include <vector>
+
+namespace hotops {
+
+// Keeps items between uses. It has no lock that a fork could leave held: a child merely lacks the
+// items that were taken.
+template <class Item>
+class Shelf {
+ public:
+  Shelf() = default;
+  Shelf(const Shelf&) = delete;
+  Shelf& operator=(const Shelf&) = delete;
+  ~Shelf() { clear(); }
+
+  // Null if there is none.
+  Item* take() {
+    for (size_t i = 0, home = home_slot(); i < slots_.size(); ++i) {
+      auto& slot = slots_[(home + i) % slots_.size()];
+      if (slot.load(std::memory_order_relaxed) == nullptr) continue;
+      if (Item* item = slot.exchange(nullptr)) return item;
+    }
+    return nullptr;
+  }
+
+  // Deletes the item if there is no room.
+  void put(Item* item) noexcept {
+    for (size_t i = 0, home = home_slot(); i < slots_.size(); ++i) {
+      Item* vacant = nullptr;
+      if (slots_[(home + i) % slots_.size()].compare_exchange_strong(vacant, item)) return;
+    }
+    delete item;
+  }
+
+  // Holds the items until all are visited, so that none is seen twice.
+  template <class Visit>
+  void for_each(const Visit& visit) {
+    std::vector<std::unique_ptr<Item>> taken;
+    taken.reserve(slots_.size());
+    for (auto& slot : slots_) {
+      if (Item* item = slot.exchange(nullptr)) taken.emplace_back(item);
+    }
+    for (const auto& item : taken) visit(*item);
+    for (auto& item : taken) put(item.release());
+  }
+
+  void clear() {
+    for (auto& slot : slots_) delete slot.exchange(nullptr);
+  }
+
+ private:
+  // A thread looks here first, and so gets back the item that its core's caches hold.
+  static size_t home_slot() {
+    static std::atomic<size_t> threads_seen;
+    thread_local const size_t home = threads_seen++;
+    return home;
+  }
+
+  std::array<std::atomic<Item*>, 256> slots_{};
+};
+
+}  // namespace hotops

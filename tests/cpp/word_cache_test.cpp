@@ -1,0 +1,129 @@
+#include <gtest/gtest.h>
+
+#include <latch>
+#include <thread>
+
+#include "core/tokenizer/word_encoder.h"
+
+namespace hotops::tokenizer {
+namespace {
+
+// Short and long, and with few ids and many.
+std::string nth_word(size_t n) { return std::to_string(n) + std::string(n % 20, 'x'); }
+
+// The model gives a word its bytes as ids.
+std::string round_trip(WordEncoder& encoder, const std::string& word) {
+  std::vector<uint64_t> starts(word.size() / kBlockBytes + 1);
+  starts.back() = uint64_t{1} << word.size() % kBlockBytes;
+  const auto on_misses = [](auto missed, Buffer<TokenId>& found, std::span<size_t> ends) {
+    for (const char byte : missed[0]) found.push_back(byte);
+    ends[0] = found.size();
+  };
+  Buffer<TokenId> ids;
+  encoder.encode({word, starts, nullptr}, ids, on_misses);
+  return {ids.data(), ids.data() + ids.size()};
+}
+
+template <class Cache>
+CacheStats stats_of(const Cache& cache) {
+  CacheStats stats;
+  cache.add_to(stats);
+  return stats;
+}
+
+// The threads start together.
+void in_team(TeamCache& team, FunctionRef<void(WordEncoder&)> work) {
+  std::array<std::jthread, 4> threads;
+  std::latch start(threads.size());
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      WordEncoder encoder(0);
+      encoder.join(team);
+      start.arrive_and_wait();
+      work(encoder);
+    });
+  }
+  for (std::jthread& thread : threads) thread.join();
+}
+
+TEST(WordCache, StaysWithinItsBudgetOnEndlessDistinctWords) {
+  constexpr size_t kBudget = 600'000;
+  WordEncoder encoder(kBudget);
+  for (size_t i = 0; i < 200'000; ++i) {
+    ASSERT_EQ(round_trip(encoder, nth_word(i)), nth_word(i));
+    ASSERT_LE(stats_of(encoder).bytes, kBudget);
+  }
+  EXPECT_GT(stats_of(encoder).bytes, kBudget / 2);
+  EXPECT_EQ(stats_of(encoder).misses, 200'000);
+}
+
+TEST(TeamCache, WhatOneThreadLearnsNoOtherMisses) {
+  constexpr size_t kWords = 5000;
+  TeamCache team(TeamCache::kLeastBytes);
+  WordEncoder first(0);
+  first.join(team);
+  for (size_t i = 0; i < kWords; ++i) round_trip(first, nth_word(i));
+  in_team(team, [](WordEncoder& encoder) {
+    for (size_t i = 0; i < kWords; ++i) ASSERT_EQ(round_trip(encoder, nth_word(i)), nth_word(i));
+    EXPECT_EQ(stats_of(encoder).misses, 0);
+  });
+  EXPECT_EQ(stats_of(team).entries, kWords);
+}
+
+TEST(TeamCache, ThreadsRaceForTheSameWordsWhileTablesAreReplaced) {
+  constexpr size_t kBudget = 1 << 16;
+  constexpr size_t kWords = 20'000;
+  // The entries fill first, and then the overflow.
+  for (const size_t padding : {0, 100}) {
+    TeamCache team(kBudget);
+    std::atomic<size_t> turns = 0;
+    std::atomic<size_t> misses = 0;
+    in_team(team, [&](WordEncoder& encoder) {
+      for (size_t turn = turns++; turn < 8 * kWords; turn = turns++) {
+        const std::string word = std::to_string(turn / 8) + std::string(padding, 'x');
+        ASSERT_EQ(round_trip(encoder, word), word);
+      }
+      misses += stats_of(encoder).misses;
+    });
+    EXPECT_LT(misses, 5 * kWords);
+    EXPECT_LE(stats_of(team).bytes, kBudget);
+  }
+}
+
+TEST(TeamCache, LeavesOutAWordThatIsTooLong) {
+  TeamCache team(TeamCache::kLeastBytes);
+  WordEncoder encoder(0);
+  encoder.join(team);
+  for (const size_t excess : {0, 1, 0, 1}) {
+    const std::string word(NewWord::kLongestCached + excess, 'a');
+    EXPECT_EQ(round_trip(encoder, word), word);
+  }
+  EXPECT_EQ(stats_of(encoder).misses, 3);
+  EXPECT_EQ(stats_of(team).entries, 1);
+}
+
+TEST(TeamCache, ALargeBudgetIsReachedInSteps) {
+  TeamCache team(size_t{64} << 20);
+  std::shared_ptr<SharedWords> table = team.join();
+  for (const size_t mebibytes : {16, 32, 32}) {
+    EXPECT_EQ(table->entries().size_bytes(), mebibytes << 20);
+    const std::shared_ptr<SharedWords> full = table;
+    table = team.join(full.get());
+    EXPECT_NE(table, full);
+    EXPECT_EQ(team.join(full.get()), table);
+  }
+}
+
+TEST(SharedWords, TellsApartLongWordsOfOneKey) {
+  const std::string word(20, 'a');
+  const WordKey key = WordKey::of_long(word);
+  const std::array<TokenId, 2> ids{3, 4};
+  SharedWords shared(4096);
+  shared.join();
+  ASSERT_TRUE(shared.insert(std::array{NewWord{word, key, ids}}));
+  EXPECT_TRUE(std::ranges::equal(shared.find(word, key).value_or(std::span<TokenId>()), ids));
+  EXPECT_FALSE(shared.find(std::string(20, 'b'), key));
+}
+
+}  // namespace
+}  // namespace hotops::tokenizer
