@@ -100,9 +100,11 @@ TEST_P(EachModel, ServesManyCallersAtOnce) {
   const PackedIds expected = Tokenizer(json(), 0).encode_packed(texts, 1);
   const Ids ids = widened(expected.ids.items());
 
-  const Tokenizer shared(json(), TeamCache::kLeastBytes);
-  const std::string decoded = shared.detokenizer().decode(ids, false);
-  const auto call = [&](int threads) {
+  const Tokenizer small(json(), 1 << 14);
+  const Tokenizer large(json(), TeamCache::kLeastBytes);
+  const std::string decoded = small.detokenizer().decode(ids, false);
+  const auto call = [&](const Tokenizer* tokenizer, int threads) {
+    const Tokenizer& shared = *tokenizer;
     const PackedIds packed = shared.encode_packed(texts, threads);
     EXPECT_TRUE(widened(packed.ids.items()) == ids && packed.offsets == expected.offsets);
     const CacheStats stats = shared.cache_stats();
@@ -110,7 +112,10 @@ TEST_P(EachModel, ServesManyCallersAtOnce) {
     shared.drop_scratches();
     EXPECT_TRUE(shared.detokenizer().decode(ids, false) == decoded);
   };
-  const std::array callers{std::jthread(call, 1), std::jthread(call, 2), std::jthread(call, 3)};
+  for (const Tokenizer* each : {&small, &large}) {
+    const std::array callers{std::jthread(call, each, 1), std::jthread(call, each, 2),
+                             std::jthread(call, each, 3)};
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Tokenizer, EachModel, testing::ValuesIn(seeds()),

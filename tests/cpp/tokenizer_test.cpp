@@ -42,7 +42,7 @@ TEST(Tokenizer, ThreadsShareAHugeText) {
   std::mt19937 random(0);
   std::string text;
   while (text.size() < 3'000'000) text += random_text(random, 100);
-  const Tokenizer tokenizer(tiny_json(), 1 << 20);
+  const Tokenizer tokenizer(tiny_json(), TeamCache::kLeastBytes);
   const std::vector<TokenId> traced = tokenizer.trace(std::string_view(text)).ids;
   const std::vector<int64_t> expected(traced.begin(), traced.end());
   for (const int threads : {1, 2, 5}) {

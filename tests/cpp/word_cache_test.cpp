@@ -71,7 +71,7 @@ TEST(TeamCache, WhatOneThreadLearnsNoOtherMisses) {
 }
 
 TEST(TeamCache, ThreadsRaceForTheSameWordsWhileTablesAreReplaced) {
-  constexpr size_t kBudget = 1 << 16;
+  constexpr size_t kBudget = 1 << 20;  // It grows once, and is then emptied.
   constexpr size_t kWords = 20'000;
   // The entries fill first, and then the overflow.
   for (const size_t padding : {0, 100}) {
@@ -95,15 +95,18 @@ TEST(TeamCache, LeavesOutAWordThatIsTooLong) {
   WordEncoder encoder(0);
   encoder.join(team);
   for (const size_t excess : {0, 1, 0, 1}) {
-    const std::string word(NewWord::kLongestCached + excess, 'a');
+    const std::string word(CachedWord::kMostBytes + excess, 'a');
     EXPECT_EQ(round_trip(encoder, word), word);
   }
   EXPECT_EQ(stats_of(encoder).misses, 3);
   EXPECT_EQ(stats_of(team).entries, 1);
 }
 
-TEST(TeamCache, ALargeBudgetIsReachedInSteps) {
+TEST(TeamCache, SuitsItsTableToTheTextAndThenGrowsUpToItsBudget) {
   TeamCache team(size_t{64} << 20);
+  team.expect(40'000);
+  EXPECT_EQ(team.join()->entries().size_bytes(), 256 << 10);
+  team.expect(size_t{1} << 40);
   std::shared_ptr<SharedWords> table = team.join();
   for (const size_t mebibytes : {16, 32, 32}) {
     EXPECT_EQ(table->entries().size_bytes(), mebibytes << 20);
@@ -114,13 +117,35 @@ TEST(TeamCache, ALargeBudgetIsReachedInSteps) {
   }
 }
 
+TEST(TeamCache, KeepsItsWordsAsItGrows) {
+  constexpr size_t kWords = 20'000;
+  TeamCache team(size_t{1} << 40);
+  WordEncoder encoder(0);
+  encoder.join(team);
+  for (size_t i = 0; i < 2 * kWords; ++i) {
+    ASSERT_EQ(round_trip(encoder, nth_word(i % kWords)), nth_word(i % kWords));
+  }
+  EXPECT_EQ(stats_of(encoder).misses, kWords);
+  EXPECT_EQ(stats_of(team).entries, kWords);
+}
+
+TEST(TeamCache, AWordOfZeroBytesIsNoVacantEntry) {
+  TeamCache team(TeamCache::kLeastBytes);
+  WordEncoder encoder(0);
+  encoder.join(team);
+  for (size_t i = 0; i < 40; ++i) {
+    const std::string word(1 + i % 20, '\0');
+    EXPECT_EQ(round_trip(encoder, word), word);
+  }
+}
+
 TEST(SharedWords, TellsApartLongWordsOfOneKey) {
   const std::string word(20, 'a');
   const WordKey key = WordKey::of_long(word);
   const std::array<TokenId, 2> ids{3, 4};
   SharedWords shared(4096);
   shared.join();
-  ASSERT_TRUE(shared.insert(std::array{NewWord{word, key, ids}}));
+  ASSERT_TRUE(shared.insert(std::array{CachedWord{word, key, ids}}));
   EXPECT_TRUE(std::ranges::equal(shared.find(word, key).value_or(std::span<TokenId>()), ids));
   EXPECT_FALSE(shared.find(std::string(20, 'b'), key));
 }

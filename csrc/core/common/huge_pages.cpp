@@ -43,12 +43,13 @@ void PagesAhead::prepare([[maybe_unused]] size_t filled, [[maybe_unused]] size_t
 }
 
 ZeroedPages::ZeroedPages(size_t bytes) {
-  const size_t room = bytes + kHugePageBytes;
+  const bool is_huge = bytes >= kHugePageBytes;
+  const size_t room = bytes + (is_huge ? kHugePageBytes : 0);
   void* start = mmap(nullptr, room, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
   prefer_huge_pages(start, room);
   mapping_ = {static_cast<std::byte*>(start), room};
-  memory_ = mapping_.subspan(bytes_to_huge_page(mapping_), bytes);
+  memory_ = mapping_.subspan(is_huge ? bytes_to_huge_page(mapping_) : 0, bytes);
 }
 
 ZeroedPages::~ZeroedPages() { munmap(mapping_.data(), mapping_.size()); }

@@ -44,6 +44,7 @@ class Team {
         pages_(std::as_writable_bytes(room_)) {}
 
   std::vector<size_t> run() {
+    if (cache_) cache_->expect(work_.text_length);
     const auto threads = static_cast<int>(members_.size());
     parallel_for(std::ssize(counts_), 1, threads,
                  [&](int64_t part, int64_t /*end*/, int worker) { take(part, members_[worker]); });

@@ -25,7 +25,7 @@ struct EncodeOptions {
 // immutable, and any number of threads may use it. Bad input throws std::invalid_argument.
 class Tokenizer {
  public:
-  // Each thread that encodes at the same time as others has a word cache of up to `cache_bytes`.
+  // Each call that runs at the same time as others has a word cache of up to `cache_bytes`.
   Tokenizer(std::string_view json, size_t cache_bytes);
   ~Tokenizer();
 

@@ -25,17 +25,16 @@ std::optional<std::span<const TokenId>> WordCache::find(std::string_view word, c
   // Moving it to the front lets the commoner of two colliding words hit at the first try.
   WordEntry& entry = entries_[key.hash() & (entries_.size() - 1)];
   if (&place != &entry) std::swap(place, entry);
-  return entry.ids_of(word, overflow_.data());
+  return entry.word(key, overflow_.data()).ids_if(word);
 }
 
-void WordCache::insert(std::span<const NewWord> words) {
-  for (const NewWord& word : words) insert(word);
+void WordCache::insert(std::span<const CachedWord> words) {
+  for (const CachedWord& word : words) insert(word);
 }
 
-void WordCache::insert(const NewWord& word) {
+void WordCache::insert(const CachedWord& word) {
   const size_t overflow = word.overflow_size();
-  if (max_entries_ == 1 || word.text.size() > NewWord::kLongestCached || overflow > max_overflow_)
-    return;
+  if (max_entries_ == 1 || word.is_too_long() || overflow > max_overflow_) return;
   // While it may grow, the table stays sparse, so that few words miss their first entry.
   if (used_entries_ >= entries_.size() * 3 / 8) grow_to(2 * entries_.size());
   if (used_entries_ >= entries_.size() / 2 || overflow_.size() + overflow > max_overflow_) clear();

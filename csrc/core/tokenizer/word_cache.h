@@ -21,16 +21,20 @@ class WordCache {
   const WordEntry& home(const WordKey& key) const {
     return entries_[key.hash() & (entries_.size() - 1)];
   }
-  // What may be read of a key's home. Here, no other thread is writing it.
-  static const WordEntry& readable(const WordEntry& home, const WordKey& /*key*/) { return home; }
+  // The entry to compare with a key, given its home, and 0 if they match.
+  static const WordEntry& candidate(const WordEntry* home, const WordKey& /*key*/) { return *home; }
+  static uint64_t difference(const WordEntry& candidate, const WordKey& key) {
+    return candidate.key.difference(key);
+  }
   // For a word whose home has been prefetched.
   void prefetch_overflow(const WordKey& key) const {
-    home(key).prefetch_overflow(overflow_.data());
+    const WordEntry& entry = home(key);
+    entry.prefetch_overflow(entry.key, overflow_.data());
   }
 
   // The result is good until the next call.
   std::optional<std::span<const TokenId>> find(std::string_view word, const WordKey& key);
-  void insert(std::span<const NewWord> words);
+  void insert(std::span<const CachedWord> words);
 
   // Grows the table to that size at once, or as far as the budget allows.
   void reserve(size_t bytes);
@@ -40,7 +44,7 @@ class WordCache {
  private:
   using Table = std::vector<WordEntry, HugePageAllocator<WordEntry>>;
 
-  void insert(const NewWord& word);
+  void insert(const CachedWord& word);
   // The entry that has the key, or else a vacant one for it.
   WordEntry& place_of(const WordKey& key);
   void grow_to(size_t entries);

@@ -99,9 +99,9 @@ class WordEncoder::Run {
     std::array<uint32_t, kMostBatchWords> others;  // Each is the hits before it, and its index.
     size_t other_count = 0;
     for (size_t i = 0; i < words; ++i) {
-      const WordEntry& entry = Cache::readable(*homes_[i], keys_[i]);
+      const WordEntry& entry = Cache::candidate(homes_[i], keys_[i]);
       static_assert(WordEntry::kInlineIds == 3);
-      const size_t is_other = (entry.key.difference(keys_[i]) | entry.count >> 2) != 0 ? 1 : 0;
+      const size_t is_other = (Cache::difference(entry, keys_[i]) | entry.count >> 2) != 0 ? 1 : 0;
       const size_t length = entry.count & (is_other - 1);
       // One 16-byte copy, the count included; the next word overwrites the excess.
       std::memcpy(out + count, reinterpret_cast<const char*>(&entry) + sizeof(WordKey), 16);
@@ -216,13 +216,15 @@ void WordEncoder::encode(const Passage& passage, Buffer<TokenId>& ids, OnMisses 
   shared_ ? run(shared_.get()) : run(&cache_);
 }
 
-WordCache* WordEncoder::remember(WordCache* cache, std::span<const NewWord> words) {
+WordCache* WordEncoder::remember(WordCache* cache, std::span<const CachedWord> words) {
   cache->insert(words);
   return cache;
 }
 
-SharedWords* WordEncoder::remember(SharedWords* cache, std::span<const NewWord> words) {
-  if (!cache->insert(words)) shared_ = team_->join(/*full=*/cache);
+SharedWords* WordEncoder::remember(SharedWords* cache, std::span<const CachedWord> words) {
+  if (cache->insert(words)) return cache;
+  shared_ = team_->join(/*full=*/cache);
+  shared_->insert(words);
   return shared_.get();
 }
 

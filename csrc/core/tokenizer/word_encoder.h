@@ -40,8 +40,8 @@ class WordEncoder {
   class Run;
 
   // Both return the cache to go on with.
-  static WordCache* remember(WordCache* cache, std::span<const NewWord> words);
-  SharedWords* remember(SharedWords* cache, std::span<const NewWord> words);
+  static WordCache* remember(WordCache* cache, std::span<const CachedWord> words);
+  SharedWords* remember(SharedWords* cache, std::span<const CachedWord> words);
 
   static constexpr size_t kBatchWords = 192;
   static constexpr size_t kMostBatchWords = kBatchWords + kBlockBytes;
@@ -64,7 +64,7 @@ class WordEncoder {
   Buffer<TokenId> other_ids_;
   std::array<Deferred, kMostDeferred> deferred_{};
   std::array<std::string_view, kMostDeferred> missed_words_;
-  std::array<NewWord, kMostDeferred> new_words_{};
+  std::array<CachedWord, kMostDeferred> new_words_{};
   // By hash, a guess at which of the current misses a word is.
   std::array<uint16_t, 1024> recent_misses_{};
 };

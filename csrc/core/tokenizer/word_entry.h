@@ -30,6 +30,7 @@ struct WordKey {
   static WordKey of_long(std::string_view word);
 
   bool is_long() const { return tail >= kLongTag; }
+  size_t long_length() const { return tail - kLongTag; }
 
   uint64_t difference(const WordKey& other) const {
     return (head ^ other.head) | (tail ^ other.tail);
@@ -63,6 +64,8 @@ struct WordKey {
   }();
 };
 
+struct CachedWord;
+
 // If the ids aren't inline, ids[0] is their index in the cache's overflow, where a long word's
 // bytes follow them.
 struct alignas(32) WordEntry {
@@ -73,30 +76,32 @@ struct alignas(32) WordEntry {
   uint32_t count;
 
   bool is_used() const { return key.tail != 0; }
-  bool overflows() const { return key.is_long() || count > kInlineIds; }
 
-  void prefetch_overflow(const TokenId* overflow) const {
-    __builtin_prefetch(overflow + ids[0] * static_cast<size_t>(overflows()));
+  // These are told the entry's key, which in a shared table may only be read atomically.
+  bool overflows(const WordKey& own) const { return own.is_long() || count > kInlineIds; }
+
+  void prefetch_overflow(const WordKey& own, const TokenId* overflow) const {
+    __builtin_prefetch(overflow + ids[0] * static_cast<size_t>(overflows(own)));
   }
 
-  // For a word with this key. Another long word may have the same.
-  std::optional<std::span<const TokenId>> ids_of(std::string_view word,
-                                                 const TokenId* overflow) const {
-    const TokenId* first = overflows() ? overflow + ids[0] : ids.data();
-    if (key.is_long() && std::memcmp(first + count, word.data(), word.size()) != 0) {
-      return std::nullopt;
-    }
-    return std::span(first, count);
-  }
+  CachedWord word(const WordKey& own, const TokenId* overflow) const;
 };
 
-// A word that the model has just encoded.
-struct NewWord {
-  static constexpr size_t kLongestCached = 1024;
+// A word on its way into a cache, or out of one.
+struct CachedWord {
+  static constexpr size_t kMostBytes = 1024;
 
-  std::string_view text;
+  std::string_view text;  // Needed only if the key is long.
   WordKey key;
   std::span<const TokenId> ids;
+
+  // For a word with this key. Another long word may have the same.
+  std::optional<std::span<const TokenId>> ids_if(std::string_view word) const {
+    if (key.is_long() && word != text) return std::nullopt;
+    return ids;
+  }
+
+  bool is_too_long() const { return text.size() > kMostBytes; }
 
   // In ids.
   size_t overflow_size() const {
@@ -113,11 +118,17 @@ struct NewWord {
 
   WordEntry entry(size_t overflow_index) const {
     WordEntry made{key, {static_cast<TokenId>(overflow_index)}, static_cast<uint32_t>(ids.size())};
-    if (made.overflows() || ids.empty()) return made;
+    if (made.overflows(key) || ids.empty()) return made;
     for (size_t i = 0; i < made.ids.size(); ++i) made.ids[i] = ids[std::min(i, ids.size() - 1)];
     return made;
   }
 };
+
+inline CachedWord WordEntry::word(const WordKey& own, const TokenId* overflow) const {
+  const TokenId* first = overflows(own) ? overflow + ids[0] : ids.data();
+  const size_t length = own.is_long() ? own.long_length() : 0;
+  return {{reinterpret_cast<const char*>(first + count), length}, own, {first, count}};
+}
 
 // A cache's budget is half for its entries, and half for its overflow.
 inline size_t entries_within(size_t budget_bytes) {

@@ -57,7 +57,7 @@ class Tokenizer:
     ) -> "Tokenizer":
         """Loads a tokenizer.json. A part or option that is not supported raises a ValueError.
 
-        `cache_bytes` bounds each word cache, a thread's or a threaded call's; 0 turns them off.
+        `cache_bytes` bounds the size of each word cache; 0 turns them off.
         """
         return _file.load(path, lambda json: cls(json, cache_bytes=cache_bytes))
 
