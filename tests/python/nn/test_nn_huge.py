@@ -74,6 +74,19 @@ def test_rotary(dim, interleaved):
     assert_ends_match(evaluate(ours, inputs, inputs), reference, kept, kept, count=4)
 
 
+def test_rotary_of_more_packs_than_32_bits_index():
+    one = torch.randn(1, 2, 19, 128, device="cuda", dtype=torch.bfloat16)
+    cos, sin = torch.randn(2, 19, 128, device="cuda")
+    # Expanded, so that only the results take memory: 2^31 packs of 8 between them.
+    q = one.expand(2**33 // one.numel() + 20, -1, -1, -1)
+    results = H.apply_rotary(q, q, cos=cos, sin=sin)
+    expected, exact = (
+        references.apply_rotary(x, x, cos=cos, sin=sin, interleaved=False)
+        for x in (ends(q), ends(q).double())
+    )
+    assert_all_accurate([ends(result) for result in results], expected, exact)
+
+
 @pytest.mark.parametrize("width", [768, 769])
 def test_swiglu(width):
     op, x = OPS["swiglu"], huge(width)
