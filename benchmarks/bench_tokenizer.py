@@ -1,6 +1,7 @@
 """Times hotops.Tokenizer beside its peers, on 10 kB documents that none of them has seen.
 
-The tokenizers and the text come from the folder that HOTOPS_TEST_DATA names.
+The tokenizers and the text come from the folder that HOTOPS_TEST_DATA names. tokenizers 1 is
+timed too if HOTOPS_TOKENIZERS_1 names the folder that `pip install --target` put it in.
 """
 
 import argparse

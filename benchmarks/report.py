@@ -24,6 +24,7 @@ import hotops
 from harness import copy_rate
 from hotops._atomic import replacing
 from tables import Row, Table, format_result
+from tokenizer_contenders import tokenizers_1_version
 
 PEER_PACKAGES = (
     "triton",
@@ -143,7 +144,8 @@ def machine_facts(*, gpu: bool = True) -> dict[str, object]:
             package.name: package.version
             for name in PEER_PACKAGES
             for package in importlib.metadata.distributions(name=name)
-        },
+        }
+        | tokenizers_1_version(),
     }
     if gpu and torch.cuda.is_available():
         facts |= {"gpu": torch.cuda.get_device_name(), "copy_bytes_per_second": copy_rate()}

@@ -1,11 +1,18 @@
 """hotops and its peers behind one interface. Each imports its library only when it is loaded."""
 
 import dataclasses
+import functools
+import importlib.util
 import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
+# tokenizers 1 can't be installed beside the oracle, 0.23, so it has a folder of its own.
+TOKENIZERS_1 = "tokenizers-1"
+TOKENIZERS_1_FOLDER = os.environ.get("HOTOPS_TOKENIZERS_1")
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s+(?!\S)|\s"
 
 
@@ -19,6 +26,21 @@ class Calls:
 
 class UnsupportedError(Exception):
     """The library can't run this tokenizer."""
+
+
+def tokenizers_1_version() -> dict[str, str]:
+    return {TOKENIZERS_1: import_library(TOKENIZERS_1).__version__} if TOKENIZERS_1_FOLDER else {}
+
+
+@functools.cache
+def import_library(name: str) -> ModuleType:
+    if name != TOKENIZERS_1:
+        return importlib.import_module(name)
+    source = Path(TOKENIZERS_1_FOLDER, "tokenizers/__init__.py")
+    spec = importlib.util.spec_from_file_location("tokenizers_1", source)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def load_hotops(path: Path, threads: int, **settings: int) -> Calls:
@@ -40,6 +62,20 @@ def load_tokenizers(path: Path, threads: int) -> Calls:
 
     def encode(texts: list[str]) -> list[tokenizers.Encoding]:
         return tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+
+    return Calls(encode, lambda texts: [encoding.ids for encoding in encode(texts)])
+
+
+def load_tokenizers_1(path: Path, threads: int) -> Calls:
+    tokenizers = import_library(TOKENIZERS_1)
+    tokenizers.set_max_threads(threads)
+    try:
+        tokenizer = tokenizers.Tokenizer.from_file(path).compile()
+    except ValueError as error:
+        raise UnsupportedError(str(error)) from error
+
+    def encode(texts: list[str]) -> list:
+        return tokenizer.encode_batch(texts, add_special_tokens=False)
 
     return Calls(encode, lambda texts: [encoding.ids for encoding in encode(texts)])
 
@@ -100,6 +136,7 @@ def _only_pattern(spec: dict) -> str:
 LOADERS: dict[str, Callable[[Path, int], Calls]] = {
     "hotops": load_hotops,
     "gigatoken": load_gigatoken,
+    **({TOKENIZERS_1: load_tokenizers_1} if TOKENIZERS_1_FOLDER else {}),
     "tiktoken": load_tiktoken,
     "tokenizers": load_tokenizers,
 }

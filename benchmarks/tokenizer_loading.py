@@ -1,6 +1,5 @@
 """The time and memory that loading a tokenizer.json takes, in a new process. Linux only."""
 
-import importlib
 import json
 import multiprocessing
 import re
@@ -11,7 +10,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tokenizer_contenders import LOADERS, UnsupportedError
+from tokenizer_contenders import LOADERS, UnsupportedError, import_library
 
 
 def loading_cost(library: str, path: Path, rounds: int) -> tuple[float, float] | None:
@@ -37,7 +36,7 @@ def _measure(library: str, path: Path) -> tuple[float, float] | None:
 
 def _measure_rounds(library: str, path: Path, rounds: int) -> tuple[float, float] | None:
     """Importing takes longer than loading, so all rounds but the last are forks of one import."""
-    importlib.import_module(library)
+    import_library(library)
     costs = []
     for _ in range(rounds - 1):
         with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
