@@ -143,7 +143,8 @@ def machine_facts(*, gpu: bool = True) -> dict[str, object]:
         "peers": {
             package.name: package.version
             for name in PEER_PACKAGES
-            for package in importlib.metadata.distributions(name=name)
+            # The first on the path is the one that is imported.
+            for package in list(importlib.metadata.distributions(name=name))[:1]
         }
         | tokenizers_1_version(),
     }

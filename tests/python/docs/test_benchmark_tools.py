@@ -140,3 +140,12 @@ def test_run_all_takes_embeddings_from_the_option_or_the_data(load, tmp_path):
     found.touch()
     assert found in commands(tmp_path)["pq"]
     assert Path("other.npy") in commands(tmp_path, Path("other.npy"))["pq"]
+
+
+def test_a_peer_that_is_installed_twice_has_the_imported_version(load, monkeypatch, tmp_path):
+    for version in "1.0", "2.0":
+        folder = tmp_path / version / f"gigatoken-{version}.dist-info"
+        folder.mkdir(parents=True)
+        (folder / "METADATA").write_text(f"Name: gigatoken\nVersion: {version}\n")
+        monkeypatch.syspath_prepend(folder.parent)
+    assert load("report").machine_facts(gpu=False)["peers"]["gigatoken"] == "2.0"
