@@ -117,6 +117,16 @@ TEST(TeamCache, SuitsItsTableToTheTextAndThenGrowsUpToItsBudget) {
   }
 }
 
+TEST(TeamCache, DoesNotCopyAFullTableIntoOneOfItsOwnSize) {
+  TeamCache team(size_t{15} << 20);
+  team.expect(1 << 20);
+  WordEncoder encoder(0);
+  encoder.join(team);
+  round_trip(encoder, "word");
+  team.join(/*full=*/team.join().get());
+  EXPECT_EQ(stats_of(team).entries, 0);
+}
+
 TEST(TeamCache, KeepsItsWordsAsItGrows) {
   constexpr size_t kWords = 20'000;
   TeamCache team(size_t{1} << 40);

@@ -14,7 +14,7 @@ class TeamCache {
   // A smaller table would be replaced so often that threads do better with one each.
   static constexpr size_t kLeastBytes = 8 << 20;
 
-  explicit TeamCache(size_t budget_bytes) : budget_bytes_(budget_bytes) {}
+  explicit TeamCache(size_t budget_bytes) : budget_bytes_(std::bit_floor(budget_bytes)) {}
 
   // Before a call: spares the table the steps by which it would grow over that much text.
   void expect(size_t text_length) { text_length_ = text_length; }
@@ -26,7 +26,7 @@ class TeamCache {
   void add_to(CacheStats& stats) const;
 
  private:
-  size_t budget_bytes_;
+  size_t budget_bytes_;  // A power of two, so that each larger table has more entries.
   size_t text_length_ = 0;
   std::mutex mutex_;
   std::shared_ptr<SharedWords> current_;
