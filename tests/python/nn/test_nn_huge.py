@@ -127,6 +127,12 @@ def test_ops_of_one_input(name, row_shape):
     assert_ends_match(evaluate(op.ours, [x], x), op.reference, [ends(x)], ends(x))
 
 
+def test_softmax_along_a_strided_axis():
+    x = huge(111, 77)
+    ours, reference = (functools.partial(softmax, dim=1) for softmax in (H.softmax, torch.softmax))
+    assert_ends_match(evaluate(ours, [x], x), reference, [ends(x)], ends(x))
+
+
 @each_width
 @pytest.mark.parametrize("overwrite_logits", [False, True])
 def test_cross_entropy(width, overwrite_logits):
