@@ -27,7 +27,7 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
         "ngram": ["bench_ngram.py"],
         "engram": ["bench_engram.py", text, tokenizer],
         "pq": ["bench_pq.py", *pq_inputs, "--peers", "--rounds", "1"],
-        "tokenizer": ["bench_tokenizer.py", *jobs],
+        "tokenizer": ["bench_tokenizer.py", *jobs, "--scaling-rounds", "11"],
         "bpe_training": ["bench_bpe_training.py", "--threads", "1", "--peer-rounds", "1"],
         "files": ["bench_files.py", *jobs],
     }
