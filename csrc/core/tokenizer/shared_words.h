@@ -16,7 +16,7 @@ class SharedWords {
   // It takes over the words of `smaller`, which other threads may go on using.
   explicit SharedWords(size_t budget_bytes, std::shared_ptr<const SharedWords> smaller = nullptr);
 
-  // Each thread calls this before any other method, and so does its share of setting it up.
+  // Each thread calls this before it looks up or inserts, and so does its share of setting it up.
   void join();
 
   std::span<const WordEntry> entries() const { return entries_; }

@@ -16,14 +16,15 @@ size_t bytes_for(size_t text_length) {
 std::shared_ptr<SharedWords> TeamCache::join(const SharedWords* full) {
   std::unique_lock lock(mutex_);
   const bool is_full = current_ && current_.get() == full;
-  const size_t wanted = std::max(bytes_for(text_length_), (is_full ? 4 : 1) * current_bytes_);
+  // Half of a table's budget is for its entries.
+  const size_t current_bytes = current_ ? 2 * current_->entries().size_bytes() : 0;
+  const size_t wanted = std::max(bytes_for(text_length_), (is_full ? 4 : 1) * current_bytes);
   const size_t bytes = std::min(wanted, budget_bytes_);
-  if (is_full || bytes > current_bytes_) {
+  const bool grows = bytes > current_bytes;
+  if (is_full || grows) {
     // If the allocation fails, the next call starts afresh.
-    const bool grows = bytes > std::exchange(current_bytes_, 0);
     const std::shared_ptr<SharedWords> old = std::move(current_);
     current_ = std::make_shared<SharedWords>(bytes, grows ? old : nullptr);
-    current_bytes_ = bytes;
   }
   std::shared_ptr<SharedWords> table = current_;
   lock.unlock();

@@ -30,7 +30,6 @@ class TeamCache {
   size_t text_length_ = 0;
   std::mutex mutex_;
   std::shared_ptr<SharedWords> current_;
-  size_t current_bytes_ = 0;
 };
 
 }  // namespace hotops::tokenizer
