@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import hotops
-from report import argument_parser, machine_facts
+from report import Report, argument_parser, machine_facts
 from step_models import Setup, gpt2, llama
 
 NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
@@ -72,15 +72,15 @@ def learning_rate(step: int, steps: int) -> float:
     return PEAK_LEARNING_RATE * warmup * (1 + math.cos(math.pi * step / steps)) / 2
 
 
-def print_gaps(model: str, curves: Curves) -> None:
-    print(f"{model}: the plain loss goes from {curves[PLAIN][0]:.4f} to {curves[PLAIN][-1]:.4f}")
-    for run in (PATCHED, FLOAT32):
-        sizes = [abs(loss - plain) for loss, plain in zip(curves[run], curves[PLAIN], strict=True)]
-        print(
-            f"  gap of {run:<17} largest {max(sizes):.4f}, mean {statistics.fmean(sizes):.4f}, "
-            f"final {sizes[-1]:.4f}",
-            flush=True,
-        )
+def add_rows(report: Report, model: str, curves: Curves) -> None:
+    report.add("final loss", model, {run: curves[run][-1] for run in curves}, unit="nats")
+    gaps = {
+        run: [abs(loss - plain) for loss, plain in zip(curves[run], curves[PLAIN], strict=True)]
+        for run in (PATCHED, FLOAT32)
+    }
+    for name, summarize in ("mean", statistics.fmean), ("largest", max):
+        results = {run: summarize(sizes) for run, sizes in gaps.items()}
+        report.add("gap from the plain loss", f"{model}, {name}", results, unit="nats")
 
 
 def load_inputs(parser: argparse.ArgumentParser, text: Path, tokenizer: Path) -> tuple[Tensor, int]:
@@ -112,7 +112,7 @@ def main() -> None:
     if len(tokens) < length:
         parser.error(f"{arguments.text} has {len(tokens)} tokens, and needs at least {length}")
 
-    arguments.out.mkdir(parents=True, exist_ok=True)
+    report = Report("loss_gaps", arguments.out, echo=True, gpu=not arguments.tiny)
     models: dict[str, Curves] = {}
     results = {"machine": machine_facts(), "losses": models}
     for name in arguments.models:
@@ -120,8 +120,9 @@ def main() -> None:
         models[name] = {
             run: train(setups[name], run, batches, vocab_size) for run in (PLAIN, PATCHED, FLOAT32)
         }
-        print_gaps(name, models[name])
+        add_rows(report, name, models[name])
         (arguments.out / "loss_curves.json").write_text(json.dumps(results) + "\n")
+    report.finish()
     try:
         from loss_plot import plot_curves
     except ModuleNotFoundError as error:

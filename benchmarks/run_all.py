@@ -24,6 +24,7 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
         "nn": ["bench_nn.py", *ALL_DTYPES],
         "nn_widths": ["bench_nn.py", "--widths", *ALL_DTYPES, "--compiled-dtypes", "bfloat16"],
         "step": ["bench_step.py"],
+        "loss_gaps": ["loss_curves.py", text, data / "tokenizers/gpt2.json.xz"],
         "ngram": ["bench_ngram.py"],
         "engram": ["bench_engram.py", text, tokenizer],
         "pq": ["bench_pq.py", *pq_inputs, "--peers", "--rounds", "1"],
