@@ -55,10 +55,11 @@ HOTOPS_HOST_DEVICE Window<kSpan> read_window(const HashConstants& constants,
     visible = sequence < batch.documents;
   }
 
-  Window<kSpan> window{};
+  // No load waits for the id before it.
+  std::array<int64_t, kSpan> ids{};
   for (int back = 0; back < kSpan; ++back) {
     if (back >= constants.max_order) continue;
-    int64_t id = constants.pad_id;
+    int64_t& id = ids[back] = constants.pad_id;
     if (back <= earlier) {
       visible = visible && (!batch.mask || batch.mask(row, column) != 0);
       if (visible) id = batch.ids(row, column);
@@ -69,8 +70,15 @@ HOTOPS_HOST_DEVICE Window<kSpan> read_window(const HashConstants& constants,
     } else if (visible && batch.history) {
       id = batch.history(sequence, constants.max_order - 1 - (back - earlier));
     }
+  }
+
+  Window<kSpan> window{};
+  bool ended = false;
+  for (int back = 0; back < kSpan; ++back) {
+    if (back >= constants.max_order) continue;
+    const int64_t id = ended ? constants.pad_id : ids[back];
     if (id < 0 || id >= constants.vocab_size) reject(id);
-    if (constants.pad_is_eos && back > 0 && id == constants.pad_id) visible = false;
+    ended = constants.pad_is_eos && back > 0 && id == constants.pad_id;
     window[back] = constants.token_map != nullptr ? constants.token_map[id] : id;
   }
   return window;

@@ -1,9 +1,13 @@
 // The n-gram hash of all layers, orders and heads in one launch.
 //
 // A position reads one id and writes 8 bytes for each head, so the stores set the pace. A block
-// takes one position a thread and puts their windows in shared memory. Then each thread keeps the
+// takes one position a thread and puts their mixes in shared memory. Then each thread keeps the
 // constants of one pack of neighbouring heads in registers and walks down the positions, so that a
 // warp's stores are contiguous.
+#include <algorithm>
+#include <numeric>
+
+#include "core/common/async_copy.cuh"
 #include "core/common/launch.cuh"
 #include "core/ngram/assertions.cuh"
 #include "core/ngram/hash.h"
@@ -12,84 +16,126 @@ namespace hotops::ngram {
 namespace {
 
 constexpr int kMaxThreads = 256;
+// Leaves a block a thread to set up each of its heads.
+constexpr int kMaxLanes = kMaxThreads / 2;
+constexpr int kMaxGroups = 16;
+constexpr int kLineBytes = 128;
 
 template <int kPack>
 struct alignas(kPack * sizeof(int64_t)) RowPack {
   int64_t rows[kPack];
 };
 
+// A block writes one slice of its positions' rows. A group is the heads of one layer and order,
+// which share a mix.
+struct Slicing {
+  unsigned slices;
+  int groups;  // the most that a slice touches
+};
+
+struct Column {
+  Head head;
+  int group;  // from the slice's first
+};
+
 // Writes one pack of heads for this thread's share of the block's positions.
-template <bool kNarrow, int kSpan, int kPack>
-__device__ __forceinline__ void store_rows(const Window<kSpan>* windows, int positions,
-                                           const Window<kSpan>& multipliers,
-                                           const Head (&heads)[kPack], RowPack<kPack>* out,
+template <bool kNarrow, int kPack>
+__device__ __forceinline__ void store_rows(const uint64_t* mixes, int groups, int positions,
+                                           const Column (&columns)[kPack], RowPack<kPack>* out,
                                            unsigned packs) {
   for (unsigned position = threadIdx.y; position < positions; position += blockDim.y) {
-    const uint64_t mixed = mix<kSpan>(windows[position], multipliers);
     RowPack<kPack> result;
-    for (int i = 0; i < kPack; ++i) result.rows[i] = heads[i].template table_row<kNarrow>(mixed);
+    for (int i = 0; i < kPack; ++i) {
+      const uint64_t mixed = mixes[position * groups + columns[i].group];
+      result.rows[i] = columns[i].head.template table_row<kNarrow>(mixed);
+    }
     out[uint64_t{position} * packs] = result;
   }
 }
 
-// Threads are (pack of heads, position). Blocks are (tile of positions, slice of the packs).
+// Threads are (pack of heads, position). A tile's slices are neighbouring blocks, so that the cache
+// lines that they share are whole before they go to memory.
 template <int kSpan, int kPack>
 __global__ void __launch_bounds__(kMaxThreads)
     hash_kernel(const __grid_constant__ HashConstants constants,
-                const __grid_constant__ TokenBatch batch, Divisor row_length,
+                const __grid_constant__ TokenBatch batch, Divisor row_length, Slicing slicing,
                 RowPack<kPack>* __restrict__ table_rows) {
-  __shared__ alignas(16) Window<kSpan> windows[kMaxThreads];
-  __shared__ Head shared_heads[kWarpSize][kPack];
+  __shared__ Window<kSpan> multipliers[kMaxGroups];
+  __shared__ Column shared_columns[kMaxLanes * kPack];
+  auto* mixes = reinterpret_cast<uint64_t*>(dynamic_shared_memory());
 
   const int threads = blockDim.x * blockDim.y;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-  const int64_t first = int64_t{blockIdx.x} * threads;
+  const unsigned tile = slicing.slices == 1 ? blockIdx.x : blockIdx.x / slicing.slices;
+  const int first_pack = (blockIdx.x - tile * slicing.slices) * blockDim.x;
+  const int64_t first = int64_t{tile} * threads;
   const int positions = min(int64_t{threads}, batch.positions() - first);
   const int packs = constants.width() / kPack;
-  const int pack = blockIdx.y * blockDim.x + threadIdx.x;
+  const int lanes = min(static_cast<int>(blockDim.x), packs - first_pack);
 
   if (batch.cu_seqlens) check_boundaries(batch);
+  Window<kSpan> window{};
   if (thread < positions) {
-    windows[thread] = read_window<kSpan>(constants, batch, row_length, first + thread,
-                                         [](int64_t) { reject_id(); });
+    window = read_window<kSpan>(constants, batch, row_length, first + thread,
+                                [](int64_t) { reject_id(); });
   }
-  // A reciprocal costs a true division, so the block finds each one once.
-  if (threadIdx.y == 0 && pack < packs) {
-    for (int i = 0; i < kPack; ++i) {
-      shared_heads[threadIdx.x][i] = checked_head(constants, pack * kPack + i);
-    }
+  // These cost true divisions, so the block finds each once, and in different warps.
+  const auto group_of = [&](int column) { return (first_pack * kPack + column) / constants.heads; };
+  if (thread < lanes * kPack) {
+    shared_columns[thread] = {checked_head(constants, first_pack * kPack + thread),
+                              group_of(thread) - group_of(0)};
   }
-  Window<kSpan> multipliers{};
-  if (pack < packs)
-    multipliers = read_multipliers<kSpan>(constants, pack * kPack / constants.heads);
+  if (const int group = threads - 1 - thread; group < slicing.groups) {
+    const int last = constants.layers * constants.order_count - 1;
+    multipliers[group] = read_multipliers<kSpan>(constants, min(group_of(0) + group, last));
+  }
   __syncthreads();
-  if (pack >= packs) return;
+#pragma unroll 1
+  for (int group = 0; group < slicing.groups; ++group) {
+    mixes[thread * slicing.groups + group] = mix<kSpan>(window, multipliers[group]);
+  }
+  __syncthreads();
+  if (threadIdx.x >= lanes) return;
 
-  Head heads[kPack];
+  Column columns[kPack];
   bool narrow = true;
   for (int i = 0; i < kPack; ++i) {
-    heads[i] = shared_heads[threadIdx.x][i];
-    narrow = narrow && heads[i].prime.is_narrow();
+    columns[i] = shared_columns[threadIdx.x * kPack + i];
+    narrow = narrow && columns[i].head.prime.is_narrow();
   }
-  RowPack<kPack>* const out = table_rows + first * packs + pack;
+  RowPack<kPack>* const out = table_rows + first * packs + first_pack + threadIdx.x;
   if (narrow) {
-    store_rows<true, kSpan>(windows, positions, multipliers, heads, out, packs);
+    store_rows<true>(mixes, slicing.groups, positions, columns, out, packs);
   } else {
-    store_rows<false, kSpan>(windows, positions, multipliers, heads, out, packs);
+    store_rows<false>(mixes, slicing.groups, positions, columns, out, packs);
   }
+}
+
+// How many positions a block writes at a time: whole cache lines, if that many threads fit.
+int positions_at_once(int lanes, int pack_bytes) {
+  const int most = kMaxThreads / lanes;
+  const int step = kLineBytes / std::gcd(lanes * pack_bytes, kLineBytes);
+  return most < step ? most : most / step * step;
 }
 
 template <int kPack>
 void launch_hash(const HashConstants& constants, const TokenBatch& batch, int64_t* table_rows,
                  Stream stream) {
   const int packs = constants.width() / kPack;
-  const int slices = ceil_div(packs, kWarpSize);
-  const int lanes = ceil_div(packs, slices);
-  const dim3 block(lanes, kMaxThreads / lanes);
-  const dim3 grid(grid_extent(ceil_div<int64_t>(batch.positions(), block.x * block.y)), slices);
+  // A slice may start inside a group, and so touch one more than it could fill.
+  const int most_lanes =
+      std::min<int64_t>(kMaxLanes, int64_t{kMaxGroups - 1} * constants.heads / kPack);
+  const unsigned slices = ceil_div(packs, most_lanes);
+  const int lanes = ceil_div<int>(packs, slices);
+  const int groups = ceil_div(lanes * kPack, constants.heads) + (slices > 1 ? 1 : 0);
+  const dim3 block(lanes, positions_at_once(lanes, sizeof(RowPack<kPack>)));
+  const int threads = block.x * block.y;
+  const LaunchShape shape{grid_extent(ceil_div<int64_t>(batch.positions(), threads) * slices),
+                          block, sizeof(uint64_t) * threads * groups};
   with_span(constants.max_order, [&](auto span) {
-    launch(hash_kernel<decltype(span)::value, kPack>, {grid, block}, stream, constants, batch,
-           Divisor(batch.length), reinterpret_cast<RowPack<kPack>*>(table_rows));
+    launch(hash_kernel<decltype(span)::value, kPack>, shape, stream, constants, batch,
+           Divisor(batch.length), Slicing{slices, groups},
+           reinterpret_cast<RowPack<kPack>*>(table_rows));
   });
 }
 
@@ -98,8 +144,7 @@ void launch_hash(const HashConstants& constants, const TokenBatch& batch, int64_
 void hash_cuda(const HashConstants& constants, const TokenBatch& batch, int64_t* table_rows,
                Stream stream) {
   if (batch.positions() == 0) return;
-  // The heads of a pack share a mix, so a pack cannot straddle two orders.
-  if (constants.heads % 2 == 0) {
+  if (constants.width() % 2 == 0) {
     launch_hash<2>(constants, batch, table_rows, stream);
   } else {
     launch_hash<1>(constants, batch, table_rows, stream);
