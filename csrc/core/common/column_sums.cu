@@ -18,7 +18,7 @@ __device__ Floats<N> across_warps(Floats<N> total) {
 #pragma unroll
   for (int i = 0; i < N; ++i) totals[threadIdx.y][i][threadIdx.x] = total[i];
   __syncthreads();
-  for (int warp = 1; threadIdx.y == 0 && warp < kWarps; ++warp) {
+  for (int warp = 1; threadIdx.y == 0 && warp < blockDim.y; ++warp) {
     total = generate<N>([&](int i) { return total[i] + totals[warp][i][threadIdx.x]; });
   }
   return total;
@@ -58,11 +58,12 @@ __global__ void sum_partials_kernel(const float* partials, int rows, int64_t wid
   if (sums.data == nullptr) return;
   const int64_t column = int64_t{blockIdx.x} * kWarpSize + threadIdx.x;
   Floats<1> total{};
-  if (column < width) {
-#pragma unroll 8
-    for (int row = threadIdx.y; row < rows; row += kWarps) {
-      total[0] += partials[(gridDim.y * row + blockIdx.y) * width + column];
-    }
+  for (int first = threadIdx.y; first < rows && column < width;
+       first += kRowsInFlight * blockDim.y) {
+    total[0] += sum_of(generate<kRowsInFlight>([&](int i) {
+      const int row = first + i * blockDim.y;
+      return row < rows ? partials[(gridDim.y * row + blockIdx.y) * width + column] : 0.f;
+    }));
   }
   total = across_warps(total);
   if (threadIdx.y != 0 || column >= width) return;
@@ -96,7 +97,8 @@ void column_sums_cuda(ConstBuffer matrix, int64_t rows, int64_t width, Buffer su
 void sum_partials_cuda(const float* partials, int rows, int vectors, int64_t width, Buffer first,
                        Buffer second, Stream stream) {
   const dim3 grid(grid_extent(ceil_div<int64_t>(width, kWarpSize)), vectors);
-  launch(sum_partials_kernel, {grid, dim3(kWarpSize, kWarps)}, stream, partials, rows, width, first,
+  const int warps = std::clamp(ceil_div(rows, kRowsInFlight), 1, kWarps);
+  launch(sum_partials_kernel, {grid, dim3(kWarpSize, warps)}, stream, partials, rows, width, first,
          second);
 }
 
