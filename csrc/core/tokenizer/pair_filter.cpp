@@ -1,5 +1,6 @@
 #include "core/tokenizer/pair_filter.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "core/common/simd.h"
@@ -12,6 +13,7 @@ namespace hotops::tokenizer {
 
 void PairFilter::add(std::string_view key) {
   uint8_t& bucket = bucket_of_first_[static_cast<uint8_t>(key[0])];
+  first_byte_ = key[0];
   if (bucket == 0) bucket = 1 << first_bytes_++ % 8;
   for (size_t i = 0; i < 2; ++i) {
     for (int half = 0; half < 16; ++half) {
@@ -45,6 +47,8 @@ HOTOPS_AVX2 size_t PairFilter::skip_with_avx2(std::string_view text, size_t from
 
 size_t PairFilter::next_candidate(std::string_view text, size_t from) const {
   if (first_bytes_ == 0) return text.size();
+  // Most vocabularies' added tokens all start alike, and prose seldom has that byte.
+  if (first_bytes_ == 1) from = std::min(text.find(first_byte_, from), text.size());
 #ifdef __x86_64__
   if (use_avx2()) from = skip_with_avx2(text, from);
 #endif

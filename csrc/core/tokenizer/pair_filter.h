@@ -24,6 +24,7 @@ class PairFilter {
   std::array<Table, 2> high_{};
   std::array<uint8_t, 256> bucket_of_first_{};
   int first_bytes_ = 0;
+  char first_byte_ = 0;  // If there is only one.
 };
 
 }  // namespace hotops::tokenizer

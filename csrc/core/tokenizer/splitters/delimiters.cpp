@@ -116,12 +116,16 @@ class BetweenUnjoined final : public Splitter {
 
   // It leaves out the text's first and last few bytes, which spares it all tests of bounds.
   void split(std::string_view text, WordStarts starts) const override {
-    constexpr size_t kGroup = 2 * sizeof(uint64_t);
+    constexpr size_t kGroup = 16;
     for (size_t base = kGroup; base + kGroup <= text.size(); base += kGroup) {
       const char* bytes = text.data() + base;
-      std::array<uint64_t, 2> halves{};
-      std::memcpy(halves.data(), bytes, kGroup);
-      if (!in_ascii_ && ((halves[0] | halves[1]) & 0x8080808080808080) == 0) continue;
+      if (!in_ascii_ && is_ascii_run<kGroup>(bytes)) {
+        while (base + kGroup + kBlockBytes <= text.size() &&
+               is_ascii_run<kBlockBytes>(&text[base + kGroup])) {
+          base += kBlockBytes;
+        }
+        continue;
+      }
       uint64_t cuts = 0;
       for (int i = kGroup - 1; i >= 0; --i) {
         cuts = 2 * cuts + cuts_[splitters::byte_pair(bytes[i - 1], bytes[i])];

@@ -43,12 +43,10 @@ size_t valid_utf8_prefix(std::string_view bytes) {
   constexpr size_t kStride = 32;
   size_t position = 0;
   while (position < bytes.size()) {
-    const size_t stop = std::min(position + kStride, bytes.size());
-    if (stop - position == kStride) {
-      uint8_t any = 0;
-      for (size_t i = 0; i < kStride; ++i) any |= static_cast<uint8_t>(bytes[position + i]);
-      if (any < 0x80) position = stop;
+    while (position + kStride <= bytes.size() && is_ascii_run<kStride>(&bytes[position])) {
+      position += kStride;
     }
+    const size_t stop = std::min(position + kStride, bytes.size());
     while (position < stop) {
       const Sequence sequence = first_sequence(bytes.substr(position));
       if (!sequence.valid) return position;

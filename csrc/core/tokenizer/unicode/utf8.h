@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <cstdint>
+#include <cstring>
 #include <string>
 #include <string_view>
 
@@ -10,6 +11,18 @@ namespace hotops::tokenizer {
 inline constexpr std::string_view kReplacementCharacter = "\xEF\xBF\xBD";
 
 inline bool is_continuation(char byte) { return (byte & 0xC0) == 0x80; }
+
+template <size_t kBytes>
+bool is_ascii_run(const char* bytes) {
+  static_assert(kBytes % sizeof(uint64_t) == 0);
+  uint64_t any = 0;
+  for (size_t i = 0; i < kBytes; i += sizeof(uint64_t)) {
+    uint64_t eight = 0;
+    std::memcpy(&eight, bytes + i, sizeof(eight));
+    any |= eight;
+  }
+  return (any & 0x8080808080808080) == 0;
+}
 
 inline size_t utf8_length(char lead) {
   return static_cast<uint8_t>(lead) < 0x80 ? 1 : std::countl_one(static_cast<uint8_t>(lead));
