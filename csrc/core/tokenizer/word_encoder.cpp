@@ -11,6 +11,12 @@ namespace {
 constexpr size_t kEnoughHitIds = 4096;
 constexpr size_t kCopyWidth = 8;
 
+// Keeps the compiler from packing such values into vectors, which is slower than storing each.
+size_t in_register(size_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 // Lists the positions of the set bits. It writes them eight at a time, so that the loop's length is
 // predictable, and leaves garbage after the end that it returns.
 size_t* list_bits(uint64_t bits, size_t base, size_t* out) {
@@ -18,7 +24,7 @@ size_t* list_bits(uint64_t bits, size_t base, size_t* out) {
   const auto write_eight = [&] {
     for (int i = 0; i < 8; ++i) {
       // The top bit spares countr_zero its test for 0.
-      *out++ = base + std::countr_zero(bits | uint64_t{1} << 63);
+      *out++ = in_register(base + std::countr_zero(bits | uint64_t{1} << 63));
       bits &= bits - 1;
     }
   };
@@ -118,6 +124,8 @@ class WordEncoder::Run {
       if (word.size() >= WordKey::kBytes) {
         key = WordKey::of_long(word);
         __builtin_prefetch(&cache_->home(key));
+      } else {
+        __builtin_prefetch(homes_[i] + 1);  // Where the search goes on.
       }
       owner_.deferred_[deferred_count_++] = {word, key, other / kMostBatchWords, 0};
     }
