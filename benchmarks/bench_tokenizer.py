@@ -261,7 +261,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--models", nargs="+", help="names in tokenizers/; by default, each part has its own")
     add("--parts", nargs="+", default=list(PARTS), choices=PARTS)
     add("--threads", type=int, default=os.cpu_count())
-    add("--rounds", type=int, default=3, help="each figure is their median")
+    add("--rounds", type=int, default=5, help="each figure is their median")
     add("--scaling-rounds", type=int, default=5, help="the same, for that part's short calls")
     add("--jobs", type=int, default=1, help="one-thread parts that run at once, each in a process")
     add("--documents", type=int, help="the most to take from each corpus, for a quick try")
