@@ -58,10 +58,9 @@ __global__ void sum_partials_kernel(const float* partials, int rows, int64_t wid
   if (sums.data == nullptr) return;
   const int64_t column = int64_t{blockIdx.x} * kWarpSize + threadIdx.x;
   Floats<1> total{};
-  for (int first = threadIdx.y; first < rows && column < width;
-       first += kRowsInFlight * blockDim.y) {
+  for (int base = threadIdx.y; base < rows && column < width; base += kRowsInFlight * blockDim.y) {
     total[0] += sum_of(generate<kRowsInFlight>([&](int i) {
-      const int row = first + i * blockDim.y;
+      const int row = base + i * blockDim.y;
       return row < rows ? partials[(gridDim.y * row + blockIdx.y) * width + column] : 0.f;
     }));
   }

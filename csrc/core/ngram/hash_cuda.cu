@@ -125,8 +125,8 @@ void launch_hash(const HashConstants& constants, const TokenBatch& batch, int64_
   // A slice may start inside a group, and so touch one more than it could fill.
   const int most_lanes =
       std::min<int64_t>(kMaxLanes, int64_t{kMaxGroups - 1} * constants.heads / kPack);
-  const unsigned slices = ceil_div(packs, most_lanes);
-  const int lanes = ceil_div<int>(packs, slices);
+  const unsigned slices = ceil_div<int64_t>(packs, most_lanes);
+  const int lanes = ceil_div<int64_t>(packs, slices);
   const int groups = ceil_div(lanes * kPack, constants.heads) + (slices > 1 ? 1 : 0);
   const dim3 block(lanes, positions_at_once(lanes, sizeof(RowPack<kPack>)));
   const int threads = block.x * block.y;
