@@ -64,10 +64,9 @@ RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread, int cluste
   return plan;
 }
 
-RowPlan plan_streaming(const RowWork& work) {
-  constexpr int kPacksPerThread = 4;
+RowPlan plan_streaming(const RowWork& work, int packs_per_thread) {
   constexpr int kThreads = 256;
-  RowPlan plan = plan_slices(work, 1, kPacksPerThread, kThreads, kThreads);
+  RowPlan plan = plan_slices(work, 1, packs_per_thread, kThreads, kThreads);
   plan.staged = false;
   plan.shape.shared_bytes = 0;
   return plan;

@@ -13,6 +13,7 @@ namespace {
 // The forward pass does little to each value, so a thread needs many to pay for its set-up.
 constexpr int kPacksPerThread = 8;
 constexpr int kClusterBlockThreads = 256;
+constexpr int kRescaledPacksPerThread = 32;
 
 __device__ float target_weight(const CrossEntropy& problem, int64_t target) {
   if (target == problem.ignore_index || target < 0 || target >= problem.classes) return 0.f;
@@ -254,8 +255,9 @@ void cross_entropy_backward_cuda(const CrossEntropy& problem, const RowGradient*
 void cross_entropy_rescale_cuda(Buffer gradient, int64_t rows, int64_t classes,
                                 const float* pending, Upstream upstream, Stream stream) {
   dispatch(gradient.type, [&]<class T>() {
-    // Whole rows make few blocks, and so a quick exit when there is nothing to do.
-    const RowPlan plan = plan_streaming(row_work<T>(gradient.data, rows, classes));
+    // Many packs a thread make few blocks, and so a quick exit when there is nothing to do.
+    const RowPlan plan =
+        plan_streaming(row_work<T>(gradient.data, rows, classes), kRescaledPacksPerThread);
     launch(rescale_kernel<T>, plan.shape, stream, plan.layout, static_cast<T*>(gradient.data),
            pending, upstream);
   });

@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "core/common/vector_sum.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
 
@@ -21,6 +22,16 @@ void check_matrix(const at::Tensor& logits) {
 
 bool on_kernel(const at::Tensor& logits) {
   return logits.is_cuda() && logits.numel() > 0 && logits.size(1) <= kMaxRowWidth;
+}
+
+at::Tensor kernel_sum(const at::Tensor& rows) {
+  at::Tensor sum = empty_on(rows, {}, at::kFloat);
+  Workspace workspace(rows);
+  on_gpu(rows, [&](auto stream) {
+    vector_sum_cuda(floats_of(rows), rows.numel(), sum.mutable_data_ptr<float>(),
+                    workspace.allocator(), stream);
+  });
+  return sum;
 }
 
 // Checked arguments, in the form that the kernels read.
@@ -47,12 +58,12 @@ struct Problem {
     on_gpu(logits, [&](auto stream) {
       nn::cross_entropy_target_weights_cuda(for_kernel(), rows.mutable_data_ptr<float>(), stream);
       const at::Tensor denominator =
-          options.reduction == at::Reduction::Mean ? rows.sum() : at::Tensor();
+          options.reduction == at::Reduction::Mean ? kernel_sum(rows) : at::Tensor();
       const at::Tensor weight_sum = weight.defined() ? weight.sum() : at::Tensor();
       launch(nn::CrossEntropyTotals{floats_of(denominator), floats_of(weight_sum)},
              rows.mutable_data_ptr<float>(), stream);
     });
-    return options.reduction == at::Reduction::None ? rows : rows.sum();
+    return options.reduction == at::Reduction::None ? rows : kernel_sum(rows);
   }
 
   [[nodiscard]] at::Tensor aten_loss() const {

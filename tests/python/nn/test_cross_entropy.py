@@ -77,6 +77,16 @@ def test_more_rows_than_run_at_once(cuda, code_path, loss, shape):
     assert_loss_matches(loss, logits, upstream=logits.new_ones(()))
 
 
+@pytest.mark.parametrize("rows", [16384, 16385, 100_003])
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_every_one_of_many_rows_counts(device, loss, reduction, rows):
+    logits = torch.randn(rows, 5, device=device)
+    logits[[0, -1]] *= 1000
+    target = logits.argmin(1)
+    weight = torch.rand(5, device=device) + 0.5
+    assert_loss_matches(loss, logits, target, weight=weight, reduction=reduction)
+
+
 @each_reduction
 @pytest.mark.parametrize("weighted", [False, True], ids=["unweighted", "weighted"])
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
