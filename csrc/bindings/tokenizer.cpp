@@ -17,6 +17,7 @@ using tokenizer::PackedIds;
 using tokenizer::Text;
 using tokenizer::TokenId;
 using tokenizer::Tokenizer;
+using SharedIds = std::shared_ptr<PackedIds>;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 // A new reference. Lists share one int for each id, as making it would cost more than finding the
@@ -46,19 +47,20 @@ py::list encode(const Tokenizer& self, py::handle text, int threads, bool add_sp
 }
 
 // A tuple, because another thread could drop a string from a list while we read it.
-PackedIds pack(const Tokenizer& self, const py::tuple& texts, int threads,
+SharedIds pack(const Tokenizer& self, const py::tuple& texts, int threads,
                const EncodeOptions& options) {
   std::vector<Text> borrowed;
   borrowed.reserve(texts.size());
   for (const py::handle text : texts) borrowed.push_back(borrow_text(text, borrowed.size()));
   const py::gil_scoped_release release;
-  return self.encode_packed(borrowed, threads, options);
+  return self.encode_shared(borrowed, threads, options);
 }
 
 py::list encode_lists(const Tokenizer& self, const py::tuple& texts, int threads,
                       bool add_special_tokens, bool split_special_tokens, bool file_lengths) {
-  const auto [ids, offsets] =
+  const SharedIds packed =
       pack(self, texts, threads, {add_special_tokens, split_special_tokens, file_lengths});
+  const auto& [ids, offsets] = *packed;
   py::list lists(texts.size());
   for (size_t i = 0; i < texts.size(); ++i) {
     lists[i] = list_of(ids.items().subspan(offsets[i], offsets[i + 1] - offsets[i]));
@@ -68,10 +70,10 @@ py::list encode_lists(const Tokenizer& self, const py::tuple& texts, int threads
 
 py::tuple encode_packed(const Tokenizer& self, const py::tuple& texts, int threads,
                         bool add_special_tokens, bool split_special_tokens, bool file_lengths) {
-  auto packed = std::make_unique<PackedIds>(
+  auto packed = std::make_unique<SharedIds>(
       pack(self, texts, threads, {add_special_tokens, split_special_tokens, file_lengths}));
-  const py::capsule owner(packed.get(), [](void* each) { delete static_cast<PackedIds*>(each); });
-  const auto& [ids, offsets] = *packed.release();
+  const py::capsule owner(packed.get(), [](void* each) { delete static_cast<SharedIds*>(each); });
+  const auto& [ids, offsets] = **packed.release();
   return py::make_tuple(py::array_t<TokenId>(std::ssize(ids), ids.data(), owner),
                         py::array_t<int64_t>(std::ssize(offsets), offsets.data(), owner));
 }

@@ -24,6 +24,7 @@ void expect_in_order(size_t text_length, int threads, ScratchPool& pool, EncodeP
     starts.push_back(expected.size());
     append_part(part, expected);
   }
+  ids.make_room(ample_room(text_length));
   EXPECT_EQ(encode_in_team({kParts, text_length, encode}, pool, threads, ids), starts);
   EXPECT_TRUE(std::ranges::equal(ids.items(), expected.items()));
 }

@@ -57,7 +57,8 @@ class Buffer {
   void drop_last(size_t count) { size_ -= count; }
   void clear() { size_ = 0; }
   void reserve(size_t capacity) { reallocate(std::max(capacity, capacity_)); }
-  void shrink_to_fit() { reallocate(std::max<size_t>(size_, 1)); }
+  void shrink_to(size_t capacity) { reallocate(std::max<size_t>({capacity, size_, 1})); }
+  void shrink_to_fit() { shrink_to(size_); }
 
  private:
   void reallocate(size_t capacity) {

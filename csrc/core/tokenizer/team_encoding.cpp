@@ -12,15 +12,6 @@ namespace {
 
 constexpr size_t kUnfinished = SIZE_MAX;
 
-// Ids that outgrow it are copied once more, and untouched room costs only addresses.
-size_t ample_room(size_t text_length) {
-  // The limit is for a text that truncation makes short.
-  const size_t usual = std::min<size_t>(text_length / 2, 512 << 20);
-  // glibc reuses blocks of under 32 MiB. A larger one has new pages at each call.
-  constexpr size_t kMostReused = (31 << 20) / sizeof(TokenId);
-  return usual + std::min(text_length, usual < kMostReused ? kMostReused - usual : 64 << 20);
-}
-
 // It is aligned, or neighbours would fight over a cache line.
 struct alignas(128) Member {
   ScratchPool::Loan scratch;
@@ -32,15 +23,14 @@ struct alignas(128) Member {
 
 class Team {
  public:
-  Team(const TeamWork& work, ScratchPool& pool, int threads, Buffer<TokenId>& ids,
-       std::span<TokenId> room)
+  Team(const TeamWork& work, ScratchPool& pool, int threads, Buffer<TokenId>& ids)
       : work_(work),
         pool_(pool),
         ids_(ids),
         cache_(pool.borrow_team_cache()),
         members_(std::min<size_t>(threads, work.parts)),
         counts_(work.parts, kUnfinished),
-        room_(room),
+        room_(ids.make_room(0), ids.capacity() - ids.size()),
         pages_(std::as_writable_bytes(room_)) {}
 
   std::vector<size_t> run() {
@@ -120,11 +110,17 @@ class Team {
 
 }  // namespace
 
+size_t ample_room(size_t text_length) {
+  // The limit is for a text that truncation makes short.
+  const size_t usual = std::min<size_t>(text_length / 2, 512 << 20);
+  // glibc reuses blocks of under 32 MiB. A larger one has new pages at each call.
+  constexpr size_t kMostReused = (31 << 20) / sizeof(TokenId);
+  return usual + std::min(text_length, usual < kMostReused ? kMostReused - usual : 64 << 20);
+}
+
 std::vector<size_t> encode_in_team(const TeamWork& work, ScratchPool& pool, int threads,
                                    Buffer<TokenId>& ids) {
-  const size_t most_ids = ample_room(work.text_length);
-  const std::span room(ids.make_room(most_ids), most_ids);
-  if (work.parts > 1 && threads > 1) return Team(work, pool, threads, ids, room).run();
+  if (work.parts > 1 && threads > 1) return Team(work, pool, threads, ids).run();
   std::vector<size_t> starts;
   const ScratchPool::Loan scratch = pool.borrow();
   // With more threads, a long part is one that other scratches will encode.

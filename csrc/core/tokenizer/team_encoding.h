@@ -15,8 +15,12 @@ struct TeamWork {
   EncodePart encode;
 };
 
+// How many ids to make room for. Untouched room costs only addresses.
+size_t ample_room(size_t text_length);
+
 // Encodes the parts on up to `threads` threads, and appends their ids in order. Returns where in
 // `ids` each part starts. If parts throw, the earliest one's exception is rethrown.
+// Ids that outgrow the room in `ids` are copied once more.
 std::vector<size_t> encode_in_team(const TeamWork& work, ScratchPool& pool, int threads,
                                    Buffer<TokenId>& ids);
 

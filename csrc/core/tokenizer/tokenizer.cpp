@@ -7,6 +7,7 @@
 #include "core/tokenizer/encoder.h"
 #include "core/tokenizer/loader/tokenizer_json.h"
 #include "core/tokenizer/passage_queue.h"
+#include "core/tokenizer/spare_result.h"
 #include "core/tokenizer/team_encoding.h"
 
 namespace hotops::tokenizer {
@@ -24,11 +25,15 @@ struct Share {
   size_t length = 0;
 };
 
-std::vector<Share> share_out(std::span<const Text> texts, int threads) {
+size_t total_length(std::span<const Text> texts) {
   size_t total = 0;
   for (const Text& text : texts) total += length(text);
+  return total;
+}
+
+std::vector<Share> share_out(std::span<const Text> texts, int threads) {
   // A text that would keep its thread busy long after the others.
-  const size_t huge = std::max(total * 3 / 2 / threads, kSmallestHugeText);
+  const size_t huge = std::max(total_length(texts) * 3 / 2 / threads, kSmallestHugeText);
 
   std::vector<Share> shares;
   for (size_t i = 0; i < texts.size(); ++i) {
@@ -93,6 +98,23 @@ class Tokenizer::Engine {
     }
   }
 
+  // Fills `ids`, which is empty, and makes room in it if it has none.
+  PackedIds pack(std::span<const Text> texts, const EncodeOptions& options, int threads,
+                 Buffer<TokenId> ids) {
+    if (ids.capacity() == 0) ids.make_room(ample_room(total_length(texts)));
+    PackedIds packed{std::move(ids), std::vector<int64_t>(texts.size() + 1)};
+    const std::vector<Share> shares = share_out(texts, threads);
+    // In order, so that an error names the first bad text.
+    for (auto run = shares.begin(); run != shares.end();) {
+      const auto end =
+          run->is_huge ? run + 1 : std::ranges::find_if(run, shares.end(), &Share::is_huge);
+      append({run, end}, texts, options, threads, packed);
+      run = end;
+    }
+    finish(packed, options);
+    return packed;
+  }
+
   void finish(PackedIds& packed, const EncodeOptions& options) const {
     if (options.file_lengths && pipeline.framing.padding) pipeline.framing.padding->apply(packed);
   }
@@ -100,6 +122,7 @@ class Tokenizer::Engine {
   const Pipeline pipeline;
   const CachePlan plan;
   ScratchPool pool;
+  const std::shared_ptr<SpareResult> spare = std::make_shared<SpareResult>();
 };
 
 Tokenizer::Tokenizer(std::string_view json, size_t cache_bytes)
@@ -110,6 +133,7 @@ Tokenizer::~Tokenizer() = default;
 Buffer<TokenId> Tokenizer::encode(const Text& text, const EncodeOptions& options,
                                   int threads) const {
   PackedIds packed;
+  if (length(text) >= kSmallestHugeText) packed.ids.make_room(ample_room(length(text)));
   engine_->append(text, *engine_->pool.borrow(), options, usable_threads(threads), packed.ids);
   packed.offsets = {0, std::ssize(packed.ids)};
   engine_->finish(packed, options);
@@ -118,19 +142,17 @@ Buffer<TokenId> Tokenizer::encode(const Text& text, const EncodeOptions& options
 
 PackedIds Tokenizer::encode_packed(std::span<const Text> texts, int threads,
                                    const EncodeOptions& options) const {
-  PackedIds packed{{}, std::vector<int64_t>(texts.size() + 1)};
-  threads = usable_threads(threads);
-  const std::vector<Share> shares = share_out(texts, threads);
-  // In order, so that an error names the first bad text.
-  for (auto run = shares.begin(); run != shares.end();) {
-    const auto end =
-        run->is_huge ? run + 1 : std::ranges::find_if(run, shares.end(), &Share::is_huge);
-    engine_->append({run, end}, texts, options, threads, packed);
-    run = end;
-  }
-  engine_->finish(packed, options);
+  PackedIds packed = engine_->pack(texts, options, usable_threads(threads), {});
   packed.ids.shrink_to_fit();
   return packed;
+}
+
+std::shared_ptr<PackedIds> Tokenizer::encode_shared(std::span<const Text> texts, int threads,
+                                                    const EncodeOptions& options) const {
+  const size_t text_length = total_length(texts);
+  SpareResult& spare = *engine_->spare;
+  return spare.lend(engine_->pack(texts, options, usable_threads(threads), spare.take(text_length)),
+                    text_length);
 }
 
 Trace Tokenizer::trace(const Text& text, bool split_special_tokens) const {
@@ -145,6 +167,9 @@ const std::string& Tokenizer::settings() const { return engine_->pipeline.settin
 
 CacheStats Tokenizer::cache_stats() const { return engine_->pool.stats(); }
 
-void Tokenizer::drop_scratches() const { engine_->pool.clear(); }
+void Tokenizer::drop_scratches() const {
+  engine_->pool.clear();
+  engine_->spare->clear();
+}
 
 }  // namespace hotops::tokenizer

@@ -33,6 +33,9 @@ class Tokenizer {
                          int threads = 1) const;
   PackedIds encode_packed(std::span<const Text> texts, int threads,
                           const EncodeOptions& options = {}) const;
+  // As encode_packed. Once a large result is dropped, the next call reuses its memory.
+  std::shared_ptr<PackedIds> encode_shared(std::span<const Text> texts, int threads,
+                                           const EncodeOptions& options = {}) const;
   Trace trace(const Text& text, bool split_special_tokens = false) const;
 
   const Detokenizer& detokenizer() const;

@@ -56,10 +56,10 @@ std::tuple<at::Tensor, at::Tensor> tokenize(const TokenizerPointer& holder, cons
   check_vector("text", text, at::kByte);
   check_vector("offsets", offsets, at::kLong);
   const at::Tensor bytes = text.contiguous();
-  const auto packed = std::make_shared<tokenizer::PackedIds>(with_python_errors([&] {
-    return holder->engine.encode_packed(cut_texts(bytes, offsets), at::get_num_threads(),
+  const auto packed = with_python_errors([&] {
+    return holder->engine.encode_shared(cut_texts(bytes, offsets), at::get_num_threads(),
                                         {add_special_tokens, split_special_tokens});
-  }));
+  });
   const auto keep_alive = [packed](void* /*data*/) {};
   return {at::from_blob(packed->ids.data(), {std::ssize(packed->ids)}, keep_alive, at::kInt),
           at::from_blob(packed->offsets.data(), {offsets.numel()}, keep_alive, at::kLong)};

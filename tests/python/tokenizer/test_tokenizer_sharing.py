@@ -85,3 +85,26 @@ def test_copies():
     tokenizer = hotops.Tokenizer(trained_json(), cache_bytes=0)
     for twin in (pickle.loads(pickle.dumps(tokenizer)), copy.deepcopy(tokenizer)):
         assert twin.encode_batch(TEXTS) == tokenizer.encode_batch(TEXTS)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_dropped_results_memory_serves_the_next_batch_and_a_held_ones_never(threads):
+    prose = documents(PROSE)
+    prose *= 400_000 // len("".join(prose)) + 1
+    # About as long as the prose, and many times the ids.
+    dense = ["\U0001f9ea" * len(text) for text in prose]
+    batches = [prose, prose[1:], dense, prose, prose * 3, prose[:2], prose]
+    oracle = tokenizers.Tokenizer.from_str(trained_json())
+    known = {text: oracle.encode(text).ids for text in {*prose, *dense}}
+    tokenizer = hotops.Tokenizer(trained_json())
+
+    def encode(batch):
+        return tokenizer.encode_packed(batch, num_threads=threads)[0]
+
+    held = []
+    for batch in batches:
+        encode(prose)
+        held.append(encode(batch)[1:])
+    tokenizer = None
+    for batch, ids in zip(batches, held, strict=True):
+        assert ids.tolist() == [i for text in batch for i in known[text]][1:]
