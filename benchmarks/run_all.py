@@ -20,11 +20,13 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
     pq_inputs = ["--data", data / "pq", *(["--embeddings", embeddings] if embeddings else [])]
     jobs = "--jobs", str(max(1, (os.cpu_count() or 1) // CORES_PER_JOB))
     text, tokenizer = data / "text/english.txt.xz", data / "tokenizers/deepseek-v3.json.xz"
+    gpt2 = data / "tokenizers/gpt2.json.xz"
     return {
         "nn": ["bench_nn.py", *ALL_DTYPES],
         "nn_widths": ["bench_nn.py", "--widths", *ALL_DTYPES, "--compiled-dtypes", "bfloat16"],
         "step": ["bench_step.py"],
-        "loss_gaps": ["loss_curves.py", text, data / "tokenizers/gpt2.json.xz"],
+        "loss_gaps": ["loss_curves.py", text, gpt2],
+        "example": ["bench_example.py", text, gpt2],
         "ngram": ["bench_ngram.py"],
         "engram": ["bench_engram.py", text, tokenizer],
         "pq": ["bench_pq.py", *pq_inputs, "--peers", "--rounds", "1"],

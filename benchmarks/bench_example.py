@@ -1,0 +1,72 @@
+"""Runs examples/train.py on hotops's ops and on torch's, and with and without the Engram layer."""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from loss_curves import read_text
+from report import Report, argument_parser
+from tables import OURS, variant
+
+SCRIPT = Path(__file__).parents[1] / "examples" / "train.py"
+OPS = {
+    OURS: "",
+    variant("compiled"): "--compile",
+    "torch": "--ops torch",
+    "torch, compiled": "--ops torch --compile",
+}
+MEMORIES = {"with the layer": "--ngrams engram", "without": "--ngrams none"}
+LOGGED_RATE = re.compile(r"^step .* ([\d,]+) tokens/s$", re.MULTILINE)
+TINY = "--size small --steps 10"
+
+
+class Run(NamedTuple):
+    tokens_per_second: float
+    held_out_losses: dict[str, float]
+
+
+def train(text: Path, tokenizer_json: str, options: str) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer, out = Path(folder, "tokenizer.json"), Path(folder, "run")
+        tokenizer.write_text(tokenizer_json, "utf-8")
+        files: list[str | Path] = [text, "--tokenizer", tokenizer, "--out", out]
+        log = subprocess.check_output([sys.executable, SCRIPT, *files, *options.split()], text=True)
+        losses = json.loads((out / "losses.json").read_bytes())
+    rate = LOGGED_RATE.findall(log)[-1]
+    return Run(float(rate.replace(",", "")), losses.get("held_out_losses", {}))
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("text", type=Path, help="a UTF-8 file, plain or .xz")
+    parser.add_argument("tokenizer", type=Path, help="a tokenizer.json, plain or .xz")
+    parser.add_argument("--tiny", action="store_true", help="a few steps of the small model")
+    arguments = parser.parse_args()
+    tokenizer_json = read_text(arguments.tokenizer)
+    report = Report("example", arguments.out, echo=True)
+
+    def compare(contenders: dict[str, str], size: str, options: str) -> dict[str, Run]:
+        shared = f"{TINY if arguments.tiny else size} {options}"
+        return {
+            name: train(arguments.text, tokenizer_json, f"{shared} {own}")
+            for name, own in contenders.items()
+        }
+
+    with report.section("Engram layer"):
+        runs = compare(MEMORIES, "--size 27m --steps 550", "--held-out 0.03")
+        for step in list(runs["without"].held_out_losses)[1::4]:
+            losses = {name: run.held_out_losses[step] for name, run in runs.items()}
+            report.add("held-out loss", f"step {step}", losses, unit="nats")
+    with report.section("speed"):
+        runs = compare(OPS, "--size 124m --steps 100", "--ngrams input")
+        rates = {name: run.tokens_per_second for name, run in runs.items()}
+        report.add("speed", "GPT-2", rates, unit="tokens/s")
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()
