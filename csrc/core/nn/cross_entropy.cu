@@ -13,7 +13,6 @@ namespace {
 // The forward pass does little to each value, so a thread needs many to pay for its set-up.
 constexpr int kPacksPerThread = 8;
 constexpr int kClusterBlockThreads = 256;
-constexpr int kRescaledPacksPerThread = 32;
 
 __device__ float target_weight(const CrossEntropy& problem, int64_t target) {
   if (target == problem.ignore_index || target < 0 || target >= problem.classes) return 0.f;
@@ -255,9 +254,12 @@ void cross_entropy_backward_cuda(const CrossEntropy& problem, const RowGradient*
 void cross_entropy_rescale_cuda(Buffer gradient, int64_t rows, int64_t classes,
                                 const float* pending, Upstream upstream, Stream stream) {
   dispatch(gradient.type, [&]<class T>() {
-    // Many packs a thread make few blocks, and so a quick exit when there is nothing to do.
-    const RowPlan plan =
-        plan_streaming(row_work<T>(gradient.data, rows, classes), kRescaledPacksPerThread);
+    // Few blocks make a quick exit when there is nothing to do, but these still fill the GPU.
+    constexpr int64_t kThreads = 1 << 19;
+    const RowWork work = row_work<T>(gradient.data, rows, classes);
+    const int packs_per_thread =
+        std::clamp<int64_t>(ceil_div(rows * work.packs(), kThreads), 4, 32);
+    const RowPlan plan = plan_streaming(work, packs_per_thread);
     launch(rescale_kernel<T>, plan.shape, stream, plan.layout, static_cast<T*>(gradient.data),
            pending, upstream);
   });
