@@ -39,6 +39,15 @@ TEST(SpareResult, IsKeptFromAShortTextAndDroppedForAFarLongerOne) {
   EXPECT_EQ(spare->take(kText).capacity(), 0);
 }
 
+TEST(SpareResult, ExpectsDenseTextToReturnForAWhile) {
+  const auto spare = std::make_shared<SpareResult>();
+  result_of(*spare, 2 * kIds);
+  result_of(*spare);
+  EXPECT_EQ(spare->take(kText).capacity(), 0);
+  for (int call = 0; call < 20; ++call) result_of(*spare);
+  EXPECT_GE(spare->take(kText).capacity(), kIds);
+}
+
 TEST(SpareResult, KeepsNoVastResult) {
   const auto spare = std::make_shared<SpareResult>();
   constexpr size_t kVast = (16 << 20) + 1;

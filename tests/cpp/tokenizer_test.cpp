@@ -38,6 +38,22 @@ TEST(Tokenizer, ThreadsAndCachesChangeNoId) {
   }
 }
 
+// A new result's room follows from its own size, so a larger room is an earlier result's.
+TEST(Tokenizer, ASharedResultTakesOverTheMemoryOfADroppedOne) {
+  const std::string text(1000, 'c');
+  const std::vector<Text> texts(1000, std::string_view(text));
+  const auto fewer = std::span(texts).first(950);
+  const Tokenizer tokenizer(tiny_json(), 1 << 20);
+  const size_t room = tokenizer.encode_shared(texts, 3)->ids.capacity();
+  EXPECT_EQ(tokenizer.encode_shared(fewer, 3)->ids.capacity(), room);
+  tokenizer.drop_scratches();
+  EXPECT_LT(tokenizer.encode_shared(fewer, 3)->ids.capacity(), room);
+
+  auto json = nlohmann::json::parse(tiny_json());
+  json["truncation"] = {{"max_length", 500}, {"strategy", "LongestFirst"}, {"stride", 0}};
+  EXPECT_EQ(Tokenizer(json.dump(), 0).encode_shared(texts, 3)->ids.capacity(), 500'000);
+}
+
 TEST(Tokenizer, ThreadsShareAHugeText) {
   std::mt19937 random(0);
   std::string text;

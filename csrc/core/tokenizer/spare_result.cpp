@@ -5,37 +5,39 @@ namespace {
 
 // Shorter texts neither gain from the spare nor take it from the long ones.
 constexpr size_t kLeastText = 256 << 10;
-constexpr size_t kMostIds = (64 << 20) / sizeof(TokenId);
+constexpr size_t kLeastIds = 16 << 10;
+constexpr size_t kMostIds = 16 << 20;
+// Each result lowers the remembered density by this factor, unless its own is higher.
+constexpr double kDensityDecay = 0.95;
 
 }  // namespace
 
 Buffer<TokenId> SpareResult::take(size_t text_length) {
   if (text_length < kLeastText) return {};
-  const std::unique_ptr<Result> spare(kept_.exchange(nullptr));
-  if (!spare) return {};
-  Buffer<TokenId>& ids = spare->packed.ids;
-  const double growth = static_cast<double>(text_length) / static_cast<double>(spare->text_length);
+  const std::unique_ptr<PackedIds> spare(kept_.exchange(nullptr));
+  const auto likely_ids = static_cast<size_t>(density_ * static_cast<double>(text_length));
   // To enlarge it may be to copy it.
-  if (growth * static_cast<double>(ids.size()) >= static_cast<double>(ids.capacity())) return {};
-  ids.clear();
-  return std::move(ids);
+  if (!spare || likely_ids >= spare->ids.capacity()) return {};
+  spare->ids.clear();
+  return std::move(spare->ids);
 }
 
 std::shared_ptr<PackedIds> SpareResult::lend(PackedIds packed, size_t text_length) {
   const size_t count = packed.ids.size();
-  if (text_length < kLeastText || count == 0 || count > kMostIds) {
+  if (text_length < kLeastText || count < kLeastIds || count > kMostIds) {
     packed.ids.shrink_to_fit();
     return std::make_shared<PackedIds>(std::move(packed));
   }
+  density_ = std::max(static_cast<double>(count) / static_cast<double>(text_length),
+                      kDensityDecay * density_);
   // The next batch may be a little larger.
   if (packed.ids.capacity() > count + count / 4) packed.ids.shrink_to(count + count / 8);
-  const auto give_back = [home = weak_from_this()](Result* result) {
-    result->packed.offsets = std::vector<int64_t>();
+  const auto give_back = [home = weak_from_this()](PackedIds* result) {
+    result->offsets = std::vector<int64_t>();
     const std::shared_ptr<SpareResult> spare = home.lock();
     delete (spare ? spare->kept_.exchange(result) : result);
   };
-  const std::shared_ptr<Result> result(new Result{std::move(packed), text_length}, give_back);
-  return {result, &result->packed};
+  return {new PackedIds(std::move(packed)), give_back};
 }
 
 }  // namespace hotops::tokenizer

@@ -22,15 +22,15 @@ class SpareResult : public std::enable_shared_from_this<SpareResult> {
   // Trims the result. Its memory comes back when the last owner drops it, if this still exists.
   std::shared_ptr<PackedIds> lend(PackedIds packed, size_t text_length);
 
-  void clear() { delete kept_.exchange(nullptr); }
+  void clear() {
+    delete kept_.exchange(nullptr);
+    density_ = 0;
+  }
 
  private:
-  struct Result {
-    PackedIds packed;
-    size_t text_length;
-  };
-
-  std::atomic<Result*> kept_ = nullptr;
+  std::atomic<PackedIds*> kept_ = nullptr;
+  // The most ids for a unit of text of late, as too little room costs more than new pages do.
+  std::atomic<double> density_ = 0;
 };
 
 }  // namespace hotops::tokenizer

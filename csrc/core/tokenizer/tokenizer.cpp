@@ -133,8 +133,11 @@ Tokenizer::~Tokenizer() = default;
 Buffer<TokenId> Tokenizer::encode(const Text& text, const EncodeOptions& options,
                                   int threads) const {
   PackedIds packed;
-  if (length(text) >= kSmallestHugeText) packed.ids.make_room(ample_room(length(text)));
-  engine_->append(text, *engine_->pool.borrow(), options, usable_threads(threads), packed.ids);
+  threads = usable_threads(threads);
+  if (threads > 1 && length(text) >= kSmallestHugeText) {
+    packed.ids.make_room(ample_room(length(text)));
+  }
+  engine_->append(text, *engine_->pool.borrow(), options, threads, packed.ids);
   packed.offsets = {0, std::ssize(packed.ids)};
   engine_->finish(packed, options);
   return std::move(packed.ids);
@@ -149,6 +152,11 @@ PackedIds Tokenizer::encode_packed(std::span<const Text> texts, int threads,
 
 std::shared_ptr<PackedIds> Tokenizer::encode_shared(std::span<const Text> texts, int threads,
                                                     const EncodeOptions& options) const {
+  // A truncated or padded result doesn't show how much room the call needed.
+  const Framing& framing = engine_->pipeline.framing;
+  if (options.file_lengths && (framing.truncation || framing.padding)) {
+    return std::make_shared<PackedIds>(encode_packed(texts, threads, options));
+  }
   const size_t text_length = total_length(texts);
   SpareResult& spare = *engine_->spare;
   return spare.lend(engine_->pack(texts, options, usable_threads(threads), spare.take(text_length)),

@@ -33,7 +33,7 @@ class Tokenizer {
                          int threads = 1) const;
   PackedIds encode_packed(std::span<const Text> texts, int threads,
                           const EncodeOptions& options = {}) const;
-  // As encode_packed. Once a large result is dropped, the next call reuses its memory.
+  // As encode_packed. Once a large result is dropped, a later call may reuse its memory.
   std::shared_ptr<PackedIds> encode_shared(std::span<const Text> texts, int threads,
                                            const EncodeOptions& options = {}) const;
   Trace trace(const Text& text, bool split_special_tokens = false) const;
@@ -44,7 +44,7 @@ class Tokenizer {
 
   // Both leave out the scratches that calls are using.
   CacheStats cache_stats() const;
-  void drop_scratches() const;
+  void drop_scratches() const;  // Also frees the memory of a dropped result.
 
  private:
   class Engine;

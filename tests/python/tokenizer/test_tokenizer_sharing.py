@@ -88,7 +88,7 @@ def test_copies():
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_a_dropped_results_memory_serves_the_next_batch_and_a_held_ones_never(threads):
+def test_a_held_result_outlasts_later_batches_and_its_tokenizer(threads):
     prose = documents(PROSE)
     prose *= 400_000 // len("".join(prose)) + 1
     # About as long as the prose, and many times the ids.
