@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,11 +22,14 @@ OPS = {
 }
 MEMORIES = {"with the layer": "--ngrams engram", "without": "--ngrams none"}
 LOGGED_RATE = re.compile(r"^step .* ([\d,]+) tokens/s$", re.MULTILINE)
-TINY = "--size small --steps 10"
+TINY = "--size small --steps 10 --device cpu"
+# The runs differ in their dropout masks.
+LOSS_TOLERANCE = 0.03
 
 
 class Run(NamedTuple):
     tokens_per_second: float
+    final_loss: float
     held_out_losses: dict[str, float]
 
 
@@ -37,20 +41,23 @@ def train(text: Path, tokenizer_json: str, options: str) -> Run:
         log = subprocess.check_output([sys.executable, SCRIPT, *files, *options.split()], text=True)
         losses = json.loads((out / "losses.json").read_bytes())
     rate = LOGGED_RATE.findall(log)[-1]
-    return Run(float(rate.replace(",", "")), losses.get("held_out_losses", {}))
+    final_loss = statistics.fmean(losses["losses"][-10:])
+    return Run(float(rate.replace(",", "")), final_loss, losses.get("held_out_losses", {}))
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 file, plain or .xz")
     parser.add_argument("tokenizer", type=Path, help="a tokenizer.json, plain or .xz")
-    parser.add_argument("--tiny", action="store_true", help="a few steps of the small model")
+    parser.add_argument(
+        "--tiny", action="store_true", help="a few steps of the small model, on CPU"
+    )
     arguments = parser.parse_args()
     tokenizer_json = read_text(arguments.tokenizer)
-    report = Report("example", arguments.out, echo=True)
+    report = Report("example", arguments.out, echo=True, gpu=not arguments.tiny)
 
     def compare(contenders: dict[str, str], size: str, options: str) -> dict[str, Run]:
-        shared = f"{TINY if arguments.tiny else size} {options}"
+        shared = f"{TINY} {options}" if arguments.tiny else f"{size} --device cuda {options}"
         return {
             name: train(arguments.text, tokenizer_json, f"{shared} {own}")
             for name, own in contenders.items()
@@ -63,6 +70,9 @@ def main() -> None:
             report.add("held-out loss", f"step {step}", losses, unit="nats")
     with report.section("speed"):
         runs = compare(OPS, "--size 124m --steps 100", "--ngrams input")
+        losses = {name: run.final_loss for name, run in runs.items()}
+        if not all(abs(loss / losses["torch"] - 1) < LOSS_TOLERANCE for loss in losses.values()):
+            raise ValueError(f"the final losses disagree: {losses}")
         rates = {name: run.tokens_per_second for name, run in runs.items()}
         report.add("speed", "GPT-2", rates, unit="tokens/s")
     report.finish()
