@@ -1,10 +1,11 @@
 """GPT-2, with a memory of n-grams."""
 
+import torch
 from torch import Tensor, nn
 
 from config import Config
 from language_model import LanguageModel
-from layers import NAMESPACES, CausalAttention, cross_entropy
+from layers import ADD_LAYER_NORMS, NAMESPACES, CausalAttention
 from ngram_memory import HashedNGrams, build_engram
 
 
@@ -28,46 +29,33 @@ class Block(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         ops = NAMESPACES[config.ops]
-        self.attention_norm = ops.LayerNorm(config.width)
+        self.attention_norm = ADD_LAYER_NORMS[config.ops](config.width)
         self.attention = Attention(config)
-        self.mlp_norm = ops.LayerNorm(config.width)
+        self.mlp_norm = ADD_LAYER_NORMS[config.ops](config.width)
         self.up = nn.Linear(config.width, 4 * config.width)
         self.gelu = ops.GELU(approximate="tanh")
         self.down = nn.Linear(4 * config.width, config.width)
         self.dropout = ops.Dropout(config.dropout)
 
-    def forward(self, x: Tensor) -> Tensor:
-        x = x + self.dropout(self.attention(self.attention_norm(x)))
-        output: Tensor = x + self.dropout(self.down(self.gelu(self.up(self.mlp_norm(x)))))
-        return output
+    def forward(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        x, residual = self.attention_norm(update, residual)
+        x, residual = self.mlp_norm(self.dropout(self.attention(x)), residual)
+        return self.dropout(self.down(self.gelu(self.up(x)))), residual
 
 
 class GPT2(LanguageModel):
     def __init__(self, config: Config, token_map: Tensor) -> None:
         super().__init__(config, len(token_map))
-        ops = NAMESPACES[config.ops]
         self.positions = nn.Embedding(config.context, config.width)
         self.ngrams = HashedNGrams(config, token_map) if config.ngrams == "input" else None
-        self.dropout = ops.Dropout(config.dropout)
+        self.dropout = NAMESPACES[config.ops].Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = ops.LayerNorm(config.width)
-        self.loss = cross_entropy(config.ops)
+        self.norm = ADD_LAYER_NORMS[config.ops](config.width)
         self.engram = build_engram(config, token_map) if config.ngrams == "engram" else None
-        self._initialize(config, self.blocks)
+        self._initialize(config)
 
-    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
-        logits = nn.functional.linear(self._hidden(ids).flatten(0, 1), self.tokens.weight)
-        loss: Tensor = self.loss(logits, targets.flatten())
-        return loss
-
-    def _hidden(self, ids: Tensor) -> Tensor:
+    def _embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         x = self.tokens(ids) + self.positions.weight[: ids.shape[1]]
         if self.ngrams is not None:
             x = x + self.ngrams(ids)
-        x = self.blocks[0](self.dropout(x))
-        if self.engram is not None:
-            x = x + self.engram(x, ids)
-        for block in list(self.blocks)[1:]:
-            x = block(x)
-        hidden: Tensor = self.norm(x)
-        return hidden
+        return torch.zeros_like(x), self.dropout(x)

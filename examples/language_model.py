@@ -1,13 +1,13 @@
-"""What GPT-2 and Llama share: embeddings, first weights and sampling."""
+"""What GPT-2 and Llama share: embeddings, residual stream, loss, first weights and sampling."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from config import Config
 from hotops.ngram import Engram, NGramEmbedding
+from layers import LINEAR_LOSSES
 from ngram_memory import HashedNGrams
 
 INIT_STD = 0.02
@@ -20,9 +20,14 @@ class LanguageModel(nn.Module):
 
     Its first weights depend on the seed and the sizes alone, whatever the ops and the device.
     `engram` follows the first block. It is built last, so it changes no other first weight.
+
+    A block takes and gives an update and the residual, and leaves their sum to the next norm,
+    which adds as it reads.
     """
 
     ngrams: HashedNGrams | None
+    blocks: nn.ModuleList
+    norm: nn.Module
     engram: Engram | None
 
     def __init__(self, config: Config, vocab_size: int) -> None:
@@ -31,6 +36,10 @@ class LanguageModel(nn.Module):
         self.vocab_size = vocab_size
         padded_vocab_size = math.ceil(vocab_size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
         self.tokens = nn.Embedding(padded_vocab_size, config.width)
+        self.loss = LINEAR_LOSSES[config.ops]
+
+    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
+        return self.loss(self._hidden(ids), self.tokens.weight, targets)
 
     @torch.no_grad()
     def generate(self, prompt: list[int], count: int, top_k: int = 40) -> list[int]:
@@ -43,12 +52,24 @@ class LanguageModel(nn.Module):
             ids = torch.cat([ids, best.indices[best.values.softmax(0).multinomial(1)]])
         return ids.tolist()
 
-    def _hidden(self, ids: Tensor) -> Tensor:
-        """The output layer's input."""
+    def _embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The first block's update and residual."""
         raise NotImplementedError
 
+    def _hidden(self, ids: Tensor) -> Tensor:
+        """The output layer's input."""
+        first, *others = self.blocks
+        update, residual = first(*self._embed(ids))
+        if self.engram is not None:
+            residual = residual + update
+            update = self.engram(residual, ids)
+        for block in others:
+            update, residual = block(update, residual)
+        hidden: Tensor = self.norm(update, residual)[0]
+        return hidden
+
     @torch.no_grad()
-    def _initialize(self, config: Config, blocks: Iterable[nn.Module]) -> None:
+    def _initialize(self, config: Config) -> None:
         generator = torch.Generator().manual_seed(config.seed)
         for module in self.modules():
             if isinstance(module, nn.Linear | nn.Embedding | NGramEmbedding):
@@ -56,6 +77,6 @@ class LanguageModel(nn.Module):
             if isinstance(module, nn.Linear) and module.bias is not None:
                 module.bias.zero_()
         # Keeps the residual stream's variance independent of the depth.
-        for block in blocks:
+        for block in self.blocks:
             for name in ("attention.out.weight", "down.weight"):
                 block.get_parameter(name).div_(math.sqrt(2 * config.layers))

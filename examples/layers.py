@@ -1,5 +1,6 @@
 """The modules that a model is built from: hotops's, or torch's under the same names."""
 
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
@@ -8,24 +9,46 @@ from torch import Tensor
 import hotops.nn
 from config import Config
 
-# LayerNorm, Dropout and GELU are drop-ins, so a model takes them straight from one of these.
+# Dropout and GELU are drop-ins, so a model takes them straight from one of these.
 NAMESPACES: dict[str, ModuleType] = {"hotops": hotops.nn, "torch": torch.nn}
 
 
-class TorchCausalSoftmax(torch.nn.Module):
-    def __init__(self, scale: float) -> None:
-        super().__init__()
-        self.scale = scale
+class AddLayerNorm(torch.nn.LayerNorm):
+    """Gives the norm of `x + residual` in x's dtype, and that sum."""
 
-    def forward(self, scores: Tensor) -> Tensor:
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
-        return (scores * self.scale).masked_fill(future, -torch.inf).softmax(-1)
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        return hotops.nn.functional.add_layer_norm(
+            x, residual, self.normalized_shape, self.weight, self.bias, self.eps, out_dtype=x.dtype
+        )
 
 
-def causal_softmax(ops: str, scale: float) -> torch.nn.Module:
-    if ops == "torch":
-        return TorchCausalSoftmax(scale)
-    return hotops.nn.Softmax(-1, is_causal=True, scale=scale)
+class TorchAddLayerNorm(torch.nn.LayerNorm):
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        total = x + residual
+        return super().forward(total).to(x.dtype), total
+
+
+def causal_softmax(scores: Tensor, scale: float) -> Tensor:
+    # Without a dtype, autocast gives float32 weights, and dropout moves twice the bytes.
+    return hotops.nn.functional.softmax(scores, -1, dtype=scores.dtype, is_causal=True, scale=scale)
+
+
+def torch_causal_softmax(scores: Tensor, scale: float) -> Tensor:
+    future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+    return (scores * scale).masked_fill(future, -torch.inf).softmax(-1, dtype=scores.dtype)
+
+
+def torch_linear_loss(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    logits = torch.nn.functional.linear(hidden, weight)
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+ADD_LAYER_NORMS = {"hotops": AddLayerNorm, "torch": TorchAddLayerNorm}
+CAUSAL_SOFTMAXES = {"hotops": causal_softmax, "torch": torch_causal_softmax}
+LINEAR_LOSSES: dict[str, Callable[[Tensor, Tensor, Tensor], Tensor]] = {
+    "hotops": hotops.nn.functional.linear_cross_entropy,
+    "torch": torch_linear_loss,
+}
 
 
 class CausalAttention(torch.nn.Module):
@@ -34,7 +57,8 @@ class CausalAttention(torch.nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.fused = config.attention == "fused"
-        self.softmax = causal_softmax(config.ops, scale=(config.width // config.heads) ** -0.5)
+        self.softmax = CAUSAL_SOFTMAXES[config.ops]
+        self.scale = (config.width // config.heads) ** -0.5
         self.dropout = NAMESPACES[config.ops].Dropout(config.dropout)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -47,12 +71,5 @@ class CausalAttention(torch.nn.Module):
         else:
             if group > 1:
                 k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
-            mixed = self.dropout(self.softmax(q @ k.mT)) @ v
+            mixed = self.dropout(self.softmax(q @ k.mT, self.scale)) @ v
         return mixed.transpose(1, 2).flatten(2)
-
-
-def cross_entropy(ops: str) -> torch.nn.Module:
-    if ops == "torch":
-        return torch.nn.CrossEntropyLoss()
-    # Nothing reads the logits after the loss, so their memory can hold their gradient.
-    return hotops.nn.CrossEntropyLoss(overwrite_logits=True)

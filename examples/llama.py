@@ -33,8 +33,6 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
-    """Leaves its last residual sum to the next norm, which adds as it reads."""
-
     def __init__(self, config: Config) -> None:
         super().__init__()
         layers = LAYERS[config.ops]
@@ -55,25 +53,12 @@ class Block(nn.Module):
 class Llama(LanguageModel):
     def __init__(self, config: Config, token_map: Tensor) -> None:
         super().__init__(config, len(token_map))
-        layers = LAYERS[config.ops]
         self.ngrams = HashedNGrams(config, token_map) if config.ngrams == "input" else None
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = layers.AddRMSNorm(config.width)
-        self.loss = layers.linear_cross_entropy
+        self.norm = LAYERS[config.ops].AddRMSNorm(config.width)
         self.engram = build_engram(config, token_map) if config.ngrams == "engram" else None
-        self._initialize(config, self.blocks)
+        self._initialize(config)
 
-    def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
-        return self.loss(self._hidden(ids), self.tokens.weight, targets)
-
-    def _hidden(self, ids: Tensor) -> Tensor:
-        residual = self.tokens(ids)
-        update = torch.zeros_like(residual) if self.ngrams is None else self.ngrams(ids)
-        update, residual = self.blocks[0](update, residual)
-        if self.engram is not None:
-            residual = residual + update
-            update = self.engram(residual, ids)
-        for block in list(self.blocks)[1:]:
-            update, residual = block(update, residual)
-        hidden: Tensor = self.norm(update, residual)[0]
-        return hidden
+    def _embed(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        x = self.tokens(ids)
+        return torch.zeros_like(x) if self.ngrams is None else self.ngrams(ids), x

@@ -54,24 +54,14 @@ class TorchSwiGLU(nn.Module):
         return F.silu(gate) * up
 
 
-def torch_linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1), targets.flatten())
-
-
 @dataclasses.dataclass(frozen=True)
 class Layers:
     AddRMSNorm: Callable[[int], nn.Module]
     RotaryEmbedding: Callable[[int], nn.Module]
     SwiGLU: Callable[[], nn.Module]
-    linear_cross_entropy: Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 LAYERS = {
-    "hotops": Layers(
-        AddRMSNorm,
-        hotops.nn.RotaryEmbedding,
-        hotops.nn.SwiGLU,
-        hotops.nn.functional.linear_cross_entropy,
-    ),
-    "torch": Layers(TorchAddRMSNorm, TorchRotaryEmbedding, TorchSwiGLU, torch_linear_cross_entropy),
+    "hotops": Layers(AddRMSNorm, hotops.nn.RotaryEmbedding, hotops.nn.SwiGLU),
+    "torch": Layers(TorchAddRMSNorm, TorchRotaryEmbedding, TorchSwiGLU),
 }

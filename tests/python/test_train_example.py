@@ -124,6 +124,27 @@ def test_llama_gives_the_loss_of_transformers_llama(device):
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
+def test_gpt2_gives_the_loss_of_transformers_gpt2(device):
+    transformers = pytest.importorskip("transformers")
+    config = dataclasses.replace(SIZES["small"], ngrams="none")
+    ours = train.MODELS["gpt2"](config, torch.arange(128)).eval()
+    for weights in ours.parameters():
+        torch.nn.init.normal_(weights, mean=float(weights.dim() == 1), std=0.2)
+    sizes = {"n_embd": 96, "n_layer": 2, "n_head": 4, "n_positions": 64}
+    theirs = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=128, **sizes)).eval()
+    # Their linear layers keep the weight transposed.
+    in_their_order = [
+        weights.t() if name.startswith("blocks") else weights
+        for name, weights in ours.named_parameters()
+    ] + [ours.tokens.weight]
+    theirs.load_state_dict(dict(zip(theirs.state_dict(), in_their_order, strict=True)))
+
+    ids = torch.randint(128, (2, 20))
+    expected = theirs(ids, labels=ids).loss
+    loss = ours.to(device)(ids[:, :-1].to(device), ids[:, 1:].to(device))
+    assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
+
+
 @EVERY_MODEL
 def test_the_model_does_not_see_the_future(device, model):
     model = train.MODELS[model](SIZES["small"], torch.arange(99)).to(device).eval()
