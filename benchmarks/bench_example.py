@@ -20,6 +20,7 @@ OPS = {
     "torch": "--ops torch",
     "torch, compiled": "--ops torch --compile",
 }
+ATTENTIONS = "softmax", "fused"
 MEMORIES = {"with the layer": "--ngrams engram", "without": "--ngrams none"}
 LOGGED_RATE = re.compile(r"^step .* ([\d,]+) tokens/s$", re.MULTILINE)
 TINY = "--size small --steps 10 --device cpu"
@@ -45,6 +46,12 @@ def train(text: Path, tokenizer_json: str, options: str) -> Run:
     return Run(float(rate.replace(",", "")), final_loss, losses.get("held_out_losses", {}))
 
 
+def check_losses(runs: dict[str, Run]) -> None:
+    losses = {name: run.final_loss for name, run in runs.items()}
+    if not all(abs(loss / losses["torch"] - 1) < LOSS_TOLERANCE for loss in losses.values()):
+        raise ValueError(f"the final losses disagree: {losses}")
+
+
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 file, plain or .xz")
@@ -68,13 +75,14 @@ def main() -> None:
         for step in list(runs["without"].held_out_losses)[1::4]:
             losses = {name: run.held_out_losses[step] for name, run in runs.items()}
             report.add("held-out loss", f"step {step}", losses, unit="nats")
-    with report.section("speed"):
-        runs = compare(OPS, "--size 124m --steps 100", "--ngrams input")
-        losses = {name: run.final_loss for name, run in runs.items()}
-        if not all(abs(loss / losses["torch"] - 1) < LOSS_TOLERANCE for loss in losses.values()):
-            raise ValueError(f"the final losses disagree: {losses}")
-        rates = {name: run.tokens_per_second for name, run in runs.items()}
-        report.add("speed", "GPT-2", rates, unit="tokens/s")
+    for attention in ATTENTIONS:
+        with report.section(f"speed, {attention}"):
+            runs = compare(
+                OPS, "--size 124m --steps 100", f"--ngrams input --attention {attention}"
+            )
+            check_losses(runs)
+            rates = {name: run.tokens_per_second for name, run in runs.items()}
+            report.add("speed", f"GPT-2, {attention} attention", rates, unit="tokens/s")
     report.finish()
 
 
