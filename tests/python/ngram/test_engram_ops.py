@@ -8,6 +8,8 @@ import engram_oracle as oracle
 import pytest
 import torch
 
+import raw_calls
+
 sys.path.append(str(Path(__file__).parents[1] / "nn"))
 from nn_oracle import (
     ARGUMENT_ERRORS,
@@ -233,6 +235,14 @@ def test_strided_inputs(device, ours, make, check, dtype, layout, index):
     inputs = make(device, dtype)
     inputs[index] = layout(inputs[index])
     check(inputs)
+
+
+@each_op
+@pytest.mark.parametrize("seed", range(20))
+def test_random_shapes_and_strides(device, ours, make, check, seed):
+    rng = raw_calls.seeded(seed)
+    sizes = (rng.randint(1, 4), rng.randint(1, 70)), rng.randint(1, 5), rng.randint(7, 300)
+    check([raw_calls.restrided(x, rng, device) for x in make(device, rng.choice(DTYPES), *sizes)])
 
 
 @pytest.mark.parametrize("layout", [misaligned, transposed, sliced, broadcast])

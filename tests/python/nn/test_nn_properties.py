@@ -8,6 +8,7 @@ from nn_oracle import assert_matches, each_dtype, random_upstream
 from nn_cases import each_op
 
 TRIALS = 8
+WIDE_TRIALS = 2
 
 
 def random_shape(op, generator):
@@ -19,6 +20,10 @@ def random_shape(op, generator):
     if op.name.startswith("cross_entropy"):
         return [generator.randint(1, 9), width, *sizes[1:]]
     return [*sizes, generator.randint(1, 7), width]
+
+
+def random_wide_shape(generator):
+    return [generator.randint(2, 4), 2 * round(2 ** generator.uniform(8, 15))]
 
 
 def randomly_laid_out(x, device, generator, may_repeat):
@@ -46,8 +51,9 @@ def test_random_shapes_and_strides(device, op, dtype):
     generator = random.Random(f"{op.name} {dtype}")
     # With one row of weights for all classes, the input's gradient is all cancellation.
     may_repeat = not op.name.startswith("linear_cross_entropy")
-    for _ in range(TRIALS):
-        values = op.random_inputs(random_shape(op, generator), "cpu", dtype)
+    for trial in range(TRIALS + WIDE_TRIALS):
+        shape = random_shape(op, generator) if trial < TRIALS else random_wide_shape(generator)
+        values = op.random_inputs(shape, "cpu", dtype)
         upstream, *inputs = (
             randomly_laid_out(x, device, generator, may_repeat)
             for x in (random_upstream(op.reference, values), *values)
