@@ -1,8 +1,9 @@
 """A run's checkpoint and loss log on disk."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
@@ -23,13 +24,9 @@ class RunFolder:
         self.identity: dict[str, object] = {}
         self._advice = f"To start afresh, pass another --out or delete {self.checkpoint}"
         if self.checkpoint.exists():
-            try:
+            with self._reading():
                 self._saved_state = torch.load(self.checkpoint, map_location="cpu")
                 self.saved_run = UNNAMED | self._saved_state["run"]
-            except (RuntimeError, OSError, EOFError, UnpicklingError, LookupError) as error:
-                raise ValueError(
-                    f"cannot read the checkpoint: {error!r}. {self._advice}"
-                ) from error
 
     def start(self, trainer: Trainer, identity: dict[str, object]) -> None:
         """Resumes the saved run, if any. `identity` is all that must be the same for that."""
@@ -44,7 +41,8 @@ class RunFolder:
         ]
         if differences:
             raise ValueError(f"cannot resume: {'; '.join(differences)}. {self._advice}")
-        trainer.load_state_dict(self._saved_state)
+        with self._reading():
+            trainer.load_state_dict(self._saved_state)
         self._saved_state = {}
 
     def save(self, trainer: Trainer) -> None:
@@ -62,3 +60,12 @@ class RunFolder:
             except RuntimeError as error:
                 # torch's attempt to end the archive hides the error of a full disk.
                 raise error.__context__ or error from None
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, torch.OutOfMemoryError):
+            raise  # The checkpoint is not at fault, so the advice would lose a sound run.
+        except Exception as error:  # What torch raises depends on where the damage is.
+            raise ValueError(f"cannot read the checkpoint: {error!r}. {self._advice}") from error

@@ -121,7 +121,7 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         self._optimizer.load_state_dict(state["optimizer"])
-        self.losses = state["losses"]
+        self.losses = list(state["losses"])
         self.held_out_losses = state.get("held_out_losses", {})
 
     def _backward(self, step: int) -> Tensor:

@@ -20,8 +20,8 @@ from trainer import Trainer, build_optimizer
 
 TEXT = corpus.read_text(None, "utf-8")[:20_000] + "naïve café"
 EVERY_MODEL = pytest.mark.parametrize("model", train.MODELS)
-# Written when `--ngrams input` was the only form: a checkpoint at step 6, and all 12 losses.
-INPUT_NGRAM_RUNS = Path(__file__).with_name("input_ngram_runs")
+# Each has a checkpoint at step 6, and all 12 losses. Those with `--ngrams input` don't name it.
+STORED_RUNS = Path(__file__).with_name("stored_runs")
 
 
 @pytest.fixture(scope="module")
@@ -176,24 +176,24 @@ def test_a_checkpoint_that_names_no_model_is_a_gpt2(run, tmp_path, capsys):
 
 
 @EVERY_MODEL
-def test_a_run_that_names_no_ngrams_continues_as_it_began(
-    model, run, tmp_path, monkeypatch, capsys
-):
+@pytest.mark.parametrize("ngrams", ["input", "engram"])
+def test_a_stored_run_continues_as_it_began(model, ngrams, run, tmp_path, monkeypatch, capsys):
     sizes = {"layers": 1, "heads": 2, "width": 4, "ngram_heads": 1, "ngram_table_size": 20}
     monkeypatch.setitem(SIZES, "small", dataclasses.replace(SIZES["small"], **sizes))
     text = tmp_path / "fox.txt"
     text.write_text("The quick brown fox jumps over the lazy dog. " * 9)
-    shutil.copytree(INPUT_NGRAM_RUNS / model, tmp_path / "run")
+    stored = STORED_RUNS / f"{model}_{ngrams}"
+    shutil.copytree(stored, tmp_path / "run")
     options = ["--model", model, "--dropout", 0, "--learning-rate", 0.05]
-    options += ["--tokenizer", INPUT_NGRAM_RUNS / "tokenizer.json"]
+    options += ["--tokenizer", STORED_RUNS / "tokenizer.json"]
 
-    assert run("run", *options, "--ngrams", "engram", text=text) == 1
-    assert "ngrams was input and is now engram" in capsys.readouterr().err
+    assert run("run", *options, "--ngrams", "none", text=text) == 1
+    assert f"ngrams was {ngrams} and is now none" in capsys.readouterr().err
     assert run("run", *options, "--stop-at", 9, text=text) == 0
     assert "Resuming from step 6" in capsys.readouterr().out
     assert run("run", *options, text=text) == 0
-    assert run("afresh", *options, "--ngrams", "input", text=text) == 0
-    expected = pytest.approx(losses_in(INPUT_NGRAM_RUNS / model), abs=1e-3)
+    assert run("afresh", *options, "--ngrams", ngrams, text=text) == 0
+    expected = pytest.approx(losses_in(stored), abs=1e-3)
     assert losses_in(tmp_path / "run") == expected
     assert losses_in(tmp_path / "afresh") == expected
 
@@ -298,9 +298,28 @@ def test_resuming_a_different_run_is_an_error(run, tmp_path, capsys):
     (tmp_path / "other.txt").write_text(TEXT[1:], encoding="utf-8")
     assert run("run", text=tmp_path / "other.txt") == 1
     assert "cannot resume: text was" in capsys.readouterr().err
-    (tmp_path / "run/checkpoint.pt").write_bytes(b"")
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda state, path: path.write_bytes(b""),
+        lambda state, path: path.write_bytes(path.read_bytes()[:-99]),
+        lambda state, path: torch.save([state], path),
+        lambda state, path: torch.save(state | {"model": {}}, path),
+        lambda state, path: torch.save(state | {"optimizer": None}, path),
+        lambda state, path: torch.save(state | {"losses": None}, path),
+    ],
+    ids=["empty", "truncated", "a list", "no weights", "no optimizer", "no losses"],
+)
+def test_a_damaged_checkpoint_is_refused_and_kept(run, tmp_path, capsys, damage):
+    assert run("run", "--stop-at", 1) == 0
+    path = tmp_path / "run/checkpoint.pt"
+    damage(torch.load(path), path)
+    damaged = path.read_bytes()
     assert run("run") == 1
     assert "cannot read the checkpoint" in capsys.readouterr().err
+    assert path.read_bytes() == damaged
 
 
 def test_a_diverged_run_is_not_saved(run, tmp_path, capsys):
