@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from config import Config
 from language_model import LanguageModel
-from layers import ADD_LAYER_NORMS, NAMESPACES, CausalAttention
+from layers import LAYERS, CausalAttention
 from ngram_memory import HashedNGrams, build_engram
 
 
@@ -28,14 +28,14 @@ class Attention(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
-        ops = NAMESPACES[config.ops]
-        self.attention_norm = ADD_LAYER_NORMS[config.ops](config.width)
+        layers = LAYERS[config.ops]
+        self.attention_norm = layers.AddLayerNorm(config.width)
         self.attention = Attention(config)
-        self.mlp_norm = ADD_LAYER_NORMS[config.ops](config.width)
+        self.mlp_norm = layers.AddLayerNorm(config.width)
         self.up = nn.Linear(config.width, 4 * config.width)
-        self.gelu = ops.GELU(approximate="tanh")
+        self.gelu = layers.GELU(approximate="tanh")
         self.down = nn.Linear(4 * config.width, config.width)
-        self.dropout = ops.Dropout(config.dropout)
+        self.dropout = layers.Dropout(config.dropout)
 
     def forward(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         x, residual = self.attention_norm(update, residual)
@@ -46,11 +46,12 @@ class Block(nn.Module):
 class GPT2(LanguageModel):
     def __init__(self, config: Config, token_map: Tensor) -> None:
         super().__init__(config, len(token_map))
+        layers = LAYERS[config.ops]
         self.positions = nn.Embedding(config.context, config.width)
         self.ngrams = HashedNGrams(config, token_map) if config.ngrams == "input" else None
-        self.dropout = NAMESPACES[config.ops].Dropout(config.dropout)
+        self.dropout = layers.Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = ADD_LAYER_NORMS[config.ops](config.width)
+        self.norm = layers.AddLayerNorm(config.width)
         self.engram = build_engram(config, token_map) if config.ngrams == "engram" else None
         self._initialize(config)
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from config import Config
 from hotops.ngram import Engram, NGramEmbedding
-from layers import LINEAR_LOSSES
+from layers import LAYERS
 from ngram_memory import HashedNGrams
 
 INIT_STD = 0.02
@@ -36,10 +36,11 @@ class LanguageModel(nn.Module):
         self.vocab_size = vocab_size
         padded_vocab_size = math.ceil(vocab_size / VOCAB_MULTIPLE) * VOCAB_MULTIPLE
         self.tokens = nn.Embedding(padded_vocab_size, config.width)
-        self.loss = LINEAR_LOSSES[config.ops]
+        self.loss = LAYERS[config.ops].linear_cross_entropy
 
     def forward(self, ids: Tensor, targets: Tensor) -> Tensor:
-        return self.loss(self._hidden(ids), self.tokens.weight, targets)
+        loss: Tensor = self.loss(self._hidden(ids), self.tokens.weight, targets)
+        return loss
 
     @torch.no_grad()
     def generate(self, prompt: list[int], count: int, top_k: int = 40) -> list[int]:

@@ -5,11 +5,11 @@ from torch import Tensor, nn
 
 from config import Config
 from language_model import LanguageModel
-from layers import CausalAttention
-from llama_layers import LAYERS
+from layers import LAYERS, CausalAttention
 from ngram_memory import HashedNGrams, build_engram
 
 HEADS_PER_KEY = 2
+EPS = 1e-5
 
 
 class Attention(nn.Module):
@@ -37,9 +37,9 @@ class Block(nn.Module):
         super().__init__()
         layers = LAYERS[config.ops]
         inner_width = 8 * config.width // 3  # As many weights as GPT-2's two matrices have.
-        self.attention_norm = layers.AddRMSNorm(config.width)
+        self.attention_norm = layers.AddRMSNorm(config.width, EPS)
         self.attention = Attention(config)
-        self.mlp_norm = layers.AddRMSNorm(config.width)
+        self.mlp_norm = layers.AddRMSNorm(config.width, EPS)
         self.gate_and_up = nn.Linear(config.width, 2 * inner_width, bias=False)
         self.swiglu = layers.SwiGLU()
         self.down = nn.Linear(inner_width, config.width, bias=False)
@@ -55,7 +55,7 @@ class Llama(LanguageModel):
         super().__init__(config, len(token_map))
         self.ngrams = HashedNGrams(config, token_map) if config.ngrams == "input" else None
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = LAYERS[config.ops].AddRMSNorm(config.width)
+        self.norm = LAYERS[config.ops].AddRMSNorm(config.width, EPS)
         self.engram = build_engram(config, token_map) if config.ngrams == "engram" else None
         self._initialize(config)
 

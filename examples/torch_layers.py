@@ -1,37 +1,28 @@
-"""Llama's layers on hotops's ops, and their twins in plain torch."""
-
-import dataclasses
-from collections.abc import Callable
+"""The twins of hotops_layers.py, in plain torch."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import hotops
-
-EPS = 1e-5
 ROTARY_BASE = 10_000.0
+
+Dropout = nn.Dropout
+GELU = nn.GELU
+
+
+class AddLayerNorm(nn.LayerNorm):
+    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        total = x + residual
+        return super().forward(total).to(x.dtype), total
 
 
 class AddRMSNorm(nn.RMSNorm):
-    """Gives the norm of `x + residual` in x's dtype, and that sum."""
-
-    def __init__(self, width: int) -> None:
-        super().__init__(width, EPS)
-
-    def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        return hotops.nn.functional.add_rms_norm(
-            x, residual, self.normalized_shape, self.weight, self.eps, out_dtype=x.dtype
-        )
-
-
-class TorchAddRMSNorm(AddRMSNorm):
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         total = x + residual
-        return F.rms_norm(total, self.normalized_shape, self.weight, self.eps).to(x.dtype), total
+        return super().forward(total).to(x.dtype), total
 
 
-class TorchRotaryEmbedding(nn.Module):
+class RotaryEmbedding(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
         self.dim = dim
@@ -48,20 +39,16 @@ class TorchRotaryEmbedding(nn.Module):
         return rotate(q), rotate(k)
 
 
-class TorchSwiGLU(nn.Module):
+class SwiGLU(nn.Module):
     def forward(self, gate_and_up: Tensor) -> Tensor:
         gate, up = gate_and_up.chunk(2, -1)
         return F.silu(gate) * up
 
 
-@dataclasses.dataclass(frozen=True)
-class Layers:
-    AddRMSNorm: Callable[[int], nn.Module]
-    RotaryEmbedding: Callable[[int], nn.Module]
-    SwiGLU: Callable[[], nn.Module]
+def causal_softmax(scores: Tensor, scale: float) -> Tensor:
+    future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).triu(1)
+    return (scores * scale).masked_fill(future, -torch.inf).softmax(-1, dtype=scores.dtype)
 
 
-LAYERS = {
-    "hotops": Layers(AddRMSNorm, hotops.nn.RotaryEmbedding, hotops.nn.SwiGLU),
-    "torch": Layers(TorchAddRMSNorm, TorchRotaryEmbedding, TorchSwiGLU),
-}
+def linear_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight).flatten(0, 1), targets.flatten())
