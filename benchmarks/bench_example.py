@@ -23,6 +23,7 @@ OPS = {
 ATTENTIONS = "softmax", "fused"
 MEMORIES = {"with the layer": "--ngrams engram", "without": "--ngrams none"}
 LOGGED_RATE = re.compile(r"^step .* ([\d,]+) tokens/s$", re.MULTILINE)
+WARM_UP_LINES = 2
 TINY = "--size small --steps 10 --device cpu"
 # The runs differ in their dropout masks.
 LOSS_TOLERANCE = 0.03
@@ -41,9 +42,11 @@ def train(text: Path, tokenizer_json: str, options: str) -> Run:
         files: list[str | Path] = [text, "--tokenizer", tokenizer, "--out", out]
         log = subprocess.check_output([sys.executable, SCRIPT, *files, *options.split()], text=True)
         losses = json.loads((out / "losses.json").read_bytes())
-    rate = LOGGED_RATE.findall(log)[-1]
+    rates = [float(rate.replace(",", "")) for rate in LOGGED_RATE.findall(log)]
     final_loss = statistics.fmean(losses["losses"][-10:])
-    return Run(float(rate.replace(",", "")), final_loss, losses.get("held_out_losses", {}))
+    return Run(
+        statistics.median(rates[WARM_UP_LINES:]), final_loss, losses.get("held_out_losses", {})
+    )
 
 
 def check_losses(runs: dict[str, Run]) -> None:
