@@ -1,6 +1,7 @@
 """What the fake kernels of all domains share."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from torch import Tensor
 import hotops._native  # noqa: F401  (defines the ops)
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+_INDUCTOR_LOGS_LAZILY = torch.__version__ >= "2.16"
 
 
 def register_fake(op: str) -> Callable[[_Kernel], _Kernel]:
@@ -19,6 +21,7 @@ def register_fake(op: str) -> Callable[[_Kernel], _Kernel]:
     def register(kernel: _Kernel) -> _Kernel:
         @functools.wraps(kernel)
         def checked(*arguments: Any, **options: Any) -> Any:
+            _introduce_to_inductor(op)
             results = kernel(*arguments, **options)
             if any(isinstance(x, Tensor) and x.is_meta for x in (*arguments, *options.values())):
                 # An op without results writes to its first argument.
@@ -29,6 +32,18 @@ def register_fake(op: str) -> Callable[[_Kernel], _Kernel]:
         return kernel
 
     return register
+
+
+def _introduce_to_inductor(op: str) -> None:
+    """On an unknown op, Inductor formats a log message that spells out every path to its inputs,
+    and their number doubles with each residual block. This waits for the op to be traced, because
+    importing Inductor takes seconds."""
+    lowering = sys.modules.get("torch._inductor.lowering")
+    if lowering is None or _INDUCTOR_LOGS_LAZILY:
+        return
+    overload = getattr(torch.ops.hotops, op.removeprefix("hotops::")).default
+    if overload not in lowering.lowerings:
+        lowering.make_fallback(overload, layout_constraint=lowering.constrain_to_fake_tensors)
 
 
 def _check_meta(op: str, outputs: Tensor | tuple[Tensor | None, ...]) -> None:
