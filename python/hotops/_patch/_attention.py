@@ -1,10 +1,8 @@
 """Attention keeps transformers' own code, in a copy that finds our rotary embedding."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -12,6 +10,7 @@ from torch import Tensor, nn
 
 from hotops._patch._guards import is_ordinary
 from hotops._patch._linears import call_together, is_plain_training
+from hotops._patch._rebound import rebound_forward, watch_forward
 from hotops._patch._recipe import ModuleClass, Recipe, bare_forward, home_of, is_stock
 from hotops._patch._stand_in import StandIn
 from hotops.nn import functional
@@ -41,19 +40,13 @@ class RotaryAttention(Recipe):
                 cos, sin = cos.float(), sin.float()
             return functional.apply_rotary(q, k, cos, sin)
 
-        copied = original.forward
-        copy = _with_global(copied, _ROTARY, rotate)
-        names = {*bare_forward(original).__code__.co_names, *_ROTARY_PARTS} & vars(source).keys()
-        copied_globals = [(name, getattr(source, name)) for name in sorted(names)]
+        copy = rebound_forward(original, {_ROTARY: rotate})
+        is_unchanged = watch_forward(original, _ROTARY_PARTS)
         # Unpickling gets here without asking for an objection.
         is_usable = _replaced_rotary(original) is None
 
         def forward(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            # Attention is what other code most often replaces, and the copy would not see that.
-            is_current = original.forward is copied and all(
-                getattr(source, name) is value for name, value in copied_globals
-            )
-            if not (is_usable and is_current):
+            if not (is_usable and is_unchanged()):
                 return original.forward(attention, *args, **kwargs)
             hidden = kwargs.get("hidden_states")
             if hidden is not None and is_plain_training(hidden) and _only_reads(attention, source):
@@ -89,26 +82,6 @@ def _projected(attention: Any, hidden: Tensor) -> Any:
 def _replaced_rotary(original: ModuleClass) -> str | None:
     namespace = vars(sys.modules[original.__module__])
     for name in _ROTARY_PARTS:
-        if name in namespace and not is_stock(namespace[name], original):
+        if name in namespace and not is_stock(namespace[name], original.__module__):
             return f"other code has replaced {name}"
     return None
-
-
-def _with_global(function: Any, name: str, value: Any) -> Callable[..., Any]:
-    """A copy of `function`, inside copies of its decorators, in which `name` means `value`."""
-    namespace, closure = function.__globals__, function.__closure__
-    if hasattr(function, "__wrapped__"):
-        inner = _with_global(function.__wrapped__, name, value)
-        closure = tuple(
-            CellType(inner) if cell.cell_contents is function.__wrapped__ else cell
-            for cell in closure or ()
-        )
-    else:
-        namespace = {**namespace, name: value}
-        del namespace["__name__"]  # Or torch.compile would read the module's globals instead.
-    # The compiler caches by code object, so the copy needs its own.
-    code = function.__code__.replace()
-    copy = FunctionType(code, namespace, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    copy.__module__ = function.__module__
-    return copy

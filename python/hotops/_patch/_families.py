@@ -3,6 +3,7 @@
 from hotops._patch._activations import ACTIVATIONS, GELU, GELU_APPROXIMATIONS
 from hotops._patch._attention import RotaryAttention
 from hotops._patch._causal_lm import CausalLM
+from hotops._patch._decoder import Decoder
 from hotops._patch._drop_ins import DropIn
 from hotops._patch._layer import DecoderLayer
 from hotops._patch._linears import Conv1D
@@ -15,6 +16,7 @@ _LLAMA: dict[str, Recipe] = {
     "Attention": RotaryAttention(),
     "MLP": GatedMLP(),
     "DecoderLayer": DecoderLayer(),
+    "Model": Decoder(),
     "ForCausalLM": CausalLM(),
 }
 _GEMMA = _LLAMA | {
@@ -26,6 +28,8 @@ _GEMMA = _LLAMA | {
     ),
     "ForCausalLM": CausalLM(softcaps=True),
 }
+# Gemma3Model is the one with images.
+_GEMMA3 = {ending.replace("Model", "TextModel"): recipe for ending, recipe in _GEMMA.items()}
 _PHI3 = _LLAMA | {
     "MLP": GatedMLP(gate="gate_up_proj", up=None, activation="activation_fn"),
     "DecoderLayer": DecoderLayer(
@@ -41,13 +45,14 @@ _GPT2: dict[str, Recipe] = {
         rare_arguments=("encoder_hidden_states", "encoder_attention_mask"),
         rare_names=("crossattention", "ln_cross_attn", "hasattr", "ValueError"),
     ),
+    "Model": Decoder(),
     "LMHeadModel": CausalLM(),
 }
 
 # The folder in transformers.models, the start of the class names, and a recipe for each ending.
 _FAMILIES = [
     ("gemma2", "Gemma2", _GEMMA),
-    ("gemma3", "Gemma3", _GEMMA),
+    ("gemma3", "Gemma3", _GEMMA3),
     ("gpt2", "GPT2", _GPT2),
     ("llama", "Llama", _LLAMA),
     ("mistral", "Mistral", _LLAMA),

@@ -6,7 +6,7 @@ from hotops._patch._recipe import is_stock
 from hotops.nn._bypass import can_bypass
 
 # Found once, so that the check at each call is one that torch.compile can trace.
-_LINEAR_FORWARD = nn.Linear.forward if is_stock(nn.Linear.forward, nn.Linear) else None
+_LINEAR_FORWARD = nn.Linear.forward if is_stock(nn.Linear.forward, nn.Linear.__module__) else None
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -44,12 +44,12 @@ def home_of(function: Any) -> str:
     return home
 
 
-def is_stock(function: Any, original: ModuleClass) -> bool:
-    """Whether `function` is as the class's own file defines it: not replaced, and not wrapped."""
+def is_stock(function: Any, usual_home: str) -> bool:
+    """Whether `function` is as the module `usual_home` defines it: not replaced or wrapped."""
     home = home_of(function)
     if hasattr(function, "__wrapped__"):
-        return home.startswith(_STOCK_DECORATORS) and is_stock(function.__wrapped__, original)
-    return home == original.__module__
+        return home.startswith(_STOCK_DECORATORS) and is_stock(function.__wrapped__, usual_home)
+    return home == usual_home
 
 
 def unknown_steps(original: ModuleClass, known: set[str]) -> str | None:

@@ -62,7 +62,7 @@ def _objection(module: nn.Module, original: ModuleClass, recipe: Recipe) -> str 
         return None
     if "forward" in vars(module):
         return "the instance has a forward of its own"
-    if not is_stock(original.forward, original):
+    if not is_stock(original.forward, original.__module__):
         return "other code has replaced the forward of its class"
     return recipe.objection(module, original)
 

@@ -144,14 +144,16 @@ def test_what_is_left_alone_is_reported():
     assert_same_step(patched, plain, batch())
     assert list(report.swapped) == [
         "",
+        "model",
         "model.layers.0",
         "model.layers.0.self_attn",
         "model.norm",
         "lm_head",
     ]
     assert str(report).splitlines() == [
-        "hotops swapped 5 modules",
+        "hotops swapped 6 modules",
         "    1 LlamaForCausalLM: hotops's loss",
+        "    1 LlamaModel: no wait to check its own positions",
         "    1 LlamaDecoderLayer: residual add fused with the norm",
         "    1 LlamaAttention: rotary embedding in one kernel",
         "    1 LlamaRMSNorm: hotops's kernel",
