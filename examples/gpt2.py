@@ -12,10 +12,11 @@ from ngram_memory import HashedNGrams, build_engram
 class Attention(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
+        layers = LAYERS[config.ops]
         self.heads = config.heads
-        self.qkv = nn.Linear(config.width, 3 * config.width)
+        self.qkv = layers.Linear(config.width, 3 * config.width)
         self.attend = CausalAttention(config)
-        self.out = nn.Linear(config.width, config.width)
+        self.out = layers.Linear(config.width, config.width)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = (
@@ -32,9 +33,9 @@ class Block(nn.Module):
         self.attention_norm = layers.AddLayerNorm(config.width)
         self.attention = Attention(config)
         self.mlp_norm = layers.AddLayerNorm(config.width)
-        self.up = nn.Linear(config.width, 4 * config.width)
+        self.up = layers.Linear(config.width, 4 * config.width)
         self.gelu = layers.GELU(approximate="tanh")
-        self.down = nn.Linear(4 * config.width, config.width)
+        self.down = layers.Linear(4 * config.width, config.width)
         self.dropout = layers.Dropout(config.dropout)
 
     def forward(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ import hotops.nn.functional as F
 
 Dropout = hotops.nn.Dropout
 GELU = hotops.nn.GELU
+Linear = hotops.nn.Linear
 RotaryEmbedding = hotops.nn.RotaryEmbedding
 SwiGLU = hotops.nn.SwiGLU
 linear_cross_entropy = F.linear_cross_entropy

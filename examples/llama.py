@@ -15,13 +15,14 @@ EPS = 1e-5
 class Attention(nn.Module):
     def __init__(self, config: Config) -> None:
         super().__init__()
+        layers = LAYERS[config.ops]
         self.head_width = config.width // config.heads
         key_width = config.width // HEADS_PER_KEY
         self.widths = [config.width, key_width, key_width]
-        self.qkv = nn.Linear(config.width, sum(self.widths), bias=False)
-        self.rotary = LAYERS[config.ops].RotaryEmbedding(self.head_width)
+        self.qkv = layers.Linear(config.width, sum(self.widths), bias=False)
+        self.rotary = layers.RotaryEmbedding(self.head_width)
         self.attend = CausalAttention(config)
-        self.out = nn.Linear(config.width, config.width, bias=False)
+        self.out = layers.Linear(config.width, config.width, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         q, k, v = (
@@ -40,9 +41,9 @@ class Block(nn.Module):
         self.attention_norm = layers.AddRMSNorm(config.width, EPS)
         self.attention = Attention(config)
         self.mlp_norm = layers.AddRMSNorm(config.width, EPS)
-        self.gate_and_up = nn.Linear(config.width, 2 * inner_width, bias=False)
+        self.gate_and_up = layers.Linear(config.width, 2 * inner_width, bias=False)
         self.swiglu = layers.SwiGLU()
-        self.down = nn.Linear(inner_width, config.width, bias=False)
+        self.down = layers.Linear(inner_width, config.width, bias=False)
 
     def forward(self, update: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         x, residual = self.attention_norm(update, residual)

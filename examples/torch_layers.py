@@ -8,6 +8,7 @@ ROTARY_BASE = 10_000.0
 
 Dropout = nn.Dropout
 GELU = nn.GELU
+Linear = nn.Linear
 
 
 class AddLayerNorm(nn.LayerNorm):

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hotops._patch._guards import is_ordinary
 from hotops._patch._recipe import ModuleClass, Recipe
 from hotops.nn import functional
+from hotops.nn._plain import is_ordinary
 
 # The function that each class computes, as `_gated_linear` names it.
 ACTIVATIONS = {

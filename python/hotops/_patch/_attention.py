@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotops._patch._guards import is_ordinary
-from hotops._patch._linears import call_together, is_plain_training
+from hotops._patch._linears import call_together
 from hotops._patch._rebound import rebound_forward, watch_forward
 from hotops._patch._recipe import ModuleClass, Recipe, bare_forward, home_of, is_stock
 from hotops._patch._stand_in import StandIn
 from hotops.nn import functional
+from hotops.nn._plain import is_ordinary, is_plain_training
 
 _ROTARY = "apply_rotary_pos_emb"
 _ROTARY_PARTS = (_ROTARY, "rotate_half")

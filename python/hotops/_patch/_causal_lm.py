@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from hotops._patch._classes import recipe_of
-from hotops._patch._guards import is_ordinary
 from hotops._patch._head import can_fuse, fused_loss
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names
 from hotops._patch._skipped_logits import SKIPPED_LOGITS
 from hotops._patch._stand_in import StandIn
 from hotops.nn import functional
+from hotops.nn._plain import is_ordinary
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 import hotops.nn
-from hotops._patch._guards import is_ordinary
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names
+from hotops.nn._plain import is_ordinary
 
 
 @dataclass(frozen=True)

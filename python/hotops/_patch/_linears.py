@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops._patch._guards import is_ordinary, is_plain_linear
+from hotops._patch._guards import is_plain_linear
 from hotops._patch._recipe import ModuleClass, Recipe
+from hotops.nn._plain import are_trained, is_plain_training
 
 NormSource = tuple[Tensor, Tensor, float, float]  # an RMS norm's input, weight, eps and offset
 _SOURCE = "_hotops_source"
@@ -25,7 +26,7 @@ class Conv1D(Recipe):
         def forward(layer: Any, x: Tensor) -> Any:
             # A parametrized weight is not here, and may be computed only once a call.
             weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-            if not (is_plain_training(x) and _are_trained([weight, bias])):
+            if not (is_plain_training(x) and are_trained([weight, bias])):
                 return original.forward(layer, x)
             return torch.ops.hotops._linears.default(x, [weight], [bias], True)[0]
 
@@ -38,7 +39,7 @@ def call_together(layers: Sequence[Any], x: Tensor) -> list[Tensor] | None:
         return None
     weights = [layer.weight for layer in layers]
     biases = [layer.bias for layer in layers if layer.bias is not None]
-    if len(biases) not in (0, len(layers)) or not _are_trained(weights + biases):
+    if len(biases) not in (0, len(layers)) or not are_trained(weights + biases):
         return None
     source = vars(x).get(_SOURCE, ())
     if source and x._version != 0:
@@ -55,21 +56,3 @@ def known_source(normed: Tensor, source: NormSource) -> Iterator[None]:
         yield
     finally:
         del vars(normed)[_SOURCE]
-
-
-def is_plain_training(x: Tensor) -> bool:
-    """Not compiled, as the compiler fuses these steps itself, and with nobody watching them.
-
-    A checkpoint must save the same tensors when it runs again, even if a hook has come or gone.
-    """
-    return (
-        not torch.compiler.is_compiling()
-        and torch.is_grad_enabled()
-        and is_ordinary(x)
-        and not torch.overrides.has_torch_function_unary(x)
-        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-    )
-
-
-def _are_trained(parameters: list[Any]) -> bool:
-    return all(is_ordinary(parameter) and parameter.requires_grad for parameter in parameters)

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from hotops._patch._classes import recipe_of
 from hotops._patch._drop_ins import DropIn
-from hotops._patch._guards import is_ordinary
-from hotops._patch._linears import is_plain_training, known_source
+from hotops._patch._linears import known_source
 from hotops._patch._recipe import ModuleClass, Recipe
 from hotops.nn import functional
 from hotops.nn._bypass import can_bypass
+from hotops.nn._plain import is_ordinary, is_plain_training
 
 
 @dataclass(frozen=True)

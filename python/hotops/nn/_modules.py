@@ -12,6 +12,7 @@ from torch.types import Device
 
 from hotops.nn import functional
 from hotops.nn._bypass import can_bypass
+from hotops.nn._plain import are_trained, is_plain_training
 
 
 class LayerNorm(nn.LayerNorm):
@@ -51,6 +52,18 @@ class RMSNorm(nn.RMSNorm):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, weight_offset={self.weight_offset}"
+
+
+class Linear(nn.Linear):
+    """`torch.nn.Linear`, with fewer kernels around the matrix products of its backward pass."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        biases = [] if bias is None else [bias]
+        if not (is_plain_training(input) and are_trained([weight, *biases])):
+            return nn.functional.linear(input, weight, bias)
+        output: Tensor = torch.ops.hotops._linears.default(input, [weight], biases)[0]
+        return output
 
 
 class Softmax(nn.Softmax):

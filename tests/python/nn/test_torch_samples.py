@@ -22,7 +22,15 @@ OP_INFOS = {
     "cross_entropy": ["nn.functional.cross_entropy"],
     "linear_cross_entropy": ["nn.functional.linear_cross_entropy"],
 }
-MODULES = ["LayerNorm", "RMSNorm", "Softmax", "GELU", "CrossEntropyLoss", "LinearCrossEntropyLoss"]
+MODULES = [
+    "LayerNorm",
+    "RMSNorm",
+    "Softmax",
+    "GELU",
+    "Linear",
+    "CrossEntropyLoss",
+    "LinearCrossEntropyLoss",
+]
 # Those of torch.testing.assert_close.
 TOLERANCES = {
     torch.float16: (1e-3, 1e-5),
@@ -191,7 +199,7 @@ def test_module_samples(device, name, dtype):
         ours.load_state_dict(reference.state_dict())
         state = dict(reference.state_dict(keep_vars=True))
         args, kwargs = moved((sample.forward_input.args, sample.forward_input.kwargs), device)
-        args[0].requires_grad_()
+        (args[0] if args else kwargs["input"]).requires_grad_()
         assert_agrees(with_state(ours), with_state(reference), ((state, *args), kwargs))
 
 
