@@ -54,7 +54,7 @@ def stored_bytes(tensor: Tensor) -> int:
 
 
 def measure(trial: Trial) -> Measurements:
-    times = {"whole step, wall": wall_times_us({"": trial.step}, calls=8, rounds=3)[""]}
+    times = {"whole step, wall": wall_times_us({"": trial.step}, calls=8, rounds=21)[""]}
     memory = {
         "table's gradient": stored_bytes(trial.table.grad),
         "table's moments": sum(map(stored_bytes, trial.optimizer.state[trial.table].values())),
