@@ -20,7 +20,7 @@ _POSITION_ARGUMENTS = ("position_ids", "cache_position")
 
 @dataclass(frozen=True)
 class Decoder(Recipe):
-    summary = "no wait to check its own positions"
+    summary = "skips a needless check for packed sequences"
 
     def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
         return _replaced_mask_maker(original)

@@ -29,6 +29,8 @@ class DecoderLayer(Recipe):
     summary = "residual add fused with the norm"
 
     def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
+        if "output_attentions" in positional_names(original):  # GPT-2, before transformers 5.3.
+            return "its forward returns a tuple; upgrade transformers"
         steps = {self.first_norm, self.attention, self.second_norm, self.mlp}
         optional = filter(None, (self.after_attention, self.after_mlp))
         return unknown_steps(original, steps.union(optional, self.rare_names))

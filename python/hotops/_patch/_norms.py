@@ -73,7 +73,14 @@ class RMSNorm(Recipe):
         weight, eps = norm.weight, getattr(norm, self.eps)
         dtype = dtype or self._result_dtype(x.dtype, weight)
         results: tuple[Tensor, Tensor] = torch.ops.hotops._forking_norm.default(
-            x, weight.shape, weight, None, False, eps, self.weight_offset, dtype
+            x,
+            functional._constant(weight.shape),
+            weight,
+            None,
+            False,
+            eps,
+            self.weight_offset,
+            dtype,
         )
         return results
 

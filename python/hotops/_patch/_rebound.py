@@ -1,5 +1,6 @@
 """Copies of transformers' forward functions, in which some global names mean something else."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from types import CellType, FunctionType
@@ -17,7 +18,12 @@ def watch_forward(original: ModuleClass, more_names: Iterable[str] = ()) -> Call
     """A test of whether the forward, the globals that it names and `more_names` are as now."""
     forward, source = original.forward, sys.modules[original.__module__]
     names = {*bare_forward(original).__code__.co_names, *more_names} & vars(source).keys()
-    values = [(name, getattr(source, name)) for name in sorted(names)]
+    values = [
+        (name, value)
+        for name in sorted(names)
+        # The compiler can't compare loggers.
+        if not isinstance(value := getattr(source, name), logging.Logger)
+    ]
 
     def is_unchanged() -> bool:
         return original.forward is forward and all(

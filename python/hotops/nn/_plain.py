@@ -23,6 +23,7 @@ def is_plain_training(x: Tensor) -> bool:
     """
     return (
         not torch.compiler.is_compiling()
+        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         and torch.is_grad_enabled()
         and is_ordinary(x)
         and not torch.overrides.has_torch_function_unary(x)

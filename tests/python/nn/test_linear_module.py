@@ -82,3 +82,11 @@ def test_works_where_torchs_layer_does(device, use):
 def test_a_wrong_input_gets_torchs_error(x, message):
     with pytest.raises(RuntimeError, match=message):
         twins()[0](x)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no trace")
+def test_a_traced_layer_follows_new_input(device):
+    ours, torchs = twins(device)
+    traced = torch.jit.trace(ours, torch.randn(2, 24, device=device))
+    x = torch.randn(3, 7, 24, device=device)
+    torch.testing.assert_close(traced(x), torchs(x))

@@ -259,6 +259,24 @@ def test_compiles_whole(family, device):
     assert ("hotops.apply_rotary" in code) == (family != "gpt2")
 
 
+class Logits(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids):
+        return self.model(ids, use_cache=False).logits
+
+
+@each_family
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no trace")
+def test_jit_trace(family):
+    plain, patched = (Logits(model).eval() for model in pair(family))
+    traced = torch.jit.trace(patched, batch()["input_ids"])
+    ids = batch()["input_ids"]
+    torch.testing.assert_close(traced(ids), plain(ids))
+
+
 @pytest.mark.parametrize("activation", ["gelu", "gelu_new", "swish", "relu"])
 def test_other_activations(activation, device):
     plain, patched = pair("llama", device, hidden_act=activation)

@@ -153,7 +153,7 @@ def test_what_is_left_alone_is_reported():
     assert str(report).splitlines() == [
         "hotops swapped 6 modules",
         "    1 LlamaForCausalLM: hotops's loss",
-        "    1 LlamaModel: no wait to check its own positions",
+        "    1 LlamaModel: skips a needless check for packed sequences",
         "    1 LlamaDecoderLayer: residual add fused with the norm",
         "    1 LlamaAttention: rotary embedding in one kernel",
         "    1 LlamaRMSNorm: hotops's kernel",
@@ -235,6 +235,14 @@ def test_a_forward_with_a_step_that_we_lack_is_left_alone(monkeypatch):
         modeling_llama.LlamaMLP, "forward", eval(later_release, vars(modeling_llama))
     )
     assert "multiplier" in hotops.patch(build("llama")).left_alone["model.layers.0.mlp"]
+
+
+def test_a_layer_that_returns_a_tuple_is_left_alone(monkeypatch):
+    older = "lambda self, hidden_states, output_attentions=False: (self.mlp(hidden_states),)"
+    monkeypatch.setattr(
+        modeling_llama.LlamaDecoderLayer, "forward", eval(older, vars(modeling_llama))
+    )
+    assert "returns a tuple" in hotops.patch(build("llama")).left_alone["model.layers.0"]
 
 
 def test_an_unknown_family_gets_the_general_kernels():

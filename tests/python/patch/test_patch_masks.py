@@ -84,3 +84,16 @@ def test_a_replaced_mask_function_gets_the_positions(when, monkeypatch):
     inputs = unmasked_batch()
     model(**inputs)
     assert seen == [[list(range(inputs["input_ids"].shape[1]))]]
+
+
+def test_a_forward_that_logs_compiles_whole(monkeypatch):
+    logging_release = """lambda self, input_ids: (
+        logger.warning_once("empty") if len(input_ids) == 0 else self.embed_tokens(input_ids)
+    )"""
+    forward = eval(logging_release, vars(modeling_llama))
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", forward)
+    monkeypatch.setattr(hotops._patch._classes, "_subclasses", {})
+    model, ids = build("llama").model, batch()["input_ids"]
+    assert "" in hotops.patch(model).swapped
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    assert torch.equal(compiled(ids), model.embed_tokens(ids))
