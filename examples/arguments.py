@@ -22,7 +22,7 @@ def parse_arguments(
 ) -> tuple[argparse.Namespace, Config]:
     parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
-    add("text", nargs="?", type=Path, help="a plain or .xz file (default: Python's own manual)")
+    add("text", nargs="?", type=Path, help="plain or compressed (default: Python's manual)")
     add("--encoding", default="utf-8-sig", help="of the text (default: UTF-8)")
     add(
         "--tokenizer", type=Path, help="a tokenizer.json (default: GPT-2's, or the demo trains one)"

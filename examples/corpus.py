@@ -1,26 +1,32 @@
 """Turns a text file into token ids."""
 
+import bz2
+import gzip
 import lzma
+import zlib
+from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import IO, Any
 
 from torch import Tensor
 
 from hotops import Tokenizer
 
+OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
 
 def read_text(path: Path | None, encoding: str) -> str:
-    """A plain or .xz file's text; without a path, the language reference that ships with Python."""
+    """A plain or compressed file's text; without a path, Python's own language reference."""
     if path is None:
         return "\n".join(topics.values())
-    opener = lzma.open if path.suffix == ".xz" else open
     try:
-        with opener(path, "rt", encoding=encoding) as file:
-            text = file.read()
+        with OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=encoding) as file:
+            text: str = file.read()
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"cannot decode {path}: {error}. Name its --encoding") from error
-    except (lzma.LZMAError, EOFError) as error:
-        raise ValueError(f"cannot decompress {path}: {error}") from error
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
     # UTF-16 without a byte-order mark is often valid UTF-8, and only its NULs give it away.
     if "\0" in text[:1024]:
         raise ValueError(f"{path} has a NUL near its start. Name its --encoding, such as utf-16-le")

@@ -23,7 +23,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add = parser.add_argument
-    add("text", type=Path, help="a plain or .xz file")
+    add("text", type=Path, help="a plain, .gz, .bz2 or .xz file")
     add("--encoding", default="utf-8-sig", help="of the text")
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name on the Hub, or a folder")
     add("--out", type=Path, default="runs/finetuned", help="a new folder for the tuned model")

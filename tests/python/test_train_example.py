@@ -1,4 +1,6 @@
+import bz2
 import dataclasses
+import gzip
 import json
 import lzma
 import shutil
@@ -332,9 +334,11 @@ def test_a_diverged_run_is_not_saved(run, tmp_path, capsys):
     "name, content",
     [
         ("text.txt.xz", lzma.compress(TEXT.encode())),
+        ("text.txt.gz", gzip.compress(TEXT.encode())),
+        ("text.txt.bz2", bz2.compress(TEXT.encode())),
         ("windows.txt", TEXT.replace("\n", "\r\n").encode("utf-8-sig")),
     ],
-    ids=["xz", "windows"],
+    ids=["xz", "gz", "bz2", "windows"],
 )
 def test_reads_the_same_text_from(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
@@ -348,7 +352,9 @@ def test_reads_the_same_text_from(tmp_path, name, content):
         ("empty.txt", b"", "the text has 0 tokens"),
         ("latin.txt", b"caf\xe9 au lait", "--encoding"),
         ("wide.txt", "no mark".encode("utf-16-le"), "--encoding, such as utf-16-le"),
-        ("plain.xz", b"not compressed at all", "cannot decompress"),
+        ("plain.xz", b"not compressed at all", "plain.xz: Input format not supported"),
+        ("plain.gz", b"not compressed at all", "plain.gz: Not a gzipped file"),
+        ("cut.bz2", bz2.compress(b"some text")[:-9], "cut.bz2: Compressed file ended"),
     ],
 )
 def test_names_what_is_wrong_with_a_text(run, tmp_path, capsys, name, content, cause):
