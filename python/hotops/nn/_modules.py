@@ -60,7 +60,10 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         biases = [] if bias is None else [bias]
-        if not (is_plain_training(input) and are_trained([weight, *biases])):
+        # For an input without a gradient torch doesn't save the weight, which may then change.
+        if not (
+            is_plain_training(input) and input.requires_grad and are_trained([weight, *biases])
+        ):
             return nn.functional.linear(input, weight, bias)
         output: Tensor = torch.ops.hotops._linears.default(input, [weight], biases)[0]
         return output

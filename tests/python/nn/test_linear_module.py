@@ -38,7 +38,7 @@ def test_matches_torch(device, shape, bias, autocast):
         return function
 
     x = torch.randn(shape, device=device)
-    assert runs_our_op(ours, x)
+    assert runs_our_op(ours, x.clone().requires_grad_())
     assert_matches(function_of(ours), function_of(torchs), x, *parameters)
 
 
@@ -74,6 +74,17 @@ def test_works_where_torchs_layer_does(device, use):
     torch.testing.assert_close(*map(results, twins(device)))
 
 
+def test_the_weight_may_change_if_the_input_needs_no_gradient(device):
+    x = torch.randn(3, 24, device=device)
+
+    def gradient(layer):
+        output = layer(x)
+        layer.weight.detach().mul_(0.9)
+        return torch.autograd.grad(output.square().sum(), layer.weight)
+
+    torch.testing.assert_close(*map(gradient, twins(device)))
+
+
 @pytest.mark.parametrize(
     ("x", "message"),
     [(torch.ones(5, 23), "cannot be multiplied"), (torch.ones(5, 24).double(), "same dtype")],
@@ -81,12 +92,12 @@ def test_works_where_torchs_layer_does(device, use):
 )
 def test_a_wrong_input_gets_torchs_error(x, message):
     with pytest.raises(RuntimeError, match=message):
-        twins()[0](x)
+        twins()[0](x.requires_grad_())
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no trace")
 def test_a_traced_layer_follows_new_input(device):
     ours, torchs = twins(device)
-    traced = torch.jit.trace(ours, torch.randn(2, 24, device=device))
+    traced = torch.jit.trace(ours, torch.randn(2, 24, device=device, requires_grad=True))
     x = torch.randn(3, 7, 24, device=device)
     torch.testing.assert_close(traced(x), torchs(x))
