@@ -14,9 +14,9 @@ from engram_contenders import CONTENDERS, Trial
 from harness import device_time_us, wall_times_us
 from hotops.ngram import Engram, NGramEmbedding, NGramHasher, compress_vocab
 from kernel_profile import top_kernels
-from loss_curves import load_inputs, read_text
-from report import Report, argument_parser
+from report import Report, argument_parser, require_gpu
 from tables import OURS
+from text_inputs import load_inputs, read_text
 
 PEERS = [name for name in CONTENDERS if not name.startswith(OURS)]
 TOLERANCE = 0.05
@@ -92,6 +92,8 @@ def main() -> None:
     add("--profile", action="store_true", help="list the kernels of our step")
     add("--tiny", action="store_true", help="a dry run on the CPU, with a tiny layer")
     arguments = parser.parse_args()
+    if not arguments.tiny:
+        require_gpu()
     sizes, device = (TINY, "cpu") if arguments.tiny else (FULL, "cuda")
     tokens, _ = load_inputs(parser, arguments.text, arguments.tokenizer)
     if len(tokens) < sizes.length:

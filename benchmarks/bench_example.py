@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from loss_curves import read_text
-from report import Report, argument_parser
+from report import Report, argument_parser, require_gpu
 from tables import OURS, variant
+from text_inputs import read_text
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "train.py"
 OPS = {
@@ -63,6 +63,8 @@ def main() -> None:
         "--tiny", action="store_true", help="a few steps of the small model, on CPU"
     )
     arguments = parser.parse_args()
+    if not arguments.tiny:
+        require_gpu()
     tokenizer_json = read_text(arguments.tokenizer)
     report = Report("example", arguments.out, echo=True, gpu=not arguments.tiny)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from harness import Call, ceiling_us, device_time_us, wall_times_us
 from hotops.ngram import NGramEmbedding, NGramHasher
-from report import Report, argument_parser
+from report import Report, argument_parser, require_gpu
 from tables import CEILING, OURS
 
 # DeepSeek-V3's sizes. The ids are uniform, which is harder on the caches than text.
@@ -164,6 +164,8 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     arguments = parser.parse_args()
+    if arguments.device == "cuda":
+        require_gpu()
     torch.manual_seed(0)
     token_map = torch.randint(COMPRESSED_VOCAB_SIZE, (VOCAB_SIZE,))
     report = Report("ngram", arguments.out, echo=True)

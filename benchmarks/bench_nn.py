@@ -15,7 +15,7 @@ from nn_cases import DTYPES, Case, cases_of
 from nn_precompile import precompile
 from nn_trial import PEERS, Trial, WrongResultError, contenders_of
 from nn_workloads import BACKWARD, BOTH, FORWARD, SMALL_CALL, WORKLOADS
-from report import Report, argument_parser
+from report import Report, argument_parser, require_gpu
 from tables import CEILING, OURS
 
 # By contender: a trial that passed its check, or the reason why there is none.
@@ -124,6 +124,7 @@ def main() -> int:
         "--widths", action="store_true", help="time the row ops at widths from 64 to 262144 instead"
     )
     arguments = parser.parse_args()
+    require_gpu()
     cases = list(cases_of(arguments.only, arguments.dtypes, sweep=arguments.widths))
     if not cases:
         parser.error("none of these ops has a case with these options")

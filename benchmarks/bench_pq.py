@@ -19,7 +19,7 @@ from pq_checks import check_labels
 from pq_inputs import perturbed, perturbed_codes, perturbed_on_host, short, without_repeats
 from pq_layout import ONE_CORE, SELECTION
 from pq_trial import Bench
-from report import Report, argument_parser
+from report import Report, argument_parser, require_gpu
 from tables import OURS, variant
 
 PEERS = ["chelombus", "faiss", "scikit-learn"]
@@ -172,6 +172,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
+    if arguments.device == "cuda":
+        require_gpu()
     bench = Bench(
         Report("pq", arguments.out, echo=True),
         arguments.data,

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-from report import Report, argument_parser
+from report import Report, argument_parser, require_gpu
 from step_contenders import CONTENDERS
 from step_models import Setup, gpt2, llama
 from step_trial import Measurement, TrialProcess
@@ -99,6 +99,8 @@ def main() -> int:
     add("--profile", action="store_true", help="list the patched step's top kernels")
     add("--tiny", action="store_true", help="a dry run on the CPU, with tiny models")
     arguments = parser.parse_args()
+    if not arguments.tiny:
+        require_gpu()
     models = [model for model in SETUPS if model in arguments.models]
     contenders = [OURS, *(peer for peer in PEERS if peer in arguments.peers)]
 

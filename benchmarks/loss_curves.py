@@ -4,9 +4,7 @@ Both run under bfloat16 autocast. A second plain run, in float32, shows how far 
 moves the loss.
 """
 
-import argparse
 import json
-import lzma
 import math
 import statistics
 from pathlib import Path
@@ -15,8 +13,9 @@ import torch
 from torch import Tensor
 
 import hotops
-from report import Report, argument_parser, machine_facts
+from report import Report, argument_parser, machine_facts, require_gpu
 from step_models import Setup, gpt2, llama
+from text_inputs import load_inputs
 
 NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
 SETUPS = {
@@ -33,12 +32,6 @@ WARMUP_SHARE = 0.1
 
 # Each run's loss at every step.
 Curves = dict[str, list[float]]
-
-
-def read_text(path: Path) -> str:
-    opener = lzma.open if path.suffix == ".xz" else open
-    with opener(path, "rt", encoding="utf-8-sig") as file:
-        return file.read()
 
 
 def draw_batches(tokens: Tensor, setup: Setup, steps: int) -> Tensor:
@@ -83,18 +76,6 @@ def add_rows(report: Report, model: str, curves: Curves) -> None:
         report.add("gap from the plain loss", f"{model}, {name}", results, unit="nats")
 
 
-def load_inputs(parser: argparse.ArgumentParser, text: Path, tokenizer: Path) -> tuple[Tensor, int]:
-    """The text's tokens, and the size of the vocabulary."""
-    path = tokenizer
-    try:
-        loaded = hotops.Tokenizer(read_text(path))
-        path = text
-        tokens, _ = loaded.encode_packed([read_text(path)])
-    except (OSError, ValueError, EOFError, lzma.LZMAError) as error:
-        parser.error(f"cannot read {path}: {error}")
-    return tokens, loaded.vocab_size
-
-
 def main() -> None:
     parser = argument_parser(__doc__)
     add = parser.add_argument
@@ -104,6 +85,8 @@ def main() -> None:
     add("--steps", type=int, default=200)
     add("--tiny", action="store_true", help="a dry run on the CPU, with tiny models")
     arguments = parser.parse_args()
+    if not arguments.tiny:
+        require_gpu()
     setups, device = (TINY_SETUPS, "cpu") if arguments.tiny else (SETUPS, "cuda")
     if arguments.steps < 1:
         parser.error(f"--steps must be at least 1, but is {arguments.steps}")

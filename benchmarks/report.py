@@ -134,6 +134,12 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def require_gpu() -> None:
+    # Counting doesn't start CUDA, so the caller may still fork.
+    if not torch.cuda.device_count():
+        raise SystemExit("this benchmark needs a GPU, and torch finds none")
+
+
 def machine_facts(*, gpu: bool = True) -> dict[str, object]:
     facts: dict[str, object] = {
         "cpu": _cpu_name(),
