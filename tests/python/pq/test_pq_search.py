@@ -85,6 +85,23 @@ def test_a_small_budget_gives_the_same_result(device, max_bytes):
         make_index(device, *problem[:2], "tree", max_bytes)
 
 
+def test_tables_across_a_4_gib_border(cuda, roomy_gpu):
+    """They take the kernel for any number of subspaces, which keeps whole addresses."""
+    problem, segment = random_problem(6, 256, 3, 3000), 1 << 32
+    pool = torch.cuda.MemPool()
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+    with torch.cuda.use_mem_pool(pool), profiler:
+        # The pool keeps this block, and hands it out from its start.
+        start = torch.empty(3 * segment, dtype=torch.uint8, device=cuda).data_ptr()
+        for mebibytes in range(12):
+            size = 2 * segment - start % segment - (mebibytes << 20)
+            filler = torch.empty(size, dtype=torch.uint8, device=cuda)
+            check_search(cuda, *problem, methods=["tree"])
+            del filler
+    kernels = " ".join(row.key for row in profiler.key_averages())
+    assert "search_kernel<0>" in kernels and "search_kernel<6>" in kernels
+
+
 def test_many_queries(device):
     check_search(device, *random_problem(3, 16, 2, 200, queries=200_003, tied=True))
 
