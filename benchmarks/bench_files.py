@@ -42,7 +42,7 @@ TABLES = ("CPU time", "ms"), ("peak memory", "MiB")
 
 def write_ranks(path: Path, count: int) -> None:
     letters = string.ascii_lowercase.encode()
-    words = (word for length in range(2, 5) for word in itertools.product(letters, repeat=length))
+    words = (word for length in range(2, 6) for word in itertools.product(letters, repeat=length))
     tokens = map(bytes, itertools.chain(zip(range(256)), itertools.islice(words, count)))
     lines = (b"%s %d\n" % (base64.b64encode(token), rank) for rank, token in enumerate(tokens))
     path.write_bytes(b"".join(lines))
@@ -67,8 +67,8 @@ def write_documents(path: Path, count: int) -> None:
     write_tokenizer(path.with_name("tokenizer.json"), 1000)
     random = np.random.default_rng(0)
     words = ["".join(word) for word in random.choice(list(string.ascii_lowercase), (5000, 4))]
-    picks = random.integers(len(words), size=(count, DOCUMENT_BYTES // 5)).tolist()
-    texts = [" ".join(words[i] for i in row) for row in picks]
+    picks = random.integers(len(words), size=(count, DOCUMENT_BYTES // 5))
+    texts = [" ".join(words[i] for i in row.tolist()) for row in picks]
     if path.suffix == ".parquet":
         parquet.write_table(pa.table({"text": texts}), path)
         return
@@ -142,19 +142,27 @@ def run_command(*words: object) -> None:
         runpy.run_module("hotops", run_name="__main__")
 
 
+def resave_tokenizer(path: Path) -> None:
+    Tokenizer.from_file(path).save(path)
+
+
 # Each file's name, the count of tokens, documents or rows in the smaller one, and its two steps.
 CASES: dict[str, tuple[int, Callable[[Path, int], None], Step]] = {
-    "tokenizer.json": (40_000, write_tokenizer, lambda path: Tokenizer.from_file(path).save(path)),
+    "tokenizer.json": (40_000, write_tokenizer, resave_tokenizer),
+    "large-tokenizer.json": (200_000, write_tokenizer, resave_tokenizer),
     "tokenizer_config.json": (
         20_000,
         write_tokenizer_config,
         lambda path: Tokenizer.from_pretrained(path.parent),
     ),
     "ranks.tiktoken": (20_000, write_ranks, read_ranks),
+    "large-ranks.tiktoken": (200_000, write_ranks, read_ranks),
     "one-document.txt": (4000, write_documents, tokenize),
     "documents.jsonl": (4000, write_documents, tokenize),
+    "large-documents.jsonl": (40_000, write_documents, tokenize),
     "documents.jsonl.bz2": (1000, write_documents, tokenize),
     "documents.parquet": (4000, write_documents, tokenize),
+    "large-documents.parquet": (40_000, write_documents, tokenize),
     "vectors.npy": (100_000, write_vectors, cluster),
     "vectors.fvecs": (100_000, write_vectors, cluster),
     "pq.safetensors": (100_000, write_pq_model, lambda path: PQKMeans.load(path).save(path)),
