@@ -1,28 +1,25 @@
 """Turns a text file into token ids."""
 
-import bz2
-import gzip
+import io
 import lzma
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import IO, Any
 
 from torch import Tensor
 
 from hotops import Tokenizer
-
-OPENERS: dict[str, Callable[..., IO[Any]]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+from hotops.tokenizer._compressed import DECOMPRESSORS
 
 
 def read_text(path: Path | None, encoding: str) -> str:
     """A plain or compressed file's text; without a path, Python's own language reference."""
     if path is None:
         return "\n".join(topics.values())
+    decompress = DECOMPRESSORS.get(path.suffix.lower(), lambda plain: plain)
     try:
-        with OPENERS.get(path.suffix.lower(), open)(path, "rt", encoding=encoding) as file:
-            text: str = file.read()
+        with path.open("rb") as raw, io.TextIOWrapper(decompress(raw), encoding) as file:
+            text = file.read()
     except (UnicodeError, LookupError) as error:
         raise ValueError(f"cannot decode {path}: {error}. Name its --encoding") from error
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:

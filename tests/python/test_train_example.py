@@ -334,11 +334,12 @@ def test_a_diverged_run_is_not_saved(run, tmp_path, capsys):
     "name, content",
     [
         ("text.txt.xz", lzma.compress(TEXT.encode())),
+        ("padded.xz", bytes(4).join(lzma.compress(x.encode()) for x in (TEXT[:99], TEXT[99:]))),
         ("text.txt.gz", gzip.compress(TEXT.encode())),
         ("text.txt.bz2", bz2.compress(TEXT.encode())),
         ("windows.txt", TEXT.replace("\n", "\r\n").encode("utf-8-sig")),
     ],
-    ids=["xz", "gz", "bz2", "windows"],
+    ids=["xz", "padded xz", "gz", "bz2", "windows"],
 )
 def test_reads_the_same_text_from(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
@@ -354,7 +355,8 @@ def test_reads_the_same_text_from(tmp_path, name, content):
         ("wide.txt", "no mark".encode("utf-16-le"), "--encoding, such as utf-16-le"),
         ("plain.xz", b"not compressed at all", "plain.xz: Input format not supported"),
         ("plain.gz", b"not compressed at all", "plain.gz: Not a gzipped file"),
-        ("cut.bz2", bz2.compress(b"some text")[:-9], "cut.bz2: Compressed file ended"),
+        ("cut.bz2", bz2.compress(b"some text")[:-9], "cut.bz2: the compressed file is cut short"),
+        ("later.bz2", bz2.compress(b"some text") + b"a damaged stream", "later.bz2: Invalid data"),
     ],
 )
 def test_names_what_is_wrong_with_a_text(run, tmp_path, capsys, name, content, cause):
