@@ -5,7 +5,6 @@ The text comes from the folder that HOTOPS_TEST_DATA names.
 
 import argparse
 import json
-import lzma
 import os
 import statistics
 import tempfile
@@ -21,13 +20,14 @@ from tokenizers import models, pre_tokenizers, trainers
 import hotops
 from report import Report, argument_parser
 from tables import OURS
+from text_inputs import read_text
 
 DOCUMENT_CHARACTERS = 10_000
 PEER = "tokenizers"
 
 
 def read_documents(path: Path) -> list[str]:
-    text = lzma.decompress(path.read_bytes()).decode()
+    text = read_text(path)
     starts = range(0, len(text), DOCUMENT_CHARACTERS)
     return [text[start : start + DOCUMENT_CHARACTERS] for start in starts]
 

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import gc
 import importlib.util
-import lzma
 import os
 import random
 import statistics
@@ -25,6 +24,7 @@ import torch
 import hotops
 from report import Entry, Report, argument_parser
 from tables import OURS, variant
+from text_inputs import read_text
 from tokenizer_contenders import LOADERS, Calls, UnsupportedError, load_hotops
 from tokenizer_layout import (
     CACHE,
@@ -70,10 +70,6 @@ class Corpus:
     second: list[bytes]
 
 
-def read_xz(path: Path) -> str:
-    return lzma.decompress(path.read_bytes()).decode()
-
-
 def source_code() -> str:
     python = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     cpp = sorted((Path(torch.__file__).parent / "include/torch").rglob("*.h"))
@@ -88,7 +84,7 @@ def python_sources() -> str:
 
 
 def data_file(name: str) -> str:
-    return read_xz(Path(os.environ["HOTOPS_TEST_DATA"], f"{name}.xz"))
+    return read_text(Path(os.environ["HOTOPS_TEST_DATA"], f"{name}.xz"))
 
 
 def corpus(name: str, text: str, most: int | None) -> Corpus:

@@ -7,6 +7,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from torch.utils.checkpoint import checkpoint
 
 import hotops.nn
+from profiled import op_names
 
 
 def twins(device="cpu", **options):
@@ -15,12 +16,6 @@ def twins(device="cpu", **options):
     )
     ours.load_state_dict(torchs.state_dict())
     return ours, torchs
-
-
-def runs_our_op(layer, x):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        layer(x)
-    return any(event.name == "hotops::_linears" for event in profile.events())
 
 
 @each_shape([(24,), (0, 24), (3, 7, 24)])
@@ -38,7 +33,7 @@ def test_matches_torch(device, shape, bias, autocast):
         return function
 
     x = torch.randn(shape, device=device)
-    assert runs_our_op(ours, x.clone().requires_grad_())
+    assert "hotops::_linears" in op_names(lambda: ours(x.clone().requires_grad_()))
     assert_matches(function_of(ours), function_of(torchs), x, *parameters)
 
 

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import hotops
+from profiled import op_names
 
 VOCAB = 101
 _GEMMA = {"head_dim": 16, "sliding_window": 5, "final_logit_softcapping": 2.0}
@@ -84,7 +85,5 @@ def assert_same_step(patched, plain, inputs):
 
 def ops_called(function):
     """The names of the hotops ops in a call, as the profiler sees them."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function()
-    names = [event.name for event in profile.events()]
+    names = op_names(function)
     return {name.removeprefix("hotops::") for name in names if name.startswith("hotops::")}

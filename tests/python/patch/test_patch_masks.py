@@ -8,6 +8,7 @@ from patch_models import FAMILIES, assert_agree, assert_same_step, batch, build,
 from transformers.models.llama import modeling_llama
 
 import hotops
+from profiled import op_names
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -22,9 +23,7 @@ def packed_positions(ids):
 
 
 def reads_a_value(model, inputs):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        model(**inputs)
-    return any(event.name == "aten::is_nonzero" for event in profile.events())
+    return "aten::is_nonzero" in op_names(lambda: model(**inputs))
 
 
 @each_family
