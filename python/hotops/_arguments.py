@@ -1,20 +1,28 @@
-"""The checks of arguments that all domains share."""
+"""The checks of scalar arguments that all domains share. Each returns the checked value."""
 
+import numbers
 import operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
 
 MAX_INT64 = 2**63 - 1
 
 # An upper bound from here up only keeps a value within its type, and would clutter a message.
 _NO_REAL_LIMIT = 2**62
 
+_Choice = TypeVar("_Choice")
 
-def checked_int(name: str, value: Any, low: int, high: int | None = MAX_INT64) -> int:
-    """`value` as an int. It may be anything that Python takes as an index."""
+
+def checked_int(name: str, value: Any, low: int = 0, high: int | None = MAX_INT64) -> int:
+    """`value` as an int. It may be anything that Python takes as an index, except a bool."""
     try:
-        number = operator.index(value)
+        number = None if isinstance(value, bool) else operator.index(value)
     except TypeError:
-        raise not_an_integer(name, value) from None
+        number = None
+    if number is None:
+        raise TypeError(f"expected {name} to be an integer, but got {value!r}")
     if low <= number and (high is None or number <= high):
         return number
     is_open = high is None or (number < low and high >= _NO_REAL_LIMIT)
@@ -22,5 +30,23 @@ def checked_int(name: str, value: Any, low: int, high: int | None = MAX_INT64) -
     raise ValueError(f"expected {name} to be {allowed}, but got {number}")
 
 
-def not_an_integer(name: str, value: object) -> TypeError:
-    return TypeError(f"expected {name} to be an integer, but got {value!r}")
+def checked_share(name: str, value: object) -> float:
+    """`value` as a float from 0 to 1."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"expected {name} to be a number, but got {value!r}")
+    if not 0 <= float(value) <= 1:
+        raise ValueError(f"expected {name} to be from 0 to 1, but got {value}")
+    return float(value)
+
+
+def checked_bool(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"expected {name} to be a bool, but got {value!r}")
+    return bool(value)
+
+
+def checked_choice(name: str, value: _Choice, choices: Sequence[object]) -> _Choice:
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"expected {name} to be one of {listed}, but got {value!r}")
+    return value

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 
+from hotops._arguments import checked_int
 from hotops._lockstep import check_agreement
 from hotops.ngram._all_to_all import check_on_host, fail_lookup, look_up_sharded
-from hotops.ngram._arguments import checked_int
 from hotops.ngram._checkpoints import TableSize, rows_needed
 from hotops.ngram._hasher import NGramHasher
 from hotops.ngram._peers import AVERAGING, Peers, is_under_compile

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hotops._arguments import checked_int
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernels)
-from hotops.ngram._arguments import checked_int
 from hotops.ngram._cache import EngramCache, Past
 from hotops.ngram._embedding import NGramEmbedding
 from hotops.ngram._released import rename_released

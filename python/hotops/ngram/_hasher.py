@@ -15,15 +15,15 @@ from torch.overrides import has_torch_function_variadic
 from hotops._arguments import MAX_INT64, checked_int
 from hotops._native import _C
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernel)
-from hotops.ngram._arguments import (
+from hotops.ngram._checkpoints import TableSize, find_conflicts
+from hotops.ngram._constants import choose_primes, deepseek_multipliers, qwen_multipliers
+from hotops.ngram._hash_settings import (
     MAX_TABLE_SIZE,
     checked_constant,
     checked_distinct,
     checked_table_sizes,
     checked_token_map,
 )
-from hotops.ngram._checkpoints import TableSize, find_conflicts
-from hotops.ngram._constants import choose_primes, deepseek_multipliers, qwen_multipliers
 from hotops.ngram._pretrained import FinishesLoading
 
 _MAX_ORDER = 8

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from hotops._arguments import checked_int
 from hotops._atomic import FilePath, check_destination
 from hotops._lockstep import Lockstep
 from hotops.pq import _file
-from hotops.pq._arguments import checked_int
 from hotops.pq._file import Arrays, Fields, Loaded
 
 

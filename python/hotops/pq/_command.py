@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from hotops._arguments import checked_int
 from hotops._atomic import check_destination, replacing
 from hotops._lockstep import Group, Lockstep, OtherRankError, failing_together
 from hotops._torchrun import torchrun_group
-from hotops.pq._arguments import MAX_CENTERS, MAX_CODEWORDS, checked_int
+from hotops.pq._codebook import MAX_CENTERS, MAX_CODEWORDS
 from hotops.pq._encoder import PQEncoder
 from hotops.pq._kmeans import PQKMeans
 from hotops.pq._run import has_gpu

@@ -9,17 +9,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from hotops._arguments import checked_bool, checked_int
 from hotops._atomic import FilePath
 from hotops._lockstep import Group, failing_together
 from hotops.pq import _file
-from hotops.pq._arguments import (
-    MAX_CODEWORDS,
-    MAX_SEED,
-    checked_bool,
-    checked_codewords,
-    checked_int,
-)
 from hotops.pq._chelombus import KMEANS_OPTIONS, chelombus_call
+from hotops.pq._codebook import MAX_CODEWORDS, MAX_SEED, checked_codewords
 from hotops.pq._coding import decode, encode
 from hotops.pq._estimator import Estimator
 from hotops.pq._file import Arrays, Fields

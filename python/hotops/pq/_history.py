@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from hotops.pq._arguments import checked_int, checked_share
+from hotops._arguments import checked_int, checked_share
 
 TOLERANCE, OSCILLATION, ITERATION_LIMIT = STOP_REASONS = (
     "tolerance",

@@ -9,20 +9,13 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from hotops._arguments import checked_bool, checked_choice, checked_int, checked_share
 from hotops._atomic import FilePath
 from hotops._lockstep import Group, Lockstep
 from hotops.pq import _file
-from hotops.pq._arguments import (
-    MAX_CENTERS,
-    MAX_SEED,
-    checked_bool,
-    checked_centers,
-    checked_choice,
-    checked_int,
-    checked_share,
-)
 from hotops.pq._assign import METHODS, assignments, code_stream
 from hotops.pq._chelombus import chelombus_call
+from hotops.pq._codebook import MAX_CENTERS, MAX_SEED, checked_centers
 from hotops.pq._encoder import PQEncoder
 from hotops.pq._estimator import Estimator
 from hotops.pq._file import Arrays, Fields
@@ -163,7 +156,7 @@ class PQKMeans(Estimator):
         With `return_distances`, the labels and their float32 squared distances; `out` is then a
         pair too.
         """
-        checked_choice("method", method, *METHODS)
+        checked_choice("method", method, METHODS)
         codewords, centers = self._model_tensors()
         source = self._source(codes, rereads=False)
         run = plan_run(source, device, memory_budget, batch_size, self.verbose)
@@ -231,7 +224,7 @@ class PQKMeans(Estimator):
                 checked_inertia(fit["inertia"]),
                 sizes,
                 checked_history(fit["history"], kmeans.k),
-                checked_choice("stop_reason", fit["stop_reason"], *STOP_REASONS),
+                checked_choice("stop_reason", fit["stop_reason"], STOP_REASONS),
             )
         return kmeans
 
@@ -247,7 +240,7 @@ class PQKMeans(Estimator):
         checkpoint: FilePath | None,
     ) -> tuple[State, float, Tensor]:
         settings = self._checked_settings()
-        checked_choice("method", method, *METHODS)
+        checked_choice("method", method, METHODS)
         run = plan_run(source, device, memory_budget, batch_size, self.verbose and ranks.leads)
         codewords = self.encoder._codeword_tensor()
         ranks.agree(
@@ -293,7 +286,7 @@ class PQKMeans(Estimator):
             checked_int("iteration", self.iteration, 0),
             checked_share("tol", self.tol),
             checked_int("seed", self.seed, 0, MAX_SEED),
-            checked_choice("empty_clusters", self.empty_clusters, "keep", "reseed"),
+            checked_choice("empty_clusters", self.empty_clusters, ("keep", "reseed")),
         )
 
     def _source(self, codes: Data, *, rereads: bool) -> CodeSource:

@@ -6,8 +6,8 @@ from typing import TypeAlias
 import torch
 
 from hotops import _build_facts
+from hotops._arguments import checked_int
 from hotops._rebuild import rebuild_command
-from hotops.pq._arguments import checked_int
 from hotops.pq._source import Source
 
 Device: TypeAlias = str | torch.device

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from hotops._arguments import checked_bool
 from hotops._atomic import FilePath
-from hotops.pq._arguments import checked_bool, checked_codewords
 from hotops.pq._checkpoint import Checkpoint, checked_iterations_done
+from hotops.pq._codebook import checked_codewords
 from hotops.pq._draw import ENCODER_SAMPLE, RowDraw
 from hotops.pq._file import Arrays, Fields, stored_array
 from hotops.pq._run import Run

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from hotops._arguments import checked_choice
 from hotops._atomic import FilePath
-from hotops.pq._arguments import checked_centers, checked_choice
 from hotops.pq._assign import assignments, code_stream
 from hotops.pq._checkpoint import Checkpoint, checked_iterations_done
+from hotops.pq._codebook import checked_centers
 from hotops.pq._draw import STARTING_CENTERS, DistinctCodeDraw
 from hotops.pq._file import Arrays, Fields
 from hotops.pq._history import (
@@ -214,7 +215,7 @@ class Trainer:
         )
         history = checked_history(state["history"], settings.k)
         checked_iterations_done(len(history), settings.iteration)
-        stop_reason = checked_choice("stop_reason", state["stop_reason"], *STOP_REASONS)
+        stop_reason = checked_choice("stop_reason", state["stop_reason"], STOP_REASONS)
         return State(centers, previous_centers, history, stop_reason)
 
     def _report(self, state: State) -> None:

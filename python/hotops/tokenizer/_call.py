@@ -7,14 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from hotops._arguments import checked_choice, checked_int
 from hotops._native import _C
-from hotops.tokenizer._arguments import (
-    SIDES,
-    checked_batch,
-    checked_choice,
-    checked_count,
-    thread_count,
-)
+from hotops.tokenizer._inputs import SIDES, checked_batch, thread_count
 from hotops.tokenizer._lengths import STRATEGIES, Padding, Truncation
 from hotops.tokenizer._settings import Settings
 
@@ -84,7 +79,7 @@ def call_truncation(
         return None
     of_file = settings.truncation.direction if settings.truncation else "right"
     return Truncation(
-        checked_count("max_length", max_length, special_count),
+        checked_int("max_length", max_length, special_count),
         strategy=strategy if isinstance(strategy, str) else "longest_first",
         direction=checked_choice(
             "truncation_side", side or defaults.truncation_side or of_file, SIDES
@@ -110,7 +105,7 @@ def call_padding(
         length = _max_length(settings, defaults, max_length)
         if length is None:
             raise ValueError("padding: 'max_length' needs max_length, as the model names no limit")
-        checked_count("max_length", length)
+        checked_int("max_length", length)
     of_file = settings.padding or Padding()
     return Padding(
         checked_choice("padding_side", side or defaults.padding_side or of_file.direction, SIDES),
@@ -132,7 +127,7 @@ def _pad_id(engine: _C.Tokenizer, settings: Settings, pad_token: str | int | Non
             raise ValueError(f"pad_token: {pad_token!r} is not in the vocabulary")
         return id
     if pad_token is not None:
-        return checked_count("pad_token", pad_token, 0, engine.vocab_size() - 1)
+        return checked_int("pad_token", pad_token, 0, engine.vocab_size() - 1)
     if settings.padding:
         return settings.padding.pad_id
     for id, token in settings.special_tokens.items():

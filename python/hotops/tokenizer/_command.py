@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from hotops._arguments import checked_int
 from hotops._lockstep import Lockstep
 from hotops._torchrun import torchrun_group
-from hotops.tokenizer._arguments import checked_count, thread_count
+from hotops.tokenizer._inputs import thread_count
 from hotops.tokenizer._records import SUFFIXES, Advance, ReadOptions, Source, format_of
 from hotops.tokenizer._shards import ShardWriter, narrowest_dtype, writing_shards
 from hotops.tokenizer._sharing import Progress, own_files
@@ -95,7 +96,7 @@ def run_tokenize(options: argparse.Namespace) -> None:
 
 
 def _tokenize(options: argparse.Namespace, ranks: Lockstep) -> None:
-    shard_tokens = checked_count("--shard-tokens", options.shard_tokens, 1, 2**62)
+    shard_tokens = checked_int("--shard-tokens", options.shard_tokens, 1, 2**62)
     sources = _sources(options)
     encoder = _Encoder(options)
     sizes = [source.path.stat().st_size for source in sources]
@@ -247,7 +248,7 @@ def _sources(options: argparse.Namespace) -> list[Source]:
             raise IsADirectoryError(f"{path}: expected a file, but this is a folder")
         if options.resume and not path.is_file():
             raise ValueError(f"{path}: --resume needs files that can be read again, not a pipe")
-    max_bytes = checked_count("--max-document-bytes", options.max_document_bytes, 1, 2**62)
+    max_bytes = checked_int("--max-document-bytes", options.max_document_bytes, 1, 2**62)
     reading = ReadOptions(options.field, options.documents, options.encoding, max_bytes)
     return [Source(path, options.format or format_of(path), reading) for path in options.files]
 

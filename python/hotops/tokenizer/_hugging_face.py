@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from hotops._arguments import checked_choice
 from hotops.tokenizer import _file
-from hotops.tokenizer._arguments import SIDES, checked_choice
 from hotops.tokenizer._call import CallDefaults
+from hotops.tokenizer._inputs import SIDES
 
 
 def pretrained_file(source: str | os.PathLike[str], name: str, **hub_options: Any) -> Path | None:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hotops.tokenizer._arguments import SIDES, checked_choice, checked_count
+from hotops._arguments import checked_choice, checked_int
+from hotops.tokenizer._inputs import SIDES
 
 STRATEGIES = ("longest_first", "only_first", "only_second")
 
@@ -21,8 +22,8 @@ class Truncation:
     direction: str = "right"
 
     def __post_init__(self) -> None:
-        checked_count("max_length", self.max_length, highest=2**128)
-        checked_count("stride", self.stride)
+        checked_int("max_length", self.max_length, high=2**128)
+        checked_int("stride", self.stride)
         checked_choice("strategy", self.strategy, STRATEGIES)
         checked_choice("direction", self.direction, SIDES)
 
@@ -89,10 +90,10 @@ class Padding:
 
     def __post_init__(self) -> None:
         checked_choice("direction", self.direction, SIDES)
-        checked_count("pad_id", self.pad_id, highest=2**32 - 1)
-        checked_count("pad_type_id", self.pad_type_id, highest=2**32 - 1)
-        checked_count("length", self.length or 0)
-        checked_count("pad_to_multiple_of", self.pad_to_multiple_of or 0)
+        checked_int("pad_id", self.pad_id, high=2**32 - 1)
+        checked_int("pad_type_id", self.pad_type_id, high=2**32 - 1)
+        checked_int("length", self.length or 0)
+        checked_int("pad_to_multiple_of", self.pad_to_multiple_of or 0)
 
     @classmethod
     def from_json(cls, spec: dict[str, Any]) -> "Padding":

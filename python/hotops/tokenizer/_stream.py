@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from hotops._native import _C
-from hotops.tokenizer._arguments import Ids, checked_ids
 from hotops.tokenizer._byte_level import spelled_bytes
+from hotops.tokenizer._inputs import Ids, checked_ids
 from hotops.tokenizer._settings import Settings
 
 _REPLACEMENT = "\ufffd"

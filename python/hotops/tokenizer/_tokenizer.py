@@ -8,17 +8,10 @@ from typing import Any, Literal
 
 import torch
 
+from hotops._arguments import checked_bool, checked_choice, checked_int
 from hotops._native import _C
 from hotops.tokenizer import _call, _file, _hugging_face, _train
-from hotops.tokenizer._arguments import (
-    Ids,
-    checked_batch,
-    checked_choice,
-    checked_count,
-    checked_flag,
-    checked_ids,
-    thread_count,
-)
+from hotops.tokenizer._inputs import Ids, checked_batch, checked_ids, thread_count
 from hotops.tokenizer._module import TokenizerModule
 from hotops.tokenizer._post_processor import Offsets
 from hotops.tokenizer._rows import Batch, Rows
@@ -46,7 +39,7 @@ class Tokenizer:
             raise TypeError(f"expected JSON text, but got {json!r:.80}: use Tokenizer.from_file")
         # As a str, one emoji in the vocabulary would make the file four times as large.
         self._json = content.removeprefix(codecs.BOM_UTF8)
-        self._cache_bytes = checked_count("cache_bytes", cache_bytes)
+        self._cache_bytes = checked_int("cache_bytes", cache_bytes)
         self._engine = _C.Tokenizer(self._json, self._cache_bytes)
         self._defaults = _call.CallDefaults()
         self._parsed: Settings | None = None
@@ -136,7 +129,7 @@ class Tokenizer:
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> "Tokenizer":
         """Learns a byte-level BPE of at most `vocab_size` tokens, the same on any thread count."""
-        checked_count("cache_bytes", cache_bytes)
+        checked_int("cache_bytes", cache_bytes)
         json = _train.train_json(
             texts,
             vocab_size,
@@ -265,7 +258,7 @@ class Tokenizer:
 
     def decode(self, ids: Ids, *, skip_special_tokens: bool = False) -> str:
         """The ids' text. Invalid UTF-8 becomes U+FFFD, and ids without a token are skipped."""
-        skip = checked_flag("skip_special_tokens", skip_special_tokens)
+        skip = checked_bool("skip_special_tokens", skip_special_tokens)
         return self._engine.decode(checked_ids(ids), skip)
 
     def decode_batch(
@@ -304,7 +297,7 @@ class Tokenizer:
 
     def id_to_token(self, id: int) -> str | None:
         """The token as the vocabulary spells it, or None."""
-        return self._engine.id_to_token(checked_count("id", id, -(2**63), 2**63 - 1))
+        return self._engine.id_to_token(checked_int("id", id, -(2**63), 2**63 - 1))
 
     def as_module(self) -> torch.nn.Module:
         """A module from (uint8 text, int64 offsets) to what `encode_packed` returns."""
@@ -330,6 +323,6 @@ class Tokenizer:
 
 def _flags(add_special_tokens: bool, split_special_tokens: bool) -> tuple[bool, bool]:
     return (
-        checked_flag("add_special_tokens", add_special_tokens),
-        checked_flag("split_special_tokens", split_special_tokens),
+        checked_bool("add_special_tokens", add_special_tokens),
+        checked_bool("split_special_tokens", split_special_tokens),
     )

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tqdm import tqdm
 
+from hotops._arguments import checked_int
 from hotops._native import _C
-from hotops.tokenizer._arguments import checked_count, checked_texts, thread_count
+from hotops.tokenizer._inputs import checked_texts, thread_count
 
 _BATCH_CHARACTERS = 16 << 20
 _BATCH_TEXTS = 1 << 16
@@ -23,9 +24,9 @@ def train_json(
     """The tokenizer.json of a byte-level BPE. Reads `texts` once, and holds one batch at a time."""
     checked_texts("texts", texts)
     trainer = _C.BpeTrainer(
-        checked_count("vocab_size", vocab_size, 256, 2**31 - 1),
+        checked_int("vocab_size", vocab_size, 256, 2**31 - 1),
         _encoded(special_tokens),
-        checked_count("min_frequency", min_frequency, 0, 2**63 - 1),
+        checked_int("min_frequency", min_frequency, 0, 2**63 - 1),
         thread_count(num_threads),
     )
     with tqdm(desc="Counting words", unit=" texts", leave=False, disable=not verbose) as counting:

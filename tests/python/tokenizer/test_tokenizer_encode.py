@@ -255,9 +255,9 @@ def test_bad_arguments(tokenizer):
         with pytest.raises(TypeError, match="got a mapping"):
             call({"text": ["a b"]})
     for call in (tokenizer, tokenizer.encode):
-        with pytest.raises(ValueError, match=r"add_special_tokens: .* got None"):
+        with pytest.raises(TypeError, match=r"add_special_tokens to be a bool, but got None"):
             call("a", add_special_tokens=None)
-    with pytest.raises(ValueError, match="skip_special_tokens"):
+    with pytest.raises(TypeError, match="skip_special_tokens"):
         tokenizer.decode([1], skip_special_tokens="no")
     with pytest.raises(TypeError, match="id to be an integer"):
         tokenizer.id_to_token("a")

@@ -11,7 +11,7 @@ import numpy as np
 from hotops._native import _C
 from hotops.compat.tokenizers._encoding import Encoding, overflow_order, windows
 from hotops.compat.tokenizers._runs import WHOLE, Run, Text
-from hotops.tokenizer._arguments import checked_batch, thread_count
+from hotops.tokenizer._inputs import checked_batch, thread_count
 from hotops.tokenizer._lengths import Padding, Truncation
 from hotops.tokenizer._post_processor import PostProcessor, SpecialSlot, TextSlot
 

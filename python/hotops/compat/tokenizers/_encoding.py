@@ -5,8 +5,9 @@ from functools import cached_property, partial
 from itertools import chain, count, product
 from typing import Any
 
+from hotops._arguments import checked_choice, checked_int
 from hotops.compat.tokenizers._runs import WHOLE, Run
-from hotops.tokenizer._arguments import SIDES, checked_choice, checked_count
+from hotops.tokenizer._inputs import SIDES
 from hotops.tokenizer._post_processor import Offsets
 
 
@@ -116,8 +117,8 @@ class Encoding:
     def truncate(self, max_length: int, stride: int = 0, direction: str = "right") -> None:
         """Keeps `max_length` tokens, in place. The rest overflows, `stride` tokens overlapping."""
         checked_choice("direction", direction, SIDES)
-        checked_count("stride", stride)
-        if checked_count("max_length", max_length) >= len(self):
+        checked_int("stride", stride)
+        if checked_int("max_length", max_length) >= len(self):
             return
         first, *rest = windows(len(self), max_length, stride, direction)
         whole = Encoding(self._runs)

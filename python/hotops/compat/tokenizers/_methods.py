@@ -8,7 +8,7 @@ from typing import Any
 from hotops.compat.tokenizers._encoder import Encoder
 from hotops.compat.tokenizers._encoding import Encoding
 from hotops.tokenizer import Tokenizer
-from hotops.tokenizer._arguments import Ids
+from hotops.tokenizer._inputs import Ids
 
 
 class EncodingMethods(ABC):

@@ -11,7 +11,7 @@ from hotops.compat.tokenizers._encoder import Encoder
 from hotops.compat.tokenizers._methods import EncodingMethods
 from hotops.tokenizer import Tokenizer as Core
 from hotops.tokenizer import _file, _hugging_face
-from hotops.tokenizer._arguments import checked_batch
+from hotops.tokenizer._inputs import checked_batch
 from hotops.tokenizer._lengths import Padding, Truncation
 
 

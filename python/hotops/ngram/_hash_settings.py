@@ -1,4 +1,4 @@
-"""Checks the arguments of the n-gram modules' constructors."""
+"""Checks the settings that define an n-gram hash: orders, table sizes, token map, constants."""
 
 from collections.abc import Iterable, Sequence
 
@@ -7,8 +7,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from hotops._arguments import MAX_INT64
-from hotops._arguments import checked_int as checked_int
+from hotops._arguments import MAX_INT64, checked_int
 
 MAX_TABLE_SIZE = 2**40
 

@@ -1,46 +1,16 @@
-"""Checks of the estimators' settings and arrays."""
+"""The limits and checks of codewords and cluster centres."""
 
-import numbers
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from hotops import _arguments
-
 MAX_CODEWORDS = 256
 MAX_CENTERS = 1_000_000
 MAX_SEED = 2**63 - 1
 
 _FLOAT32_MAX = np.finfo(np.float32).max
-
-
-def checked_int(name: str, value: object, low: int, high: int | None = None) -> int:
-    """Stricter than the shared check, since a setting may come from a file's JSON."""
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool):
-        raise _arguments.not_an_integer(name, value)
-    return _arguments.checked_int(name, value, low, high)
-
-
-def checked_share(name: str, value: object) -> float:
-    if not isinstance(value, numbers.Real):
-        raise TypeError(f"expected {name} to be a number, but got {value!r}")
-    if not 0 <= float(value) <= 1:
-        raise ValueError(f"expected {name} to be from 0 to 1, but got {value}")
-    return float(value)
-
-
-def checked_bool(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"expected {name} to be a bool, but got {value!r}")
-    return value
-
-
-def checked_choice(name: str, value: str, *choices: str) -> str:
-    if value not in choices:
-        raise ValueError(f"expected {name} to be one of {choices}, but got {value!r}")
-    return value
 
 
 def checked_codewords(codewords: object) -> NDArray[np.float32]:

@@ -1,4 +1,4 @@
-"""Checks of the arguments that the tokenizer's interfaces share."""
+"""Checks of the texts, ids and thread counts that the tokenizer's interfaces take."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -13,20 +13,6 @@ Ids: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
 Item = TypeVar("Item")
 
 SIDES = ("left", "right")
-
-
-def checked_count(name: str, value: int, lowest: int = 0, highest: int = 2**62) -> int:
-    return checked_int(name, value, lowest, highest)
-
-
-def checked_choice(name: str, value: Item, choices: Sequence[object]) -> Item:
-    if value not in choices:
-        raise ValueError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {value!r}")
-    return value
-
-
-def checked_flag(name: str, value: bool) -> bool:
-    return bool(checked_choice(name, value, (True, False)))
 
 
 def checked_texts(name: str, texts: Iterable[Item]) -> Iterable[Item]:
@@ -54,4 +40,4 @@ def checked_ids(ids: Ids) -> NDArray[np.int64]:
 
 def thread_count(num_threads: int | None, name: str = "num_threads") -> int:
     threads = torch.get_num_threads() if num_threads is None else num_threads
-    return checked_count(name, threads, 1, 4096)
+    return checked_int(name, threads, 1, 4096)
