@@ -1,6 +1,5 @@
 """Hashed n-gram memory."""
 
-from hotops.ngram._attach import attach
 from hotops.ngram._cache import EngramCache
 from hotops.ngram._clip import clip_grad_norm_
 from hotops.ngram._combined import CombinedOptimizer
@@ -10,9 +9,10 @@ from hotops.ngram._embedding import NGramEmbedding
 from hotops.ngram._engram import Engram
 from hotops.ngram._hasher import NGramHasher
 from hotops.ngram._optimizer import SparseRowAdam
-from hotops.ngram._reload import from_pretrained
 from hotops.ngram._report import table_report
-from hotops.ngram._trainer import prepare_trainer
+from hotops.ngram._transformers.attach import attach
+from hotops.ngram._transformers.reload import from_pretrained
+from hotops.ngram._transformers.trainer import prepare_trainer
 
 __all__ = [
     "CombinedOptimizer",

@@ -17,9 +17,9 @@ from hotops.ngram._hasher import NGramHasher
 from hotops.ngram._peers import AVERAGING, Peers, is_under_compile
 from hotops.ngram._pinned import empty_on_host, is_on_host
 from hotops.ngram._prefetch import Prefetch, is_inference
-from hotops.ngram._pretrained import FinishesLoading
 from hotops.ngram._shard import Shard
 from hotops.ngram._sparse import is_inside_ddp
+from hotops.ngram._transformers.pretrained import FinishesLoading
 
 _Result = TypeVar("_Result")
 

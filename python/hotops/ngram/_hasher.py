@@ -24,7 +24,7 @@ from hotops.ngram._hash_settings import (
     checked_table_sizes,
     checked_token_map,
 )
-from hotops.ngram._pretrained import FinishesLoading
+from hotops.ngram._transformers.pretrained import FinishesLoading
 
 _MAX_ORDER = 8
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from hotops.ngram._attach import FORMAT_VERSION, RECORD_KEY, attach
 from hotops.ngram._hasher import NGramHasher
+from hotops.ngram._transformers.attach import FORMAT_VERSION, RECORD_KEY, attach
 
 
 def from_pretrained(

@@ -11,7 +11,13 @@ from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
 from hotops.ngram._cache import EngramCache
-from hotops.ngram._linked_cache import LayerCache, find_cache, given_cache, link, linked_cache
+from hotops.ngram._transformers.linked_cache import (
+    LayerCache,
+    find_cache,
+    given_cache,
+    link,
+    linked_cache,
+)
 
 # A call travels among the keyword arguments, which checkpointing keeps for its second run.
 _KEYWORD = "hotops_engram_call"

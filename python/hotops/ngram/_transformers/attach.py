@@ -11,7 +11,7 @@ from torch import nn
 from hotops.ngram._embedding import NGramEmbedding
 from hotops.ngram._engram import Engram
 from hotops.ngram._hasher import NGramHasher
-from hotops.ngram._hooks import StackHooks, add_memory
+from hotops.ngram._transformers.hooks import StackHooks, add_memory
 
 RECORD_KEY = "hotops_engram"
 FORMAT_VERSION = 1

@@ -1,0 +1,1 @@
+"""Engram layers inside transformers' models: attaching, running, saving and loading them."""
