@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "core/tokenizer/text.h"
+#include "core/tokenizer/text/text.h"
 
 namespace hotops::bindings {
 

@@ -3,10 +3,10 @@
 #include <set>
 
 #include "core/common/portability.h"
+#include "core/tokenizer/cache/word_encoder.h"
 #include "core/tokenizer/loader/json_field.h"
 #include "core/tokenizer/regex/pattern.h"
 #include "core/tokenizer/splitters/patterns.h"
-#include "core/tokenizer/word_encoder.h"
 #include "tokenizer_samples.h"
 
 namespace hotops::tokenizer {
@@ -57,12 +57,12 @@ TEST(Splitter, KnownPatternsEqualTheirRegexes) {
       ASSERT_EQ(edges_of(*splitter, text, true), expected) << known.patterns[0] << '\n' << text;
       ASSERT_EQ(edges_of(*splitter, text, false), expected) << known.patterns[0] << '\n' << text;
 
-      const size_t seam = splitter->next_seam(text, random() % text.size());
-      if (seam == text.size()) continue;
-      Edges halves = edges_of(*splitter, text.substr(0, seam), false);
-      halves.push_back(seam);
-      for (const size_t edge : edges_of(*splitter, text.substr(seam), false)) {
-        halves.push_back(seam + edge);
+      const size_t boundary = splitter->next_boundary(text, random() % text.size());
+      if (boundary == text.size()) continue;
+      Edges halves = edges_of(*splitter, text.substr(0, boundary), false);
+      halves.push_back(boundary);
+      for (const size_t edge : edges_of(*splitter, text.substr(boundary), false)) {
+        halves.push_back(boundary + edge);
       }
       ASSERT_EQ(halves, expected) << known.patterns[0] << '\n' << text;
     }

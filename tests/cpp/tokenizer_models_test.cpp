@@ -7,7 +7,7 @@
 
 #include "check_tokenizer.h"
 #include "core/common/portability.h"
-#include "core/tokenizer/team_cache.h"
+#include "core/tokenizer/cache/shared_word_cache.h"
 #include "core/tokenizer/tokenizer.h"
 #include "tokenizer_samples.h"
 
@@ -82,7 +82,7 @@ TEST_P(EachModel, RefusesAFileThatIsCutShort) {
 TEST_P(EachModel, ThreadsShareAHugeText) {
   std::string text;
   while (text.size() < 400'000) text += random_text(random_, 100);
-  std::erase(text, '<');  // Without added tokens, only seams cut it.
+  std::erase(text, '<');  // Without added tokens, only boundaries cut it.
   const Tokenizer tokenizer(json(), 1 << 16);
   const Ids expected = widened(tokenizer.trace(std::string_view(text)).ids);
   for (const int threads : {1, 2, 5}) {
@@ -101,7 +101,7 @@ TEST_P(EachModel, ServesManyCallersAtOnce) {
   const Ids ids = widened(expected.ids.items());
 
   const Tokenizer small(json(), 1 << 14);
-  const Tokenizer large(json(), TeamCache::kLeastBytes);
+  const Tokenizer large(json(), SharedWordCache::kLeastBytes);
   const std::string decoded = small.detokenizer().decode(ids, false);
   const auto call = [&](const Tokenizer* tokenizer, int threads) {
     const Tokenizer& shared = *tokenizer;

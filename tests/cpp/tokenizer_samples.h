@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/tokenizer/byte_level.h"
+#include "core/tokenizer/text/byte_level.h"
 
 namespace hotops::tokenizer {
 

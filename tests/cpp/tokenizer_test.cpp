@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "core/tokenizer/scratch_pool.h"
+#include "core/tokenizer/pipeline/scratch_pool.h"
 #include "tokenizer_samples.h"
 
 namespace hotops::tokenizer {
@@ -58,7 +58,7 @@ TEST(Tokenizer, ThreadsShareAHugeText) {
   std::mt19937 random(0);
   std::string text;
   while (text.size() < 3'000'000) text += random_text(random, 100);
-  const Tokenizer tokenizer(tiny_json(), TeamCache::kLeastBytes);
+  const Tokenizer tokenizer(tiny_json(), SharedWordCache::kLeastBytes);
   const std::vector<TokenId> traced = tokenizer.trace(std::string_view(text)).ids;
   const std::vector<int64_t> expected(traced.begin(), traced.end());
   for (const int threads : {1, 2, 5}) {

@@ -3,7 +3,7 @@
 #include <latch>
 #include <thread>
 
-#include "core/tokenizer/word_encoder.h"
+#include "core/tokenizer/cache/word_encoder.h"
 
 namespace hotops::tokenizer {
 namespace {
@@ -32,13 +32,13 @@ CacheStats stats_of(const Cache& cache) {
 }
 
 // The threads start together.
-void in_team(TeamCache& team, FunctionRef<void(WordEncoder&)> work) {
+void on_four_threads(SharedWordCache& shared_cache, FunctionRef<void(WordEncoder&)> work) {
   std::array<std::jthread, 4> threads;
   std::latch start(threads.size());
   for (std::jthread& thread : threads) {
     thread = std::jthread([&] {
       WordEncoder encoder(0);
-      encoder.join(team);
+      encoder.join(shared_cache);
       start.arrive_and_wait();
       work(encoder);
     });
@@ -57,28 +57,28 @@ TEST(WordCache, StaysWithinItsBudgetOnEndlessDistinctWords) {
   EXPECT_EQ(stats_of(encoder).misses, 200'000);
 }
 
-TEST(TeamCache, WhatOneThreadLearnsNoOtherMisses) {
+TEST(SharedWordCache, WhatOneThreadLearnsNoOtherMisses) {
   constexpr size_t kWords = 5000;
-  TeamCache team(TeamCache::kLeastBytes);
+  SharedWordCache shared_cache(SharedWordCache::kLeastBytes);
   WordEncoder first(0);
-  first.join(team);
+  first.join(shared_cache);
   for (size_t i = 0; i < kWords; ++i) round_trip(first, nth_word(i));
-  in_team(team, [](WordEncoder& encoder) {
+  on_four_threads(shared_cache, [](WordEncoder& encoder) {
     for (size_t i = 0; i < kWords; ++i) ASSERT_EQ(round_trip(encoder, nth_word(i)), nth_word(i));
     EXPECT_EQ(stats_of(encoder).misses, 0);
   });
-  EXPECT_EQ(stats_of(team).entries, kWords);
+  EXPECT_EQ(stats_of(shared_cache).entries, kWords);
 }
 
-TEST(TeamCache, ThreadsRaceForTheSameWordsWhileTablesAreReplaced) {
+TEST(SharedWordCache, ThreadsRaceForTheSameWordsWhileTablesAreReplaced) {
   constexpr size_t kBudget = 1 << 20;  // It grows once, and is then emptied.
   constexpr size_t kWords = 20'000;
   // The entries fill first, and then the overflow.
   for (const size_t padding : {0, 100}) {
-    TeamCache team(kBudget);
+    SharedWordCache shared_cache(kBudget);
     std::atomic<size_t> turns = 0;
     std::atomic<size_t> misses = 0;
-    in_team(team, [&](WordEncoder& encoder) {
+    on_four_threads(shared_cache, [&](WordEncoder& encoder) {
       for (size_t turn = turns++; turn < 8 * kWords; turn = turns++) {
         const std::string word = std::to_string(turn / 8) + std::string(padding, 'x');
         ASSERT_EQ(round_trip(encoder, word), word);
@@ -86,74 +86,74 @@ TEST(TeamCache, ThreadsRaceForTheSameWordsWhileTablesAreReplaced) {
       misses += stats_of(encoder).misses;
     });
     EXPECT_LT(misses, 5 * kWords);
-    EXPECT_LE(stats_of(team).bytes, kBudget);
+    EXPECT_LE(stats_of(shared_cache).bytes, kBudget);
   }
 }
 
-TEST(TeamCache, LeavesOutAWordThatIsTooLong) {
-  TeamCache team(TeamCache::kLeastBytes);
+TEST(SharedWordCache, LeavesOutAWordThatIsTooLong) {
+  SharedWordCache shared_cache(SharedWordCache::kLeastBytes);
   WordEncoder encoder(0);
-  encoder.join(team);
+  encoder.join(shared_cache);
   for (const size_t excess : {0, 1, 0, 1}) {
     const std::string word(CachedWord::kMostBytes + excess, 'a');
     EXPECT_EQ(round_trip(encoder, word), word);
   }
   EXPECT_EQ(stats_of(encoder).misses, 3);
-  EXPECT_EQ(stats_of(team).entries, 1);
+  EXPECT_EQ(stats_of(shared_cache).entries, 1);
 }
 
-TEST(TeamCache, SuitsItsTableToTheTextAndThenGrowsUpToItsBudget) {
-  TeamCache team(size_t{64} << 20);
-  team.expect(40'000);
-  EXPECT_EQ(team.join()->entries().size_bytes(), 256 << 10);
-  team.expect(size_t{1} << 40);
-  std::shared_ptr<SharedWords> table = team.join();
+TEST(SharedWordCache, SuitsItsTableToTheTextAndThenGrowsUpToItsBudget) {
+  SharedWordCache shared_cache(size_t{64} << 20);
+  shared_cache.expect(40'000);
+  EXPECT_EQ(shared_cache.join()->entries().size_bytes(), 256 << 10);
+  shared_cache.expect(size_t{1} << 40);
+  std::shared_ptr<SharedWordTable> table = shared_cache.join();
   for (const size_t mebibytes : {16, 32, 32}) {
     EXPECT_EQ(table->entries().size_bytes(), mebibytes << 20);
-    const std::shared_ptr<SharedWords> full = table;
-    table = team.join(full.get());
+    const std::shared_ptr<SharedWordTable> full = table;
+    table = shared_cache.join(full.get());
     EXPECT_NE(table, full);
-    EXPECT_EQ(team.join(full.get()), table);
+    EXPECT_EQ(shared_cache.join(full.get()), table);
   }
 }
 
-TEST(TeamCache, DoesNotCopyAFullTableIntoOneOfItsOwnSize) {
-  TeamCache team(size_t{15} << 20);
-  team.expect(1 << 20);
+TEST(SharedWordCache, DoesNotCopyAFullTableIntoOneOfItsOwnSize) {
+  SharedWordCache shared_cache(size_t{15} << 20);
+  shared_cache.expect(1 << 20);
   WordEncoder encoder(0);
-  encoder.join(team);
+  encoder.join(shared_cache);
   round_trip(encoder, "word");
-  team.join(/*full=*/team.join().get());
-  EXPECT_EQ(stats_of(team).entries, 0);
+  shared_cache.join(/*full=*/shared_cache.join().get());
+  EXPECT_EQ(stats_of(shared_cache).entries, 0);
 }
 
-TEST(TeamCache, KeepsItsWordsAsItGrows) {
+TEST(SharedWordCache, KeepsItsWordsAsItGrows) {
   constexpr size_t kWords = 20'000;
-  TeamCache team(size_t{1} << 40);
+  SharedWordCache shared_cache(size_t{1} << 40);
   WordEncoder encoder(0);
-  encoder.join(team);
+  encoder.join(shared_cache);
   for (size_t i = 0; i < 2 * kWords; ++i) {
     ASSERT_EQ(round_trip(encoder, nth_word(i % kWords)), nth_word(i % kWords));
   }
   EXPECT_EQ(stats_of(encoder).misses, kWords);
-  EXPECT_EQ(stats_of(team).entries, kWords);
+  EXPECT_EQ(stats_of(shared_cache).entries, kWords);
 }
 
-TEST(TeamCache, AWordOfZeroBytesIsNoVacantEntry) {
-  TeamCache team(TeamCache::kLeastBytes);
+TEST(SharedWordCache, AWordOfZeroBytesIsNoVacantEntry) {
+  SharedWordCache shared_cache(SharedWordCache::kLeastBytes);
   WordEncoder encoder(0);
-  encoder.join(team);
+  encoder.join(shared_cache);
   for (size_t i = 0; i < 40; ++i) {
     const std::string word(1 + i % 20, '\0');
     EXPECT_EQ(round_trip(encoder, word), word);
   }
 }
 
-TEST(SharedWords, TellsApartLongWordsOfOneKey) {
+TEST(SharedWordTable, TellsApartLongWordsOfOneKey) {
   const std::string word(20, 'a');
   const WordKey key = WordKey::of_long(word);
   const std::array<TokenId, 2> ids{3, 4};
-  SharedWords shared(4096);
+  SharedWordTable shared(4096);
   shared.join();
   ASSERT_TRUE(shared.insert(std::array{CachedWord{word, key, ids}}));
   EXPECT_TRUE(std::ranges::equal(shared.find(word, key).value_or(std::span<TokenId>()), ids));

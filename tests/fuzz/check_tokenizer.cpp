@@ -45,7 +45,7 @@ void check_encoding(const Tokenizer& tokenizer, std::string_view bytes, bool spl
     return Ids(ids.begin(), ids.end());
   });
   require(!traced || is_utf8(bytes), "invalid UTF-8 is refused");
-  const auto framed = unless_refused([&] { return tokenizer.encode(text); });
+  const auto post_processed = unless_refused([&] { return tokenizer.encode(text); });
   if (!traced) return;
 
   // A template may drop or repeat the text even without its special tokens.

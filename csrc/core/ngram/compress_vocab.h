@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/tokenizer/detokenizer.h"
+#include "core/tokenizer/decoders/detokenizer.h"
 
 namespace hotops::ngram {
 

@@ -1,24 +1,24 @@
-// Spreads a call's work over threads: whole texts, or the passages of a huge one.
+// Spreads a call's work over threads: whole texts, or the chunks of a huge one.
 #include "core/tokenizer/tokenizer.h"
 
 #include <stdexcept>
 
 #include "core/common/parallel_for.h"
-#include "core/tokenizer/encoder.h"
 #include "core/tokenizer/loader/tokenizer_json.h"
-#include "core/tokenizer/passage_queue.h"
-#include "core/tokenizer/spare_result.h"
-#include "core/tokenizer/team_encoding.h"
+#include "core/tokenizer/parallel/chunk_queue.h"
+#include "core/tokenizer/parallel/parallel_encoding.h"
+#include "core/tokenizer/parallel/result_recycler.h"
+#include "core/tokenizer/pipeline/encoder.h"
 
 namespace hotops::tokenizer {
 namespace {
 
 // Worth waking a thread for, and small enough to even out the load.
-constexpr size_t kShareLength = 16 << 10;
+constexpr size_t kGroupLength = 16 << 10;
 constexpr size_t kSmallestHugeText = 256 << 10;
 
 // Consecutive texts that one thread takes at a time.
-struct Share {
+struct TextGroup {
   size_t begin;
   size_t end;
   bool is_huge;  // One text, for all threads together.
@@ -31,20 +31,20 @@ size_t total_length(std::span<const Text> texts) {
   return total;
 }
 
-std::vector<Share> share_out(std::span<const Text> texts, int threads) {
+std::vector<TextGroup> group_texts(std::span<const Text> texts, int threads) {
   // A text that would keep its thread busy long after the others.
   const size_t huge = std::max(total_length(texts) * 3 / 2 / threads, kSmallestHugeText);
 
-  std::vector<Share> shares;
+  std::vector<TextGroup> groups;
   for (size_t i = 0; i < texts.size(); ++i) {
     const bool is_huge = length(texts[i]) >= huge;
-    if (is_huge || shares.empty() || shares.back().length >= kShareLength) {
-      shares.push_back({i, i, is_huge});
+    if (is_huge || groups.empty() || groups.back().length >= kGroupLength) {
+      groups.push_back({i, i, is_huge});
     }
-    ++shares.back().end;
-    shares.back().length += length(texts[i]);
+    ++groups.back().end;
+    groups.back().length += length(texts[i]);
   }
-  return shares;
+  return groups;
 }
 
 }  // namespace
@@ -58,29 +58,29 @@ class Tokenizer::Engine {
 
   void append(const Text& text, Scratch& scratch, const EncodeOptions& options, int threads,
               Buffer<TokenId>& ids) {
-    Encoder own(pipeline, plan, scratch, options.split_special_tokens);
+    Encoder encoder(pipeline, plan, scratch, options.split_special_tokens);
     const std::string_view utf8 = checked_utf8(text, scratch.utf8);
-    pipeline.framing.frame(ids, options.add_special_tokens, options.file_lengths, [&] {
+    pipeline.post_processor.apply(ids, options.add_special_tokens, options.file_lengths, [&] {
       if (threads == 1 || utf8.size() < kSmallestHugeText) {
-        return own.encode(utf8, ids);
+        return encoder.encode(utf8, ids);
       }
-      PassageQueue queue(pipeline, plan, pool, threads, ids);
-      own.find_passages(
+      ChunkQueue queue(pipeline, plan, pool, threads, ids);
+      encoder.find_chunks(
           utf8, [&](TokenId id) { queue.add(id); },
-          [&](std::string_view passage) { queue.add(passage); });
+          [&](std::string_view chunk) { queue.add(chunk); });
       queue.flush();
     });
   }
 
-  // A huge share comes alone.
-  void append(std::span<const Share> shares, std::span<const Text> texts,
+  // A huge group comes alone.
+  void append(std::span<const TextGroup> groups, std::span<const Text> texts,
               const EncodeOptions& options, int threads, PackedIds& packed) {
-    const auto encode_share = [&](size_t index, Scratch& scratch, Buffer<TokenId>& ids) {
-      const Share& share = shares[index];
+    const auto encode_group = [&](size_t index, Scratch& scratch, Buffer<TokenId>& ids) {
+      const TextGroup& group = groups[index];
       const size_t first_id = ids.size();
-      for (size_t i = share.begin; i < share.end; ++i) {
+      for (size_t i = group.begin; i < group.end; ++i) {
         try {
-          append(texts[i], scratch, options, share.is_huge ? threads : 1, ids);
+          append(texts[i], scratch, options, group.is_huge ? threads : 1, ids);
         } catch (const std::invalid_argument& error) {
           throw std::invalid_argument("text " + std::to_string(i) + ": " + error.what());
         }
@@ -88,11 +88,11 @@ class Tokenizer::Engine {
       }
     };
     size_t total = 0;
-    for (const Share& share : shares) total += share.length;
+    for (const TextGroup& group : groups) total += group.length;
     const std::vector<size_t> starts =
-        encode_in_team({shares.size(), total, encode_share}, pool, threads, packed.ids);
-    for (size_t index = 0; index < shares.size(); ++index) {
-      for (size_t i = shares[index].begin; i < shares[index].end; ++i) {
+        encode_in_parallel({groups.size(), total, encode_group}, pool, threads, packed.ids);
+    for (size_t index = 0; index < groups.size(); ++index) {
+      for (size_t i = groups[index].begin; i < groups[index].end; ++i) {
         packed.offsets[i + 1] += static_cast<int64_t>(starts[index]);
       }
     }
@@ -101,13 +101,13 @@ class Tokenizer::Engine {
   // Fills `ids`, which is empty, and makes room in it if it has none.
   PackedIds pack(std::span<const Text> texts, const EncodeOptions& options, int threads,
                  Buffer<TokenId> ids) {
-    if (ids.capacity() == 0) ids.make_room(ample_room(total_length(texts)));
+    if (ids.capacity() == 0) ids.make_room(estimated_capacity(total_length(texts)));
     PackedIds packed{std::move(ids), std::vector<int64_t>(texts.size() + 1)};
-    const std::vector<Share> shares = share_out(texts, threads);
+    const std::vector<TextGroup> groups = group_texts(texts, threads);
     // In order, so that an error names the first bad text.
-    for (auto run = shares.begin(); run != shares.end();) {
+    for (auto run = groups.begin(); run != groups.end();) {
       const auto end =
-          run->is_huge ? run + 1 : std::ranges::find_if(run, shares.end(), &Share::is_huge);
+          run->is_huge ? run + 1 : std::ranges::find_if(run, groups.end(), &TextGroup::is_huge);
       append({run, end}, texts, options, threads, packed);
       run = end;
     }
@@ -116,13 +116,14 @@ class Tokenizer::Engine {
   }
 
   void finish(PackedIds& packed, const EncodeOptions& options) const {
-    if (options.file_lengths && pipeline.framing.padding) pipeline.framing.padding->apply(packed);
+    if (options.file_lengths && pipeline.post_processor.padding)
+      pipeline.post_processor.padding->apply(packed);
   }
 
   const Pipeline pipeline;
   const CachePlan plan;
   ScratchPool pool;
-  const std::shared_ptr<SpareResult> spare = std::make_shared<SpareResult>();
+  const std::shared_ptr<ResultRecycler> recycler = std::make_shared<ResultRecycler>();
 };
 
 Tokenizer::Tokenizer(std::string_view json, size_t cache_bytes)
@@ -135,7 +136,7 @@ Buffer<TokenId> Tokenizer::encode(const Text& text, const EncodeOptions& options
   PackedIds packed;
   threads = usable_threads(threads);
   if (threads > 1 && length(text) >= kSmallestHugeText) {
-    packed.ids.make_room(ample_room(length(text)));
+    packed.ids.make_room(estimated_capacity(length(text)));
   }
   engine_->append(text, *engine_->pool.borrow(), options, threads, packed.ids);
   packed.offsets = {0, std::ssize(packed.ids)};
@@ -153,14 +154,15 @@ PackedIds Tokenizer::encode_packed(std::span<const Text> texts, int threads,
 std::shared_ptr<PackedIds> Tokenizer::encode_shared(std::span<const Text> texts, int threads,
                                                     const EncodeOptions& options) const {
   // A truncated or padded result doesn't show how much room the call needed.
-  const Framing& framing = engine_->pipeline.framing;
-  if (options.file_lengths && (framing.truncation || framing.padding)) {
+  const PostProcessor& post_processor = engine_->pipeline.post_processor;
+  if (options.file_lengths && (post_processor.truncation || post_processor.padding)) {
     return std::make_shared<PackedIds>(encode_packed(texts, threads, options));
   }
   const size_t text_length = total_length(texts);
-  SpareResult& spare = *engine_->spare;
-  return spare.lend(engine_->pack(texts, options, usable_threads(threads), spare.take(text_length)),
-                    text_length);
+  ResultRecycler& recycler = *engine_->recycler;
+  return recycler.lend(
+      engine_->pack(texts, options, usable_threads(threads), recycler.take(text_length)),
+      text_length);
 }
 
 Trace Tokenizer::trace(const Text& text, bool split_special_tokens) const {
@@ -177,7 +179,7 @@ CacheStats Tokenizer::cache_stats() const { return engine_->pool.stats(); }
 
 void Tokenizer::drop_scratches() const {
   engine_->pool.clear();
-  engine_->spare->clear();
+  engine_->recycler->clear();
 }
 
 }  // namespace hotops::tokenizer

@@ -4,11 +4,11 @@
 #include <span>
 #include <string_view>
 
-#include "core/tokenizer/cache_stats.h"
-#include "core/tokenizer/detokenizer.h"
-#include "core/tokenizer/framing.h"
-#include "core/tokenizer/text.h"
-#include "core/tokenizer/trace.h"
+#include "core/tokenizer/cache/cache_stats.h"
+#include "core/tokenizer/decoders/detokenizer.h"
+#include "core/tokenizer/packed_ids.h"
+#include "core/tokenizer/pipeline/trace.h"
+#include "core/tokenizer/text/text.h"
 
 namespace hotops::tokenizer {
 

@@ -1,4 +1,4 @@
-#include "core/tokenizer/decoders.h"
+#include "core/tokenizer/decoders/decoders.h"
 #include "core/tokenizer/loader/json_field.h"
 #include "core/tokenizer/regex/pattern.h"
 

@@ -2,10 +2,10 @@
 
 #include <map>
 
-#include "core/tokenizer/loader/framing_json.h"
 #include "core/tokenizer/loader/json_stream.h"
 #include "core/tokenizer/loader/model_json.h"
-#include "core/tokenizer/pre_tokenizers/rewriting.h"
+#include "core/tokenizer/loader/post_processor_json.h"
+#include "core/tokenizer/pre_tokenizers/replace_steps.h"
 
 namespace hotops::tokenizer {
 namespace {
@@ -117,7 +117,7 @@ Pipeline read_pipeline(std::string_view json) {
     root["pre_tokenizer"].fail("the limit is " + std::to_string(kMostPreTokenizers) + " steps");
   }
   mark_spaces_last(root, pipeline);
-  pipeline.framing = read_framing(root);
+  pipeline.post_processor = read_post_processor(root);
   pipeline.model = model.model(root["model"], pipeline.detokenizer.model_tokens);
   pipeline.settings = document.dump();
   return pipeline;

@@ -4,7 +4,7 @@
 
 #include <string_view>
 
-#include "core/tokenizer/pipeline.h"
+#include "core/tokenizer/pipeline/pipeline.h"
 
 namespace hotops::tokenizer {
 

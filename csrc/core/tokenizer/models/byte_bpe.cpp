@@ -2,8 +2,8 @@
 
 #include <array>
 
-#include "core/tokenizer/byte_level.h"
 #include "core/tokenizer/models/byte_symbols.h"
+#include "core/tokenizer/text/byte_level.h"
 
 namespace hotops::tokenizer::models {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "core/tokenizer/vocabulary.h"
+#include "core/tokenizer/vocabulary/vocabulary.h"
 
 namespace hotops::tokenizer {
 

@@ -1,7 +1,7 @@
 #include "core/tokenizer/models/byte_symbols.h"
 
-#include "core/tokenizer/byte_level.h"
 #include "core/tokenizer/splitters/splitter.h"
+#include "core/tokenizer/text/byte_level.h"
 #include "core/tokenizer/unicode/utf8.h"
 
 namespace hotops::tokenizer {

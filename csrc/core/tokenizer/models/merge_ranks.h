@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/common/huge_pages.h"
-#include "core/tokenizer/vocabulary.h"
+#include "core/tokenizer/vocabulary/vocabulary.h"
 
 namespace hotops::tokenizer {
 

@@ -7,9 +7,9 @@
 #include <string_view>
 #include <vector>
 
-#include "core/tokenizer/piece.h"
 #include "core/tokenizer/splitters/splitter.h"
-#include "core/tokenizer/vocabulary.h"
+#include "core/tokenizer/text/piece.h"
+#include "core/tokenizer/vocabulary/vocabulary.h"
 
 namespace hotops::tokenizer {
 

@@ -4,7 +4,7 @@
 
 #include "core/tokenizer/models/byte_fallback.h"
 #include "core/tokenizer/models/models.h"
-#include "core/tokenizer/trie.h"
+#include "core/tokenizer/vocabulary/trie.h"
 
 namespace hotops::tokenizer::models {
 namespace {

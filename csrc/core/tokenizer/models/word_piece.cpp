@@ -1,6 +1,6 @@
 // The models that look words up: whole, or as their longest known pieces.
 #include "core/tokenizer/models/models.h"
-#include "core/tokenizer/trie.h"
+#include "core/tokenizer/vocabulary/trie.h"
 
 namespace hotops::tokenizer::models {
 namespace {

@@ -1,7 +1,7 @@
 // The normalizers that look at one character at a time.
-#include "core/tokenizer/byte_level.h"
 #include "core/tokenizer/normalizers/character_rule.h"
 #include "core/tokenizer/normalizers/steps.h"
+#include "core/tokenizer/text/byte_level.h"
 #include "core/tokenizer/unicode/unicode.h"
 
 namespace hotops::tokenizer {

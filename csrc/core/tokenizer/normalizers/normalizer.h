@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "core/tokenizer/piece.h"
+#include "core/tokenizer/text/piece.h"
 
 namespace hotops::tokenizer {
 

@@ -7,7 +7,7 @@
 #include <memory_resource>
 #include <vector>
 
-#include "core/tokenizer/piece.h"
+#include "core/tokenizer/text/piece.h"
 
 namespace hotops::tokenizer {
 

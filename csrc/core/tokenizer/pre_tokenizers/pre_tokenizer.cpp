@@ -3,8 +3,8 @@
 #include <string>
 
 #include "core/tokenizer/loader/json_field.h"
-#include "core/tokenizer/pre_tokenizers/cutting.h"
-#include "core/tokenizer/pre_tokenizers/rewriting.h"
+#include "core/tokenizer/pre_tokenizers/replace_steps.h"
+#include "core/tokenizer/pre_tokenizers/split_steps.h"
 
 namespace hotops::tokenizer {
 namespace {

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "core/common/function_ref.h"
-#include "core/tokenizer/piece.h"
 #include "core/tokenizer/splitters/splitter.h"
+#include "core/tokenizer/text/piece.h"
 
 namespace hotops::tokenizer {
 

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "core/common/function_ref.h"
-#include "core/tokenizer/piece.h"
+#include "core/tokenizer/text/piece.h"
 
 namespace hotops::tokenizer {
 

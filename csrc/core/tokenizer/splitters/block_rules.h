@@ -128,12 +128,12 @@ class Cl100kRules {
   }
 
   Guess operator()(const ClassMasks& now, const ClassMasks& next) {
-    const Guess guess = shared_(now, next, now.letter());
-    return guess | Guess{0, now.letter() & apostrophe_(now.apostrophe & shared_.other_starts)};
+    const Guess guess = common_(now, next, now.letter());
+    return guess | Guess{0, now.letter() & apostrophe_(now.apostrophe & common_.other_starts)};
   }
 
  private:
-  LeadingCharacterRules<kMostDigits> shared_;
+  LeadingCharacterRules<kMostDigits> common_;
   Trail apostrophe_;
 };
 
@@ -145,18 +145,18 @@ class O200kRules {
   }
 
   Guess operator()(const ClassMasks& now, const ClassMasks& next) {
-    Guess guess = shared_(now, next, now.letter() | now.mark);
+    Guess guess = common_(now, next, now.letter() | now.mark);
     const uint64_t capitals = now.upper & ~now.lower & ~now.continuation;
     guess.starts |= capitals & small_(now.lower & ~now.upper);
     guess.doubts |= capitals & caseless_((now.upper & now.lower) | now.mark);
     // A mark may go on a run of punctuation, and so may a slash after its newlines.
-    guess.doubts |= (now.mark & shared_.after_other) | (now.slash & newline_(now.newline));
-    if (kContractions) guess.doubts |= now.apostrophe & shared_.after_letter;
+    guess.doubts |= (now.mark & common_.after_other) | (now.slash & newline_(now.newline));
+    if (kContractions) guess.doubts |= now.apostrophe & common_.after_letter;
     return guess;
   }
 
  private:
-  LeadingCharacterRules<kMostDigits> shared_;
+  LeadingCharacterRules<kMostDigits> common_;
   Trail small_, caseless_, newline_;
 };
 

@@ -58,10 +58,11 @@ class BeforeMarker final : public Splitter {
 #ifdef __x86_64__
     if (use_avx2()) return split_with_avx2(text, starts);
 #endif
-    for (size_t i = next_seam(text, 0); i < text.size(); i = next_seam(text, i)) mark(starts, i);
+    for (size_t i = next_boundary(text, 0); i < text.size(); i = next_boundary(text, i))
+      mark(starts, i);
   }
 
-  size_t next_seam(std::string_view text, size_t from) const override {
+  size_t next_boundary(std::string_view text, size_t from) const override {
     for (size_t i = text.find(marker_, from + 1); i < text.size(); i = text.find(marker_, i + 1)) {
       if (!follows_joiner(text, i)) return i;
     }
@@ -134,7 +135,7 @@ class BetweenUnjoined final : public Splitter {
     }
   }
 
-  size_t next_seam(std::string_view text, size_t from) const override {
+  size_t next_boundary(std::string_view text, size_t from) const override {
     for (size_t i = from + 1; i < text.size(); ++i) {
       if (cuts_[splitters::byte_pair(text[i - 1], text[i])] != 0) return i;
     }

@@ -36,7 +36,7 @@ class Splitter {
   virtual void split(std::string_view text, WordStarts starts) const = 0;
 
   // The first place after `from` at which the two sides can be split apart, or the text's size.
-  virtual size_t next_seam(std::string_view text, size_t from) const;
+  virtual size_t next_boundary(std::string_view text, size_t from) const;
 };
 
 using SharedSplitter = std::shared_ptr<const Splitter>;

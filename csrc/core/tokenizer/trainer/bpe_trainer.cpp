@@ -5,7 +5,7 @@
 #include <stdexcept>
 #include <unordered_set>
 
-#include "core/tokenizer/byte_level.h"
+#include "core/tokenizer/text/byte_level.h"
 #include "core/tokenizer/trainer/learn_merges.h"
 #include "core/tokenizer/unicode/utf8.h"
 

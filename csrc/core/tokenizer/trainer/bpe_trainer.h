@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "core/tokenizer/text.h"
+#include "core/tokenizer/text/text.h"
 #include "core/tokenizer/trainer/progress.h"
 #include "core/tokenizer/trainer/word_counter.h"
 

@@ -96,19 +96,19 @@ void WordCounter::cut_at_separators(std::string_view text, Chunks& chunks) const
     position = std::find_if_not(text.begin() + position, text.end(), starts_none) - text.begin();
     if (position == text.size()) break;
     if (const size_t length = separator_length(text.substr(position))) {
-      cut_at_seams(text.substr(begin, position - begin), chunks);
+      cut_into_chunks(text.substr(begin, position - begin), chunks);
       begin = position += length;
     } else {
       ++position;
     }
   }
-  cut_at_seams(text.substr(begin), chunks);
+  cut_into_chunks(text.substr(begin), chunks);
 }
 
-void WordCounter::cut_at_seams(std::string_view text, Chunks& chunks) const {
+void WordCounter::cut_into_chunks(std::string_view text, Chunks& chunks) const {
   while (!text.empty()) {
     const size_t end =
-        text.size() > kChunkBytes ? splitter_->next_seam(text, kChunkBytes) : text.size();
+        text.size() > kChunkBytes ? splitter_->next_boundary(text, kChunkBytes) : text.size();
     chunks.push_back(text.substr(0, end));
     text.remove_prefix(end);
   }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/tokenizer/splitters/splitter.h"
-#include "core/tokenizer/text.h"
+#include "core/tokenizer/text/text.h"
 #include "core/tokenizer/trainer/progress.h"
 #include "core/tokenizer/trainer/word_counts.h"
 
@@ -32,7 +32,7 @@ class WordCounter {
 
   size_t separator_length(std::string_view rest) const;
   void cut_at_separators(std::string_view text, Chunks& chunks) const;
-  void cut_at_seams(std::string_view text, Chunks& chunks) const;
+  void cut_into_chunks(std::string_view text, Chunks& chunks) const;
   void count(std::span<const std::string_view> chunks);
 
   SharedSplitter splitter_;

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "core/tokenizer/pipeline/chunk_encoder.h"
+
+namespace hotops::tokenizer {
+
+// Collects one text's added tokens and chunks, and encodes them on many threads, in order.
+class ChunkQueue {
+ public:
+  ChunkQueue(const Pipeline& pipeline, const CachePlan& plan, ScratchPool& pool, int threads,
+             Buffer<TokenId>& ids)
+      : pipeline_(pipeline), plan_(plan), pool_(pool), threads_(threads), ids_(ids) {}
+
+  void add(TokenId token);
+  void add(std::string_view chunk);
+  void flush();
+
+ private:
+  // A token, or else the chunk that ends at `end` in text_.
+  struct Item {
+    size_t end;
+    TokenId token;
+  };
+
+  const Pipeline& pipeline_;
+  const CachePlan& plan_;
+  ScratchPool& pool_;
+  int threads_;
+  Buffer<TokenId>& ids_;
+
+  Buffer<char> text_;
+  std::vector<Item> items_{{0, kNoToken}};
+  std::vector<size_t> task_starts_{1};
+};
+
+}  // namespace hotops::tokenizer

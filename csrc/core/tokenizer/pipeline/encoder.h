@@ -1,0 +1,34 @@
+#pragma once
+
+#include "core/tokenizer/pipeline/pipeline.h"
+#include "core/tokenizer/pipeline/scratch_pool.h"
+#include "core/tokenizer/pipeline/trace.h"
+
+namespace hotops::tokenizer {
+
+// Takes valid UTF-8 through the pipeline's stages up to the model, on one thread.
+class Encoder {
+ public:
+  Encoder(const Pipeline& pipeline, const CachePlan& plan, Scratch& scratch, bool split_special);
+
+  void encode(std::string_view text, Buffer<TokenId>& ids);
+  Trace trace(std::string_view text);
+
+  // The first half of encode(): it gives added tokens, and chunks that are independent and seldom
+  // long. A ChunkEncoder may take those on another thread.
+  void find_chunks(std::string_view text, FunctionRef<void(TokenId)> on_token,
+                   FunctionRef<void(std::string_view)> on_chunk);
+
+ private:
+  using OnToken = FunctionRef<void(TokenId, const Piece&)>;
+
+  // Up to the pre-tokenizer `end_step`.
+  void find_pieces(const Piece& text, size_t end_step, OnToken on_token, NextStage on_piece);
+
+  const Pipeline& pipeline_;
+  const CachePlan& plan_;
+  Scratch& scratch_;
+  bool split_special_;
+};
+
+}  // namespace hotops::tokenizer

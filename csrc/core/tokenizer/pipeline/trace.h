@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/tokenizer/vocabulary/vocabulary.h"
+
+namespace hotops::tokenizer {
+
+// A text's tokens before any post-processing, and where each came from.
+struct Trace {
+  std::vector<TokenId> ids;
+  std::vector<std::string> tokens;
+  std::vector<std::pair<size_t, size_t>> offsets;  // In characters.
+  std::vector<size_t> words;
+};
+
+}  // namespace hotops::tokenizer

@@ -1,0 +1,66 @@
+#include "core/tokenizer/post_processor/post_processor.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "core/common/portability.h"
+
+namespace hotops::tokenizer {
+namespace {
+
+void truncate(Buffer<TokenId>& ids, size_t first, const Truncation& truncation, size_t reserved) {
+  // Like Hugging Face's tokenizers, ignore a limit that the special tokens alone exceed.
+  if (truncation.length < reserved) return;
+  const size_t length = truncation.length - reserved;
+  if (ids.size() - first <= length) return;
+  if (truncation.only_second && length > 0) {
+    throw std::invalid_argument(
+        "the text is too long, and the file truncates only a pair's second");
+  }
+  TokenId* end = ids.data() + ids.size();
+  if (truncation.drops_left) std::copy(end - length, end, ids.data() + first);
+  ids.commit(ids.data() + first + length);
+}
+
+}  // namespace
+
+void PostProcessor::apply(Buffer<TokenId>& ids, bool with_special, bool truncates,
+                          FunctionRef<void()> encode) const {
+  std::optional<size_t> first;
+  size_t count = 0;
+  for (const TokenId id : templates[with_special ? 1 : 0]) {
+    if (id != kNoToken) {
+      ids.push_back(id);
+    } else if (first) {
+      TokenId* out = ids.make_room(count);
+      ids.commit(std::copy_n(ids.data() + *first, count, out));
+    } else {
+      first = ids.size();
+      encode();
+      if (truncates && truncation) truncate(ids, *first, *truncation, with_special ? reserved : 0);
+      count = ids.size() - *first;
+    }
+  }
+}
+
+void Padding::apply(PackedIds& packed) const {
+  size_t target = length.value_or(0);
+  for (size_t i = 1; !length && i < packed.offsets.size(); ++i) {
+    target = std::max<size_t>(target, packed.offsets[i] - packed.offsets[i - 1]);
+  }
+  target = ceil_div(target, multiple) * multiple;
+
+  Buffer<TokenId> padded;
+  size_t begin = 0;
+  for (size_t i = 1; i < packed.offsets.size(); ++i) {
+    const auto ids = packed.ids.items().subspan(begin, packed.offsets[i] - begin);
+    const size_t missing = target - std::min(target, ids.size());
+    if (!on_left) padded.append(ids);
+    padded.commit(std::fill_n(padded.make_room(missing), missing, id));
+    if (on_left) padded.append(ids);
+    begin = std::exchange(packed.offsets[i], std::ssize(padded));
+  }
+  packed.ids = std::move(padded);
+}
+
+}  // namespace hotops::tokenizer

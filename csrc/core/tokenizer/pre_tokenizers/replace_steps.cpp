@@ -1,0 +1,91 @@
+#include "core/tokenizer/pre_tokenizers/replace_steps.h"
+
+#include <array>
+#include <cstring>
+
+#include "core/tokenizer/text/byte_level.h"
+
+namespace hotops::tokenizer::pre_tokenizers {
+namespace {
+
+// What each byte is rewritten to. The entries are padded so that the loop needn't branch.
+class ByteMap {
+ public:
+  static constexpr size_t kWidest = 4;
+
+  explicit ByteMap(const auto& spelling_of) {
+    for (size_t byte = 0; byte < lengths_.size(); ++byte) {
+      const std::string spelling = spelling_of(static_cast<char>(byte));
+      lengths_[byte] = spelling.copy(spellings_[byte].data(), kWidest);
+    }
+  }
+
+  char* write(std::string_view bytes, char* out) const {
+    for (const uint8_t byte : bytes) {
+      const size_t length = lengths_[byte];
+      std::memcpy(out, spellings_[byte].data(), kWidest);
+      out += length;
+    }
+    return out;
+  }
+
+  // Rewrites all the input. Each character's spelling has that character's origin.
+  void apply(Rewriter& rewriter) const {
+    const std::string_view text = rewriter.input();
+    if (rewriter.tracks_origins()) {
+      std::array<char, 4 * kWidest> spelling{};
+      for (size_t at = 0; at < text.size(); at = rewriter.position()) {
+        const std::string_view character = text.substr(at, utf8_length(text[at]));
+        rewriter.replace({spelling.data(), write(character, spelling.data())});
+      }
+      return;
+    }
+    // In blocks, or a long text would reserve several times the room that it needs.
+    constexpr size_t kBlock = 4096;
+    Buffer<char>& output = rewriter.output();
+    for (size_t at = 0; at < text.size(); at += kBlock) {
+      const std::string_view block = text.substr(at, kBlock);
+      output.commit(write(block, output.make_room(block.size() * kWidest)));
+    }
+    rewriter.drop_to(text.size());
+  }
+
+ private:
+  std::array<std::array<char, kWidest>, 256> spellings_{};
+  std::array<uint8_t, 256> lengths_{};
+};
+
+}  // namespace
+
+PreTokenizer spell_bytes() {
+  const auto run = [map = ByteMap(spell_byte)](const Piece& piece, StepScratch& scratch,
+                                               NextStage next) {
+    Rewriter rewriter(piece, scratch.storage);
+    map.apply(rewriter);
+    next(rewriter.finish());
+  };
+  return {.run = run, .spells_bytes = true};
+}
+
+PreTokenizer prefix_marker(std::string marker, bool only_first) {
+  const auto run = [marker = std::move(marker), only_first](const Piece& piece,
+                                                            StepScratch& scratch, NextStage next) {
+    const bool has_marker = piece.text[0] == ' ' || piece.text.starts_with(marker);
+    Rewriter rewriter(piece, scratch.storage);
+    if (!has_marker && (!only_first || piece.starts_the_text())) rewriter.prepend(marker);
+    next(rewriter.finish());
+  };
+  return {.run = run, .looks_at_start = only_first};
+}
+
+PreTokenizer mark_spaces(std::string marker) {
+  const ByteMap map([&](char byte) { return byte == ' ' ? marker : std::string(1, byte); });
+  const auto run = [map](const Piece& piece, StepScratch& scratch, NextStage next) {
+    Rewriter rewriter(piece, scratch.storage);
+    if (piece.text.find(' ') != std::string_view::npos) map.apply(rewriter);
+    next(rewriter.finish());
+  };
+  return {.run = run, .space_marker = std::move(marker)};
+}
+
+}  // namespace hotops::tokenizer::pre_tokenizers
