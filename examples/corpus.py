@@ -9,7 +9,7 @@ from pydoc_data.topics import topics
 from torch import Tensor
 
 from hotops import Tokenizer
-from hotops.tokenizer._compressed import DECOMPRESSORS
+from hotops.data._compressed import DECOMPRESSORS
 
 
 def read_text(path: Path | None, encoding: str) -> str:

@@ -18,10 +18,10 @@ from ranks import World, each_world
 
 import hotops
 from hotops import __main__
+from hotops.data import _shards, _sharing
+from hotops.data import _tokenize as tokenize_command
 from hotops.pq import _command as cluster_command
 from hotops.pq._checkpoint import Checkpoint
-from hotops.tokenizer import _command as tokenize_command
-from hotops.tokenizer import _shards, _sharing
 
 CLUSTER = (
     "cluster a.npy empty.npy b.npy -k 40 -m 4 --codewords 16 --encoder-iterations 3 "

@@ -21,7 +21,7 @@ import tokenizers
 from tokenizer_samples import PROSE, random_texts, trained_json
 from tokenizers import models, pre_tokenizers, processors
 
-from hotops.tokenizer import _command, _records, _shards
+from hotops.data import _records, _shards, _tokenize
 
 END = "<|endoftext|>"
 TEXTS = ["First one.", "", "naïve\r\ncafé 🙂\u2028", f"a{END}b", *random_texts(200, 30)]
@@ -123,7 +123,7 @@ def test_the_layout_of_version_1(tokenize, capsys):
 @pytest.mark.parametrize("batch", [1, 7, 1000])
 @pytest.mark.parametrize("size", [1, 300])
 def test_a_shard_ends_with_the_document_that_fills_it(tokenize, monkeypatch, batch, size):
-    monkeypatch.setattr(_command, "_BATCH_DOCUMENTS", batch)
+    monkeypatch.setattr(_tokenize, "_BATCH_DOCUMENTS", batch)
     Path("texts.jsonl").write_bytes(json_lines(TEXTS[:60]).encode())
     expected = ids_of(TEXTS[:60])
     assert tokenize(f"texts.jsonl --shard-tokens {size} --threads 2") == expected
@@ -260,7 +260,7 @@ def test_only_parquet_needs_pyarrow(tokenize, monkeypatch):
     ids=range(7),
 )
 def test_names_a_bad_record(tokenize, monkeypatch, line, message):
-    monkeypatch.setattr(_command, "_BATCH_DOCUMENTS", 50)
+    monkeypatch.setattr(_tokenize, "_BATCH_DOCUMENTS", 50)
     Path("b.jsonl").write_bytes(b'{"text": "a"}\r\n\r\n' + line + b"\n")
     arguments = "texts.jsonl b.jsonl --shard-tokens 500"
     assert_refused(tokenize, arguments, f"b.jsonl: line 3: {message}")
@@ -324,7 +324,7 @@ def test_an_earlier_run_is_left_as_it_is(tokenize):
 
 
 def test_a_run_under_way_shows_only_whole_shards_and_keeps_others_out(tokenize, monkeypatch):
-    monkeypatch.setattr(_command, "_BATCH_DOCUMENTS", 50)
+    monkeypatch.setattr(_tokenize, "_BATCH_DOCUMENTS", 50)
     add = _shards.ShardWriter.add
 
     def add_and_look(writer, *batch):
@@ -362,7 +362,7 @@ def test_a_stopped_run_leaves_nothing(tokenize, monkeypatch, number, status):
 
 
 def test_memory_does_not_grow_with_the_file(tokenize, monkeypatch):
-    monkeypatch.setattr(_command, "_BATCH_BYTES", 100_000)
+    monkeypatch.setattr(_tokenize, "_BATCH_BYTES", 100_000)
     monkeypatch.setattr(_records, "_READ_BYTES", 100_000)
     monkeypatch.setitem(globals(), "stored_documents", list)
     Path("a.jsonl").write_bytes(json_lines([PROSE[:10_000]]).encode() * 2000)

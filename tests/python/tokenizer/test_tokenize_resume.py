@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 from tokenizer_samples import random_texts, trained_json
 
-from hotops.tokenizer import _command, _records, _shards
+from hotops.data import _records, _shards, _tokenize
 
 FILES = {"a.jsonl": 25, "empty.jsonl": 0, "b.jsonl": 3, "c.jsonl": 40}
 LINE = f"hotops tokenize {' '.join(FILES)} --tokenizer tokenizer.json --shard-tokens 70 --threads 1"
@@ -26,7 +26,7 @@ LINE = f"hotops tokenize {' '.join(FILES)} --tokenizer tokenizer.json --shard-to
 def corpus(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [])
-    monkeypatch.setattr(_command, "_BATCH_DOCUMENTS", 7)
+    monkeypatch.setattr(_tokenize, "_BATCH_DOCUMENTS", 7)
     Path("tokenizer.json").write_bytes(trained_json().encode())
     texts = iter(["", *random_texts(sum(FILES.values()), 12)])
     for name, count in FILES.items():

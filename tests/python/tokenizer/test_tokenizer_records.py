@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from hotops.tokenizer import _compressed, _records
+from hotops.data import _compressed, _records
 
 COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
 each_compressor = pytest.mark.parametrize("suffix", COMPRESSORS)

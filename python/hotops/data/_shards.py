@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from hotops._atomic import replacing
 from hotops._lockstep import Lockstep
-from hotops.tokenizer._unfinished import CLAIM, MANIFEST, Note, claimed
+from hotops.data._unfinished import CLAIM, MANIFEST, Note, claimed
 
 FORMAT = "hotops-token-shards"
 # Rises only when a reader of the last version would misread the folder; new keys don't count.

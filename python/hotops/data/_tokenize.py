@@ -1,9 +1,8 @@
-"""python -m hotops tokenize: text, JSON Lines or Parquet files in, token shards out."""
+"""Tokenizes a corpus into a folder of token shards, on one or several ranks."""
 
 import argparse
 import hashlib
 import io
-import signal
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,12 +15,12 @@ from tqdm import tqdm
 from hotops._arguments import checked_int
 from hotops._lockstep import Lockstep
 from hotops._torchrun import torchrun_group
+from hotops.data._records import Advance, ReadOptions, Source, format_of
+from hotops.data._shards import ShardWriter, narrowest_dtype, writing_shards
+from hotops.data._sharing import Progress, own_files
+from hotops.data._unfinished import finished_run
 from hotops.tokenizer._inputs import thread_count
-from hotops.tokenizer._records import SUFFIXES, Advance, ReadOptions, Source, format_of
-from hotops.tokenizer._shards import ShardWriter, narrowest_dtype, writing_shards
-from hotops.tokenizer._sharing import Progress, own_files
 from hotops.tokenizer._tokenizer import Tokenizer
-from hotops.tokenizer._unfinished import finished_run
 
 Packed: TypeAlias = tuple[NDArray[np.int32], NDArray[np.int64]]
 Batch: TypeAlias = list[tuple[Source, int, bytes]]
@@ -34,65 +33,11 @@ _FILE_OPTIONS = ("format", "field", "documents", "encoding", "shard_tokens")
 _OPTIONS_OF_THE_RESULT = (*_FILE_OPTIONS, "end_token", "add_special_tokens", "split_special_tokens")
 
 
-def add_tokenize_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("files", nargs="+", type=Path, help="text, JSON Lines or Parquet files, read in order")
-    add("--tokenizer", required=True, help="a tokenizer.json, a model's folder or its Hub name")
-    add("--out", type=Path, required=True, help="a new or empty folder for the shards")
-    add("--format", choices=SUFFIXES, help="of all the files (by each one's name)")
-    add("--field", default="text", help="the JSON field or Parquet column with the text (text)")
-    add(
-        "--documents",
-        choices=["file", "paragraph", "line"],
-        default="file",
-        help="what one document is in a text file; blank lines part paragraphs (file)",
-    )
-    add("--encoding", help="of text and JSON Lines files (utf-8)")
-    add("--end-token", metavar="TOKEN", help="a token to put after each document (none)")
-    add(
-        "--add-special-tokens",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="put the tokenizer's own tokens, such as <s>, around each document (yes)",
-    )
-    add("--split-special-tokens", action="store_true", help="read those in the text as plain text")
-    add(
-        "--shard-tokens",
-        type=int,
-        default=100_000_000,
-        metavar="COUNT",
-        help="end a shard with the document that brings it to this size (100000000)",
-    )
-    add(
-        "--max-document-bytes",
-        type=int,
-        default=256 << 20,
-        metavar="BYTES",
-        help="refuse a longer document, since each is held in memory whole (256 MiB)",
-    )
-    add(
-        "--resume",
-        action="store_true",
-        help="continue the stopped run in --out, if any; keep the whole shards if this one stops",
-    )
-    add("--threads", type=int, help="how many threads encode (as many as torch uses)")
-    add("-q", "--quiet", action="store_true", help="show no progress")
-
-
-def run_tokenize(options: argparse.Namespace) -> None:
-    # Schedulers stop a job with SIGTERM. An exit unwinds, and so tidies the folder.
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with torchrun_group(on_gpu=False) as group:
-            ranks = Lockstep(group)
-            with ranks.failing_together():
-                _tokenize(options, ranks)
-    except (ImportError, OSError, RuntimeError, ValueError) as error:
-        sys.exit(f"hotops tokenize: {error}")
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGTERM, handler)
+def tokenize(options: argparse.Namespace) -> None:
+    with torchrun_group(on_gpu=False) as group:
+        ranks = Lockstep(group)
+        with ranks.failing_together():
+            _tokenize(options, ranks)
 
 
 def _tokenize(options: argparse.Namespace, ranks: Lockstep) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
-from hotops.tokenizer._compressed import DECOMPRESSORS
+from hotops.data._compressed import DECOMPRESSORS
 
 # The line or row at which it starts, counted from 1, and its UTF-8.
 Document: TypeAlias = tuple[int, bytes]

@@ -1,0 +1,52 @@
+"""What all commands share: options that can't override each other, and the way to exit."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class _StoreOnce(argparse.Action):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        # The values so far belong to one parse, which is known by its namespace.
+        self._namespace: argparse.Namespace | None = None
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
+    ) -> None:
+        earlier = getattr(namespace, self.dest)
+        if self._namespace is namespace and earlier != values:
+            raise argparse.ArgumentError(self, f"expected one value, got {earlier} and {values}")
+        self._namespace = namespace
+        setattr(namespace, self.dest, values)
+
+
+def refuse_repeats(parser: argparse.ArgumentParser) -> None:
+    """Makes it an error to give an option two different values, where argparse keeps the last.
+
+    Call it before the parser's `add_argument`.
+    """
+    for name in (None, "store"):
+        parser.register("action", name, _StoreOnce)
+
+
+@contextmanager
+def exiting_cleanly(command: str) -> Iterator[None]:
+    """Turns a failure into a one-line message, and Ctrl-C or SIGTERM into an exit status."""
+    # Schedulers and torchrun stop a job with SIGTERM. An exit unwinds, and so cleans up.
+    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    except (ImportError, OSError, RuntimeError, ValueError) as error:
+        sys.exit(f"hotops {command}: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGTERM, handler)

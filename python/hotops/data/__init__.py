@@ -1,0 +1,1 @@
+"""Reads corpus files, and writes token shards."""
