@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from hotops._patch._recipe import ModuleClass, Recipe
 from hotops.nn import functional
-from hotops.nn._plain import is_ordinary
+from hotops.nn._fast_path import is_ordinary
 
 # The function that each class computes, as `_gated_linear` names it.
 ACTIVATIONS = {

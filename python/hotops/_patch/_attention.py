@@ -13,7 +13,7 @@ from hotops._patch._rebound import rebound_forward, watch_forward
 from hotops._patch._recipe import ModuleClass, Recipe, bare_forward, home_of, is_stock
 from hotops._patch._stand_in import StandIn
 from hotops.nn import functional
-from hotops.nn._plain import is_ordinary, is_plain_training
+from hotops.nn._fast_path import is_eager_training, is_ordinary
 
 _ROTARY = "apply_rotary_pos_emb"
 _ROTARY_PARTS = (_ROTARY, "rotate_half")
@@ -49,7 +49,7 @@ class RotaryAttention(Recipe):
             if not (is_usable and is_unchanged()):
                 return original.forward(attention, *args, **kwargs)
             hidden = kwargs.get("hidden_states")
-            if hidden is not None and is_plain_training(hidden) and _only_reads(attention, source):
+            if hidden is not None and is_eager_training(hidden) and _only_reads(attention, source):
                 attention = _projected(attention, hidden)
             return copy(attention, *args, **kwargs)
 

@@ -13,7 +13,7 @@ from hotops._patch._recipe import ModuleClass, Recipe, positional_names
 from hotops._patch._skipped_logits import SKIPPED_LOGITS
 from hotops._patch._stand_in import StandIn
 from hotops.nn import functional
-from hotops.nn._plain import is_ordinary
+from hotops.nn._fast_path import is_ordinary
 
 
 @dataclass(frozen=True)

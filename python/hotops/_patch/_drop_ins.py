@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 import hotops.nn
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names
-from hotops.nn._plain import is_ordinary
+from hotops.nn._fast_path import is_ordinary
 
 
 @dataclass(frozen=True)

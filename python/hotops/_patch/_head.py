@@ -8,11 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hotops._patch._classes import recipe_of
-from hotops._patch._guards import is_plain_linear
 from hotops._patch._recipe import ModuleClass, Recipe
 from hotops.nn import functional
-from hotops.nn._bypass import has_global_hooks
-from hotops.nn._plain import is_ordinary
+from hotops.nn._fast_path import has_global_hooks, is_ordinary, is_plain_linear
 
 
 @dataclass(frozen=True)

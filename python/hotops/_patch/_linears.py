@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hotops._patch._guards import is_plain_linear
 from hotops._patch._recipe import ModuleClass, Recipe
-from hotops.nn._plain import are_trained, is_plain_training
+from hotops.nn._fast_path import are_trained, is_eager_training, is_plain_linear
 
 NormSource = tuple[Tensor, Tensor, float, float]  # an RMS norm's input, weight, eps and offset
 _SOURCE = "_hotops_source"
@@ -26,7 +25,7 @@ class Conv1D(Recipe):
         def forward(layer: Any, x: Tensor) -> Any:
             # A parametrized weight is not here, and may be computed only once a call.
             weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
-            if not (is_plain_training(x) and are_trained([weight, bias])):
+            if not (is_eager_training(x) and are_trained([weight, bias])):
                 return original.forward(layer, x)
             return torch.ops.hotops._linears.default(x, [weight], [bias], True)[0]
 
@@ -35,7 +34,7 @@ class Conv1D(Recipe):
 
 def call_together(layers: Sequence[Any], x: Tensor) -> list[Tensor] | None:
     """Each layer's result for `x`, or None if they have to be called one by one."""
-    if not (is_plain_training(x) and all(map(is_plain_linear, layers))):
+    if not (is_eager_training(x) and all(map(is_plain_linear, layers))):
         return None
     weights = [layer.weight for layer in layers]
     biases = [layer.bias for layer in layers if layer.bias is not None]

@@ -8,12 +8,10 @@ from torch import Tensor, nn
 
 from hotops._patch._activations import ACTIVATIONS, GELU_APPROXIMATIONS
 from hotops._patch._classes import qualified_name
-from hotops._patch._guards import is_plain_linear
 from hotops._patch._linears import call_together
 from hotops._patch._recipe import ModuleClass, Recipe, unknown_steps
 from hotops.nn import functional
-from hotops.nn._bypass import can_bypass
-from hotops.nn._plain import is_ordinary
+from hotops.nn._fast_path import can_bypass, is_ordinary, is_plain_linear
 
 
 @dataclass(frozen=True)

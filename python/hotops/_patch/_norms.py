@@ -12,8 +12,7 @@ from hotops._patch._drop_ins import DropIn
 from hotops._patch._linears import known_source
 from hotops._patch._recipe import ModuleClass, Recipe
 from hotops.nn import functional
-from hotops.nn._bypass import can_bypass
-from hotops.nn._plain import is_ordinary, is_plain_training
+from hotops.nn._fast_path import can_bypass, is_eager_training, is_ordinary
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ def feed(
     A hook or a wrapper could change `normed` unseen, and a parametrized weight could differ the
     second time. Layer norms sit in narrower models, where it would take too much of a step's time.
     """
-    if not (is_plain_training(normed) and normed.requires_grad):
+    if not (is_eager_training(normed) and normed.requires_grad):
         return call(normed)
     weight = norm._parameters.get("weight")
     recipe = None if weight is None else _fusable(norm, x)

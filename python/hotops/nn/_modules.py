@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from hotops.nn import functional
-from hotops.nn._bypass import can_bypass
-from hotops.nn._plain import are_trained, is_plain_training
+from hotops.nn._fast_path import are_trained, can_bypass, is_eager_training
 
 
 class LayerNorm(nn.LayerNorm):
@@ -62,7 +61,7 @@ class Linear(nn.Linear):
         biases = [] if bias is None else [bias]
         # For an input without a gradient torch doesn't save the weight, which may then change.
         if not (
-            is_plain_training(input) and input.requires_grad and are_trained([weight, *biases])
+            is_eager_training(input) and input.requires_grad and are_trained([weight, *biases])
         ):
             return nn.functional.linear(input, weight, bias)
         output: Tensor = torch.ops.hotops._linears.default(input, [weight], biases)[0]

@@ -11,8 +11,7 @@ from torch.nn.functional import _get_softmax_dim  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function_variadic
 
 from hotops._native import _C
-from hotops.nn import _sharded_ops
-from hotops.nn._dtensor import any_dtensor
+from hotops.nn._distributed import _sharded_ops, any_dtensor
 
 __all__ = [
     "add_layer_norm",
@@ -267,7 +266,7 @@ def cross_entropy(
     if size_average is not None or reduce is not None:
         reduction = _legacy_reduction(size_average, reduce)
     if any_dtensor(input, target, weight):
-        from hotops.nn import _sharded_loss
+        from hotops.nn._distributed import _sharded_loss
 
         options = _sharded_loss.Options(reduction, ignore_index, label_smoothing, z_loss, softcap)
         return _sharded_loss.cross_entropy(input, target, weight, options)
@@ -326,7 +325,7 @@ def linear_cross_entropy(
     if ignore_index is None:
         ignore_index = -100
     if any_dtensor(input, linear_weight, target, linear_bias, weight):
-        from hotops.nn import _sharded_loss
+        from hotops.nn._distributed import _sharded_loss
 
         settings = _sharded_loss.Options(reduction, ignore_index, label_smoothing, z_loss, softcap)
         return _sharded_loss.linear_cross_entropy(

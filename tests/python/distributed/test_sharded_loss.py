@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import hotops
-from hotops.nn import _loss_autograd
+from hotops.nn._distributed import _loss_autograd
 from hotops.nn.functional import cross_entropy, linear_cross_entropy
 
 EVERYTHING = {"weight": True, "label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0}

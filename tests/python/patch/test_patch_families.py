@@ -26,7 +26,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import hotops
-from hotops._patch import _guards
+from hotops.nn import _fast_path
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -187,9 +187,9 @@ def test_a_replaced_linear_forward_is_used(monkeypatch):
 
 def test_a_linear_forward_replaced_before_the_import_is_noticed(monkeypatch):
     layer = torch.nn.Linear(2, 2)
-    assert runpy.run_path(_guards.__file__)["is_plain_linear"](layer)
+    assert runpy.run_path(_fast_path.__file__)["is_plain_linear"](layer)
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: x)
-    assert not runpy.run_path(_guards.__file__)["is_plain_linear"](layer)
+    assert not runpy.run_path(_fast_path.__file__)["is_plain_linear"](layer)
 
 
 def test_a_projections_hook_may_go_before_a_checkpoint_runs_again():

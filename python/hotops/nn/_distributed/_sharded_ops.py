@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hotops.nn._dtensor import any_dtensor
-from hotops.nn._layout import Layout, is_strided
+from hotops.nn._distributed import any_dtensor
+from hotops.nn._distributed._layout import Layout, is_strided
 
 _ops = torch.ops.hotops
 _HEADS = -3

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from hotops.nn._layout import ToLocal
-from hotops.nn._loss_agreement import check_together
-from hotops.nn._loss_autograd import ClassShard, LinearLosses, LogitLosses, Summed
-from hotops.nn._loss_blocks import Scorer
+from hotops.nn._distributed._layout import ToLocal
+from hotops.nn._distributed._loss_agreement import check_together
+from hotops.nn._distributed._loss_autograd import ClassShard, LinearLosses, LogitLosses, Summed
+from hotops.nn._distributed._loss_blocks import Scorer
 
 _Function = TypeVar("_Function")
 

@@ -1,4 +1,4 @@
-"""Recognising DTensors, without importing torch.distributed.tensor, which is slow to import."""
+"""The ops on DTensors. torch.distributed.tensor is slow to import, so that waits for a DTensor."""
 
 import sys
 

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
 from hotops._native import _C
-from hotops.nn._loss_blocks import Scorer
+from hotops.nn._distributed._loss_blocks import Scorer
 
 _CPU_BLOCK_LOGITS = 1 << 22
 _GPU_BLOCK_LOGITS = 1 << 27

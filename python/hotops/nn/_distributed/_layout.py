@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hotops.nn._dtensor import any_dtensor
+from hotops.nn._distributed import any_dtensor
 
 if TYPE_CHECKING:  # At run time, whoever made a DTensor has imported it.
     import torch.distributed.tensor

@@ -1,0 +1,79 @@
+"""Whether a fused op may stand in for a module's own call.
+
+These checks run at each call, since hooks, adapters and sharding can be added at any time.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as _registry
+
+# None if other code had replaced it before this import. Found once, so that the check at each call
+# is one that torch.compile can trace.
+_LINEAR_FORWARD = (
+    nn.Linear.forward
+    if getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+    else None
+)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """False for DTensors, quantised weights and the like, which know only torch's own ops."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and (tensor.is_cuda or tensor.is_cpu)
+        and not tensor.is_nested
+    )
+
+
+def are_trained(parameters: Iterable[Any]) -> bool:
+    return all(is_ordinary(parameter) and parameter.requires_grad for parameter in parameters)
+
+
+def is_eager_training(x: Tensor) -> bool:
+    """Whether autograd records an op on `x`, with no compiler, tracer or saved-tensor hook active.
+
+    The compiler does its own fusion. Checkpointing uses saved-tensor hooks, and needs the same
+    tensors saved when it runs again, even if a module's hook has come or gone in between.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        and torch.is_grad_enabled()
+        and is_ordinary(x)
+        and not torch.overrides.has_torch_function_unary(x)
+        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+    )
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _registry._global_forward_hooks
+        or _registry._global_forward_pre_hooks
+        or _registry._global_backward_hooks
+        or _registry._global_backward_pre_hooks
+    )
+
+
+def can_bypass(module: nn.Module) -> bool:
+    """Whether calling the module would run its class's forward and nothing else."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or has_global_hooks()
+    )
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether a fused op may read this layer's weight and bias instead of calling it."""
+    return (
+        type(module) is nn.Linear
+        and nn.Linear.forward is _LINEAR_FORWARD
+        and can_bypass(module)
+        and is_ordinary(module.weight)
+    )
