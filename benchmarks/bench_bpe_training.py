@@ -18,9 +18,9 @@ import torch
 from tokenizers import models, pre_tokenizers, trainers
 
 import hotops
-from report import Report, argument_parser
-from tables import OURS
-from text_inputs import read_text
+from common.report import Report, argument_parser
+from common.tables import OURS
+from common.text import read_text
 
 DOCUMENT_CHARACTERS = 10_000
 PEER = "tokenizers"

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 import hotops
-from engram_checks import Reference, draw_hidden
-from engram_contenders import CONTENDERS, Trial
-from harness import device_time_us, wall_times_us
+from common.kernel_profile import top_kernels
+from common.report import Report, argument_parser, require_gpu
+from common.tables import OURS
+from common.text import load_inputs, read_text
+from common.timing import device_time_us, wall_times_us
 from hotops.ngram import Engram, NGramEmbedding, NGramHasher, compress_vocab
-from kernel_profile import top_kernels
-from report import Report, argument_parser, require_gpu
-from tables import OURS
-from text_inputs import load_inputs, read_text
+from ngram.engram_checks import Reference, draw_hidden
+from ngram.engram_contenders import CONTENDERS, Trial
 
 PEERS = [name for name in CONTENDERS if not name.startswith(OURS)]
 TOLERANCE = 0.05

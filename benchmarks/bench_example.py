@@ -9,9 +9,9 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from report import Report, argument_parser, require_gpu
-from tables import OURS, variant
-from text_inputs import read_text
+from common.report import Report, argument_parser, require_gpu
+from common.tables import OURS, variant
+from common.text import read_text
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "train.py"
 OPS = {

@@ -28,9 +28,9 @@ import torch
 import transformers
 from pyarrow import parquet
 
+from common.report import Entry, Report, argument_parser
 from hotops import Tokenizer, ngram
 from hotops.pq import PQEncoder, PQKMeans
-from report import Entry, Report, argument_parser
 
 Step = Callable[[Path], object]
 

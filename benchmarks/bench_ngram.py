@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from harness import Call, ceiling_us, device_time_us, wall_times_us
+from common.report import Report, argument_parser, require_gpu
+from common.tables import CEILING, OURS
+from common.timing import Call, ceiling_us, device_time_us, wall_times_us
 from hotops.ngram import NGramEmbedding, NGramHasher
-from report import Report, argument_parser, require_gpu
-from tables import CEILING, OURS
 
 # DeepSeek-V3's sizes. The ids are uniform, which is harder on the caches than text.
 VOCAB_SIZE = 128_815

@@ -3,7 +3,9 @@
 import sys
 from collections.abc import Sequence
 
-from harness import (
+from common.report import Report, argument_parser, require_gpu
+from common.tables import CEILING, OURS
+from common.timing import (
     ceiling_us,
     device_time_us,
     device_times_in_turns_us,
@@ -11,12 +13,10 @@ from harness import (
     product_rate,
     wall_times_us,
 )
-from nn_cases import DTYPES, Case, cases_of
-from nn_precompile import precompile
-from nn_trial import PEERS, Trial, WrongResultError, contenders_of
-from nn_workloads import BACKWARD, BOTH, FORWARD, SMALL_CALL, WORKLOADS
-from report import Report, argument_parser, require_gpu
-from tables import CEILING, OURS
+from nn.cases import DTYPES, Case, cases_of
+from nn.precompile import precompile
+from nn.trial import PEERS, Trial, WrongResultError, contenders_of
+from nn.workloads import BACKWARD, BOTH, FORWARD, SMALL_CALL, WORKLOADS
 
 # By contender: a trial that passed its check, or the reason why there is none.
 Entries = dict[str, Trial | str]

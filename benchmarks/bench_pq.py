@@ -12,15 +12,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import pq_billion
-import pq_peers
+import pq.billion
+import pq.peers
+from common.report import Report, argument_parser, require_gpu
+from common.tables import OURS, variant
 from hotops.pq import PQEncoder, PQKMeans, select_k
-from pq_checks import check_labels
-from pq_inputs import perturbed, perturbed_codes, perturbed_on_host, short, without_repeats
-from pq_layout import ONE_CORE, SELECTION
-from pq_trial import Bench
-from report import Report, argument_parser, require_gpu
-from tables import OURS, variant
+from pq.checks import check_labels
+from pq.inputs import perturbed, perturbed_codes, perturbed_on_host, short, without_repeats
+from pq.summary import ONE_CORE, SELECTION
+from pq.trial import Bench
 
 PEERS = ["chelombus", "faiss", "scikit-learn"]
 SCANNED_CODES = 2000
@@ -96,7 +96,7 @@ def one_core(bench: Bench) -> None:
     few = codes[:SCANNED_CODES]
 
     def chelombus_rate() -> float:
-        return len(few) / pq_peers.chelombus_assign(kmeans, few.numpy(), "cpu") / 1e3
+        return len(few) / pq.peers.chelombus_assign(kmeans, few.numpy(), "cpu") / 1e3
 
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
@@ -153,7 +153,7 @@ SECTIONS = {
     "sift": sift,
     "embeddings": embeddings,
     "one_core": one_core,
-    "billion": pq_billion.run,
+    "billion": pq.billion.run,
 }
 
 

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 
 import torch
 
-from report import Report, argument_parser, require_gpu
-from step_contenders import CONTENDERS
-from step_models import Setup, gpt2, llama
-from step_trial import Measurement, TrialProcess
-from tables import OURS
+from common.report import Report, argument_parser, require_gpu
+from common.tables import OURS
+from training.contenders import CONTENDERS
+from training.models import Setup, gpt2, llama
+from training.trial import Measurement, TrialProcess
 
 PEERS = [name for name in CONTENDERS if name != OURS]
 SETUPS = {

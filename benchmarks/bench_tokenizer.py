@@ -22,11 +22,12 @@ from pathlib import Path
 import torch
 
 import hotops
-from report import Entry, Report, argument_parser
-from tables import OURS, variant
-from text_inputs import read_text
-from tokenizer_contenders import LOADERS, Calls, UnsupportedError, load_hotops
-from tokenizer_layout import (
+from common.report import Entry, Report, argument_parser
+from common.tables import OURS, variant
+from common.text import read_text
+from tokenizer.contenders import LOADERS, Calls, UnsupportedError, load_hotops
+from tokenizer.loading import loading_cost
+from tokenizer.summary import (
     CACHE,
     LISTS,
     LOADING_MEMORY,
@@ -39,7 +40,6 @@ from tokenizer_layout import (
     STATES,
     THREADS,
 )
-from tokenizer_loading import loading_cost
 
 # The models that each part runs on, unless --models names others.
 PARTS = {

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 import hotops
-from report import Report, argument_parser, machine_facts, require_gpu
-from step_models import Setup, gpt2, llama
-from text_inputs import load_inputs
+from common.report import Report, argument_parser, machine_facts, require_gpu
+from common.text import load_inputs
+from training.models import Setup, gpt2, llama
 
 NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
 SETUPS = {
@@ -107,7 +107,7 @@ def main() -> None:
         (arguments.out / "loss_curves.json").write_text(json.dumps(results) + "\n")
     report.finish()
     try:
-        from loss_plot import plot_curves
+        from training.loss_plot import plot_curves
     except ModuleNotFoundError as error:
         print(f"No plot: {error}")
     else:

@@ -12,17 +12,17 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import pq_layout
-import tokenizer_layout
-from nn_layout import by_measure, widths_as_markdown
-from plot import plot_tables
-from tables import Table, tables_of
+import pq.summary
+import tokenizer.summary
+from common.plots import plot_tables
+from common.tables import Table, tables_of
+from nn.summary import by_measure, widths_as_markdown
 
 ROOT = Path(__file__).parents[1]
 RECORDED = ROOT / "benchmarks" / "recorded"
 DOCS = ROOT / "docs"
 PLACE = re.compile(r"<!-- recorded: ([\w/]+) -->\n.*?<!-- end -->", re.DOTALL)
-LAYOUTS = {"pq": pq_layout.parts, "tokenizer": tokenizer_layout.parts}
+LAYOUTS = {"pq": pq.summary.parts, "tokenizer": tokenizer.summary.parts}
 # Their sources also give the peers' versions.
 WITH_VERSIONS = "pq", "tokenizer", "bpe_training"
 

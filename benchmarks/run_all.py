@@ -6,8 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from report import argument_parser
-from tables import tables_of
+from common.report import argument_parser
+from common.tables import tables_of
 
 ALL_DTYPES = "--dtypes", "bfloat16", "float16", "float32"
 # Leaves each one-thread measurement a physical core, also where a core has two threads.

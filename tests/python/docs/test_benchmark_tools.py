@@ -27,8 +27,8 @@ def publish(load, monkeypatch, tmp_path):
 
 @pytest.fixture
 def tokenizer_report(load, tmp_path):
-    layout = load("tokenizer_layout")
-    report = load("report").Report("tokenizer", tmp_path, gpu=False)
+    layout = load("tokenizer.summary")
+    report = load("common.report").Report("tokenizer", tmp_path, gpu=False)
     for state, rate in ("cold", 200), ("warm", 300):
         case = f"gpt2, English, {state}"
         peers = {"hotops": rate, "gigatoken": 100, "tiktoken": "unsupported: why"}
@@ -56,8 +56,8 @@ def test_a_record_stands_whole_or_in_all_of_its_parts(publish, tokenizer_report)
 
 
 def test_the_pq_tables_join_budgets_shares_and_errors(load, publish, tmp_path):
-    layout = load("pq_layout")
-    report = load("report").Report("pq", tmp_path, gpu=False)
+    layout = load("pq.summary")
+    report = load("common.report").Report("pq", tmp_path, gpu=False)
     for budget, seconds in ("default", 22), ("small", 24):
         report.add(
             f"{layout.PIPELINE} on 1B rows", f"{budget}: total", {"hotops": seconds}, unit="s"
@@ -78,7 +78,7 @@ def test_the_pq_tables_join_budgets_shares_and_errors(load, publish, tmp_path):
         "| SIFT, m = 8 | 50k | 1.00 | 100 | faiss | 3.00 | 101 | 3.00 |",
         "| MQN | 10M | 1.00 | - | chelombus | failed | - | - |",
     ]
-    load("plot").plot_tables("pq", publish.read_record("pq")[1], tmp_path / "pq.png")
+    load("common.plots").plot_tables("pq", publish.read_record("pq")[1], tmp_path / "pq.png")
 
 
 def test_a_failed_section_is_recorded_and_the_next_one_runs(tokenizer_report, tmp_path):
@@ -96,7 +96,7 @@ NESTED_WORKERS = """
 import multiprocessing, sys, time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from report import Entry, Report
+from common.report import Entry, Report
 
 def quick():
     return [Entry("table", "case", {"hotops": 1}, "s")]
@@ -148,4 +148,4 @@ def test_a_peer_that_is_installed_twice_has_the_imported_version(load, monkeypat
         folder.mkdir(parents=True)
         (folder / "METADATA").write_text(f"Name: gigatoken\nVersion: {version}\n")
         monkeypatch.syspath_prepend(folder.parent)
-    assert load("report").machine_facts(gpu=False)["peers"]["gigatoken"] == "2.0"
+    assert load("common.report").machine_facts(gpu=False)["peers"]["gigatoken"] == "2.0"

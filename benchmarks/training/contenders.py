@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import hotops
-from tables import OURS
+from common.tables import OURS
 
 Loss = Callable[[Tensor], Tensor]
 

@@ -1,6 +1,6 @@
 """Condenses bench_pq.py's tables. A case is a description, and then its sizes after commas."""
 
-from tables import LEAD, OURS, Row, Table, format_result, markdown
+from common.tables import LEAD, OURS, Row, Table, format_result, markdown
 
 # A count of rows follows these two in their tables' titles, after " on ".
 PIPELINE = "Whole pipeline"

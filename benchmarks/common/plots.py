@@ -9,10 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 
-import pq_layout
-import tokenizer_layout
-from nn_layout import by_measure, by_width
-from tables import CEILING, OURS, Table
+import pq.summary
+import tokenizer.summary
+from common.tables import CEILING, OURS, Table
+from nn.summary import by_measure, by_width
 
 INCHES_PER_BAR = 0.11
 INCHES_PER_LINE = 0.2
@@ -26,11 +26,11 @@ def plot_tables(name: str, tables: list[Table], path: Path) -> None:
 
 
 def _pq(tables: list[Table]) -> Figure:
-    return _dots([[table] for table in pq_layout.timings(tables)])
+    return _dots([[table] for table in pq.summary.timings(tables)])
 
 
 def _tokenizer(tables: list[Table]) -> Figure:
-    return _dots(list(map(tokenizer_layout.by_state, tables)))
+    return _dots(list(map(tokenizer.summary.by_state, tables)))
 
 
 def _dots(panels: Sequence[Sequence[Table]]) -> Figure:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness import wall_times_us
-from kernel_profile import top_kernels
-from step_contenders import CONTENDERS
-from step_models import Setup
+from common.kernel_profile import top_kernels
+from common.timing import wall_times_us
+from training.contenders import CONTENDERS
+from training.models import Setup
 
 
 @dataclasses.dataclass

@@ -11,14 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-import pq_peers
-from harness import Call, wall_times_us
+import pq.peers
+from common.report import Report
+from common.tables import OURS
+from common.timing import Call, wall_times_us
 from hotops.pq import PQEncoder, PQKMeans
-from pq_checks import check_codes, check_labels, squared_error
-from pq_inputs import distinct_count, short
-from pq_layout import ASSIGN, DISTINCT, ENCODE_DEVICE, ENCODE_HOST, ERROR, TRAIN
-from report import Report
-from tables import OURS
+from pq.checks import check_codes, check_labels, squared_error
+from pq.inputs import distinct_count, short
+from pq.summary import ASSIGN, DISTINCT, ENCODE_DEVICE, ENCODE_HOST, ERROR, TRAIN
 
 FEWEST_ROWS = 2000
 
@@ -86,14 +86,14 @@ class Bench:
         self, case: str, rows: NDArray, m: int, held_out: Tensor, peers: list[str]
     ) -> PQEncoder:
         """Records the time and the held-out error of training on the same rows."""
-        encoder = PQEncoder(pq_peers.CODEWORDS, m, pq_peers.ITERATIONS)
+        encoder = PQEncoder(pq.peers.CODEWORDS, m, pq.peers.ITERATIONS)
         fit = functools.partial(encoder.fit, rows, device=self.device, verbose=0)
         errors = {OURS: squared_error(fit().codewords, held_out)}
         ours = self.seconds(fit)
         trainers = {
-            "chelombus": functools.partial(pq_peers.chelombus_train, device=self.chelombus_device),
-            "faiss": pq_peers.faiss_train,
-            "scikit-learn": pq_peers.scikit_learn_train,
+            "chelombus": functools.partial(pq.peers.chelombus_train, device=self.chelombus_device),
+            "faiss": pq.peers.faiss_train,
+            "scikit-learn": pq.peers.scikit_learn_train,
         }
 
         def train_peer(name: str) -> float:
@@ -121,8 +121,8 @@ class Bench:
         self.report.add(ENCODE_DEVICE, case, {OURS: our_rate(rows)}, unit="M rows/s")
         on_host = rows.numpy(force=True)
         encoders = {
-            "chelombus": functools.partial(pq_peers.chelombus_encode, device=self.chelombus_device),
-            "faiss": pq_peers.faiss_encode,
+            "chelombus": functools.partial(pq.peers.chelombus_encode, device=self.chelombus_device),
+            "faiss": pq.peers.faiss_encode,
         }
 
         def peer_rate(name: str) -> float:
@@ -144,7 +144,7 @@ class Bench:
     ) -> None:
         def chelombus_rate() -> float:
             part = codes[: self.rows(peer_rows)].numpy(force=True)
-            return len(part) / pq_peers.chelombus_assign(kmeans, part, self.chelombus_device) / 1e6
+            return len(part) / pq.peers.chelombus_assign(kmeans, part, self.chelombus_device) / 1e6
 
         rates = {OURS: self.assign_rate(kmeans, codes, method) / 1e6}
         rates |= self.ask_peers({"chelombus": chelombus_rate} if peer_rows else {})

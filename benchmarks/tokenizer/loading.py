@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import os
 import re
 import statistics
 import subprocess
@@ -10,13 +11,14 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tokenizer_contenders import LOADERS, UnsupportedError, import_library
+from tokenizer.contenders import LOADERS, UnsupportedError, import_library
 
 
 def loading_cost(library: str, path: Path, rounds: int) -> tuple[float, float] | None:
     """Milliseconds, and the MiB that the process's peak lies above its size before."""
-    command = [sys.executable, __file__, library, str(path), str(rounds)]
-    return json.loads(subprocess.check_output(command))
+    command = [sys.executable, "-m", __name__, library, str(path), str(rounds)]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
 def _mebibytes(field: str) -> float:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from common.tables import OURS
 from hotops.pq import PQEncoder, PQKMeans
-from pq_checks import check_codes, check_labels
-from pq_inputs import perturbed_on_host, short
-from pq_layout import PEAK_MEMORY, PIPELINE
-from pq_trial import Bench
-from tables import OURS
+from pq.checks import check_codes, check_labels
+from pq.inputs import perturbed_on_host, short
+from pq.summary import PEAK_MEMORY, PIPELINE
+from pq.trial import Bench
 
 GIB = 1 << 30
 BUDGET = 4 * GIB

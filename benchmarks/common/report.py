@@ -21,10 +21,10 @@ from typing import NamedTuple
 import torch
 
 import hotops
-from harness import copy_rate
+from common.tables import Row, Table, format_result
+from common.timing import copy_rate
 from hotops._atomic import replacing
-from tables import Row, Table, format_result
-from tokenizer_contenders import tokenizers_1_version
+from tokenizer.contenders import tokenizers_1_version
 
 PEER_PACKAGES = (
     "triton",
@@ -107,7 +107,7 @@ class Report:
         for table in self._tables.values():
             print(f"\n{table.as_text()}", flush=True)
         try:
-            from plot import plot_tables
+            from common.plots import plot_tables
         except ModuleNotFoundError as error:
             print(f"\nNo plot: {error}")
         else:

@@ -1,6 +1,6 @@
 """Condenses bench_tokenizer.py's tables, whose cases are a model, a text, and cold or warm."""
 
-from tables import LEAD, OURS, Row, Table, markdown, variant
+from common.tables import LEAD, OURS, Row, Table, markdown, variant
 
 MODELS = {
     "gpt2": "GPT-2",

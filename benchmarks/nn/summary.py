@@ -1,6 +1,6 @@
 """Condenses bench_nn.py's many tables, whose titles are an op's name and then what was measured."""
 
-from tables import CEILING, Row, Table, markdown
+from common.tables import CEILING, Row, Table, markdown
 
 # By op and phase, then by dtype, then by width: the row and the table that it is in.
 Sweep = dict[str, dict[str, dict[int, tuple[Table, Row]]]]

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bench_ngram import hash_in_torch
+from common.tables import OURS
 from hotops.ngram import Engram, SparseRowAdam
-from tables import OURS
 
 CONV_EPS = 1e-5
 GATE_FLOOR = 1e-6

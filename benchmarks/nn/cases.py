@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from nn_workloads import DTYPE, WORKLOADS, Shape, Workload
+from nn.workloads import DTYPE, WORKLOADS, Shape, Workload
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # Powers of four, and an odd width about halfway between each two.

@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from nn_cases import Case
-from nn_trial import Trial
+from nn.cases import Case
+from nn.trial import Trial
 
 # What a worker holds on average: its context and one trial's tensors.
 GPU_BYTES_PER_WORKER = 5 << 30

@@ -5,7 +5,7 @@ import re
 import torch
 from torch.profiler import ProfilerActivity
 
-from harness import Call
+from common.timing import Call
 
 LINES = 32
 NAME_LENGTH = 100

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from nn_cases import Case
-from nn_workloads import Function, Result, Workload
-from tables import OURS
+from common.tables import OURS
+from nn.cases import Case
+from nn.workloads import Function, Result, Workload
 
 PEERS = ("eager", "compile", "liger")
 TUNED_LIGER = "liger-tuned"

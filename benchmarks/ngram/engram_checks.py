@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from engram_contenders import CONTENDERS, Trial, key_and_value, normed, table_rows
 from hotops.ngram import Engram
+from ngram.engram_contenders import CONTENDERS, Trial, key_and_value, normed, table_rows
 
 TABLE = "embedding.weight"
 # Large enough that rounding the table to bfloat16 doesn't hide the update.

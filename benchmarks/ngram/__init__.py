@@ -1,0 +1,1 @@
+"""The parts of bench_ngram.py and bench_engram.py."""

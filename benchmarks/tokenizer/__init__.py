@@ -1,0 +1,1 @@
+"""The parts of bench_tokenizer.py and bench_bpe_training.py."""
