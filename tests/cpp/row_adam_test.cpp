@@ -1,11 +1,11 @@
-#include "core/ngram/row_adam.h"
+#include "core/optim/row_adam.h"
 
 #include <gtest/gtest.h>
 
 #include <limits>
 #include <map>
 
-namespace hotops::ngram {
+namespace hotops::optim {
 namespace {
 
 // How often each result comes, of 256 evenly spread random numbers.
@@ -33,4 +33,4 @@ TEST(StochasticRounding, KeepsWhatTheTypeHolds) {
 }
 
 }  // namespace
-}  // namespace hotops::ngram
+}  // namespace hotops::optim

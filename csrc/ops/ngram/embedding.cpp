@@ -8,8 +8,8 @@
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
 #include "ops/ngram/hash.h"
-#include "ops/ngram/merge.h"
-#include "ops/ngram/table_rows.h"
+#include "ops/optim/merge.h"
+#include "ops/optim/table_rows.h"
 
 namespace hotops::ops {
 namespace {

@@ -11,15 +11,14 @@ from torch.compiler import is_compiling
 
 from hotops._arguments import checked_int
 from hotops._lockstep import check_agreement
-from hotops.ngram._all_to_all import check_on_host, fail_lookup, look_up_sharded
 from hotops.ngram._checkpoints import TableSize, rows_needed
+from hotops.ngram._distributed._peers import AVERAGING, Peers, is_inside_ddp, is_under_compile
+from hotops.ngram._distributed._sharded_lookup import check_on_host, fail_lookup, look_up_sharded
 from hotops.ngram._hasher import NGramHasher
-from hotops.ngram._peers import AVERAGING, Peers, is_under_compile
 from hotops.ngram._pinned import empty_on_host, is_on_host
 from hotops.ngram._prefetch import Prefetch, is_inference
-from hotops.ngram._shard import Shard
-from hotops.ngram._sparse import is_inside_ddp
 from hotops.ngram._transformers.pretrained import FinishesLoading
+from hotops.optim._row_shard import Shard
 
 _Result = TypeVar("_Result")
 

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hotops._fake import contiguous_like, register_fake
@@ -45,21 +44,6 @@ def _ngram_lookup(
     columns = primes.shape[1]
     output = primes.new_empty((*input_ids.shape, columns * table.shape[1]), dtype=table.dtype)
     return output, primes.new_empty(input_ids.numel() * columns) if keep_rows else None
-
-
-@register_fake("hotops::_merge_rows")
-def _merge_rows(rows: Tensor, values: Tensor, table_rows: int) -> tuple[Tensor, Tensor]:
-    return rows.new_empty(rows.shape), values.new_empty(values.shape, dtype=torch.float32)
-
-
-@register_fake("hotops::_dense_table_gradient")
-def _dense_table_gradient(rows: Tensor, values: Tensor, table_rows: int) -> Tensor:
-    return values.new_empty((table_rows, values.shape[1]))
-
-
-@register_fake("hotops::_sparse_row_adam")
-def _sparse_row_adam(*_: Any) -> None:
-    return None
 
 
 @register_fake("hotops::_engram_gate_forward")

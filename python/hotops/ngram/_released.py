@@ -1,13 +1,13 @@
 """Renames the parameters of DeepSeek's and Qwen's layers to those of an Engram."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from hotops.ngram._engram import Engram
+from hotops.ngram._embedding import NGramEmbedding
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,17 @@ _QWEN = _Layout(
 )
 
 
-def rename_released(layer: "Engram", state: dict[str, Any], prefix: str) -> list[str]:
+class _Layer(Protocol):
+    """What the conversion needs to know of an Engram."""
+
+    embedding: NGramEmbedding
+    branches: int
+    weight_offset: float
+
+    def named_parameters(self) -> Iterator[tuple[str, torch.nn.Parameter]]: ...
+
+
+def rename_released(layer: _Layer, state: dict[str, Any], prefix: str) -> list[str]:
     """Rewrites a released layout in `state`, in place, and returns what contradicts `layer`.
 
     A tensor that does not fit keeps its name or its shape, for torch to report.
@@ -64,9 +74,7 @@ def rename_released(layer: "Engram", state: dict[str, Any], prefix: str) -> list
     return []
 
 
-def _rename_parameters(
-    layer: "Engram", layout: _Layout, state: dict[str, Any], prefix: str
-) -> None:
+def _rename_parameters(layer: _Layer, layout: _Layout, state: dict[str, Any], prefix: str) -> None:
     own = dict(layer.named_parameters())
     for ours, theirs in layout.parameters.items():
         count = layer.branches if "{}" in theirs else 1
@@ -84,7 +92,7 @@ def _rename_parameters(
         state[prefix + ours] = tensor
 
 
-def _settle_hash(layer: "Engram", layout: _Layout, state: dict[str, Any], prefix: str) -> list[str]:
+def _settle_hash(layer: _Layer, layout: _Layout, state: dict[str, Any], prefix: str) -> list[str]:
     """These checkpoints hold at most a part of the hash, so the module's stays, if it agrees."""
     hasher = layer.embedding.hasher
     conflicts = []

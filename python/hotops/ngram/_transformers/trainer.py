@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from hotops.ngram._clip import clip_grad_norm_
-from hotops.ngram._data_parallel import prepare_distributed
+from hotops.ngram._distributed._prepare import prepare_distributed
+from hotops.optim._clip import clip_grad_norm_
 
 
 def prepare_trainer(trainer: Any) -> None:

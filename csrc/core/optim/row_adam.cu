@@ -1,12 +1,12 @@
 // A small team updates one row: it reads the gradient, and reads and writes the values and moments.
-#include "core/ngram/row_adam.h"
+#include "core/optim/row_adam.h"
 
 #include <cassert>
 
 #include "core/common/small_teams.cuh"
-#include "core/ngram/merge.h"
+#include "core/optim/merge.h"
 
-namespace hotops::ngram {
+namespace hotops::optim {
 namespace {
 
 template <class T, int N>
@@ -76,4 +76,4 @@ void row_adam_cuda(const RowAdam& adam, Stream stream) {
   });
 }
 
-}  // namespace hotops::ngram
+}  // namespace hotops::optim

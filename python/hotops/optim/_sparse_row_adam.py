@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
-import hotops._native  # noqa: F401  (defines the ops)
-from hotops.ngram._shard import shard_of
+from hotops.optim import _fake  # noqa: F401  (defines the ops and their fake kernels)
+from hotops.optim._row_shard import shard_of
 
 _TABLE_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hotops._lockstep import carries, check_agreement
+from hotops.ngram._distributed._peers import AVERAGING, Peers
 from hotops.ngram._embedding import NGramEmbedding
-from hotops.ngram._peers import AVERAGING, Peers
-from hotops.ngram._sparse import sparse_tensor, summed_by_row
+from hotops.optim._sparse import sparse_tensor, summed_by_row
 
 # A table in host memory passes through the GPU in pieces of about this many values.
 _BROADCAST_VALUES = 2**26

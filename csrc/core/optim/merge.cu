@@ -1,13 +1,13 @@
 // The team of a run's first entry sums the run. A common n-gram or padding makes runs of many
 // thousands, so the tiles that lie wholly inside one are summed first, in parallel.
-#include "core/ngram/merge.h"
+#include "core/optim/merge.h"
 
 #include <cassert>
 #include <cub/device/device_radix_sort.cuh>
 
 #include "core/common/small_teams.cuh"
 
-namespace hotops::ngram {
+namespace hotops::optim {
 namespace {
 
 constexpr int kTile = 64;
@@ -146,4 +146,4 @@ void scatter_rows_cuda(int64_t count, int width, const int64_t* rows, const floa
   });
 }
 
-}  // namespace hotops::ngram
+}  // namespace hotops::optim

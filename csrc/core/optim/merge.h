@@ -4,7 +4,7 @@
 #include "core/common/buffer.h"
 #include "core/common/portability.h"
 
-namespace hotops::ngram {
+namespace hotops::optim {
 
 // In place of the row of each entry but the first of its run.
 inline constexpr int64_t kMergedAway = -1;
@@ -25,4 +25,4 @@ void merge_cuda(const Merge& merge, const AllocateFloats& allocate, Stream strea
 void scatter_rows_cuda(int64_t count, int width, const int64_t* rows, const float* sums,
                        Buffer table, Stream stream);
 
-}  // namespace hotops::ngram
+}  // namespace hotops::optim

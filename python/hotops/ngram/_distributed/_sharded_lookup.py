@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from hotops._lockstep import check_agreement, failing_together
-from hotops.ngram._shard import Shard, shard_of
-from hotops.ngram._sparse import is_inside_ddp, sparse_tensor, summed_by_row
+from hotops.ngram._distributed._peers import is_inside_ddp
+from hotops.optim._row_shard import Shard, shard_of
+from hotops.optim._sparse import sparse_tensor, summed_by_row
 
 _FAILED = -1
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)

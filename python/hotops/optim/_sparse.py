@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
-from hotops.ngram._shard import shard_of
+from hotops.optim import _fake  # noqa: F401  (defines the ops and their fake kernels)
 
 
 def sparse_tensor(
@@ -25,17 +24,6 @@ def sparse_tensor(
         is_coalesced=is_coalesced,
     )
     return tensor
-
-
-def is_inside_ddp(table: Tensor) -> bool:
-    """Whether the DDP whose forward pass is running holds this table, unprepared."""
-    wrapper = DistributedDataParallel._active_ddp_module
-    if wrapper is None:
-        return False
-    if hasattr(table, "_ddp_ignored") or shard_of(table) is not None:
-        return any(table is p for p in wrapper._module_parameters)
-    # DDP ignores by name, so also a prepared table's copy or replacement, which nothing averages.
-    return any(table is p for p in wrapper.parameters())
 
 
 def summed_by_row(rows: Tensor, values: Tensor, row_count: int) -> Tensor:

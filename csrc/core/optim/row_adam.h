@@ -6,7 +6,7 @@
 #include "core/common/buffer.h"
 #include "core/common/philox.h"
 
-namespace hotops::ngram {
+namespace hotops::optim {
 
 // The pointers are on the table's device.
 struct RowAdam {
@@ -119,4 +119,4 @@ void row_adam_cpu(const RowAdam& adam, const AdamStep& step, int64_t entry) {
 // A row past the table trips an assertion.
 void row_adam_cuda(const RowAdam& adam, Stream stream);
 
-}  // namespace hotops::ngram
+}  // namespace hotops::optim

@@ -6,8 +6,10 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from hotops._lockstep import failing_together
+from hotops.optim._row_shard import shard_of
 
 # On a sparse table whose gradient is averaged: the hook's handle, or None if it is in host memory.
 AVERAGING = "_hotops_averaging"
@@ -40,6 +42,17 @@ class Peers:
         failures = torch.full((1,), failed, dtype=torch.int32, device=self.wire)
         dist.all_reduce(failures, group=self.group)
         return bool(failures)
+
+
+def is_inside_ddp(table: Tensor) -> bool:
+    """Whether the DDP whose forward pass is running holds this table, unprepared."""
+    wrapper = DistributedDataParallel._active_ddp_module
+    if wrapper is None:
+        return False
+    if hasattr(table, "_ddp_ignored") or shard_of(table) is not None:
+        return any(table is p for p in wrapper._module_parameters)
+    # DDP ignores by name, so also a prepared table's copy or replacement, which nothing averages.
+    return any(table is p for p in wrapper.parameters())
 
 
 def is_under_compile() -> bool:

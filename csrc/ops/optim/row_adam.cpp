@@ -1,13 +1,13 @@
-#include "core/ngram/row_adam.h"
+#include "core/optim/row_adam.h"
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/Parallel.h>
 
 #include "core/common/parallel_for.h"
-#include "core/ngram/merge.h"
+#include "core/optim/merge.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
-#include "ops/ngram/table_rows.h"
+#include "ops/optim/table_rows.h"
 
 namespace hotops::ops {
 namespace {
@@ -30,17 +30,17 @@ void check_writable(const char* name, const Tensor& tensor, const Tensor& rows) 
   at::assert_no_overlap(tensor, rows);
 }
 
-void update_on_cpu(const ngram::RowAdam& adam, at::ScalarType type) {
+void update_on_cpu(const optim::RowAdam& adam, at::ScalarType type) {
   if (adam.is_skipped()) return;
   constexpr int64_t kValuesPerTask = 1 << 14;
-  const ngram::AdamStep step(adam);
-  const auto update = type == at::kFloat  ? ngram::row_adam_cpu<float>
-                      : type == at::kHalf ? ngram::row_adam_cpu<at::Half>
-                                          : ngram::row_adam_cpu<at::BFloat16>;
+  const optim::AdamStep step(adam);
+  const auto update = type == at::kFloat  ? optim::row_adam_cpu<float>
+                      : type == at::kHalf ? optim::row_adam_cpu<at::Half>
+                                          : optim::row_adam_cpu<at::BFloat16>;
   parallel_for(adam.count, kValuesPerTask / adam.width, at::get_num_threads(),
                [&](int64_t begin, int64_t end) {
                  for (int64_t entry = begin; entry < end; ++entry) {
-                   if (adam.rows[entry] != ngram::kMergedAway) update(adam, step, entry);
+                   if (adam.rows[entry] != optim::kMergedAway) update(adam, step, entry);
                  }
                });
 }
@@ -63,7 +63,7 @@ void kernel(const Tensor& table, const Tensor& exp_avg, const Tensor& exp_avg_sq
   check_writable("exp_avg", exp_avg, rows);
   check_writable("exp_avg_sq", exp_avg_sq, rows);
   const Tensor sums = packed(any_sums);
-  const ngram::RowAdam adam{.count = rows.numel(),
+  const optim::RowAdam adam{.count = rows.numel(),
                             .width = static_cast<int>(table.size(1)),
                             .rows = rows.const_data_ptr<int64_t>(),
                             .gradients = floats_of(sums),
@@ -83,10 +83,10 @@ void kernel(const Tensor& table, const Tensor& exp_avg, const Tensor& exp_avg_sq
                             .found_infinity = checked_scalar("found_inf", found_inf, table)};
   if (sums.numel() == 0) return;
   if (!table.is_cuda()) {
-    check_table_rows(kOp, rows, table.size(0), ngram::kMergedAway);
+    check_table_rows(kOp, rows, table.size(0), optim::kMergedAway);
     return update_on_cpu(adam, table.scalar_type());
   }
-  on_gpu(table, [&](auto stream) { ngram::row_adam_cuda(adam, stream); });
+  on_gpu(table, [&](auto stream) { optim::row_adam_cuda(adam, stream); });
 }
 
 }  // namespace

@@ -1,12 +1,12 @@
-#include "ops/ngram/merge.h"
+#include "ops/optim/merge.h"
 
 #include <ATen/ops/arange.h>
 #include <ATen/ops/zeros.h>
 
-#include "core/ngram/merge.h"
+#include "core/optim/merge.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
-#include "ops/ngram/table_rows.h"
+#include "ops/optim/table_rows.h"
 
 namespace hotops::ops {
 namespace {
@@ -40,11 +40,11 @@ std::tuple<Tensor, Tensor> merge_kernel(const Tensor& any_rows, const Tensor& an
     const Tensor places = at::arange(rows.numel(), rows.options()).masked_fill_(follows, 0);
     sums.zero_().index_add_(0, std::get<0>(places.cummax(0)),
                             values.index_select(0, order).to(at::kFloat));
-    return {sorted_rows.masked_fill(follows, ngram::kMergedAway), sums};
+    return {sorted_rows.masked_fill(follows, optim::kMergedAway), sums};
   }
 
   const Tensor merged_rows = empty_on(rows, rows.sizes(), at::kLong);
-  const ngram::Merge merge{values.size(0),
+  const optim::Merge merge{values.size(0),
                            static_cast<int>(values.size(1)),
                            table_rows,
                            rows.const_data_ptr<int64_t>(),
@@ -52,7 +52,7 @@ std::tuple<Tensor, Tensor> merge_kernel(const Tensor& any_rows, const Tensor& an
                            merged_rows.mutable_data_ptr<int64_t>(),
                            sums.mutable_data_ptr<float>()};
   Workspace workspace(values);
-  on_gpu(values, [&](auto stream) { ngram::merge_cuda(merge, workspace.allocator(), stream); });
+  on_gpu(values, [&](auto stream) { optim::merge_cuda(merge, workspace.allocator(), stream); });
   return {merged_rows, sums};
 }
 
@@ -62,12 +62,12 @@ Tensor dense_kernel(const Tensor& any_rows, const Tensor& values, c10::SymInt ta
   const Tensor& sums = std::get<1>(merged);
   Tensor table = at::zeros_symint({std::move(table_rows), values.size(1)}, values.options());
   if (!values.is_cuda() || values.numel() == 0) {
-    const Tensor kept = rows.ne(ngram::kMergedAway).nonzero().squeeze(1);
+    const Tensor kept = rows.ne(optim::kMergedAway).nonzero().squeeze(1);
     return table.index_copy_(0, rows.index_select(0, kept),
                              sums.index_select(0, kept).to(values.scalar_type()));
   }
   on_gpu(values, [&](auto stream) {
-    ngram::scatter_rows_cuda(sums.size(0), static_cast<int>(sums.size(1)),
+    optim::scatter_rows_cuda(sums.size(0), static_cast<int>(sums.size(1)),
                              rows.const_data_ptr<int64_t>(), floats_of(sums), writing(table),
                              stream);
   });

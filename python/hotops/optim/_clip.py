@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-import hotops._native  # noqa: F401  (defines the ops)
-from hotops.ngram._shard import Shard, shard_of
-from hotops.ngram._sparse import sparse_tensor
+from hotops.optim import _fake  # noqa: F401  (defines the ops and their fake kernels)
+from hotops.optim._row_shard import Shard, shard_of
+from hotops.optim._sparse import sparse_tensor
 
 
 def clip_grad_norm_(

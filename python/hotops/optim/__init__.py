@@ -1,0 +1,7 @@
+"""Optimizers, and gradient clipping that accepts sparse gradients."""
+
+from hotops.optim._clip import clip_grad_norm_
+from hotops.optim._combined import CombinedOptimizer
+from hotops.optim._sparse_row_adam import SparseRowAdam
+
+__all__ = ["CombinedOptimizer", "SparseRowAdam", "clip_grad_norm_"]
