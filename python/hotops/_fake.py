@@ -1,7 +1,6 @@
 """What the fake kernels of all domains share."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 import hotops._native  # noqa: F401  (defines the ops)
+from hotops._private_api import register_inductor_fallback
 
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _INDUCTOR_LOGS_LAZILY = torch.__version__ >= "2.16"
@@ -38,12 +38,8 @@ def _introduce_to_inductor(op: str) -> None:
     """On an unknown op, Inductor formats a log message that spells out every path to its inputs,
     and their number doubles with each residual block. This waits for the op to be traced, because
     importing Inductor takes seconds."""
-    lowering = sys.modules.get("torch._inductor.lowering")
-    if lowering is None or _INDUCTOR_LOGS_LAZILY:
-        return
-    overload = getattr(torch.ops.hotops, op.removeprefix("hotops::")).default
-    if overload not in lowering.lowerings:
-        lowering.make_fallback(overload, layout_constraint=lowering.constrain_to_fake_tensors)
+    if not _INDUCTOR_LOGS_LAZILY:
+        register_inductor_fallback(getattr(torch.ops.hotops, op.removeprefix("hotops::")).default)
 
 
 def _check_meta(op: str, outputs: Tensor | tuple[Tensor | None, ...]) -> None:

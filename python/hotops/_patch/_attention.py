@@ -12,6 +12,7 @@ from hotops._patch._linears import call_together
 from hotops._patch._rebound import rebound_forward, watch_forward
 from hotops._patch._recipe import ModuleClass, Recipe, bare_forward, home_of, is_stock
 from hotops._patch._stand_in import StandIn
+from hotops._private_api import attention_implementation, submodules
 from hotops.nn import functional
 from hotops.nn._fast_path import is_eager_training, is_ordinary
 
@@ -58,14 +59,14 @@ class RotaryAttention(Recipe):
 
 def _only_reads(attention: Any, source: Any) -> bool:
     """Whether the attention function is transformers' own, for which a stand-in will do."""
-    name = attention.config._attn_implementation
+    name = attention_implementation(attention.config)
     function = source.ALL_ATTENTION_FUNCTIONS.get(name, source.eager_attention_forward)
     return home_of(function).startswith("transformers.")
 
 
 def _projected(attention: Any, hidden: Tensor) -> Any:
     """The module, or a stand-in whose three projections of `hidden` were made in one call."""
-    layers = [attention._modules.get(name) for name in _PROJECTIONS]
+    layers = [submodules(attention).get(name) for name in _PROJECTIONS]
     results = call_together(layers, hidden)
     if results is None:
         return attention

@@ -12,6 +12,7 @@ from hotops._patch._head import can_fuse, fused_loss
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names
 from hotops._patch._skipped_logits import SKIPPED_LOGITS
 from hotops._patch._stand_in import StandIn
+from hotops._private_api import has_assigned_loss
 from hotops.nn import functional
 from hotops.nn._fast_path import is_ordinary
 
@@ -32,7 +33,7 @@ class CausalLM(Recipe):
         def has_usual_loss(model: Any) -> bool:
             # Without a loss type, as in GPT-2, the property logs a warning, which breaks the graph.
             if torch.compiler.is_compiling() and model.loss_type is None:
-                return not hasattr(model, "_loss_function")
+                return not has_assigned_loss(model)
             return model.loss_function is ForCausalLMLoss
 
         def forward(model: Any, *args: Any, **kwargs: Any) -> Any:

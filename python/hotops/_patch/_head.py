@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from hotops._patch._classes import recipe_of
 from hotops._patch._recipe import ModuleClass, Recipe
+from hotops._private_api import output_hooks
 from hotops.nn import functional
-from hotops.nn._fast_path import has_global_hooks, is_ordinary, is_plain_linear
+from hotops.nn._fast_path import is_ordinary, is_plain_linear
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,7 @@ def can_fuse(head: nn.Module) -> bool:
     """Whether the head is a linear layer whose logits nobody waits for."""
     if not isinstance(recipe_of(head), Head):
         return is_plain_linear(head)  # Resizing the vocabulary makes a new head.
-    if head._backward_hooks or head._backward_pre_hooks or "forward" in head.__dict__:
-        return False
-    hooks = head._forward_hooks.values()
-    return not has_global_hooks() and all(_is_fsdp_hook(hook) for hook in hooks)
+    return "forward" not in head.__dict__ and all(map(_is_fsdp_hook, output_hooks(head)))
 
 
 def fused_loss(head: nn.Module, hidden: Tensor, **loss_arguments: Any) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hotops._patch._recipe import ModuleClass, Recipe
+from hotops._private_api import own_parameters, tensor_version
 from hotops.nn._fast_path import are_trained, is_eager_training, is_plain_linear
 
 NormSource = tuple[Tensor, Tensor, float, float]  # an RMS norm's input, weight, eps and offset
@@ -24,7 +25,7 @@ class Conv1D(Recipe):
     def members(self, original: ModuleClass) -> dict[str, Any]:
         def forward(layer: Any, x: Tensor) -> Any:
             # A parametrized weight is not here, and may be computed only once a call.
-            weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+            weight, bias = own_parameters(layer).get("weight"), own_parameters(layer).get("bias")
             if not (is_eager_training(x) and are_trained([weight, bias])):
                 return original.forward(layer, x)
             return torch.ops.hotops._linears.default(x, [weight], [bias], True)[0]
@@ -41,7 +42,7 @@ def call_together(layers: Sequence[Any], x: Tensor) -> list[Tensor] | None:
     if len(biases) not in (0, len(layers)) or not are_trained(weights + biases):
         return None
     source = vars(x).get(_SOURCE, ())
-    if source and x._version != 0:
+    if source and tensor_version(x) != 0:
         source = ()
     results: list[Tensor] = torch.ops.hotops._linears.default(x, weights, biases, False, *source)
     return results

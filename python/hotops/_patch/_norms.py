@@ -11,6 +11,7 @@ from hotops._patch._classes import recipe_of
 from hotops._patch._drop_ins import DropIn
 from hotops._patch._linears import known_source
 from hotops._patch._recipe import ModuleClass, Recipe
+from hotops._private_api import own_parameters
 from hotops.nn import functional
 from hotops.nn._fast_path import can_bypass, is_eager_training, is_ordinary
 
@@ -141,7 +142,7 @@ def feed(
     """
     if not (is_eager_training(normed) and normed.requires_grad):
         return call(normed)
-    weight = norm._parameters.get("weight")
+    weight = own_parameters(norm).get("weight")
     recipe = None if weight is None else _fusable(norm, x)
     if not (isinstance(recipe, RMSNorm) and recipe_of(reader) is not None and can_bypass(reader)):
         return call(normed)

@@ -10,6 +10,7 @@ from hotops._patch._families import RECIPES
 from hotops._patch._head import Head
 from hotops._patch._recipe import ModuleClass, Recipe, is_stock
 from hotops._patch._report import Report
+from hotops._private_api import submodules
 
 
 def patch(model: nn.Module, *, keep_logits: bool = False) -> Report:
@@ -37,7 +38,7 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> Report:
             if isinstance(recipe, CausalLM):
                 recipe = replace(recipe, keep_logits=keep_logits)
                 if not keep_logits:
-                    heads.add(module._modules.get("lm_head"))
+                    heads.add(submodules(module).get("lm_head"))
             swap(module, recipe)
             report.swapped[name] = f"{original.__name__}: {recipe.summary}"
     return report
@@ -74,4 +75,4 @@ def _near_miss(module: nn.Module, original: ModuleClass) -> str | None:
     for base in original.__mro__:
         if qualified_name(base) in RECIPES:
             return f"a subclass of {base.__name__}"
-    return "not a model whose loss hotops knows" if "lm_head" in module._modules else None
+    return "not a model whose loss hotops knows" if "lm_head" in submodules(module) else None

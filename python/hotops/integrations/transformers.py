@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 
+from hotops._private_api import set_backend_tokenizer
 from hotops.integrations._backend import Backend
 
 __all__ = ["AutoTokenizer"]
@@ -36,7 +37,7 @@ class AutoTokenizer:
             )
         backend = Backend(tokenizer.backend_tokenizer)
         backend._core()  # So that a part which the engine lacks fails here, at load.
-        tokenizer._tokenizer = backend
+        set_backend_tokenizer(tokenizer, backend)
         for name in _NEED_THE_ORIGINAL:
             setattr(tokenizer, name, partial(_call_on_original, tokenizer, name))
         return tokenizer
@@ -44,5 +45,5 @@ class AutoTokenizer:
 
 def _call_on_original(tokenizer: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
     plain = copy.copy(tokenizer)
-    plain._tokenizer = tokenizer._tokenizer._original
+    set_backend_tokenizer(plain, tokenizer.backend_tokenizer._original)
     return getattr(type(tokenizer), method)(plain, *args, **kwargs)

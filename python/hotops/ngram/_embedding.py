@@ -6,13 +6,19 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._compile import _disable_dynamo
 from torch.compiler import is_compiling
 
 from hotops._arguments import checked_int
 from hotops._lockstep import check_agreement
+from hotops._private_api import (
+    disable_dynamo,
+    is_fsdp_managed,
+    is_under_compile,
+    own_parameters,
+    submodules,
+)
 from hotops.ngram._checkpoints import TableSize, rows_needed
-from hotops.ngram._distributed._peers import AVERAGING, Peers, is_inside_ddp, is_under_compile
+from hotops.ngram._distributed._peers import AVERAGING, Peers, is_inside_ddp
 from hotops.ngram._distributed._sharded_lookup import check_on_host, fail_lookup, look_up_sharded
 from hotops.ngram._hasher import NGramHasher
 from hotops.ngram._pinned import empty_on_host, is_on_host
@@ -128,7 +134,7 @@ class NGramEmbedding(FinishesLoading):
     ) -> Tensor:
         """Returns the rows side by side, [batch, seq, embedding_dim]. Called as the hasher is."""
         # A decoding step is mostly overhead, so this avoids Module.__getattr__.
-        hasher: Any = self._modules["hasher"]
+        hasher: Any = submodules(self)["hasher"]
         arguments = hasher._op_arguments(input_ids, cu_seqlens, mask, history)
         if self._shard is not None:
             sharded = (self.weight, self._shard, self._layer_index, arguments)
@@ -204,7 +210,7 @@ class NGramEmbedding(FinishesLoading):
                 "hotops.ngram.prepare_distributed(model) before wrapping the model, on the very "
                 "module that DDP gets (after torch.compile)"
             )
-        has_ranks = self._peers is not None or hasattr(self, "_is_fsdp_managed_module")
+        has_ranks = self._peers is not None or is_fsdp_managed(self)
         if has_ranks and not hasattr(self.weight, AVERAGING):
             raise RuntimeError(
                 "nothing averages this sparse table's gradient, as its weight was replaced or "
@@ -216,7 +222,7 @@ class NGramEmbedding(FinishesLoading):
     def _look_up(self, arguments: Sequence[Any]) -> Tensor:
         if self.sparse and self._needs_grad():
             self._check_averaging()
-        table = self._parameters.get("weight")
+        table = own_parameters(self).get("weight")
         rows: Tensor = torch.ops.hotops._ngram_embedding.default(
             self.weight if table is None else table, self._layer_index, self.sparse, *arguments
         )
@@ -317,7 +323,7 @@ class NGramEmbedding(FinishesLoading):
 
 
 # torch.compiler.disable would load the compiler at import, which takes a second.
-@_disable_dynamo
+@disable_dynamo
 def _outside_the_graph(function: Callable[..., _Result], *arguments: object) -> _Result:
     return function(*arguments)
 

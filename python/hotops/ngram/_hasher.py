@@ -14,6 +14,7 @@ from torch.overrides import has_torch_function_variadic
 
 from hotops._arguments import MAX_INT64, checked_int
 from hotops._native import _C
+from hotops._private_api import own_buffers
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernel)
 from hotops.ngram._checkpoints import TableSize, find_conflicts
 from hotops.ngram._constants import choose_primes, deepseek_multipliers, qwen_multipliers
@@ -181,7 +182,7 @@ class NGramHasher(FinishesLoading):
         mask: Tensor | None,
         history: Tensor | None,
     ) -> tuple[Any, ...]:
-        buffers = self._buffers  # Faster than Module.__getattr__.
+        buffers = own_buffers(self)
         return (
             input_ids,
             buffers["multipliers"],

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from hotops._private_api import tensor_version
+
 
 class Prefetch:
     """Starts `look_up(arguments)`, which reads `table`, behind the current stream's work."""
@@ -81,5 +83,5 @@ def _fingerprint(table: Tensor, arguments: Sequence[Any]) -> tuple[object, ...]:
 def _identity(value: object) -> object:
     if not isinstance(value, Tensor):
         return value
-    version = None if value.is_inference() else value._version
+    version = None if value.is_inference() else tensor_version(value)
     return value.data_ptr(), value.dtype, value.shape, value.stride(), version

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as _registry
+
+from hotops._private_api import has_hooks, has_saved_tensor_hooks
 
 # None if other code had replaced it before this import. Found once, so that the check at each call
 # is one that torch.compile can trace.
@@ -44,29 +45,13 @@ def is_eager_training(x: Tensor) -> bool:
         and torch.is_grad_enabled()
         and is_ordinary(x)
         and not torch.overrides.has_torch_function_unary(x)
-        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-    )
-
-
-def has_global_hooks() -> bool:
-    return bool(
-        _registry._global_forward_hooks
-        or _registry._global_forward_pre_hooks
-        or _registry._global_backward_hooks
-        or _registry._global_backward_pre_hooks
+        and not has_saved_tensor_hooks()
     )
 
 
 def can_bypass(module: nn.Module) -> bool:
     """Whether calling the module would run its class's forward and nothing else."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or has_global_hooks()
-    )
+    return not (has_hooks(module) or "forward" in module.__dict__)
 
 
 def is_plain_linear(module: nn.Module) -> bool:

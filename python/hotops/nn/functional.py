@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.nn import _reduction
-from torch.nn.functional import _get_softmax_dim  # type: ignore[attr-defined]
 from torch.overrides import has_torch_function_variadic
 
 from hotops._native import _C
+from hotops._private_api import implicit_softmax_dim, legacy_reduction
 from hotops.nn._distributed import _sharded_ops, any_dtensor
 
 __all__ = [
@@ -165,7 +164,7 @@ def softmax(
     elif dim is None and is_compiling():  # The compiler cannot trace torch's warning.
         dim = 0 if input.dim() in (0, 1, 3) else 1
     elif dim is None:
-        dim = _get_softmax_dim("softmax", input.dim(), _stacklevel)
+        dim = implicit_softmax_dim("softmax", input.dim(), _stacklevel)
     if any_dtensor(input):
         return _sharded_ops.softmax(input, dim, dtype, is_causal, scale)
     output: Tensor = _ops.softmax.default(input, dim, dtype, is_causal, scale)
@@ -237,7 +236,7 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: str = "none") 
 
 def _legacy_reduction(size_average: bool | None, reduce: bool | None) -> str:
     if not is_compiling():
-        return _reduction.legacy_get_string(size_average, reduce)
+        return legacy_reduction(size_average, reduce)
     if reduce is None or reduce:
         return "mean" if size_average is None or size_average else "sum"
     return "none"

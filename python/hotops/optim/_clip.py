@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hotops._private_api import sparse_indices, sparse_nnz, sparse_values
 from hotops.optim import _fake  # noqa: F401  (defines the ops and their fake kernels)
 from hotops.optim._row_shard import Shard, shard_of
 from hotops.optim._sparse import sparse_tensor
@@ -34,7 +35,7 @@ def clip_grad_norm_(
         if not gradient.is_sparse:
             by_mesh.setdefault(getattr(gradient, "device_mesh", None), {})[parameter] = gradient
     norm_type = float(norm_type)
-    if norm_type < 0 and any(g._nnz() or shard_of(p) for p, g in sparse.items()):
+    if norm_type < 0 and any(sparse_nnz(g) or shard_of(p) for p, g in sparse.items()):
         raise ValueError(
             f"clip_grad_norm_: expected norm_type >= 0 for sparse gradients, but got {norm_type}"
         )
@@ -48,32 +49,32 @@ def clip_grad_norm_(
         for parameter, gradient in sparse.items():
             if (shard := shard_of(parameter)) is not None:
                 parts.append(_shard_norms(gradient, shard, norm_type))
-            elif gradient._nnz():
+            elif sparse_nnz(gradient):
                 parts.append(_row_norms(gradient, norm_type))
         norm = torch.nn.utils.get_total_norm(parts, norm_type, error_if_nonfinite, foreach)
         for dense in by_mesh.values():
             torch.nn.utils.clip_grads_with_norm_(list(dense), max_norm, norm, foreach)
         factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
         for parameter, gradient in sparse.items():
-            if gradient._nnz():
+            if sparse_nnz(gradient):
                 parameter.grad = _scaled(gradient, factor)
     return norm
 
 
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     """A copy, because autograd lets the sparse gradients of a + b share their values."""
-    values = torch.empty_like(gradient._values())
+    values = torch.empty_like(sparse_values(gradient))
     # Given a dimension, the factor keeps its precision beside 16-bit values.
-    torch.mul(gradient._values(), factor.to(values.device)[None], out=values)
+    torch.mul(sparse_values(gradient), factor.to(values.device)[None], out=values)
     return sparse_tensor(
-        gradient._indices(), values, gradient.shape, is_coalesced=gradient.is_coalesced()
+        sparse_indices(gradient), values, gradient.shape, is_coalesced=gradient.is_coalesced()
     )
 
 
 def _shard_norms(gradient: Tensor, shard: Shard, norm_type: float) -> Tensor:
     """The norm of each rank's block."""
     own = torch.zeros(1, dtype=torch.float32, device=gradient.device)
-    if gradient._nnz():
+    if sparse_nnz(gradient):
         own = torch.linalg.vector_norm(_row_norms(gradient, norm_type), norm_type, keepdim=True)
     norms = [torch.empty_like(own) for _ in range(shard.group.size())]
     dist.all_gather(norms, own, shard.group)
@@ -88,10 +89,10 @@ def _norm_of_dtensors(gradients: list[Tensor], norm_type: float, foreach: bool |
 
 def _row_norms(gradient: Tensor, norm_type: float) -> Tensor:
     sizes = gradient.shape[: gradient.sparse_dim()]
-    rows, *inner_indices = gradient._indices()
+    rows, *inner_indices = sparse_indices(gradient)
     for size, index in zip(sizes[1:], inner_indices, strict=True):
         rows = rows * size + index
-    values = gradient._values().reshape(len(rows), -1)
+    values = sparse_values(gradient).reshape(len(rows), -1)
     if values.dtype == torch.float64:
         values = values.float()
     _, sums = torch.ops.hotops._merge_rows(rows, values, math.prod(sizes))

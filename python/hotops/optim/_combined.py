@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from hotops._private_api import optimizer_hooks, supports_amp_scaling
+
 _SCALER_ATTRIBUTES = ("grad_scale", "found_inf")
 
 
@@ -51,7 +53,7 @@ class CombinedOptimizer(Optimizer):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        return all(getattr(each, "_step_supports_amp_scaling", False) for each in self.optimizers)
+        return all(supports_amp_scaling(each) for each in self.optimizers)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         raise TypeError("CombinedOptimizer: add the group to one of its `optimizers` instead")
@@ -75,7 +77,7 @@ class CombinedOptimizer(Optimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
+        for pre_hook in optimizer_hooks(self, "state_dict_pre"):
             pre_hook(self)
         combined: dict[str, Any] = {"state": {}, "param_groups": []}
         for optimizer in self.optimizers:
@@ -86,13 +88,13 @@ class CombinedOptimizer(Optimizer):
                 group | {"params": [first + key for key in group["params"]]}
                 for group in saved["param_groups"]
             ]
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
+        for post_hook in optimizer_hooks(self, "state_dict_post"):
             combined = post_hook(self, combined) or combined
         return combined
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         state_dict = state_dict.copy()
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
+        for pre_hook in optimizer_hooks(self, "load_state_dict_pre"):
             state_dict = pre_hook(self, state_dict) or state_dict
         sizes = [len(group["params"]) for group in self.param_groups]
         saved_sizes = [len(group["params"]) for group in state_dict["param_groups"]]
@@ -107,5 +109,5 @@ class CombinedOptimizer(Optimizer):
             keys = [key for group in groups for key in group["params"] if key in saved_state]
             state = {key: saved_state[key] for key in keys}
             optimizer.load_state_dict({"state": state, "param_groups": groups})
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
+        for post_hook in optimizer_hooks(self, "load_state_dict_post"):
             post_hook(self)

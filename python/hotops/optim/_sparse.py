@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hotops._private_api import unchecked_sparse_coo_tensor
 from hotops.optim import _fake  # noqa: F401  (defines the ops and their fake kernels)
 
 
 def sparse_tensor(
     indices: Tensor, values: Tensor, shape: Sequence[int], *, is_coalesced: bool = False
 ) -> Tensor:
-    # torch.sparse_coo_tensor would warn about invariants, even when told not to check them.
-    tensor: Tensor = torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors(
+    tensor: Tensor = unchecked_sparse_coo_tensor(
         len(indices),
         values.dim() - 1,
         shape,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from hotops._private_api import sparse_indices, sparse_values
 from hotops.optim import _fake  # noqa: F401  (defines the ops and their fake kernels)
 from hotops.optim._row_shard import shard_of
 
@@ -212,7 +213,7 @@ def _loaded_state(saved: dict[str, Any], table: Tensor, rowwise: bool) -> dict[s
 
 
 def _rows_and_values(gradient: Tensor) -> tuple[Tensor, Tensor]:
-    indices, values = gradient._indices(), gradient._values()
+    indices, values = sparse_indices(gradient), sparse_values(gradient)
     if gradient.sparse_dim() == 2:  # Single elements: each becomes a row with zeros around it.
         zeros = values.new_zeros(len(values), gradient.shape[1])
         values = zeros.scatter_(1, indices[1, :, None], values[:, None])

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 import torch
-from torch._library.fake_class_registry import register_fake_class
+
+from hotops._private_api import register_fake_class
 
 
 @dataclass(eq=False)

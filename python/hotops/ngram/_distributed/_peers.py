@@ -6,9 +6,14 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 from hotops._lockstep import failing_together
+from hotops._private_api import (
+    ddp_reduced_parameters,
+    is_ignored_in_ddp,
+    is_in_backward_pass,
+    running_ddp,
+)
 from hotops.optim._row_shard import shard_of
 
 # On a sparse table whose gradient is averaged: the hook's handle, or None if it is in host memory.
@@ -25,7 +30,7 @@ class Peers:
     def all_or_none(self, look_up: Callable[[], Tensor]) -> Tensor:
         """The result of `look_up`, unless it raises on any rank. Every rank must call this."""
         # Checkpointing's second run repeats a good call, and may end by an exception of its own.
-        if torch._C._current_graph_task_id() != -1:
+        if is_in_backward_pass():
             return look_up()
         try:
             rows = look_up()
@@ -46,18 +51,10 @@ class Peers:
 
 def is_inside_ddp(table: Tensor) -> bool:
     """Whether the DDP whose forward pass is running holds this table, unprepared."""
-    wrapper = DistributedDataParallel._active_ddp_module
+    wrapper = running_ddp()
     if wrapper is None:
         return False
-    if hasattr(table, "_ddp_ignored") or shard_of(table) is not None:
-        return any(table is p for p in wrapper._module_parameters)
+    if is_ignored_in_ddp(table) or shard_of(table) is not None:
+        return any(table is p for p in ddp_reduced_parameters(wrapper))
     # DDP ignores by name, so also a prepared table's copy or replacement, which nothing averages.
     return any(table is p for p in wrapper.parameters())
-
-
-def is_under_compile() -> bool:
-    """Also where the compiler has given up and runs eagerly, as it may on some ranks alone."""
-    return (
-        torch.compiler.is_compiling()
-        or torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
-    )

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from hotops._lockstep import carries, check_agreement
+from hotops._private_api import default_process_group, ignore_in_ddp, sparse_indices, sparse_values
 from hotops.ngram._distributed._peers import AVERAGING, Peers
 from hotops.ngram._embedding import NGramEmbedding
 from hotops.optim._sparse import sparse_tensor, summed_by_row
@@ -30,7 +31,7 @@ def prepare_distributed(
     """
     if isinstance(model, nn.parallel.DistributedDataParallel):
         raise TypeError("prepare_distributed: expected the model before DDP wraps it")
-    group = process_group or dist.distributed_c10d._get_default_group()
+    group = process_group or default_process_group()
     embeddings = {
         name: module for name, module in model.named_modules() if isinstance(module, NGramEmbedding)
     }
@@ -65,10 +66,7 @@ def prepare_distributed(
         *model.named_buffers(remove_duplicate=False),
     )
     names = {name for name, tensor in tensors if tensor in outside}
-    names.update(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(  # type: ignore[no-untyped-call]
-        model, sorted(names)
-    )
+    ignore_in_ddp(model, names)
     return {embedding.weight for embedding in sparse}
 
 
@@ -111,8 +109,8 @@ def _averaged(gradient: Tensor, group: "dist.ProcessGroup", device: torch.device
     """All ranks' entries in rank order, so that every copy of the table takes the same step."""
     if not gradient.is_sparse:
         raise RuntimeError("a sparse table got a dense gradient: use its weight nowhere else")
-    rows, places = torch.unique(gradient._indices()[0].to(device), return_inverse=True)
-    sums = summed_by_row(places, gradient._values().to(device), len(rows)).div_(group.size())
+    rows, places = torch.unique(sparse_indices(gradient)[0].to(device), return_inverse=True)
+    sums = summed_by_row(places, sparse_values(gradient).to(device), len(rows)).div_(group.size())
     counts = _joined(rows.new_tensor([len(rows)]), [1] * group.size(), group).tolist()
     rows, sums = (_joined(part, counts, group).to(gradient.device) for part in (rows, sums))
     return sparse_tensor(rows[None], sums, gradient.shape)

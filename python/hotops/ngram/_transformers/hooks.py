@@ -8,8 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
+from hotops._private_api import (
+    checkpoint_function,
+    disable_dynamo,
+    set_checkpoint_function,
+    submodules,
+)
 from hotops.ngram._cache import EngramCache
 from hotops.ngram._transformers.linked_cache import (
     LayerCache,
@@ -124,7 +129,7 @@ def _add(engram: Any, hidden: Tensor, call: _Call) -> Tensor:
     return hidden + memory.to(hidden.dtype)
 
 
-_add_outside_the_graph = _disable_dynamo(_add)
+_add_outside_the_graph = disable_dynamo(_add)
 
 
 def _is_checkpointing(stack: nn.Module) -> bool:
@@ -136,9 +141,9 @@ def _wrap_checkpoints(stack: nn.Module) -> None:
     """At each call, since enabling checkpointing sets these functions anew."""
     blocks: list[Any] = [block for child in stack.children() for block in child.children()]
     for block in blocks:
-        checkpoint = vars(block).get("_gradient_checkpointing_func")
-        if "engram" in block._modules and checkpoint and not isinstance(checkpoint, _Checkpoint):
-            block._gradient_checkpointing_func = _Checkpoint(checkpoint)
+        checkpoint = checkpoint_function(block)
+        if "engram" in submodules(block) and checkpoint and not isinstance(checkpoint, _Checkpoint):
+            set_checkpoint_function(block, _Checkpoint(checkpoint))
 
 
 def _cache_for(stack: Any, attention_cache: Any, use_cache: bool | None) -> EngramCache | None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._compile import _disable_dynamo
 
+from hotops._private_api import disable_dynamo
 from hotops.ngram._cache import EngramCache, Past
 
 # The arguments under which transformers' models take what they remember of earlier positions.
@@ -53,7 +53,7 @@ class _Slot:
         self._pasts[self._layer_id] = past
 
 
-@_disable_dynamo
+@disable_dynamo
 def linked_cache(attention_cache: Any) -> EngramCache:
     """Its EngramCache, cut to its length, which accounts for any crop or reset."""
     cache: EngramCache = getattr(attention_cache, "_engram_cache", None) or EngramCache()
@@ -70,7 +70,7 @@ def linked_cache(attention_cache: Any) -> EngramCache:
     return cache
 
 
-@_disable_dynamo
+@disable_dynamo
 def link(attention_cache: Any, cache: EngramCache, was_given: bool) -> None:
     attention_cache._engram_cache = cache
     if not hasattr(attention_cache, "_unlinked_class"):

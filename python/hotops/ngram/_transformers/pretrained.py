@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_MARK = "_is_hf_initialized"
+from hotops._private_api import HF_INITIALIZED, own_buffers, own_parameters
 
 
 class FinishesLoading(torch.nn.Module):
@@ -20,14 +20,14 @@ class FinishesLoading(torch.nn.Module):
         raise NotImplementedError
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor) and not hasattr(self, _MARK):
-            old = self._buffers.get(name, self._parameters.get(name))
-            if old is not None and (old.is_meta or hasattr(old, _MARK)):
+        if isinstance(value, Tensor) and not hasattr(self, HF_INITIALIZED):
+            old = own_buffers(self).get(name, own_parameters(self).get(name))
+            if old is not None and (old.is_meta or hasattr(old, HF_INITIALIZED)):
                 self.__dict__.setdefault("_replaced", {})[name] = old
-        elif name == _MARK and (replaced := self.__dict__.pop("_replaced", None)):
+        elif name == HF_INITIALIZED and (replaced := self.__dict__.pop("_replaced", None)):
             absent = []
             for key, old in replaced.items():
-                if hasattr(getattr(self, key), _MARK):
+                if hasattr(getattr(self, key), HF_INITIALIZED):
                     continue
                 if old.is_meta:
                     absent.append(key)

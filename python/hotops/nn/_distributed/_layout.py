@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hotops._private_api import is_strided_shard
 from hotops.nn._distributed import any_dtensor
 
 if TYPE_CHECKING:  # At run time, whoever made a DTensor has imported it.
@@ -150,11 +151,6 @@ def _joined(
     )
 
 
-def is_strided(placement: object) -> bool:
-    """Whether it is a shard in several runs, as flattening a sharded dim can give."""
-    return isinstance(placement, dist.tensor.placement_types._StridedShard)
-
-
 def _cut_dim(placement: Any, dims: int) -> int | None:
     if placement.is_replicate() or placement.is_partial():
         return None
@@ -164,6 +160,6 @@ def _cut_dim(placement: Any, dims: int) -> int | None:
 def _moved(shard: Any, dim: int) -> Any:
     if shard.dim == dim:
         return shard
-    if is_strided(shard):
+    if is_strided_shard(shard):
         return type(shard)(dim, split_factor=shard.split_factor)
     return dist.tensor.Shard(dim)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from hotops._lockstep import gathered
+from hotops._private_api import assert_async
 
 _FAULTS = (
     (RuntimeError, "another rank refused its arguments"),
@@ -61,7 +62,7 @@ def check_together(
         raise failure
     if device.type != "cpu":
         for absent, (_, fault) in zip(faults == 0, _FAULTS, strict=True):
-            torch._assert_async(absent, f"hotops {op}: {fault}")
+            assert_async(absent, f"hotops {op}: {fault}")
 
 
 def _described(value: object) -> object:

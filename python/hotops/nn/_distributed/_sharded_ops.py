@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hotops._private_api import is_strided_shard
 from hotops.nn._distributed import any_dtensor
-from hotops.nn._distributed._layout import Layout, is_strided
+from hotops.nn._distributed._layout import Layout
 
 _ops = torch.ops.hotops
 _HEADS = -3
@@ -61,7 +62,7 @@ def softmax(
 ) -> Tensor:
     _ops.softmax.default(_outline(input), dim, dtype, is_causal, scale)
     whole_dims = [dim if dim < 0 else dim - input.dim()]
-    if is_causal and any(is_strided(placement) for placement in input.placements):
+    if is_causal and any(is_strided_shard(placement) for placement in input.placements):
         whole_dims.append(-2)
     layout = Layout([input], whole_dims)
     scores = layout.local(input)
