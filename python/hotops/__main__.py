@@ -2,17 +2,16 @@
 
 import argparse
 
-from hotops._cli import info, tokenize
-from hotops.pq._command import add_cluster_arguments, run_cluster
+from hotops._cli import cluster, info, tokenize
 
 
 def _main() -> None:
     parser = argparse.ArgumentParser(prog="python -m hotops")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="print the build's facts").set_defaults(run=info.run)
-    cluster = commands.add_parser("cluster", help="cluster the vectors of .npy or .fvecs files")
-    add_cluster_arguments(cluster)
-    cluster.set_defaults(run=run_cluster)
+    command = commands.add_parser("cluster", help="cluster the vectors of .npy or .fvecs files")
+    cluster.add_arguments(command)
+    command.set_defaults(run=cluster.run)
     command = commands.add_parser(
         "tokenize", help="turn text, JSON Lines or Parquet files into .npy token shards"
     )

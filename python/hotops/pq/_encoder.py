@@ -12,17 +12,17 @@ from torch import Tensor
 from hotops._arguments import checked_bool, checked_int
 from hotops._atomic import FilePath
 from hotops._lockstep import Group, failing_together
-from hotops.pq import _file
 from hotops.pq._chelombus import KMEANS_OPTIONS, chelombus_call
 from hotops.pq._codebook import MAX_CODEWORDS, MAX_SEED, checked_codewords
-from hotops.pq._coding import decode, encode
 from hotops.pq._estimator import Estimator
-from hotops.pq._file import Arrays, Fields
+from hotops.pq._io import model_file
+from hotops.pq._io.model_file import Arrays, Fields
+from hotops.pq._io.output import Output
+from hotops.pq._io.source import Array, CodeSource, Data, Source
 from hotops.pq._modules import EncoderModule
-from hotops.pq._output import Output
+from hotops.pq._passes import decode, encode
 from hotops.pq._run import Device, plan_run
 from hotops.pq._shard import Shard
-from hotops.pq._source import Array, CodeSource, Data, Source
 from hotops.pq._train_encoder import train_encoder
 
 
@@ -184,12 +184,12 @@ class PQEncoder(Estimator):
 
     def save(self, path: FilePath) -> None:
         """Replaces `path` in one step by a safetensors file of the trained encoder."""
-        _file.save(path, "PQEncoder", *self._stored())
+        model_file.save(path, "PQEncoder", *self._stored())
 
     @classmethod
     def load(cls, path: FilePath) -> "PQEncoder":
         """Reads what `save` wrote. It runs no pickle and needs no GPU."""
-        return _file.load(path, "PQEncoder", cls._restored)
+        return model_file.load(path, "PQEncoder", cls._restored)
 
     def __sklearn_clone__(self) -> "PQEncoder":
         if self.is_trained:
@@ -241,7 +241,7 @@ class PQEncoder(Estimator):
     @classmethod
     def _restored(cls, fields: Fields, arrays: Arrays) -> "PQEncoder":
         encoder = cls(fields["k"], fields["m"], fields["iterations"], seed=fields["seed"])
-        codewords = checked_codewords(_file.stored_array(arrays, "codewords", "float32"))
+        codewords = checked_codewords(model_file.stored_array(arrays, "codewords", "float32"))
         if codewords.shape[:2] != (encoder.m, encoder.k):
             raise ValueError(
                 f"expected codewords for m = {encoder.m} and k = {encoder.k}, "

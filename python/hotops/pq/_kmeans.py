@@ -12,19 +12,19 @@ from torch import Tensor
 from hotops._arguments import checked_bool, checked_choice, checked_int, checked_share
 from hotops._atomic import FilePath
 from hotops._lockstep import Group, Lockstep
-from hotops.pq import _file
-from hotops.pq._assign import METHODS, assignments, code_stream
 from hotops.pq._chelombus import chelombus_call
 from hotops.pq._codebook import MAX_CENTERS, MAX_SEED, checked_centers
 from hotops.pq._encoder import PQEncoder
 from hotops.pq._estimator import Estimator
-from hotops.pq._file import Arrays, Fields
 from hotops.pq._history import STOP_REASONS, Iteration, checked_history, checked_inertia
+from hotops.pq._io import model_file
+from hotops.pq._io.model_file import Arrays, Fields
+from hotops.pq._io.output import Output
+from hotops.pq._io.source import Array, CodeSource, Data
 from hotops.pq._modules import KMeansModule
-from hotops.pq._output import Output
+from hotops.pq._passes import METHODS, assignments, code_stream
 from hotops.pq._run import Device, plan_run
 from hotops.pq._shard import Shard
-from hotops.pq._source import Array, CodeSource, Data
 from hotops.pq._train_kmeans import Settings, State, Trainer
 
 
@@ -200,12 +200,12 @@ class PQKMeans(Estimator):
             "verbose": bool(self.verbose),
         }
         fields = {"encoder": encoder_fields, "settings": settings, "fit": fit}
-        _file.save(path, "PQKMeans", fields, arrays)
+        model_file.save(path, "PQKMeans", fields, arrays)
 
     @classmethod
     def load(cls, path: FilePath) -> "PQKMeans":
         """Reads what `save` wrote. It runs no pickle and needs no GPU."""
-        return _file.load(path, "PQKMeans", cls._restored)
+        return model_file.load(path, "PQKMeans", cls._restored)
 
     @classmethod
     def _restored(cls, fields: Fields, arrays: Arrays) -> "PQKMeans":
@@ -215,9 +215,9 @@ class PQKMeans(Estimator):
             verbose=checked_bool("verbose", settings["verbose"]),
             **{field.name: settings[field.name] for field in dataclasses.fields(Settings)},
         )
-        kmeans.cluster_centers_ = _file.stored_array(arrays, "centers", "uint8")
+        kmeans.cluster_centers_ = model_file.stored_array(arrays, "centers", "uint8")
         if (fit := fields["fit"]) is not None:
-            sizes = _file.stored_array(arrays, "cluster_sizes", "int64", (kmeans.k,))
+            sizes = model_file.stored_array(arrays, "cluster_sizes", "int64", (kmeans.k,))
             checked_int("the smallest cluster size", sizes.min(), 0)
             kmeans._adopt(
                 kmeans.cluster_centers_,

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hotops.pq import _fake  # noqa: F401  (registers the fake kernels)
-from hotops.pq._source import row_dtype
+from hotops.pq._io.source import row_dtype
 
 
 class _CodewordModule(torch.nn.Module):

@@ -8,7 +8,7 @@ import torch
 from hotops import _build_facts
 from hotops._arguments import checked_int
 from hotops._rebuild import rebuild_command
-from hotops.pq._source import Source
+from hotops.pq._io.source import Source
 
 Device: TypeAlias = str | torch.device
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from hotops._atomic import FilePath
 from hotops.pq._encoder import PQEncoder
+from hotops.pq._io.source import Data
 from hotops.pq._kmeans import PQKMeans
 from hotops.pq._run import Device
-from hotops.pq._source import Data
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hotops._lockstep import Lockstep, carries
-from hotops.pq._source import Source
+from hotops.pq._io.source import Source
 
 _COUNTING_ROWS = 1 << 18
 

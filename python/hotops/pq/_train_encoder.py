@@ -9,14 +9,14 @@ from tqdm import tqdm
 
 from hotops._arguments import checked_bool
 from hotops._atomic import FilePath
-from hotops.pq._checkpoint import Checkpoint, checked_iterations_done
 from hotops.pq._codebook import checked_codewords
-from hotops.pq._draw import ENCODER_SAMPLE, RowDraw
-from hotops.pq._file import Arrays, Fields, stored_array
+from hotops.pq._io.checkpoint import Checkpoint, checked_iterations_done
+from hotops.pq._io.model_file import Arrays, Fields, stored_array
+from hotops.pq._io.source import Source, UnusableRowError
+from hotops.pq._io.stream import Stream
 from hotops.pq._run import Run
+from hotops.pq._sampling import ENCODER_SAMPLE, RowDraw
 from hotops.pq._shard import Shard
-from hotops.pq._source import Source, UnusableRowError
-from hotops.pq._stream import Stream
 
 _SAMPLE_ROWS = 65_536
 _REVIVAL_PIECES = 4096

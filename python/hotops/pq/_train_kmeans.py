@@ -10,11 +10,7 @@ from tqdm import tqdm
 
 from hotops._arguments import checked_choice
 from hotops._atomic import FilePath
-from hotops.pq._assign import assignments, code_stream
-from hotops.pq._checkpoint import Checkpoint, checked_iterations_done
 from hotops.pq._codebook import checked_centers
-from hotops.pq._draw import STARTING_CENTERS, DistinctCodeDraw
-from hotops.pq._file import Arrays, Fields
 from hotops.pq._history import (
     ITERATION_LIMIT,
     OSCILLATION,
@@ -23,11 +19,15 @@ from hotops.pq._history import (
     Iteration,
     checked_history,
 )
-from hotops.pq._output import Output, allocate
+from hotops.pq._io.checkpoint import Checkpoint, checked_iterations_done
+from hotops.pq._io.checksum import Checksum
+from hotops.pq._io.model_file import Arrays, Fields
+from hotops.pq._io.output import Output, allocate
+from hotops.pq._io.source import Source
+from hotops.pq._passes import assignments, code_stream
 from hotops.pq._run import Run
+from hotops.pq._sampling import STARTING_CENTERS, DistinctCodeDraw
 from hotops.pq._shard import Shard
-from hotops.pq._source import Source
-from hotops.pq._totals import Checksum, Inertia
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,30 @@ class State:
     previous_centers: Tensor
     history: list[Iteration]
     stop_reason: str
+
+
+class Inertia:
+    """A sum of distances in fixed point, the same in any order.
+
+    It has two words, as one far codeword would round all ordinary distances away in the first.
+    """
+
+    def __init__(self, largest_distance: float, shard: Shard, device: torch.device) -> None:
+        self._shard = shard
+        _, distance_bits = math.frexp(largest_distance)
+        self._word = 1 << (62 - shard.total_rows.bit_length())
+        self._scale = math.ldexp(self._word, -distance_bits)
+        self._sums = torch.zeros(2, dtype=torch.int64, device=device)
+
+    def add(self, distances: Tensor) -> None:
+        scaled = distances.double().mul_(self._scale)
+        self._sums[0].add_(scaled.long().sum())
+        self._sums[1].add_(scaled.frac_().mul_(self._word).long().sum())
+
+    def total(self) -> float:
+        """Over all ranks."""
+        whole, fraction = map(int, self._shard.add_up(self._sums.clone()).tolist())
+        return (whole + fraction / self._word) / self._scale
 
 
 class Trainer:

@@ -20,8 +20,8 @@ import hotops
 from hotops import __main__
 from hotops.data import _shards, _sharing
 from hotops.data import _tokenize as tokenize_command
-from hotops.pq import _command as cluster_command
-from hotops.pq._checkpoint import Checkpoint
+from hotops.pq import _cluster_files as cluster_command
+from hotops.pq._io.checkpoint import Checkpoint
 
 CLUSTER = (
     "cluster a.npy empty.npy b.npy -k 40 -m 4 --codewords 16 --encoder-iterations 3 "

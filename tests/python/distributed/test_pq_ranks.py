@@ -12,7 +12,7 @@ import torch.distributed as dist
 from ranks import World, each_world
 
 from hotops.pq import PQEncoder, PQKMeans, _train_encoder
-from hotops.pq._checkpoint import Checkpoint
+from hotops.pq._io.checkpoint import Checkpoint
 
 ROWS = 1500
 QUIET = {"verbose": 0, "device": "cpu"}

@@ -9,7 +9,7 @@ import pytest
 from pq_samples import assert_same, assert_same_fit, counts
 
 from hotops.pq import PQEncoder, PQKMeans
-from hotops.pq._checkpoint import Checkpoint
+from hotops.pq._io.checkpoint import Checkpoint
 
 SMALL = "-k 40 -m 4 --codewords 16 --encoder-iterations 3 --iterations 4"
 

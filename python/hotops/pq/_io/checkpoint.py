@@ -9,8 +9,8 @@ from torch import Tensor
 from hotops._arguments import checked_int
 from hotops._atomic import FilePath, check_destination
 from hotops._lockstep import Lockstep
-from hotops.pq import _file
-from hotops.pq._file import Arrays, Fields, Loaded
+from hotops.pq._io import model_file
+from hotops.pq._io.model_file import Arrays, Fields, Loaded
 
 
 class Checkpoint:
@@ -36,7 +36,7 @@ class Checkpoint:
     def save(self, state: Fields, arrays: Arrays) -> None:
         fields = {"settings": self._settings, "digest": self._digest, "state": state}
         if self._ranks.leads:
-            _file.save(self._path, self._kind, fields, arrays)
+            model_file.save(self._path, self._kind, fields, arrays)
 
     def load(self, build: Callable[[Fields, Arrays], Loaded]) -> Loaded | None:
         def checked(fields: Fields, arrays: Arrays) -> tuple[Fields, Arrays]:
@@ -53,7 +53,7 @@ class Checkpoint:
 
         saved = None
         if self._ranks.leads and os.path.exists(self._path):
-            saved = _file.load(self._path, self._kind, checked)
+            saved = model_file.load(self._path, self._kind, checked)
         saved = self._ranks.from_leader(saved)
         return None if saved is None else build(*saved)
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from hotops.pq._io.source import Source
+from hotops.pq._io.transfer import STAGING_BYTES, Uploader
 from hotops.pq._run import Run
-from hotops.pq._source import Source
-from hotops.pq._transfer import STAGING_BYTES, Uploader
 
 # One being computed, one being sent, and one that the allocator has yet to take back.
 _CHUNKS_IN_FLIGHT = 3

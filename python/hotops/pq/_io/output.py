@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hotops.pq._source import Array, Source
-from hotops.pq._transfer import Downloader
+from hotops.pq._io.source import Array, Source
+from hotops.pq._io.transfer import Downloader
 
 
 class Output:

@@ -1,10 +1,8 @@
-"""python -m hotops cluster: vector files in, labels and a model out."""
+"""The work of the cluster command: vector files in, labels and a model out."""
 
 import argparse
 import itertools
 import os
-import signal
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,60 +19,20 @@ from hotops._lockstep import Group, Lockstep, OtherRankError, failing_together
 from hotops._torchrun import torchrun_group
 from hotops.pq._codebook import MAX_CENTERS, MAX_CODEWORDS
 from hotops.pq._encoder import PQEncoder
+from hotops.pq._io.source import UnusableRowError
+from hotops.pq._io.vector_files import open_vectors
 from hotops.pq._kmeans import PQKMeans
 from hotops.pq._run import has_gpu
-from hotops.pq._source import UnusableRowError
-from hotops.pq._vector_files import open_vectors
 
-_INTERRUPTED = 130
 _LABELS_PER_MESSAGE = 1 << 24
 _EACH_RANKS_OWN_OPTIONS = ("run", "device", "memory_budget", "quiet")
 
 
-def add_cluster_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("files", nargs="+", type=Path, help=".npy or .fvecs files, read in order as one table")
-    add("-k", "--clusters", type=int, required=True, help="how many clusters to find")
-    add("--labels", type=Path, required=True, help="the .npy file to write the int32 labels to")
-    add("--model", type=Path, required=True, help="the file to write for PQKMeans.load")
-    add("-m", "--m", type=int, default=8, help="pieces a vector; must divide its width (8)")
-    add("--codewords", type=int, default=256, help="codewords a piece, at most 256 (256)")
-    add("--encoder-iterations", type=int, default=20, help="the encoder's iteration limit (20)")
-    add(
-        "--encoder-rows",
-        type=int,
-        default=10_000_000,
-        help="train the encoder on every nth row, leaving at least this many (10000000)",
-    )
-    add("--iterations", type=int, default=20, help="the clustering's iteration limit (20)")
-    add("--tol", type=float, default=1e-3, help="stop at this share of changed centres (0.001)")
-    add(
-        "--empty-clusters",
-        choices=["keep", "reseed"],
-        default="keep",
-        help="reseed moves an empty cluster to a random code (keep)",
-    )
-    add("--seed", type=int, default=0, help="seeds every random choice (0)")
-    add("--device", default="auto", help="auto, cpu, gpu or cuda:N (auto)")
-    add("--memory-budget", type=int, metavar="BYTES", help="working memory on the device")
-    add("--checkpoint", type=Path, help="save the clustering here at each iteration, and resume")
-    add("-q", "--quiet", action="store_true", help="show no progress")
-
-
-def run_cluster(options: argparse.Namespace) -> None:
+def cluster_files(options: argparse.Namespace) -> None:
     # A GPU named by its number is the same for all ranks, which gloo allows and NCCL doesn't.
     gpu_each = options.device in ("auto", "gpu", "cuda") and has_gpu()
-    # torchrun stops a job with SIGTERM. An exit unwinds, and so removes unfinished files.
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        with torchrun_group(on_gpu=gpu_each) as group:
-            _cluster(options, group)
-    except (OSError, RuntimeError, ValueError) as error:
-        sys.exit(f"hotops cluster: {error}")
-    except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
-    finally:
-        signal.signal(signal.SIGTERM, handler)
+    with torchrun_group(on_gpu=gpu_each) as group:
+        _cluster(options, group)
 
 
 def _cluster(options: argparse.Namespace, group: Group) -> None:

@@ -1,13 +1,17 @@
-"""Encodes and decodes a whole source."""
+"""One pass over a whole source: encoding, decoding, or assigning codes to centres."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from hotops.pq._output import Output
+from hotops.pq._io.output import Output
+from hotops.pq._io.source import Array, Source, UnusableRowError
+from hotops.pq._io.stream import Stream
+from hotops.pq._io.transfer import Downloader
 from hotops.pq._run import Run
-from hotops.pq._source import Array, Source, UnusableRowError
-from hotops.pq._stream import Stream
-from hotops.pq._transfer import Downloader
+
+METHODS = ("auto", "tree", "dense")
 
 _BINARY_THRESHOLD = 0.6
 
@@ -58,3 +62,24 @@ def decode(
     for first_row, codes in stream.chunks("Decoding"):
         output.put(first_row, torch.ops.hotops.pq_decode(codes, codewords).to(dtype))
     return output.finish()
+
+
+def code_stream(source: Source, run: Run, clusters: int, row_download: int) -> Stream:
+    # The scratch is that of drawing distinct codes, which needs more than a search.
+    return Stream(
+        source,
+        run,
+        row_work=clusters * source.width,
+        row_scratch=96 + 4 * source.width,
+        row_download=row_download,
+    )
+
+
+def assignments(
+    stream: Stream, codewords: Tensor, centers: Tensor, method: str, description: str
+) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
+    """Each chunk's first row, codes, labels and distances."""
+    index = torch.classes.hotops._PqIndex(codewords, centers, method, stream.run.index_budget)
+    for first_row, codes in stream.chunks(description):
+        labels, distances = index.search(codes)
+        yield first_row, codes, labels, distances
