@@ -46,9 +46,9 @@ std::vector<SymbolPair> merges_by_definition(const std::vector<std::string>& tex
   }
 }
 
-TEST(BpeTrainer, MergesAsTheDefinitionSays) {
+TEST(BpeTrainer, MatchesANaiveTrainer) {
   std::mt19937 random(0);
-  ByteSymbols symbols{};
+  SymbolOfByte symbols{};
   std::iota(symbols.begin(), symbols.end(), 0);
   for (int round = 0; round < 100; ++round) {
     std::vector<std::string> texts(1 + round % 20);

@@ -33,7 +33,7 @@ const auto kEncodePlainly = [](size_t task, Scratch& /*scratch*/, Buffer<TokenId
   append_task(task, ids);
 };
 
-TEST(ParallelEncoding, KeepsTheOrderWhetherNoneSomeOrAllIdsFitTheRoom) {
+TEST(ParallelEncoding, KeepsTheOrderForAnyReservedCapacity) {
   ScratchPool pool(0, 0);
   for (const size_t text_length : {0, 700'000, 10'000'000}) {
     for (const int threads : {1, 2, 7, 400}) {
@@ -42,10 +42,10 @@ TEST(ParallelEncoding, KeepsTheOrderWhetherNoneSomeOrAllIdsFitTheRoom) {
   }
 }
 
-TEST(ParallelEncoding, TakesLittleMemoryForAVastTextOfFewIds) {
+TEST(ParallelEncoding, TakesLittleMemoryForAHugeTextOfFewIds) {
   ScratchPool pool(size_t{1} << 40, 0);
   for (const int threads : {1, 2}) expect_in_order(size_t{1} << 42, threads, pool, kEncodePlainly);
-  EXPECT_LE(pool.stats().bytes, 24 << 20);  // The shared_cache's first table has 16 MiB.
+  EXPECT_LE(pool.stats().bytes, 24 << 20);  // The first shared table has 16 MiB.
 }
 
 TEST(ParallelEncoding, NoThreadWaitsForAnEarlierTask) {

@@ -15,10 +15,10 @@ std::shared_ptr<PackedIds> result_of(ResultRecycler& recycler, size_t count = kI
   Buffer<TokenId> ids = recycler.take(kText);
   if (ids.capacity() == 0) ids.reserve(5 * count);
   ids.commit(std::fill_n(ids.make_room(count), count, id));
-  return recycler.lend({std::move(ids), {0, static_cast<int64_t>(count)}}, kText);
+  return recycler.share({std::move(ids), {0, static_cast<int64_t>(count)}}, kText);
 }
 
-TEST(ResultRecycler, ComesBackOnlyWhenItIsDropped) {
+TEST(ResultRecycler, ReusesAResultOnlyAfterItIsDropped) {
   const auto recycler = std::make_shared<ResultRecycler>();
   auto result = result_of(*recycler);
   const TokenId* memory = result->ids.data();
@@ -30,7 +30,7 @@ TEST(ResultRecycler, ComesBackOnlyWhenItIsDropped) {
   EXPECT_EQ(ids.size(), 0);
 }
 
-TEST(ResultRecycler, IsKeptFromAShortTextAndDroppedForAFarLongerOne) {
+TEST(ResultRecycler, SkipsShortTextsAndFreesABufferThatIsTooSmall) {
   const auto recycler = std::make_shared<ResultRecycler>();
   result_of(*recycler);
   EXPECT_EQ(recycler->take(1000).capacity(), 0);
@@ -40,7 +40,7 @@ TEST(ResultRecycler, IsKeptFromAShortTextAndDroppedForAFarLongerOne) {
   EXPECT_EQ(recycler->take(kText).capacity(), 0);
 }
 
-TEST(ResultRecycler, ExpectsDenseTextToReturnForAWhile) {
+TEST(ResultRecycler, RemembersAHighDensityForSeveralCalls) {
   const auto recycler = std::make_shared<ResultRecycler>();
   result_of(*recycler, 2 * kIds);
   result_of(*recycler);
@@ -49,14 +49,14 @@ TEST(ResultRecycler, ExpectsDenseTextToReturnForAWhile) {
   EXPECT_GE(recycler->take(kText).capacity(), kIds);
 }
 
-TEST(ResultRecycler, KeepsNoVastResult) {
+TEST(ResultRecycler, DoesNotKeepAHugeResult) {
   const auto recycler = std::make_shared<ResultRecycler>();
-  constexpr size_t kVast = (16 << 20) + 1;
-  EXPECT_EQ(result_of(*recycler, kVast)->ids.capacity(), kVast);
+  constexpr size_t kHuge = (16 << 20) + 1;
+  EXPECT_EQ(result_of(*recycler, kHuge)->ids.capacity(), kHuge);
   EXPECT_EQ(recycler->take(kText / 2).capacity(), 0);
 }
 
-TEST(ResultRecycler, AResultOutlivesIt) {
+TEST(ResultRecycler, AResultMayOutliveTheRecycler) {
   const auto result = result_of(*std::make_shared<ResultRecycler>());
   EXPECT_EQ(std::ranges::count(result->ids.items(), 7), kIds);
 }

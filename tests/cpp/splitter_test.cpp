@@ -14,7 +14,7 @@ namespace {
 
 using Edges = std::vector<size_t>;
 
-// Where the words after the first start.
+// The start positions of all words but the first.
 Edges edges_of(const Splitter& splitter, std::string_view text, bool portable) {
   // An allocation of the exact size, so that a sanitizer sees any read past the end.
   const std::vector<char> copy(text.begin(), text.end());
@@ -69,7 +69,7 @@ TEST(Splitter, KnownPatternsEqualTheirRegexes) {
   }
 }
 
-TEST(Splitter, DelimitersEqualTheirPortableTwins) {
+TEST(Splitter, DelimitersMatchTheScalarCode) {
   std::mt19937 random(0);
   for (const SharedSplitter& splitter :
        {splitters::before_spaces(false), splitters::before_spaces(true),
@@ -82,14 +82,14 @@ TEST(Splitter, DelimitersEqualTheirPortableTwins) {
   }
 }
 
-TEST(Splitter, SafeCutsTakeTheMarksOfAddedTokens) {
+TEST(Splitter, SafeSplittersAcceptAddedTokenPlaceholders) {
   const splitters::JoinedBytes none_joined(splitters::kBytePairs);
-  for (const SharedSplitter& cuts :
+  for (const SharedSplitter& splitter :
        {splitters::before_spaces(true), splitters::before_marker(" ", U" >é"),
         splitters::between_unjoined(none_joined, true)}) {
     for (size_t length = 0; length < 2 * kBlockBytes; ++length) {
-      const std::string text = std::string(length, 'a') + WordEncoder::kTokenMark + ' ';
-      ASSERT_EQ(edges_of(*cuts, text, true), edges_of(*cuts, text, false)) << length;
+      const std::string text = std::string(length, 'a') + WordEncoder::kTokenPlaceholder + ' ';
+      ASSERT_EQ(edges_of(*splitter, text, true), edges_of(*splitter, text, false)) << length;
     }
   }
 }

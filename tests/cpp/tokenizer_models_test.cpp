@@ -19,7 +19,7 @@ using Ids = std::vector<int64_t>;
 constexpr std::string_view kText = "ab abc 中国.";
 constexpr EncodeOptions kBare{.add_special_tokens = false, .file_lengths = false};
 
-// With what Hugging Face's tokenizers 0.23 gives for kText.
+// A file's name, and the ids and decoded text that Hugging Face's tokenizers 0.23 gives for kText.
 struct Seed {
   std::string name;
   Ids ids;
@@ -57,7 +57,7 @@ class EachModel : public testing::TestWithParam<Seed> {
   std::mt19937 random_{0};
 };
 
-TEST_P(EachModel, GivesTheOraclesIdsAndText) {
+TEST_P(EachModel, MatchesHuggingFaceIdsAndText) {
   const Tokenizer tokenizer(json(), 1 << 20);
   EXPECT_EQ(widened(tokenizer.encode(kText).items()), GetParam().ids);
   EXPECT_EQ(tokenizer.detokenizer().decode(GetParam().ids, false), GetParam().decoded);
@@ -78,11 +78,11 @@ TEST_P(EachModel, RefusesAFileThatIsCutShort) {
   }
 }
 
-// A trace takes neither the cache nor any shortcut.
-TEST_P(EachModel, ThreadsShareAHugeText) {
+// trace() uses neither the word cache nor any fast path, so it serves as the reference.
+TEST_P(EachModel, SplitsAHugeTextAcrossThreads) {
   std::string text;
   while (text.size() < 400'000) text += random_text(random_, 100);
-  std::erase(text, '<');  // Without added tokens, only boundaries cut it.
+  std::erase(text, '<');  // Remove the added tokens, so that only chunk boundaries divide the text.
   const Tokenizer tokenizer(json(), 1 << 16);
   const Ids expected = widened(tokenizer.trace(std::string_view(text)).ids);
   for (const int threads : {1, 2, 5}) {
@@ -101,7 +101,7 @@ TEST_P(EachModel, ServesManyCallersAtOnce) {
   const Ids ids = widened(expected.ids.items());
 
   const Tokenizer small(json(), 1 << 14);
-  const Tokenizer large(json(), SharedWordCache::kLeastBytes);
+  const Tokenizer large(json(), SharedWordCache::kMinBytes);
   const std::string decoded = small.detokenizer().decode(ids, false);
   const auto call = [&](const Tokenizer* tokenizer, int threads) {
     const Tokenizer& shared = *tokenizer;

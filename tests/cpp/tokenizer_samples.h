@@ -16,11 +16,11 @@ inline std::string tiny_json() {
     "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false},
     "decoder": {"type": "ByteLevel"},
     "model": {"vocab": {"ab": 256, "abc": 257}, "merges": ["a b", "ab c"]}})");
-  for (int byte = 0; byte < 256; ++byte) json["model"]["vocab"][spell_byte(byte)] = byte;
+  for (int byte = 0; byte < 256; ++byte) json["model"]["vocab"][byte_level_char(byte)] = byte;
   return json.dump();
 }
 
-// From a few of the fragments, so that their rare combinations are common in some texts.
+// Each text draws on only a few fragments, so that rare combinations are frequent in some texts.
 inline std::string random_text(std::mt19937& random, size_t length) {
   static const std::vector<std::string> fragments = {
       "a",    "b",     "c", "s",   "ll",   "S",    "RE",     "é",      "Ж",      "ſ",

@@ -38,8 +38,8 @@ TEST(Tokenizer, ThreadsAndCachesChangeNoId) {
   }
 }
 
-// A new result's room follows from its own size, so a larger room is an earlier result's.
-TEST(Tokenizer, ASharedResultTakesOverTheMemoryOfADroppedOne) {
+// A fresh result's capacity follows from its size, so a larger capacity proves reuse.
+TEST(Tokenizer, EncodeSharedReusesADroppedResult) {
   const std::string text(1000, 'c');
   const std::vector<Text> texts(1000, std::string_view(text));
   const auto fewer = std::span(texts).first(950);
@@ -54,11 +54,11 @@ TEST(Tokenizer, ASharedResultTakesOverTheMemoryOfADroppedOne) {
   EXPECT_EQ(Tokenizer(json.dump(), 0).encode_shared(texts, 3)->ids.capacity(), 500'000);
 }
 
-TEST(Tokenizer, ThreadsShareAHugeText) {
+TEST(Tokenizer, SplitsAHugeTextAcrossThreads) {
   std::mt19937 random(0);
   std::string text;
   while (text.size() < 3'000'000) text += random_text(random, 100);
-  const Tokenizer tokenizer(tiny_json(), SharedWordCache::kLeastBytes);
+  const Tokenizer tokenizer(tiny_json(), SharedWordCache::kMinBytes);
   const std::vector<TokenId> traced = tokenizer.trace(std::string_view(text)).ids;
   const std::vector<int64_t> expected(traced.begin(), traced.end());
   for (const int threads : {1, 2, 5}) {
@@ -66,7 +66,7 @@ TEST(Tokenizer, ThreadsShareAHugeText) {
   }
 }
 
-TEST(Tokenizer, ThreadsShareABatchWithHugeTextsInIt) {
+TEST(Tokenizer, EncodesABatchWithHugeTextsInParallel) {
   std::mt19937 random(0);
   std::vector<std::string> strings(600);
   for (size_t i = 0; i < strings.size(); ++i) {

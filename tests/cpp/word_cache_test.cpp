@@ -8,10 +8,10 @@
 namespace hotops::tokenizer {
 namespace {
 
-// Short and long, and with few ids and many.
+// Distinct words that cover short and long keys, and inline and overflowing ids.
 std::string nth_word(size_t n) { return std::to_string(n) + std::string(n % 20, 'x'); }
 
-// The model gives a word its bytes as ids.
+// Encodes a word with a fake model whose ids are the word's bytes, and returns the ids as a string.
 std::string round_trip(WordEncoder& encoder, const std::string& word) {
   std::vector<uint64_t> starts(word.size() / kBlockBytes + 1);
   starts.back() = uint64_t{1} << word.size() % kBlockBytes;
@@ -38,7 +38,7 @@ void on_four_threads(SharedWordCache& shared_cache, FunctionRef<void(WordEncoder
   for (std::jthread& thread : threads) {
     thread = std::jthread([&] {
       WordEncoder encoder(0);
-      encoder.join(shared_cache);
+      encoder.attach(shared_cache);
       start.arrive_and_wait();
       work(encoder);
     });
@@ -57,11 +57,11 @@ TEST(WordCache, StaysWithinItsBudgetOnEndlessDistinctWords) {
   EXPECT_EQ(stats_of(encoder).misses, 200'000);
 }
 
-TEST(SharedWordCache, WhatOneThreadLearnsNoOtherMisses) {
+TEST(SharedWordCache, OneThreadsWordsAreHitsForTheOthers) {
   constexpr size_t kWords = 5000;
-  SharedWordCache shared_cache(SharedWordCache::kLeastBytes);
+  SharedWordCache shared_cache(SharedWordCache::kMinBytes);
   WordEncoder first(0);
-  first.join(shared_cache);
+  first.attach(shared_cache);
   for (size_t i = 0; i < kWords; ++i) round_trip(first, nth_word(i));
   on_four_threads(shared_cache, [](WordEncoder& encoder) {
     for (size_t i = 0; i < kWords; ++i) ASSERT_EQ(round_trip(encoder, nth_word(i)), nth_word(i));
@@ -91,39 +91,39 @@ TEST(SharedWordCache, ThreadsRaceForTheSameWordsWhileTablesAreReplaced) {
 }
 
 TEST(SharedWordCache, LeavesOutAWordThatIsTooLong) {
-  SharedWordCache shared_cache(SharedWordCache::kLeastBytes);
+  SharedWordCache shared_cache(SharedWordCache::kMinBytes);
   WordEncoder encoder(0);
-  encoder.join(shared_cache);
+  encoder.attach(shared_cache);
   for (const size_t excess : {0, 1, 0, 1}) {
-    const std::string word(CachedWord::kMostBytes + excess, 'a');
+    const std::string word(CachedWord::kMaxWordBytes + excess, 'a');
     EXPECT_EQ(round_trip(encoder, word), word);
   }
   EXPECT_EQ(stats_of(encoder).misses, 3);
   EXPECT_EQ(stats_of(shared_cache).entries, 1);
 }
 
-TEST(SharedWordCache, SuitsItsTableToTheTextAndThenGrowsUpToItsBudget) {
+TEST(SharedWordCache, SizesItsTableForTheTextAndGrowsUpToItsBudget) {
   SharedWordCache shared_cache(size_t{64} << 20);
-  shared_cache.expect(40'000);
-  EXPECT_EQ(shared_cache.join()->entries().size_bytes(), 256 << 10);
-  shared_cache.expect(size_t{1} << 40);
-  std::shared_ptr<SharedWordTable> table = shared_cache.join();
+  shared_cache.size_for(40'000);
+  EXPECT_EQ(shared_cache.attach()->entries().size_bytes(), 256 << 10);
+  shared_cache.size_for(size_t{1} << 40);
+  std::shared_ptr<SharedWordTable> table = shared_cache.attach();
   for (const size_t mebibytes : {16, 32, 32}) {
     EXPECT_EQ(table->entries().size_bytes(), mebibytes << 20);
     const std::shared_ptr<SharedWordTable> full = table;
-    table = shared_cache.join(full.get());
+    table = shared_cache.attach(full.get());
     EXPECT_NE(table, full);
-    EXPECT_EQ(shared_cache.join(full.get()), table);
+    EXPECT_EQ(shared_cache.attach(full.get()), table);
   }
 }
 
 TEST(SharedWordCache, DoesNotCopyAFullTableIntoOneOfItsOwnSize) {
   SharedWordCache shared_cache(size_t{15} << 20);
-  shared_cache.expect(1 << 20);
+  shared_cache.size_for(1 << 20);
   WordEncoder encoder(0);
-  encoder.join(shared_cache);
+  encoder.attach(shared_cache);
   round_trip(encoder, "word");
-  shared_cache.join(/*full=*/shared_cache.join().get());
+  shared_cache.attach(/*full=*/shared_cache.attach().get());
   EXPECT_EQ(stats_of(shared_cache).entries, 0);
 }
 
@@ -131,7 +131,7 @@ TEST(SharedWordCache, KeepsItsWordsAsItGrows) {
   constexpr size_t kWords = 20'000;
   SharedWordCache shared_cache(size_t{1} << 40);
   WordEncoder encoder(0);
-  encoder.join(shared_cache);
+  encoder.attach(shared_cache);
   for (size_t i = 0; i < 2 * kWords; ++i) {
     ASSERT_EQ(round_trip(encoder, nth_word(i % kWords)), nth_word(i % kWords));
   }
@@ -139,22 +139,22 @@ TEST(SharedWordCache, KeepsItsWordsAsItGrows) {
   EXPECT_EQ(stats_of(shared_cache).entries, kWords);
 }
 
-TEST(SharedWordCache, AWordOfZeroBytesIsNoVacantEntry) {
-  SharedWordCache shared_cache(SharedWordCache::kLeastBytes);
+TEST(SharedWordCache, TellsAWordOfNulBytesFromAnEmptyEntry) {
+  SharedWordCache shared_cache(SharedWordCache::kMinBytes);
   WordEncoder encoder(0);
-  encoder.join(shared_cache);
+  encoder.attach(shared_cache);
   for (size_t i = 0; i < 40; ++i) {
     const std::string word(1 + i % 20, '\0');
     EXPECT_EQ(round_trip(encoder, word), word);
   }
 }
 
-TEST(SharedWordTable, TellsApartLongWordsOfOneKey) {
+TEST(SharedWordTable, TellsApartLongWordsWithTheSameKey) {
   const std::string word(20, 'a');
   const WordKey key = WordKey::of_long(word);
   const std::array<TokenId, 2> ids{3, 4};
   SharedWordTable shared(4096);
-  shared.join();
+  shared.attach();
   ASSERT_TRUE(shared.insert(std::array{CachedWord{word, key, ids}}));
   EXPECT_TRUE(std::ranges::equal(shared.find(word, key).value_or(std::span<TokenId>()), ids));
   EXPECT_FALSE(shared.find(std::string(20, 'b'), key));

@@ -19,7 +19,7 @@ void require(bool holds, const char* claim) {
 
 bool is_utf8(std::string_view text) { return valid_utf8_prefix(text) == text.size(); }
 
-// Python shows the message, so it too must be text.
+// Returns nullopt if the call rejects its input. The message must be UTF-8, as Python decodes it.
 template <class Call>
 auto unless_refused(const Call& call) -> std::optional<decltype(call())> {
   try {

@@ -14,7 +14,7 @@ namespace {
 using Json = nlohmann::json;
 using Random = std::minstd_rand;
 
-// Level by level, so that a large vocabulary gets no more attention than a decoder.
+// Picks a random value one level at a time, so that a large vocabulary doesn't get most mutations.
 Json& some_value(Json& value, Random& random, bool may_stop = false) {
   if (!value.is_structured() || value.empty() || (may_stop && random() % 5 == 0)) return value;
   return some_value(*std::next(value.begin(), random() % value.size()), random, true);
@@ -83,7 +83,7 @@ extern "C" size_t LLVMFuzzerCustomMutator(uint8_t* data, size_t size, size_t max
   return write(file, data, max_size);
 }
 
-// Gives one file a stage of another.
+// Copies one top-level member, such as the normalizer, from another file.
 extern "C" size_t LLVMFuzzerCustomCrossOver(const uint8_t* data, size_t size,
                                             const uint8_t* other_data, size_t other_size,
                                             uint8_t* out, size_t max_size, unsigned seed) {

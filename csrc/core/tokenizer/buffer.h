@@ -16,8 +16,8 @@ struct FreeMemory {
   void operator()(void* memory) const { std::free(memory); }
 };
 
-// A growing array that is written through a pointer. Unlike std::vector it doesn't zero its new
-// room, and realloc moves a large one without copying it.
+// A growable array that hot loops write through a raw pointer. Unlike std::vector it doesn't zero
+// new capacity, and realloc grows a large one without copying it.
 template <class Item>
 class Buffer {
   static_assert(std::is_trivially_copyable_v<Item>);
@@ -40,7 +40,8 @@ class Buffer {
   size_t capacity() const { return capacity_; }
   std::span<const Item> items() const { return {data(), size_}; }
 
-  // Returns the end, with room for `count` more items after it. commit() keeps those written.
+  // Reserves space for `count` more items and returns the end pointer. Write items there, then pass
+  // the new end to commit().
   Item* make_room(size_t count) {
     if (size_ + count > capacity_) reallocate(std::max(size_ + count, 2 * capacity_));
     return data() + size_;
@@ -75,7 +76,7 @@ class Buffer {
   size_t capacity_ = 0;
 };
 
-// One huge document must not leave its buffers in a pool for good.
+// Frees large buffers, so that one huge document doesn't pin their memory in a pool.
 template <class... Items>
 void drop_if_large(Buffer<Items>&... buffers) {
   constexpr size_t kKeptBytes = 1 << 20;

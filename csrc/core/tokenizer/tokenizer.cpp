@@ -1,4 +1,4 @@
-// Spreads a call's work over threads: whole texts, or the chunks of a huge one.
+// Divides a call's work among threads: groups of whole texts, or the chunks of one huge text.
 #include "core/tokenizer/tokenizer.h"
 
 #include <stdexcept>
@@ -13,15 +13,15 @@
 namespace hotops::tokenizer {
 namespace {
 
-// Worth waking a thread for, and small enough to even out the load.
+// Large enough to be worth waking a thread, and small enough to balance the load.
 constexpr size_t kGroupLength = 16 << 10;
-constexpr size_t kSmallestHugeText = 256 << 10;
+constexpr size_t kMinHugeText = 256 << 10;
 
-// Consecutive texts that one thread takes at a time.
+// Consecutive texts that form one task.
 struct TextGroup {
   size_t begin;
   size_t end;
-  bool is_huge;  // One text, for all threads together.
+  bool is_huge;  // A single text, whose chunks are spread over all threads.
   size_t length = 0;
 };
 
@@ -32,8 +32,8 @@ size_t total_length(std::span<const Text> texts) {
 }
 
 std::vector<TextGroup> group_texts(std::span<const Text> texts, int threads) {
-  // A text that would keep its thread busy long after the others.
-  const size_t huge = std::max(total_length(texts) * 3 / 2 / threads, kSmallestHugeText);
+  // A text is huge if one thread would still be encoding it long after the others have finished.
+  const size_t huge = std::max(total_length(texts) * 3 / 2 / threads, kMinHugeText);
 
   std::vector<TextGroup> groups;
   for (size_t i = 0; i < texts.size(); ++i) {
@@ -61,7 +61,7 @@ class Tokenizer::Engine {
     Encoder encoder(pipeline, plan, scratch, options.split_special_tokens);
     const std::string_view utf8 = checked_utf8(text, scratch.utf8);
     pipeline.post_processor.apply(ids, options.add_special_tokens, options.file_lengths, [&] {
-      if (threads == 1 || utf8.size() < kSmallestHugeText) {
+      if (threads == 1 || utf8.size() < kMinHugeText) {
         return encoder.encode(utf8, ids);
       }
       ChunkQueue queue(pipeline, plan, pool, threads, ids);
@@ -72,7 +72,7 @@ class Tokenizer::Engine {
     });
   }
 
-  // A huge group comes alone.
+  // Encodes groups in parallel. A huge group must be the only one in `groups`.
   void append(std::span<const TextGroup> groups, std::span<const Text> texts,
               const EncodeOptions& options, int threads, PackedIds& packed) {
     const auto encode_group = [&](size_t index, Scratch& scratch, Buffer<TokenId>& ids) {
@@ -98,7 +98,7 @@ class Tokenizer::Engine {
     }
   }
 
-  // Fills `ids`, which is empty, and makes room in it if it has none.
+  // Encodes a batch into `ids`, which is empty but may have capacity to reuse.
   PackedIds pack(std::span<const Text> texts, const EncodeOptions& options, int threads,
                  Buffer<TokenId> ids) {
     if (ids.capacity() == 0) ids.make_room(estimated_capacity(total_length(texts)));
@@ -135,7 +135,7 @@ Buffer<TokenId> Tokenizer::encode(const Text& text, const EncodeOptions& options
                                   int threads) const {
   PackedIds packed;
   threads = usable_threads(threads);
-  if (threads > 1 && length(text) >= kSmallestHugeText) {
+  if (threads > 1 && length(text) >= kMinHugeText) {
     packed.ids.make_room(estimated_capacity(length(text)));
   }
   engine_->append(text, *engine_->pool.borrow(), options, threads, packed.ids);
@@ -153,14 +153,14 @@ PackedIds Tokenizer::encode_packed(std::span<const Text> texts, int threads,
 
 std::shared_ptr<PackedIds> Tokenizer::encode_shared(std::span<const Text> texts, int threads,
                                                     const EncodeOptions& options) const {
-  // A truncated or padded result doesn't show how much room the call needed.
+  // Don't recycle a truncated or padded result: its size says nothing of the capacity needed.
   const PostProcessor& post_processor = engine_->pipeline.post_processor;
   if (options.file_lengths && (post_processor.truncation || post_processor.padding)) {
     return std::make_shared<PackedIds>(encode_packed(texts, threads, options));
   }
   const size_t text_length = total_length(texts);
   ResultRecycler& recycler = *engine_->recycler;
-  return recycler.lend(
+  return recycler.share(
       engine_->pack(texts, options, usable_threads(threads), recycler.take(text_length)),
       text_length);
 }

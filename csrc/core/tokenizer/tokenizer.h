@@ -17,7 +17,7 @@ struct EncodeOptions {
   bool add_special_tokens = true;
   // Whether special tokens in the text are encoded as ordinary text.
   bool split_special_tokens = false;
-  // Whether the file's own truncation and padding apply.
+  // Whether to apply the truncation and padding that tokenizer.json specifies.
   bool file_lengths = true;
 };
 
@@ -25,7 +25,8 @@ struct EncodeOptions {
 // immutable, and any number of threads may use it. Bad input throws std::invalid_argument.
 class Tokenizer {
  public:
-  // Each call that runs at the same time as others has a word cache of up to `cache_bytes`.
+  // `json` is the content of a tokenizer.json. Each concurrent call has its own word cache of up to
+  // `cache_bytes`; 0 turns caching off.
   Tokenizer(std::string_view json, size_t cache_bytes);
   ~Tokenizer();
 
@@ -33,18 +34,19 @@ class Tokenizer {
                          int threads = 1) const;
   PackedIds encode_packed(std::span<const Text> texts, int threads,
                           const EncodeOptions& options = {}) const;
-  // As encode_packed. Once a large result is dropped, a later call may reuse its memory.
+  // Like encode_packed, but a later call may reuse a large result's memory once it is dropped.
   std::shared_ptr<PackedIds> encode_shared(std::span<const Text> texts, int threads,
                                            const EncodeOptions& options = {}) const;
+  // Encodes on one thread without the word cache or the post-processor, and tracks offsets.
   Trace trace(const Text& text, bool split_special_tokens = false) const;
 
   const Detokenizer& detokenizer() const;
-  // The file without the model's vocabulary and merges, and with the added tokens' true ids.
+  // The JSON without the model's vocabulary and merges. Added tokens have the ids actually used.
   const std::string& settings() const;
 
-  // Both leave out the scratches that calls are using.
+  // These two skip the scratch buffers and caches that running calls are using.
   CacheStats cache_stats() const;
-  void drop_scratches() const;  // Also frees the memory of a dropped result.
+  void drop_scratches() const;  // Also frees the result memory kept for encode_shared.
 
  private:
   class Engine;

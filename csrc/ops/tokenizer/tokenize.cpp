@@ -33,7 +33,7 @@ void check_vector(const char* name, const at::Tensor& tensor, at::ScalarType dty
                     c10::getDtypeNames(tensor.scalar_type()).first, " one on ", tensor.device());
 }
 
-std::vector<tokenizer::Text> cut_texts(const at::Tensor& bytes, const at::Tensor& offsets) {
+std::vector<tokenizer::Text> slice_texts(const at::Tensor& bytes, const at::Tensor& offsets) {
   TORCH_CHECK_VALUE(offsets.numel() > 0,
                     "tokenize: expected one more offset than texts, but offsets is empty");
   const auto* data = static_cast<const char*>(bytes.const_data_ptr());
@@ -57,7 +57,7 @@ std::tuple<at::Tensor, at::Tensor> tokenize(const TokenizerPointer& holder, cons
   check_vector("offsets", offsets, at::kLong);
   const at::Tensor bytes = text.contiguous();
   const auto packed = with_python_errors([&] {
-    return holder->engine.encode_shared(cut_texts(bytes, offsets), at::get_num_threads(),
+    return holder->engine.encode_shared(slice_texts(bytes, offsets), at::get_num_threads(),
                                         {add_special_tokens, split_special_tokens});
   });
   const auto keep_alive = [packed](void* /*data*/) {};
@@ -70,11 +70,11 @@ std::tuple<at::Tensor, at::Tensor> tokenize(const TokenizerPointer& holder, cons
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
   library.class_<TokenizerHolder>("_Tokenizer")
       .def(torch::init<std::string, int64_t>())
-      // torch's schema checker iterates over any argument that doesn't say it is empty.
+      // torch's schema checker tries to iterate over any argument unless its length is 0.
       .def("__len__", [](const TokenizerPointer& /*self*/) -> int64_t { return 0; })
       .def("__eq__", [](const TokenizerPointer& self,
                         const TokenizerPointer& other) { return self == other; })
-      // The fields of its stand-in during tracing.
+      // The fields of the fake object that torch.compile traces with.
       .def("__obj_flatten__",
            [](const TokenizerPointer& self) {
              return std::make_tuple(
@@ -88,7 +88,7 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
   library.def(
       "tokenize(__torch__.torch.classes.hotops._Tokenizer tokenizer, Tensor text, Tensor offsets, "
       "bool add_special_tokens=True, bool split_special_tokens=False) -> (Tensor, Tensor)");
-  // For all devices, so that a tensor on a GPU meets our message and not the dispatcher's.
+  // Registered for all devices, so that a CUDA tensor gets our error message, not the dispatcher's.
   library.impl("tokenize", c10::DispatchKey::CompositeExplicitAutograd, &tokenize);
 }
 

@@ -6,14 +6,15 @@
 namespace hotops::tokenizer {
 namespace {
 
-// A table's entries take their memory at once, so a vast budget is used only as words fill it.
+// A table's pages are all touched at once, so cap the initial size. A larger budget is used only as
+// words fill it.
 size_t bytes_for(size_t text_length) {
   return 8 * std::bit_ceil(std::clamp<size_t>(text_length, 32 << 10, 4 << 20));
 }
 
 }  // namespace
 
-std::shared_ptr<SharedWordTable> SharedWordCache::join(const SharedWordTable* full) {
+std::shared_ptr<SharedWordTable> SharedWordCache::attach(const SharedWordTable* full) {
   std::unique_lock lock(mutex_);
   const bool is_full = current_ && current_.get() == full;
   // Half of a table's budget is for its entries.
@@ -28,7 +29,7 @@ std::shared_ptr<SharedWordTable> SharedWordCache::join(const SharedWordTable* fu
   }
   std::shared_ptr<SharedWordTable> table = current_;
   lock.unlock();
-  table->join();
+  table->attach();
   return table;
 }
 

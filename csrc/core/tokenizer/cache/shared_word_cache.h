@@ -7,22 +7,23 @@
 
 namespace hotops::tokenizer {
 
-// The word cache of the threads of one call. A full table is replaced by a larger one with its
-// words or, at the end of the budget, by an empty one. It is freed once every thread has moved on.
+// The word cache that the worker threads of one call share. A full table is replaced by a larger
+// one with the same words or, once the budget is reached, by an empty one. The old table is freed
+// when its last thread has moved on, so several can exist briefly: at worst one for each thread.
 class SharedWordCache {
  public:
-  // A smaller table would be replaced so often that threads do better with one each.
-  static constexpr size_t kLeastBytes = 8 << 20;
+  // With a smaller budget, tables are replaced so often that one cache for each thread is faster.
+  static constexpr size_t kMinBytes = 8 << 20;
 
   explicit SharedWordCache(size_t budget_bytes) : budget_bytes_(std::bit_floor(budget_bytes)) {}
 
-  // Before a call: spares the table the steps by which it would grow over that much text.
-  void expect(size_t text_length) { text_length_ = text_length; }
+  // Call this before encoding, so that the table starts at a size that suits this much text.
+  void size_for(size_t text_length) { text_length_ = text_length; }
 
-  // The current table, ready for the calling thread. It isn't `full`.
-  std::shared_ptr<SharedWordTable> join(const SharedWordTable* full = nullptr);
+  // Returns the current table, ready for the calling thread. If that is `full`, replaces it first.
+  std::shared_ptr<SharedWordTable> attach(const SharedWordTable* full = nullptr);
 
-  // For when no thread is using it.
+  // Call this only while no thread is using the cache.
   void add_to(CacheStats& stats) const;
 
  private:

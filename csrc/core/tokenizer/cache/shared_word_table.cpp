@@ -11,7 +11,7 @@ constexpr size_t kChunkEntries = 1024;
 
 void prefetch_to_write(const WordEntry& entry) {
 #ifdef __x86_64__
-  // The builtin gives this instruction only under a flag, though any x86-64 processor takes it.
+  // __builtin_prefetch emits prefetchw only with a -m flag, although every x86-64 CPU accepts it.
   asm("prefetchw %0" ::"m"(entry));
 #else
   __builtin_prefetch(&entry, 1);
@@ -27,22 +27,22 @@ SharedWordTable::SharedWordTable(size_t budget_bytes,
       entries_(table_pages_.as<WordEntry>()),
       overflow_(overflow_pages_.as<TokenId>()),
       smaller_(std::move(smaller)),
-      chunks_to_take_(smaller_ ? ceil_div(smaller_->entries_.size(), kChunkEntries) : 0),
+      chunks_to_migrate_(smaller_ ? ceil_div(smaller_->entries_.size(), kChunkEntries) : 0),
       overflow_ahead_(std::as_writable_bytes(overflow_)) {}
 
-void SharedWordTable::join() {
+void SharedWordTable::attach() {
   overflow_ahead_.prepare(0, 1);
   table_pages_.populate_together();
-  while (claimed_chunks_ < chunks_to_take_) {
+  while (claimed_chunks_ < chunks_to_migrate_) {
     const size_t chunk = claimed_chunks_++;
-    if (chunk >= chunks_to_take_) return;
+    if (chunk >= chunks_to_migrate_) return;
     const auto rest = smaller_->entries().subspan(chunk * kChunkEntries);
-    take_over(rest.first(std::min(rest.size(), kChunkEntries)), smaller_->overflow_.data());
-    if (++taken_chunks_ == chunks_to_take_) smaller_.reset();
+    migrate(rest.first(std::min(rest.size(), kChunkEntries)), smaller_->overflow_.data());
+    if (++migrated_chunks_ == chunks_to_migrate_) smaller_.reset();
   }
 }
 
-void SharedWordTable::take_over(std::span<const WordEntry> entries, const TokenId* overflow) {
+void SharedWordTable::migrate(std::span<const WordEntry> entries, const TokenId* overflow) {
   std::array<CachedWord, 64> words;
   size_t count = 0;
   for (const WordEntry& entry : entries) {
@@ -71,12 +71,12 @@ std::optional<std::span<const TokenId>> SharedWordTable::find(std::string_view w
 bool SharedWordTable::insert(std::span<const CachedWord> words) {
   size_t overflow = 0;
   for (const CachedWord& word : words) overflow += word.is_too_long() ? 0 : word.overflow_size();
-  // Room is set aside first, so that half of the entries always stay vacant and end any search.
+  // Reserve the entries first, so that half of the table stays empty and every probe terminates.
   if (used_entries_.fetch_add(words.size()) + words.size() > entries_.size() / 2) return false;
   const size_t first = used_overflow_.fetch_add(overflow);
   if (first + overflow > overflow_.size()) return false;
 
-  // In a pass of its own, as each claim of an entry waits for all earlier writes.
+  // Write the overflow data in a separate pass: each compare-and-swap waits for all earlier stores.
   size_t index = first;
   for (const CachedWord& word : words) {
     if (word.is_too_long()) continue;

@@ -20,9 +20,9 @@ void WordCache::add_to(CacheStats& stats) const {
 }
 
 std::optional<std::span<const TokenId>> WordCache::find(std::string_view word, const WordKey& key) {
-  WordEntry& place = place_of(key);
+  WordEntry& place = slot_for(key);
   if (!place.is_used()) return std::nullopt;
-  // Moving it to the front lets the commoner of two colliding words hit at the first try.
+  // Move it to its home slot, so that the more frequent of two colliding words takes the fast path.
   WordEntry& entry = entries_[key.hash() & (entries_.size() - 1)];
   if (&place != &entry) std::swap(place, entry);
   return entry.word(key, overflow_.data()).ids_if(word);
@@ -35,10 +35,10 @@ void WordCache::insert(std::span<const CachedWord> words) {
 void WordCache::insert(const CachedWord& word) {
   const size_t overflow = word.overflow_size();
   if (max_entries_ == 1 || word.is_too_long() || overflow > max_overflow_) return;
-  // While it may grow, the table stays sparse, so that few words miss their first entry.
+  // Keep the load factor low while the table can grow, so that most words are in their home slot.
   if (used_entries_ >= entries_.size() * 3 / 8) grow_to(2 * entries_.size());
   if (used_entries_ >= entries_.size() / 2 || overflow_.size() + overflow > max_overflow_) clear();
-  WordEntry& place = place_of(word.key);
+  WordEntry& place = slot_for(word.key);
   if (place.is_used()) return;
 
   const size_t index = overflow_.size();
@@ -51,7 +51,7 @@ void WordCache::insert(const CachedWord& word) {
   ++used_entries_;
 }
 
-WordEntry& WordCache::place_of(const WordKey& key) {
+WordEntry& WordCache::slot_for(const WordKey& key) {
   const size_t mask = entries_.size() - 1;
   size_t i = key.hash();
   while (entries_[i & mask].is_used() && entries_[i & mask].key.difference(key) != 0) ++i;
@@ -66,7 +66,7 @@ void WordCache::grow_to(size_t entries) {
   Table old(entries);
   old.swap(entries_);
   for (const WordEntry& entry : old) {
-    if (entry.is_used()) place_of(entry.key) = entry;
+    if (entry.is_used()) slot_for(entry.key) = entry;
   }
 }
 

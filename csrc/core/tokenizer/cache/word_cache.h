@@ -9,30 +9,32 @@
 
 namespace hotops::tokenizer {
 
-// Remembers the ids of words, for one thread. It is a flat table that grows up to half of its
-// budget, with the other half for what doesn't fit in an entry. When either is full, it is emptied.
+// A cache from words to ids for one thread: a hash table with linear probing, and an overflow array
+// for data that doesn't fit in an entry. Each may grow to half of the memory budget. When either is
+// full, the cache is cleared.
 class WordCache {
  public:
   // A budget too small for one entry, such as 0, turns the cache off.
   explicit WordCache(size_t budget_bytes);
 
-  // A word is most likely in its home, the entry that the low bits of its hash pick.
+  // A word is usually in its home slot, which the low bits of its hash select.
   std::span<const WordEntry> entries() const { return entries_; }
   const WordEntry& home(const WordKey& key) const {
     return entries_[key.hash() & (entries_.size() - 1)];
   }
-  // The entry to compare with a key, given its home, and 0 if they match.
+  // The fast path compares a key with candidate(), and difference() is 0 if they match.
+  // SharedWordTable has the same two functions.
   static const WordEntry& candidate(const WordEntry* home, const WordKey& /*key*/) { return *home; }
   static uint64_t difference(const WordEntry& candidate, const WordKey& key) {
     return candidate.key.difference(key);
   }
-  // For a word whose home has been prefetched.
+  // Call this after the word's home slot has been prefetched.
   void prefetch_overflow(const WordKey& key) const {
     const WordEntry& entry = home(key);
     entry.prefetch_overflow(entry.key, overflow_.data());
   }
 
-  // The result is good until the next call.
+  // The result is valid until the next call.
   std::optional<std::span<const TokenId>> find(std::string_view word, const WordKey& key);
   void insert(std::span<const CachedWord> words);
 
@@ -45,8 +47,8 @@ class WordCache {
   using Table = std::vector<WordEntry, HugePageAllocator<WordEntry>>;
 
   void insert(const CachedWord& word);
-  // The entry that has the key, or else a vacant one for it.
-  WordEntry& place_of(const WordKey& key);
+  // The entry that holds the key, or the empty one where it would go.
+  WordEntry& slot_for(const WordKey& key);
   void grow_to(size_t entries);
   void clear();
 

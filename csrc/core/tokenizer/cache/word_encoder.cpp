@@ -1,6 +1,7 @@
-// The encoder's inner loop. Words go through it a batch at a time, in three passes with hardly a
-// branch: list their ends, hash them and prefetch their entries, then copy the ids out. A word that
-// its first entry doesn't settle is put off, so that the cache misses of many such words overlap.
+// The encoder's inner loop. Each batch of words takes three almost branchless passes: list the
+// words' ends, hash the words and prefetch their entries, then copy out the ids. A word whose ids
+// aren't inline in its home slot is deferred. Deferred words are resolved together, so that their
+// CPU cache misses overlap, and their ids are then interleaved with the others.
 #include "core/tokenizer/cache/word_encoder.h"
 
 #include "core/common/simd.h"
@@ -8,22 +9,22 @@
 namespace hotops::tokenizer {
 namespace {
 
-constexpr size_t kEnoughHitIds = 4096;
+constexpr size_t kFlushHitIds = 4096;
 constexpr size_t kCopyWidth = 8;
 
-// Keeps the compiler from packing such values into vectors, which is slower than storing each.
+// Stops the compiler from vectorizing the stores in list_bits, where scalar stores are faster.
 size_t in_register(size_t value) {
   asm("" : "+r"(value));
   return value;
 }
 
-// Lists the positions of the set bits. It writes them eight at a time, so that the loop's length is
-// predictable, and leaves garbage after the end that it returns.
+// Writes the positions of the set bits and returns their end. It writes eight at a time, so that
+// the trip count is predictable, and leaves garbage after the end.
 size_t* list_bits(uint64_t bits, size_t base, size_t* out) {
   size_t* end = out + std::popcount(bits);
   const auto write_eight = [&] {
     for (int i = 0; i < 8; ++i) {
-      // The top bit spares countr_zero its test for 0.
+      // Setting the top bit lets countr_zero skip its check for 0.
       *out++ = in_register(base + std::countr_zero(bits | uint64_t{1} << 63));
       bits &= bits - 1;
     }
@@ -35,7 +36,7 @@ size_t* list_bits(uint64_t bits, size_t base, size_t* out) {
 }
 
 // Reads and writes up to kCopyWidth ids too many.
-TokenId* copy_roughly(const TokenId* ids, size_t count, TokenId* out) {
+TokenId* copy_with_overrun(const TokenId* ids, size_t count, TokenId* out) {
   size_t i = 0;
   do {
     std::memcpy(out + i, ids + i, kCopyWidth * sizeof(TokenId));
@@ -71,9 +72,9 @@ class WordEncoder::Run {
       copy_hits(words);
       edges_[0] = edges_[words];
       owner_.words_ += words;
-      if (block == starts.size() || deferred_count_ >= kEnoughDeferred ||
-          owner_.hit_ids_.size() >= kEnoughHitIds) {
-        settle_deferred();
+      if (block == starts.size() || deferred_count_ >= kFlushDeferred ||
+          owner_.hit_ids_.size() >= kFlushHitIds) {
+        resolve_deferred();
       }
     }
   }
@@ -102,7 +103,8 @@ class WordEncoder::Run {
     hits.make_room(words * WordEntry::kInlineIds + kCopyWidth);
     TokenId* out = hits.data();
     size_t count = hits.size();
-    std::array<uint32_t, kMostBatchWords> others;  // Each is the hits before it, and its index.
+    // The words to defer, each as (hit ids before it) * kMaxBatchWords + (its index).
+    std::array<uint32_t, kMaxBatchWords> others;
     size_t other_count = 0;
     for (size_t i = 0; i < words; ++i) {
       const WordEntry& entry = Cache::candidate(homes_[i], keys_[i]);
@@ -111,33 +113,33 @@ class WordEncoder::Run {
       const size_t length = entry.count & (is_other - 1);
       // One 16-byte copy, the count included; the next word overwrites the excess.
       std::memcpy(out + count, reinterpret_cast<const char*>(&entry) + sizeof(WordKey), 16);
-      others[other_count] = count * kMostBatchWords + i;
+      others[other_count] = count * kMaxBatchWords + i;
       other_count += is_other;
       count += length;
     }
     hits.commit(out + count);
 
     for (const uint32_t other : std::span(others).first(other_count)) {
-      const size_t i = other % kMostBatchWords;
+      const size_t i = other % kMaxBatchWords;
       const std::string_view word(text_.data() + edges_[i], edges_[i + 1] - edges_[i]);
       WordKey key = keys_[i];
       if (word.size() >= WordKey::kBytes) {
         key = WordKey::of_long(word);
         __builtin_prefetch(&cache_->home(key));
       } else {
-        __builtin_prefetch(homes_[i] + 1);  // Where the search goes on.
+        __builtin_prefetch(homes_[i] + 1);  // The next slot to probe.
       }
-      owner_.deferred_[deferred_count_++] = {word, key, other / kMostBatchWords, 0};
+      owner_.deferred_[deferred_count_++] = {word, key, other / kMaxBatchWords, 0};
     }
   }
 
-  void settle_deferred() {
+  void resolve_deferred() {
     const std::span deferred(owner_.deferred_.data(), std::exchange(deferred_count_, 0));
     Buffer<TokenId>& others = owner_.other_ids_;
     others.clear();
     for (const Deferred& each : deferred) cache_->prefetch_overflow(each.key);
 
-    // The words found have the first spans of `others`, and the misses those after.
+    // `others` holds the ids of the words found in the cache first, and then those of the misses.
     size_t found = 0;
     size_t misses = 0;
     auto& missed_words = owner_.missed_words_;
@@ -154,10 +156,10 @@ class WordEncoder::Run {
         owner_.new_words_[misses] = {each.word, each.key, {}};
         miss = misses++;
       }
-      each.span = kMostDeferred + 1 + miss;
+      each.span = kMaxDeferred + 1 + miss;
     }
 
-    size_t* miss_ends = &span_ends_[kMostDeferred + 1];
+    size_t* miss_ends = &span_ends_[kMaxDeferred + 1];
     span_ends_[0] = 0;
     miss_ends[0] = others.size();
     if (misses > 0) encode_misses(misses, miss_ends);
@@ -170,12 +172,12 @@ class WordEncoder::Run {
     for (size_t i = 0; i < count; ++i) {
       words[i].ids = owner_.other_ids_.items().subspan(ends[i], ends[i + 1] - ends[i]);
     }
-    cache_ = owner_.remember(cache_, words);
+    cache_ = owner_.insert_words(cache_, words);
     owner_.misses_ += count;
   }
 
   bool append_if_known(const Deferred& each, Buffer<TokenId>& out) {
-    const bool is_token = each.word[0] == kTokenMark;
+    const bool is_token = each.word[0] == kTokenPlaceholder;
     owner_.words_ -= is_token ? 1 : 0;
     const auto ids = is_token ? std::span(next_token_++, 1) : cache_->find(each.word, each.key);
     if (!ids) return false;
@@ -193,11 +195,11 @@ class WordEncoder::Run {
     TokenId* out = ids_.make_room(total + kCopyWidth);
     size_t copied = 0;
     for (const Deferred& each : deferred) {
-      out = copy_roughly(hits.data() + copied, each.hits_before - copied, out);
-      out = copy_roughly(others.data() + span_ends_[each.span], length(each.span), out);
+      out = copy_with_overrun(hits.data() + copied, each.hits_before - copied, out);
+      out = copy_with_overrun(others.data() + span_ends_[each.span], length(each.span), out);
       copied = each.hits_before;
     }
-    ids_.commit(copy_roughly(hits.data() + copied, hits.size() - copied, out));
+    ids_.commit(copy_with_overrun(hits.data() + copied, hits.size() - copied, out));
     hits.clear();
   }
 
@@ -209,12 +211,12 @@ class WordEncoder::Run {
   OnMisses on_misses_;
 
   // Word i of a batch is the bytes from edges_[i] to edges_[i + 1].
-  std::array<size_t, kMostBatchWords + 1> edges_;
-  std::array<WordKey, kMostBatchWords> keys_;
-  std::array<const WordEntry*, kMostBatchWords> homes_;
+  std::array<size_t, kMaxBatchWords + 1> edges_;
+  std::array<WordKey, kMaxBatchWords> keys_;
+  std::array<const WordEntry*, kMaxBatchWords> homes_;
 
   size_t deferred_count_ = 0;
-  std::array<size_t, 2 * (kMostDeferred + 1)> span_ends_;
+  std::array<size_t, 2 * (kMaxDeferred + 1)> span_ends_;
 };
 
 void WordEncoder::encode(const Chunk& chunk, Buffer<TokenId>& ids, OnMisses on_misses) {
@@ -224,21 +226,22 @@ void WordEncoder::encode(const Chunk& chunk, Buffer<TokenId>& ids, OnMisses on_m
   shared_table_ ? run(shared_table_.get()) : run(&cache_);
 }
 
-WordCache* WordEncoder::remember(WordCache* cache, std::span<const CachedWord> words) {
+WordCache* WordEncoder::insert_words(WordCache* cache, std::span<const CachedWord> words) {
   cache->insert(words);
   return cache;
 }
 
-SharedWordTable* WordEncoder::remember(SharedWordTable* cache, std::span<const CachedWord> words) {
+SharedWordTable* WordEncoder::insert_words(SharedWordTable* cache,
+                                           std::span<const CachedWord> words) {
   if (cache->insert(words)) return cache;
-  shared_table_ = shared_cache_->join(/*full=*/cache);
+  shared_table_ = shared_cache_->attach(/*full=*/cache);
   shared_table_->insert(words);
   return shared_table_.get();
 }
 
-void WordEncoder::join(SharedWordCache& shared_cache) {
+void WordEncoder::attach(SharedWordCache& shared_cache) {
   shared_cache_ = &shared_cache;
-  shared_table_ = shared_cache.join();
+  shared_table_ = shared_cache.attach();
 }
 
 void WordEncoder::finish_call() {

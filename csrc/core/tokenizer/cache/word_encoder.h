@@ -6,30 +6,31 @@
 
 namespace hotops::tokenizer {
 
-// Turns a chunk's words into ids through a word cache, for one thread.
+// Turns a chunk's words into ids through a word cache. One thread uses it at a time.
 class WordEncoder {
  public:
-  // Appends the words' ids, and sets ends[i] to the number of ids after word i.
+  // Encodes the words that missed the cache. It must append their ids and set ends[i] to ids.size()
+  // after word i.
   using OnMisses = FunctionRef<void(std::span<const std::string_view> words, Buffer<TokenId>& ids,
                                     std::span<size_t> ends)>;
 
-  // A word of this one byte, which no text has, stands for the next of a chunk's `tokens`.
-  static constexpr char kTokenMark = '\xFF';
+  // A word of just this byte, which UTF-8 never has, stands for the chunk's next added token.
+  static constexpr char kTokenPlaceholder = '\xFF';
 
   struct Chunk {
     std::string_view text;
-    WordStarts starts;  // Also with the bit after the last byte set.
+    WordStarts starts;  // The bit at text.size() must be set too.
     const TokenId* tokens;
   };
 
   explicit WordEncoder(size_t cache_bytes) : cache_(cache_bytes) {}
 
-  // Until finish_call(), it uses that cache in place of its own.
-  void join(SharedWordCache& shared_cache);
+  // Uses the shared cache in place of its own until finish_call().
+  void attach(SharedWordCache& shared_cache);
   void finish_call();
 
-  // Spares the cache the first steps by which it would grow over that much text.
-  void expect(size_t text_length) { cache_.reserve(std::min(text_length, 2 * kHugePageBytes)); }
+  // Grows the cache up front for this much text, which saves several rehashes.
+  void size_for(size_t text_length) { cache_.reserve(std::min(text_length, 2 * kHugePageBytes)); }
 
   void encode(const Chunk& chunk, Buffer<TokenId>& ids, OnMisses on_misses);
 
@@ -39,20 +40,21 @@ class WordEncoder {
   template <class Cache>
   class Run;
 
-  // Both return the cache to go on with.
-  static WordCache* remember(WordCache* cache, std::span<const CachedWord> words);
-  SharedWordTable* remember(SharedWordTable* cache, std::span<const CachedWord> words);
+  // Both return the table to use from now on, since a full shared table is replaced.
+  static WordCache* insert_words(WordCache* cache, std::span<const CachedWord> words);
+  SharedWordTable* insert_words(SharedWordTable* cache, std::span<const CachedWord> words);
 
   static constexpr size_t kBatchWords = 192;
-  static constexpr size_t kMostBatchWords = kBatchWords + kBlockBytes;
-  static constexpr size_t kEnoughDeferred = 256;
-  static constexpr size_t kMostDeferred = kEnoughDeferred + kMostBatchWords;
+  static constexpr size_t kMaxBatchWords = kBatchWords + kBlockBytes;
+  static constexpr size_t kFlushDeferred = 256;
+  static constexpr size_t kMaxDeferred = kFlushDeferred + kMaxBatchWords;
 
+  // A word that the fast path couldn't resolve. Its ids belong after `hits_before` ids of hit_ids_.
   struct Deferred {
     std::string_view word;
     WordKey key;
     size_t hits_before;
-    size_t span;  // Which part of other_ids_ is its own.
+    size_t span;  // Index of its range of ids in other_ids_.
   };
 
   WordCache cache_;
@@ -62,10 +64,10 @@ class WordEncoder {
   size_t misses_ = 0;
   Buffer<TokenId> hit_ids_;
   Buffer<TokenId> other_ids_;
-  std::array<Deferred, kMostDeferred> deferred_{};
-  std::array<std::string_view, kMostDeferred> missed_words_;
-  std::array<CachedWord, kMostDeferred> new_words_{};
-  // By hash, a guess at which of the current misses a word is.
+  std::array<Deferred, kMaxDeferred> deferred_{};
+  std::array<std::string_view, kMaxDeferred> missed_words_;
+  std::array<CachedWord, kMaxDeferred> new_words_{};
+  // Maps a hash to a likely index in missed_words_, so that a repeated miss is encoded once.
   std::array<uint16_t, 1024> recent_misses_{};
 };
 

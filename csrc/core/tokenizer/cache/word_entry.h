@@ -1,4 +1,4 @@
-// What the word caches' tables are made of.
+// The keys and entries of the word caches' hash tables.
 #pragma once
 
 #include <array>
@@ -13,14 +13,15 @@
 
 namespace hotops::tokenizer {
 
-// A short word's bytes, with its length in the last one. For a longer word, its hash and length.
+// A word of under 16 bytes is its own key: its bytes, with the length in the last byte. A longer
+// word's key is its hash and its length.
 struct WordKey {
   static constexpr size_t kBytes = 16;
 
   uint64_t head;
   uint64_t tail;
 
-  // Reads kBytes bytes, whatever the length. A long word gets a key that matches no entry.
+  // Always reads kBytes bytes. If the word is too long, the key matches no entry.
   static WordKey of_short(const char* bytes, size_t length) {
     const Mask& mask = kMasks[std::min(length, kBytes)];
     WordKey key{};
@@ -36,7 +37,7 @@ struct WordKey {
     return (head ^ other.head) | (tail ^ other.tail);
   }
 
-  // Neither factor is ever 0: no text has the byte FF, and no length byte is this high.
+  // Neither operand can be 0: UTF-8 has no byte FF, and no length byte is as high as D6.
   uint64_t hash() const {
     const auto product = __uint128_t{head ^ 0xFF3779B97F4A7C15} * (tail ^ 0xD6E8FEB86659FD93);
     return static_cast<uint64_t>(product ^ product >> 64);
@@ -66,8 +67,8 @@ struct WordKey {
 
 struct CachedWord;
 
-// If the ids aren't inline, ids[0] is their index in the cache's overflow, where a long word's
-// bytes follow them.
+// Up to kInlineIds ids of a short word are stored inline. Otherwise ids[0] is an index into the
+// cache's overflow array, which holds the ids followed by a long word's bytes.
 struct alignas(32) WordEntry {
   static constexpr size_t kInlineIds = 3;
 
@@ -77,33 +78,35 @@ struct alignas(32) WordEntry {
 
   bool is_used() const { return key.tail != 0; }
 
-  // These are told the entry's key, which in a shared table may only be read atomically.
-  bool overflows(const WordKey& own) const { return own.is_long() || count > kInlineIds; }
-
-  void prefetch_overflow(const WordKey& own, const TokenId* overflow) const {
-    __builtin_prefetch(overflow + ids[0] * static_cast<size_t>(overflows(own)));
+  // These take the entry's key as an argument, because a shared table must load it atomically.
+  bool overflows(const WordKey& entry_key) const {
+    return entry_key.is_long() || count > kInlineIds;
   }
 
-  CachedWord word(const WordKey& own, const TokenId* overflow) const;
+  void prefetch_overflow(const WordKey& entry_key, const TokenId* overflow) const {
+    __builtin_prefetch(overflow + ids[0] * static_cast<size_t>(overflows(entry_key)));
+  }
+
+  CachedWord word(const WordKey& entry_key, const TokenId* overflow) const;
 };
 
-// A word on its way into a cache, or out of one.
+// A view of a word and its ids, for inserting into a cache or reading from one.
 struct CachedWord {
-  static constexpr size_t kMostBytes = 1024;
+  static constexpr size_t kMaxWordBytes = 1024;
 
   std::string_view text;  // Needed only if the key is long.
   WordKey key;
   std::span<const TokenId> ids;
 
-  // For a word with this key. Another long word may have the same.
+  // Returns the ids if `word`, which has the same key, is this word. Long words' keys can collide.
   std::optional<std::span<const TokenId>> ids_if(std::string_view word) const {
     if (key.is_long() && word != text) return std::nullopt;
     return ids;
   }
 
-  bool is_too_long() const { return text.size() > kMostBytes; }
+  bool is_too_long() const { return text.size() > kMaxWordBytes; }
 
-  // In ids.
+  // The space needed in the overflow array, counted in ids.
   size_t overflow_size() const {
     if (key.is_long()) return ids.size() + ceil_div(text.size(), sizeof(TokenId));
     return ids.size() > WordEntry::kInlineIds ? ids.size() : 0;
@@ -124,13 +127,13 @@ struct CachedWord {
   }
 };
 
-inline CachedWord WordEntry::word(const WordKey& own, const TokenId* overflow) const {
-  const TokenId* first = overflows(own) ? overflow + ids[0] : ids.data();
-  const size_t length = own.is_long() ? own.long_length() : 0;
-  return {{reinterpret_cast<const char*>(first + count), length}, own, {first, count}};
+inline CachedWord WordEntry::word(const WordKey& entry_key, const TokenId* overflow) const {
+  const TokenId* first = overflows(entry_key) ? overflow + ids[0] : ids.data();
+  const size_t length = entry_key.is_long() ? entry_key.long_length() : 0;
+  return {{reinterpret_cast<const char*>(first + count), length}, entry_key, {first, count}};
 }
 
-// A cache's budget is half for its entries, and half for its overflow.
+// Half of a cache's memory budget goes to its entries, and half to its overflow array.
 inline size_t entries_within(size_t budget_bytes) {
   return std::bit_floor(std::max<size_t>(budget_bytes / 2 / sizeof(WordEntry), 1));
 }

@@ -28,7 +28,7 @@ void replace_all(std::string& text, std::string_view pattern, std::string_view c
   text = std::move(result.append(text, done));
 }
 
-void tidy_english(std::string& token) {
+void clean_up_spaces(std::string& token) {
   constexpr std::pair<std::string_view, std::string_view> kRules[] = {
       {" .", "."},   {" ?", "?"},     {" !", "!"},    {" ,", ","},
       {" ' ", "'"},  {" n't", "n't"}, {" 'm", "'m"},  {" do not", " don't"},
@@ -40,7 +40,7 @@ void tidy_english(std::string& token) {
 std::optional<char> fallback_byte(std::string_view token) {
   if (token.size() != 6 || !token.starts_with("<0x") || !token.ends_with('>')) return std::nullopt;
   uint8_t byte = 0;
-  const char* digits = &token[token[3] == '+' ? 4 : 3];  // The oracle's parser takes a sign.
+  const char* digits = &token[token[3] == '+' ? 4 : 3];  // tokenizers accepts a sign here.
   if (std::from_chars(digits, &token[5], byte, 16).ptr != &token[5]) return std::nullopt;
   return static_cast<char>(byte);
 }
@@ -50,7 +50,7 @@ std::optional<char> fallback_byte(std::string_view token) {
 Decoder byte_level() {
   return [](Tokens& tokens) {
     std::string bytes;
-    for (const std::string& token : tokens) bytes += spelled_bytes(token).value_or(token);
+    for (const std::string& token : tokens) bytes += byte_level_to_bytes(token).value_or(token);
     tokens = {replace_invalid_utf8(std::move(bytes))};
   };
 }
@@ -138,7 +138,7 @@ Decoder word_piece(std::string prefix, bool cleanup) {
       } else if (i > 0) {
         token.insert(0, 1, ' ');
       }
-      if (cleanup) tidy_english(token);
+      if (cleanup) clean_up_spaces(token);
     }
   };
 }
@@ -158,7 +158,7 @@ Decoder ctc(std::string pad_token, std::string word_delimiter, bool cleanup) {
     for (std::string& token : tokens) {
       replace_all(token, pad_token, "");
       if (!cleanup) continue;
-      tidy_english(token);
+      clean_up_spaces(token);
       replace_all(token, word_delimiter, " ");
     }
     std::erase(tokens, "");

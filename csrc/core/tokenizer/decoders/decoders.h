@@ -1,5 +1,5 @@
-// The standard decoders of tokenizer.json. Each rewrites a list of tokens; the text is what the
-// last one leaves, joined.
+// The standard decoders of tokenizer.json. Each edits a list of tokens in place. The decoded text
+// is the concatenation of the list after the last decoder.
 #pragma once
 
 #include <functional>

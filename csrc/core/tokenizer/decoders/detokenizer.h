@@ -10,11 +10,11 @@
 
 namespace hotops::tokenizer {
 
-// The half of a tokenizer that knows its tokens, and turns ids into text.
+// The vocabularies and decoders: all that is needed to look tokens up and turn ids into text.
 struct Detokenizer {
   std::shared_ptr<const Vocabulary> model_tokens;
   Vocabulary added_tokens;
-  Vocabulary normalized_tokens;  // How the added tokens that are normalized decode.
+  Vocabulary normalized_tokens;  // The normalized text of added tokens, where it differs.
   Vocabulary special_tokens;
   std::vector<Decoder> decoders;
 
@@ -23,7 +23,8 @@ struct Detokenizer {
   std::optional<TokenId> id_of(std::string_view token) const;
   std::optional<std::string_view> token_of(int64_t id) const;
 
-  // Skips ids that have no token, such as a padded output layer's. Throws for a negative one.
+  // Skips ids that have no token, such as the padding rows of an output layer. Throws for a
+  // negative id.
   std::string decode(std::span<const int64_t> ids, bool skip_special_tokens) const;
 };
 

@@ -5,7 +5,7 @@
 namespace hotops::tokenizer {
 namespace {
 
-// Older files leave the type to be told from the fields.
+// Older files have no "type", so infer it from the other fields.
 std::string type_of(const JsonField& field) {
   constexpr std::pair<const char*, const char*> kByOption[] = {{"suffix", "BPEDecoder"},
                                                                {"prefix", "WordPiece"},

@@ -9,14 +9,14 @@
 
 namespace hotops::tokenizer {
 
-// A value in a JSON document with its place, such as model.merges[7], for errors to name.
-// A member that is absent reads as null.
+// A JSON value with its path, such as model.merges[7], for error messages. A missing member reads
+// as null.
 class JsonField {
  public:
   using Json = nlohmann::json;
 
-  explicit JsonField(const Json& value, std::string place = "")
-      : value_(value), place_(std::move(place)) {}
+  explicit JsonField(const Json& value, std::string path = "")
+      : value_(value), path_(std::move(path)) {}
 
   const Json& json() const { return value_; }
   bool is_null() const { return value_.is_null(); }
@@ -25,10 +25,10 @@ class JsonField {
     static const Json null;
     const auto member = object().find(key);
     return JsonField(member == object().end() ? null : member->second,
-                     place_.empty() ? key : place_ + "." + key);
+                     path_.empty() ? key : path_ + "." + key);
   }
   JsonField operator[](size_t index) const {
-    return JsonField(array().at(index), place_ + "[" + std::to_string(index) + "]");
+    return JsonField(array().at(index), path_ + "[" + std::to_string(index) + "]");
   }
 
   const Json::object_t& object() const { return as<Json::object_t>("an object"); }
@@ -45,12 +45,13 @@ class JsonField {
     return text;
   }
 
-  // A component, or those in it if it is a Sequence, whose list is `member`. Null holds none.
+  // Flattens a pipeline component. A Sequence gives the components in its list `member`, null gives
+  // none, and any other component gives itself.
   std::vector<JsonField> components(const std::string& member, int depth = 0) const {
-    constexpr int kDeepestSequence = 16;
+    constexpr int kMaxSequenceDepth = 16;
     if (is_null() && depth == 0) return {};
     if ((*this)["type"].json() != "Sequence") return {*this};
-    if (depth == kDeepestSequence) fail("sequences are nested too deeply");
+    if (depth == kMaxSequenceDepth) fail("sequences are nested too deeply");
     std::vector<JsonField> all;
     const JsonField list = (*this)[member];
     for (size_t i = 0; i < list.array().size(); ++i) {
@@ -60,10 +61,10 @@ class JsonField {
   }
 
   [[noreturn]] void fail(const std::string& problem) const {
-    throw std::invalid_argument((place_.empty() ? "the top level" : place_) + ": " + problem);
+    throw std::invalid_argument((path_.empty() ? "the top level" : path_) + ": " + problem);
   }
 
-  // Refuses a component by the name of its type, or an option by its value.
+  // Throws "... is not supported", naming the component's type or the option's value.
   [[noreturn]] void unsupported() const {
     const Json& name = value_.contains("type") ? value_["type"] : value_;
     fail((name.is_string() ? name.get<std::string>() : describe(name)) + " is not supported");
@@ -83,7 +84,7 @@ class JsonField {
   }
 
   const Json& value_;
-  std::string place_;
+  std::string path_;
 };
 
 }  // namespace hotops::tokenizer

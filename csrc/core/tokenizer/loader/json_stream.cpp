@@ -9,11 +9,11 @@ namespace {
 
 using Json = JsonField::Json;
 
-constexpr size_t kDeepestNesting = 128;
+constexpr size_t kMaxNesting = 128;
 
-// The oracle reads a number as its digits times a power of ten, rounded twice. That is often not
-// the nearest double, and Unigram's ties depend on the difference.
-double as_the_oracle_reads(std::string_view literal, double nearest) {
+// Hugging Face's tokenizers parses a number as its digits times a power of ten, rounding twice. The
+// result is often not the nearest double, and the difference decides ties in Unigram.
+double parse_like_tokenizers(std::string_view literal, double nearest) {
   uint64_t digits = 0;
   int64_t exponent = 0;
   bool in_fraction = false;
@@ -35,19 +35,19 @@ double as_the_oracle_reads(std::string_view literal, double nearest) {
     if (std::from_chars(begin, literal.end(), written).ec != std::errc()) return nearest;
     exponent += written;
   }
-  constexpr int kLargestExponent = 308;
-  if (std::abs(exponent) > 2 * kLargestExponent || exponent > kLargestExponent) return nearest;
+  constexpr int kMaxExponent = 308;
+  if (std::abs(exponent) > 2 * kMaxExponent || exponent > kMaxExponent) return nearest;
   auto whole = static_cast<double>(digits);
-  if (exponent < -kLargestExponent) {
+  if (exponent < -kMaxExponent) {
     whole /= 1e308;
-    exponent += kLargestExponent;
+    exponent += kMaxExponent;
   }
   const double power = std::strtod(("1e" + std::to_string(std::abs(exponent))).c_str(), nullptr);
   const double magnitude = exponent < 0 ? whole / power : whole * power;
   return literal[0] == '-' ? -magnitude : magnitude;
 }
 
-// The member functions are those that the parser calls.
+// A handler for nlohmann/json's SAX interface.
 class Builder {
  public:
   Builder(ElementSink vocab, ElementSink merges) : vocab_(vocab), merges_(merges) {}
@@ -59,7 +59,7 @@ class Builder {
   bool number_integer(int64_t value) { return add(value); }
   bool number_unsigned(uint64_t value) { return add(value); }
   bool number_float(double value, const std::string& literal) {
-    return add(as_the_oracle_reads(literal, value));
+    return add(parse_like_tokenizers(literal, value));
   }
   bool binary(const Json::binary_t& /*value*/) { return false; }
   bool start_object(size_t /*size*/) { return open(Json::value_t::object); }
@@ -70,7 +70,7 @@ class Builder {
   bool string(const std::string& value) { return add(value); }
 
   bool key(const std::string& name) {
-    // What went to a sink can't be taken back, so a later member can't replace it.
+    // Elements sent to a sink can't be recalled, so a duplicate key can't override them.
     const bool is_in_model = open_.size() == 2 && open_[0].key == "model";
     const bool is_streamed =
         is_in_model ? name == "vocab" || name == "merges" : open_.size() == 1 && name == "model";
@@ -96,7 +96,7 @@ class Builder {
   };
 
   bool open(Json::value_t kind) {
-    if (open_.size() == kDeepestNesting) {
+    if (open_.size() == kMaxNesting) {
       throw std::invalid_argument("the JSON is nested too deeply");
     }
     const ElementSink* sink = nullptr;
@@ -122,7 +122,7 @@ class Builder {
     auto& [container, key, sink] = open_.back();
     if (sink != nullptr) {
       (*sink)(container.is_object() ? &key : nullptr, value);
-      // A list's destructor would first move its elements to a new one.
+      // Saves an allocation: nlohmann's destructor moves a list's elements to a new vector.
       if (value.is_array()) value.get_ref<Json::array_t&>().clear();
     } else if (container.is_object()) {
       container[key] = std::move(value);

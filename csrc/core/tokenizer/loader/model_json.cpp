@@ -5,7 +5,7 @@ namespace {
 
 using Json = JsonField::Json;
 
-// Places are spelled only for errors: there are a million elements.
+// Builds the JSON path only on error, because there can be a million elements.
 [[noreturn]] void refuse(const char* member, const std::string& index, const std::string& problem) {
   throw std::invalid_argument(std::string("model.") + member + "[" + index + "]: " + problem);
 }
@@ -22,7 +22,7 @@ std::string text_or(const JsonField& field, const std::string& if_absent) {
   return field.is_null() ? if_absent : field.string();
 }
 
-// Older files leave the type to be told from the fields.
+// Older files have no "type", so infer it from the other fields.
 std::string type_of(const JsonField& model) {
   if (!model["type"].is_null()) return model["type"].string();
   if (!model["merges"].is_null()) return "BPE";
@@ -85,7 +85,7 @@ SharedVocabulary ModelReader::vocabulary(const JsonField& model) const {
     const auto refuse_id = [&](const std::string& problem) {
       refuse("vocab", in_quotes(tokens_[i]), "id " + std::to_string(ids_[i]) + problem);
     };
-    if (ids_[i] >= tokens_.size() + kMostUnusedIds) {
+    if (ids_[i] >= tokens_.size() + kMaxUnusedIds) {
       refuse_id(" is too large for " + std::to_string(tokens_.size()) + " tokens");
     }
     const auto id = static_cast<TokenId>(ids_[i]);

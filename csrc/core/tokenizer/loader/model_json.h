@@ -5,10 +5,10 @@
 
 namespace hotops::tokenizer {
 
-// Tables are indexed by id, so this bounds what a small file can make us allocate.
-inline constexpr size_t kMostUnusedIds = 1 << 20;
+// Tables are indexed by id, so this limits how much memory a small file can make us allocate.
+inline constexpr size_t kMaxUnusedIds = 1 << 20;
 
-// Many strings in one.
+// A list of strings stored in one buffer.
 class StringList {
  public:
   void push_back(std::string_view text) { ends_.push_back(bytes_.append(text).size()); }

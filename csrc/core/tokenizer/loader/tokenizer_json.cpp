@@ -12,8 +12,8 @@ namespace {
 
 using Json = JsonField::Json;
 
-// Each step of a pre-tokenizer calls the next, so their number bounds the stack.
-constexpr size_t kMostPreTokenizers = 256;
+// Each pre-tokenizer calls the next, so this limits the stack depth.
+constexpr size_t kMaxPreTokenizers = 256;
 
 Json parse(std::string_view json, ModelReader& model) {
   return parse_streaming(
@@ -26,8 +26,8 @@ struct AddedEntry {
   bool is_normalized;
 };
 
-// As in the oracle, a token that the model lacks takes the next free id, whichever id the file
-// gives it. A later entry for an id replaces an earlier one.
+// As in Hugging Face's tokenizers, a token that the model lacks gets the next free id, whatever id
+// the file gives it. A later entry for an id replaces an earlier one.
 std::map<TokenId, AddedEntry> read_added_tokens(Json& document, size_t model_tokens,
                                                 Pipeline& pipeline) {
   Detokenizer& detokenizer = pipeline.detokenizer;
@@ -38,7 +38,7 @@ std::map<TokenId, AddedEntry> read_added_tokens(Json& document, size_t model_tok
   for (size_t i = 0; !list.is_null() && i < list.array().size(); ++i) {
     const JsonField entry = list[i];
     const size_t token_count = model_tokens + list.array().size();
-    if (const JsonField id = entry["id"]; id.natural() >= token_count + kMostUnusedIds) {
+    if (const JsonField id = entry["id"]; id.natural() >= token_count + kMaxUnusedIds) {
       id.fail("id " + std::to_string(id.natural()) + " is too large for " +
               std::to_string(token_count) + " tokens");
     }
@@ -59,14 +59,14 @@ std::map<TokenId, AddedEntry> read_added_tokens(Json& document, size_t model_tok
     const bool is_normalized = entry["normalized"].flag(true);
     if (is_normalized) token.content = normalize(pipeline.normalizers, {content}, storage).text;
     if (token.content != content) detokenizer.normalized_tokens.add(token.content, id);
-    // In the oracle, the normalized form of an entry outlives its replacement.
+    // As in tokenizers, an id keeps the normalized text of an earlier entry that it replaces.
     if (is_normalized) token.content = detokenizer.token_of(id).value_or(content);
     entries[id] = {std::move(token), is_normalized};
   }
   return entries;
 }
 
-// Fills all that decoding needs, and the added tokens.
+// Reads the vocabulary, decoders, normalizers and added tokens: all that decoding needs.
 void read_tokens(Json& document, ModelReader& model, Pipeline& pipeline) {
   const JsonField root(document);
   if (const JsonField version = root["version"]; !version.is_null() && version.string() != "1.0") {
@@ -85,10 +85,10 @@ void read_tokens(Json& document, ModelReader& model, Pipeline& pipeline) {
   pipeline.normalized_tokens = AddedTokens(std::move(normalized));
 }
 
-// Files converted from SentencePiece mark spaces in their last normalizer, and may then split at
-// the spaces that are gone. This drops such splits and makes the marking the only pre-tokenizer,
-// which can be left to the model.
-void mark_spaces_last(const JsonField& root, Pipeline& pipeline) {
+// Files converted from SentencePiece replace spaces with ▁ in their last normalizer, and may then
+// split on spaces, of which none is left. This drops such splits and turns the replacement into the
+// only pre-tokenizer, which CachePlan can then fold into the model.
+void move_space_marker_to_pre_tokenizer(const JsonField& root, Pipeline& pipeline) {
   const auto is_on_spaces = [](const JsonField& step, const char* type) {
     return step["type"].json() == type && step["pattern"]["String"].json() == " ";
   };
@@ -96,7 +96,7 @@ void mark_spaces_last(const JsonField& root, Pipeline& pipeline) {
   if (normalizers.empty() || !is_on_spaces(normalizers.back(), "Replace")) return;
   const std::string marker = normalizers.back()["content"].string();
   if (marker.empty() || utf8_length(marker[0]) != marker.size() || marker == " ") return;
-  if (!pipeline.normalized_tokens.empty()) return;  // They are matched in the marked text.
+  if (!pipeline.normalized_tokens.empty()) return;  // They must see the replaced spaces.
   for (const JsonField& step : root["pre_tokenizer"].components("pretokenizers")) {
     if (!is_on_spaces(step, "Split") || step["invert"].flag(false)) return;
   }
@@ -113,10 +113,10 @@ Pipeline read_pipeline(std::string_view json) {
   Pipeline pipeline;
   read_tokens(document, model, pipeline);
   pipeline.pre_tokenizers = read_pre_tokenizers(root["pre_tokenizer"]);
-  if (pipeline.pre_tokenizers.size() > kMostPreTokenizers) {
-    root["pre_tokenizer"].fail("the limit is " + std::to_string(kMostPreTokenizers) + " steps");
+  if (pipeline.pre_tokenizers.size() > kMaxPreTokenizers) {
+    root["pre_tokenizer"].fail("the limit is " + std::to_string(kMaxPreTokenizers) + " steps");
   }
-  mark_spaces_last(root, pipeline);
+  move_space_marker_to_pre_tokenizer(root, pipeline);
   pipeline.post_processor = read_post_processor(root);
   pipeline.model = model.model(root["model"], pipeline.detokenizer.model_tokens);
   pipeline.settings = document.dump();

@@ -1,5 +1,5 @@
-// Reads Hugging Face's tokenizer.json. What is malformed, inconsistent or not supported throws
-// std::invalid_argument with its place in the file.
+// Reads Hugging Face's tokenizer.json. Malformed, inconsistent or unsupported content throws
+// std::invalid_argument with its JSON path.
 #pragma once
 
 #include <string_view>

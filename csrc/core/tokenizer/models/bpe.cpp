@@ -1,4 +1,5 @@
-// BPE that starts from a word's characters, with all of the file's options.
+// BPE over a word's characters, with every option of tokenizer.json. byte_bpe.cpp has the faster
+// variant for byte-level vocabularies.
 #include "core/tokenizer/models/byte_bpe.h"
 #include "core/tokenizer/models/byte_fallback.h"
 #include "core/tokenizer/models/models.h"
@@ -10,20 +11,21 @@ namespace {
 using splitters::byte_pair;
 constexpr char32_t kTabledCharacters = 0x10000;
 
-// False with affixes, or if a byte's token or the unknown one merges.
-bool merges_spell_their_text(const Vocabulary& vocabulary, const std::vector<Merge>& merges,
-                             const BpeOptions& options) {
+// Whether every merged token's string is exactly the text that it covers. That fails with a prefix
+// or suffix, or if a byte-fallback token or the unknown token takes part in a merge.
+bool merges_are_literal(const Vocabulary& vocabulary, const std::vector<Merge>& merges,
+                        const BpeOptions& options) {
   if (options.has_affixes()) return false;
-  std::vector<bool> is_stand_in(vocabulary.size());
+  std::vector<bool> is_fallback(vocabulary.size());
   const ByteFallback bytes(vocabulary, options.byte_fallback);
   for (int value = 0; value < 256; ++value) {
     const TokenId id = bytes[static_cast<char>(value)];
-    if (id != kNoToken) is_stand_in[id] = true;
+    if (id != kNoToken) is_fallback[id] = true;
   }
   const auto unknown = options.unknown ? vocabulary.id_of(*options.unknown) : std::nullopt;
-  if (unknown) is_stand_in[*unknown] = true;
+  if (unknown) is_fallback[*unknown] = true;
   return std::ranges::none_of(merges, [&](const Merge& merge) {
-    return is_stand_in[merge.left] || is_stand_in[merge.right];
+    return is_fallback[merge.left] || is_fallback[merge.right];
   });
 }
 
@@ -48,7 +50,7 @@ class Bpe final : public Model {
     add_symbols(word, sink);
     size_t end = sink.ids.size();
     if (sink.spans != nullptr) return merge_with_spans(sink.ids.data() + begin, end - begin, sink);
-    merger_->merge_and_pack(sink.ids, begin, {&end, 1}, sink.workspace);
+    merger_->merge_and_compact(sink.ids, begin, {&end, 1}, sink.workspace);
   }
 
   void encode_words(std::span<const std::string_view> words, const TokenSink& sink,
@@ -58,17 +60,16 @@ class Bpe final : public Model {
       if (!add_plain_symbols(words[i], sink.ids)) add_symbols(words[i], sink);
       ends[i] = sink.ids.size();
     }
-    merger_->merge_and_pack(sink.ids, begin, ends, sink.workspace);
+    merger_->merge_and_compact(sink.ids, begin, ends, sink.workspace);
   }
 
   // SentencePiece's models have no pre-tokenizer, but few of their merges join a space to what
   // comes before it, or letters to digits and punctuation.
-  std::vector<SharedSplitter> safe_cuts() const override {
+  std::vector<SharedSplitter> safe_splitters() const override {
     if (options_.has_affixes() || options_.ignore_merges) return {};
     std::vector<SharedSplitter> cuts;
-    if (SharedSplitter spaces = cuts_before_spaces()) cuts.push_back(std::move(spaces));
-    if (tokens_spell_their_text())
-      cuts.push_back(splitters::between_unjoined(joined_bytes(), true));
+    if (SharedSplitter spaces = splitter_before_spaces()) cuts.push_back(std::move(spaces));
+    if (tokens_are_literal()) cuts.push_back(splitters::between_unjoined(joined_bytes(), true));
     return cuts;
   }
 
@@ -87,15 +88,15 @@ class Bpe final : public Model {
   }
 
  private:
-  SharedSplitter cuts_before_spaces() const {
-    if (space_ != " ") return cuts_before(" ", space_);
+  SharedSplitter splitter_before_spaces() const {
+    if (space_ != " ") return splitter_before(" ", space_);
     for (const std::string marker : {"\u2581", "\u0120", " "}) {
-      if (SharedSplitter cuts = cuts_before(marker, marker)) return cuts;
+      if (SharedSplitter cuts = splitter_before(marker, marker)) return cuts;
     }
     return nullptr;
   }
 
-  SharedSplitter cuts_before(const std::string& in_text, const std::string& in_tokens) const {
+  SharedSplitter splitter_before(const std::string& in_text, const std::string& in_tokens) const {
     if (!vocabulary_->id_of(in_tokens) || marker_count(in_tokens) < vocabulary_->size() / 16) {
       return nullptr;
     }
@@ -106,14 +107,14 @@ class Bpe final : public Model {
     return splitters::before_marker(in_text, *joiners);
   }
 
-  // Whether no character is unknown, and each merge spells its text.
-  bool tokens_spell_their_text() const {
+  // Whether no character can be unknown, and every merged token's string is the text it covers.
+  bool tokens_are_literal() const {
     for (int value = 0; value < 256; ++value) {
       const auto byte = static_cast<char>(value);
       const bool is_character = value < 0x80 && character_ids_[value] != kNoToken;
       if (!is_character && !bytes_.covers({&byte, 1})) return false;
     }
-    return merges_spell_their_text(*vocabulary_, merger_->merges(), options_);
+    return merges_are_literal(*vocabulary_, merger_->merges(), options_);
   }
 
   splitters::JoinedBytes joined_bytes() const {
@@ -125,7 +126,8 @@ class Bpe final : public Model {
     for (const Merge& merge : merger_->merges()) {
       joined[byte_pair(edges[merge.left][1], edges[merge.right][0])] = true;
     }
-    // A space joins all that its marker may. The second pass sees the first's, for two spaces.
+    // A space can join whatever its marker can. The second loop builds on the first, which covers
+    // two spaces in a row.
     for (int value = 0; value < 256; ++value) {
       const auto byte = static_cast<char>(value);
       if (joined[byte_pair(byte, space_.front())]) joined[byte_pair(byte, ' ')] = true;
@@ -144,8 +146,8 @@ class Bpe final : public Model {
     return count;
   }
 
-  // The characters that `marker` follows inside a token. Nothing, if that token could instead start
-  // with a byte's token or the unknown one, which stand for other characters than they spell.
+  // The characters that can precede `marker` inside a token. Returns nullopt if that can't be told,
+  // because a byte-fallback token or the unknown token, which stand for other text, precedes it.
   std::optional<std::u32string> characters_before(std::string_view marker) const {
     std::u32string joiners;
     for (const Merge& merge : merger_->merges()) {
@@ -156,12 +158,13 @@ class Bpe final : public Model {
       if (left.empty() || ends_in_a_byte || ends_unknown) return std::nullopt;
       joiners.push_back(character_around(left, left.size() - 1));
     }
-    // A dropped character would bring two others together.
+    // Without an unknown token, unknown characters are dropped and their neighbours become
+    // adjacent.
     if (!options_.unknown && !joiners.empty()) return std::nullopt;
     return joiners;
   }
 
-  // The common case, fast. Adds nothing unless each character is a token.
+  // The fast path. Adds nothing and returns false unless every character is a token.
   bool add_plain_symbols(std::string_view word, Buffer<TokenId>& ids) const {
     if (options_.has_affixes() || options_.ignore_merges) return false;
     check_word_length(word);
@@ -175,7 +178,8 @@ class Bpe final : public Model {
     return true;
   }
 
-  // The spans are sums of lengths, as in the oracle, so a dropped character shifts those after it.
+  // As in Hugging Face's tokenizers, spans are running sums of lengths, so a dropped character
+  // shifts the later ones.
   void add_symbols(std::string_view word, const TokenSink& sink) const {
     if (options_.ignore_merges) {
       if (const auto id = vocabulary_->id_of(word)) return sink.add(*id, {0, word.size()});
@@ -236,7 +240,7 @@ class Bpe final : public Model {
   UnknownToken unknown_;
   ByteFallback bytes_;
   std::vector<TokenId> character_ids_;
-  std::string space_ = " ";  // How tokens spell the words' spaces.
+  std::string space_ = " ";  // What stands for a space in the vocabulary.
 };
 
 }  // namespace
@@ -247,7 +251,7 @@ std::unique_ptr<const Model> bpe(SharedVocabulary vocabulary, std::vector<Merge>
     throw std::invalid_argument("model.vocab: ids must be below " +
                                 std::to_string(MergeRanks::kNeverMerges));
   }
-  if (merges_spell_their_text(*vocabulary, merges, options)) {
+  if (merges_are_literal(*vocabulary, merges, options)) {
     merges = usable_merges(std::move(merges), *vocabulary);
   }
   return std::make_unique<Bpe>(std::move(vocabulary), std::move(merges), std::move(options));

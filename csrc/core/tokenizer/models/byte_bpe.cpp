@@ -19,7 +19,7 @@ class ByteBpe final : public Model {
         joined_(splitters::kBytePairs) {
     std::vector<std::pair<std::string, TokenId>> tokens;
     vocabulary.for_each([&](std::string_view token, TokenId id) {
-      std::optional<std::string> bytes = spelled_bytes(token);
+      std::optional<std::string> bytes = byte_level_to_bytes(token);
       if (!bytes || bytes->empty()) return;
       for (size_t i = 1; i < bytes->size(); ++i) {
         joined_[splitters::byte_pair((*bytes)[i - 1], (*bytes)[i])] = true;
@@ -49,11 +49,11 @@ class ByteBpe final : public Model {
       id == kNoToken ? symbols_.append(words[i], sink.ids) : sink.ids.push_back(id);
       ends[i] = sink.ids.size();
     }
-    merger_->merge_and_pack(sink.ids, begin, ends, sink.workspace);
+    merger_->merge_and_compact(sink.ids, begin, ends, sink.workspace);
   }
 
-  // In scripts that the vocabulary barely covers, these cut long, rare words into common pieces.
-  std::vector<SharedSplitter> safe_cuts() const override {
+  // In scripts that the vocabulary barely covers, this splits long, rare words into common pieces.
+  std::vector<SharedSplitter> safe_splitters() const override {
     if (!whole_words_agree_) return {};
     return {splitters::between_unjoined(joined_, false)};
   }
@@ -68,7 +68,7 @@ class ByteBpe final : public Model {
       symbols_.append_bytes(bytes, ids);
       ends.push_back(ids.size());
     }
-    merger_->merge_and_pack(ids, 0, std::span(ends).subspan(1), workspace);
+    merger_->merge_and_compact(ids, 0, std::span(ends).subspan(1), workspace);
     for (size_t i = 0; i < tokens.size(); ++i) {
       const auto& [bytes, id] = tokens[i];
       const bool is_reached = ends[i + 1] - ends[i] == 1 && ids.data()[ends[i]] == id;
@@ -80,9 +80,10 @@ class ByteBpe final : public Model {
   ByteSymbols symbols_;
   std::shared_ptr<const Merger> merger_;
   splitters::JoinedBytes joined_;
-  // The words that are one token: most of those that a cache lacks.
+  // Words that encode to a single token, as most cache misses do.
   Vocabulary whole_words_;
-  // Whether merging reaches each of those. If not, a cut could make a word of one that it doesn't.
+  // Whether merging alone produces each whole word. If not (with ignore_merges), an extra split
+  // could create a word that is looked up whole where it should have been merged.
   bool whole_words_agree_ = true;
 };
 
@@ -92,7 +93,7 @@ std::unique_ptr<const Model> byte_bpe(const Vocabulary& vocabulary,
                                       std::shared_ptr<const Merger> merger, bool ignore_merges) {
   ByteIds byte_ids{};
   for (int byte = 0; byte < 256; ++byte) {
-    const std::optional<TokenId> id = vocabulary.id_of(spell_byte(byte));
+    const std::optional<TokenId> id = vocabulary.id_of(byte_level_char(byte));
     if (!id && byte != 0xC0 && byte != 0xC1 && byte < 0xF5) return nullptr;
     byte_ids[byte] = id.value_or(0);
   }

@@ -5,7 +5,7 @@
 
 namespace hotops::tokenizer::models {
 
-// BPE that starts from a word's bytes. Null unless every byte that UTF-8 uses has a token.
+// BPE over a word's raw bytes. Null unless every byte that can occur in UTF-8 has a token.
 std::unique_ptr<const Model> byte_bpe(const Vocabulary& vocabulary,
                                       std::shared_ptr<const Merger> merger, bool ignore_merges);
 

@@ -7,7 +7,7 @@
 
 namespace hotops::tokenizer {
 
-// The tokens <0x00> to <0xFF>, for text that the vocabulary has no other tokens for.
+// The byte-fallback tokens <0x00> to <0xFF>, used for characters that aren't in the vocabulary.
 class ByteFallback {
  public:
   ByteFallback(const Vocabulary& vocabulary, bool enabled) {

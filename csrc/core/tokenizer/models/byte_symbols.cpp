@@ -9,7 +9,7 @@ namespace {
 
 using splitters::byte_pair;
 constexpr MergeRanks::Rank kNoMerge = MergeRanks::kNoMerge;
-constexpr char32_t kFirstWide = 0x80;
+constexpr char32_t kFirstMultibyte = 0x80;
 constexpr char32_t kTabledCharacters = 0x10000;
 
 struct Edges {
@@ -30,11 +30,11 @@ ByteSymbols::ByteSymbols(const ByteIds& byte_ids, const Merger& merger,
                          const Vocabulary& vocabulary)
     : byte_ids_(byte_ids),
       characters_(kTabledCharacters),
-      takes_start_(splitters::kBytePairs, kNoMerge),
-      takes_end_(splitters::kBytePairs, kNoMerge) {
+      crosses_start_(splitters::kBytePairs, kNoMerge),
+      crosses_end_(splitters::kBytePairs, kNoMerge) {
   std::vector<Edges> edges(vocabulary.size());
   vocabulary.for_each([&](std::string_view token, TokenId id) {
-    const std::optional<std::string> bytes = spelled_bytes(token);
+    const std::optional<std::string> bytes = byte_level_to_bytes(token);
     if (bytes && !bytes->empty()) edges[id] = edges_of(*bytes);
   });
   std::vector<Rank> first_use(vocabulary.size(), kNoMerge);
@@ -42,10 +42,10 @@ ByteSymbols::ByteSymbols(const ByteIds& byte_ids, const Merger& merger,
     const Merge& merge = merger.merges()[rank];
     first_use[merge.left] = first_use[merge.right] = rank;
     const size_t pair = byte_pair(edges[merge.left].last, edges[merge.right].first);
-    if (edges[merge.right].only_starts_a_character) takes_start_[pair] = rank;
-    if (edges[merge.left].only_ends_a_character) takes_end_[pair] = rank;
+    if (edges[merge.right].only_starts_a_character) crosses_start_[pair] = rank;
+    if (edges[merge.left].only_ends_a_character) crosses_end_[pair] = rank;
   }
-  for (char32_t code = kFirstWide; code < kTabledCharacters; ++code) {
+  for (char32_t code = kFirstMultibyte; code < kTabledCharacters; ++code) {
     const Character alone = merge_alone(to_utf8({&code, 1}), merger);
     if (alone.id != kNoToken && alone.highest_rank < first_use[alone.id]) characters_[code] = alone;
   }
@@ -71,16 +71,16 @@ void ByteSymbols::append(std::string_view word, Buffer<TokenId>& symbols) const 
   TokenId* out = symbols.make_room(word.size());
   for (size_t begin = 0, end = 0; begin < word.size(); begin = end) {
     const char32_t code = read_utf8(word, end);
-    if (code < kFirstWide) {
+    if (code < kFirstMultibyte) {
       *out++ = byte_ids_[code];
       continue;
     }
-    Rank first_taken = kNoMerge;
-    if (begin > 0) first_taken = takes_start_[byte_pair(word[begin - 1], word[begin])];
+    Rank first_crossing = kNoMerge;
+    if (begin > 0) first_crossing = crosses_start_[byte_pair(word[begin - 1], word[begin])];
     if (end < word.size()) {
-      first_taken = std::min(first_taken, takes_end_[byte_pair(word[end - 1], word[end])]);
+      first_crossing = std::min(first_crossing, crosses_end_[byte_pair(word[end - 1], word[end])]);
     }
-    if (code < kTabledCharacters && characters_[code].highest_rank < first_taken) {
+    if (code < kTabledCharacters && characters_[code].highest_rank < first_crossing) {
       *out++ = characters_[code].id;
       continue;
     }

@@ -10,10 +10,13 @@ namespace hotops::tokenizer {
 
 using ByteIds = std::array<TokenId, 256>;
 
-// Turns a word into the symbols from which byte-level BPE starts. Outside ASCII, most merges only
-// put a character's bytes together again, so it gives the character's token where that is exact.
-// Until a character is whole, no merge happens whose rank is above the highest of its own. So it is
-// exact if all merges that could take a part of the character, or its token, have a higher rank.
+// Turns a word into the initial symbols of byte-level BPE. In non-ASCII text most merges only
+// reassemble a character from its bytes, so this starts from the character's token when that can't
+// change the result.
+//
+// Let r be the highest rank among the merges that assemble the character. No merge of a higher rank
+// runs before the character is complete. So the shortcut is exact if every other merge that could
+// use a part of the character, or its token, has a rank above r.
 class ByteSymbols {
  public:
   ByteSymbols(const ByteIds& byte_ids, const Merger& merger, const Vocabulary& vocabulary);
@@ -33,10 +36,11 @@ class ByteSymbols {
   Character merge_alone(std::string_view character, const Merger& merger) const;
 
   ByteIds byte_ids_;
-  std::vector<Character> characters_;  // By code, of up to three bytes.
-  // By the two bytes at a character's edge: the lowest rank that takes a part of it across.
-  std::vector<Rank> takes_start_;
-  std::vector<Rank> takes_end_;
+  std::vector<Character> characters_;  // Indexed by code point, below U+10000.
+  // Indexed by the two bytes around a character's start or end: the lowest rank of a merge that
+  // joins a part of the character across that boundary.
+  std::vector<Rank> crosses_start_;
+  std::vector<Rank> crosses_end_;
 };
 
 }  // namespace hotops::tokenizer

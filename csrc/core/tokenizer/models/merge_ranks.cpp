@@ -9,7 +9,7 @@ namespace hotops::tokenizer {
 namespace {
 
 constexpr uint64_t kEmpty = UINT64_MAX;
-constexpr int kMostAttempts = 32;
+constexpr int kMaxAttempts = 32;
 
 [[noreturn]] void refuse(const std::string& problem) {
   throw std::invalid_argument("model.merges: " + problem);
@@ -22,10 +22,10 @@ MergeRanks::MergeRanks(const std::vector<Merge>& merges)
       bucket_count_(slot_count_ / 5),
       salts_(bucket_count_) {
   if (merges.size() > kNoMerge) refuse("the limit is " + std::to_string(kNoMerge) + " merges");
-  // Ids in a regular grid can crowd into a few of one multiplier's buckets.
+  // Regular patterns of ids can collide badly under one multiplier, so retry with others.
   std::mt19937_64 multipliers;
   for (int attempts = 1; !try_to_build(merges); ++attempts) {
-    if (attempts == kMostAttempts) refuse("too many pairs have the same hash");
+    if (attempts == kMaxAttempts) refuse("too many pairs have the same hash");
     multiplier_ = multipliers() | 1;
   }
 }
@@ -33,7 +33,7 @@ MergeRanks::MergeRanks(const std::vector<Merge>& merges)
 bool MergeRanks::try_to_build(const std::vector<Merge>& merges) {
   slots_.assign(slot_count_, kEmpty);
   std::ranges::fill(salts_, 0);
-  // A counting sort by bucket, after which `ends` is true to its name.
+  // A counting sort by bucket. Afterwards ends[i] is the end of bucket i in `entries`.
   std::vector<uint32_t> ends(bucket_count_ + 1);
   for (const Merge& merge : merges) ++ends[bucket_of(key_of(merge.left, merge.right)) + 1];
   std::partial_sum(ends.begin(), ends.end(), ends.begin());
@@ -55,7 +55,7 @@ bool MergeRanks::try_to_build(const std::vector<Merge>& merges) {
     begin = end;
   }
 
-  // The fullest buckets choose first, while the table is emptiest.
+  // Place the largest buckets first, while the table has the most free slots.
   std::ranges::sort(buckets, std::greater(), std::ranges::size);
   for (const std::span<uint64_t> bucket : buckets) {
     uint16_t& salt = salts_[bucket_of(bucket[0])];

@@ -15,8 +15,9 @@ struct Merge {
   TokenId merged;
 };
 
-// The rank of each pair of tokens that merges. Whether a pair does is unpredictable, so this is a
-// perfect hash, which answers without a branch: a pair's bucket holds the salt that finds its slot.
+// Maps a pair of tokens to the rank of its merge. Whether a pair merges is unpredictable, so this
+// is a perfect hash table, whose lookups need no branch: a pair's bucket holds a salt, and hashing
+// the pair with that salt gives its slot.
 class MergeRanks {
  public:
   using Rank = uint32_t;
@@ -24,14 +25,15 @@ class MergeRanks {
   static constexpr int kIdBits = 21;
   static constexpr int kRankBits = 22;
   static constexpr Rank kNoMerge = (1 << kRankBits) - 1;
-  static constexpr TokenId kNeverMerges = (1 << kIdBits) - 1;  // What kNoToken is cut to.
+  static constexpr TokenId kNeverMerges = (1 << kIdBits) - 1;  // kNoToken, masked to kIdBits.
 
   struct Query {
     uint64_t key;
-    size_t place;  // Its bucket, and later its slot.
+    size_t place;  // The bucket's index after prepare(), and the slot's in look_up().
   };
 
-  // `merges` is in order of rank; a repeated pair takes its last. Throws past the limits above.
+  // `merges` is in rank order, and a repeated pair gets its last rank. Throws if there are too
+  // many.
   explicit MergeRanks(const std::vector<Merge>& merges);
 
   Rank operator()(TokenId left, TokenId right) const {
@@ -39,7 +41,7 @@ class MergeRanks {
     return rank_in(slot_of(key, salts_[bucket_of(key)]), key);
   }
 
-  // The same for many pairs, in three passes that each prefetch for the next.
+  // Batched lookup: prepare() each pair, then look_up() all. Each pass prefetches for the next.
   Query prepare(TokenId left, TokenId right) const {
     const uint64_t key = key_of(left, right);
     const size_t bucket = bucket_of(key);
@@ -68,7 +70,7 @@ class MergeRanks {
   size_t slot_of(uint64_t key, uint64_t salt) const {
     return ((hash(key) ^ salt << 16) * 0xD6E8FEB86659FD93 >> 32) * slot_count_ >> 32;
   }
-  // The bits above the rank cancel if the slot is this pair's.
+  // The XOR clears the key bits if the slot holds this pair, which leaves the rank.
   Rank rank_in(size_t slot, uint64_t key) const {
     return static_cast<Rank>(std::min<uint64_t>(slots_[slot] ^ key, kNoMerge));
   }

@@ -11,15 +11,15 @@ namespace {
 using Rank = MergeRanks::Rank;
 constexpr Rank kNoMerge = MergeRanks::kNoMerge;
 
-// A candidate is a rank, then a position in the word, so the least is the next merge.
+// A candidate packs a rank above a position in the word, so the minimum is the next merge.
 constexpr int kPositionBits = 32 - MergeRanks::kRankBits;
 constexpr uint32_t kNoCandidate = kNoMerge << kPositionBits;
-// Scanning is quadratic, but with vectors it beats a heap on up to this many symbols.
-constexpr size_t kMostScanned = 512;
+// Scanning for the minimum is quadratic, but with SIMD it beats a heap up to this many symbols.
+constexpr size_t kMaxScanned = 512;
 constexpr size_t kScanWidth = 32;
-static_assert(kMostScanned <= 1 << kPositionBits);
+static_assert(kMaxScanned <= 1 << kPositionBits);
 
-// By the symbols that are left to scan: their positions, and all ones past them.
+// kPositions[n] is 0, 1, ..., n - 1 followed by all-ones values, which mask the lanes past a word.
 constexpr auto kPositions = [] {
   std::array<std::array<uint32_t, kScanWidth>, kScanWidth + 1> positions{};
   for (size_t left = 0; left <= kScanWidth; ++left) {
@@ -30,17 +30,17 @@ constexpr auto kPositions = [] {
 
 }  // namespace
 
-// One word's merges are a chain of cache misses. So a group of words merges in rounds, one merge
-// each, in short loops without branches whose misses overlap.
+// Each merge in a word depends on the previous one and is a CPU cache miss. So a group of words is
+// merged in rounds of one merge for each word, in short branchless loops whose misses overlap.
 class Merger::Group {
  public:
-  static constexpr size_t kMostWords = 128;
-  static constexpr size_t kMostSymbols = 4096;
+  static constexpr size_t kMaxWords = 128;
+  static constexpr size_t kMaxSymbols = 4096;
 
   Group(const Merger& merger, TokenId* ids) : merger_(merger), ids_(ids) {}
 
   bool has_room(size_t symbols) const {
-    return active_ < kMostWords && symbols <= kMostScanned && size_ + symbols <= kMostSymbols;
+    return active_ < kMaxWords && symbols <= kMaxScanned && size_ + symbols <= kMaxSymbols;
   }
 
   void add(size_t symbols) {
@@ -125,7 +125,7 @@ class Merger::Group {
       ids_[absorbed] = kNoToken;
       ranks_[absorbed] = kNoCandidate;
 
-      // At a word's edge the absorbed symbol, which merges with nothing, stands in as a neighbour.
+      // At the edge of a word, use the absorbed symbol as a dummy neighbour: it never merges.
       const ptrdiff_t previous = select(at == word.begin, absorbed, at - lengths[at - 1]);
       const ptrdiff_t next = select(end == word.end, absorbed, end);
       pairs_[2 * i] = merger_.rank_of_.prepare(ids_[previous], merged);
@@ -135,7 +135,7 @@ class Merger::Group {
     }
   }
 
-  // The compiler would make ?: an unpredictable branch.
+  // A branchless select. The compiler would turn ?: into an unpredictable branch.
   static ptrdiff_t select(bool condition, ptrdiff_t chosen, ptrdiff_t other) {
     return other ^ ((chosen ^ other) & -static_cast<ptrdiff_t>(condition));
   }
@@ -144,13 +144,14 @@ class Merger::Group {
   TokenId* ids_;
   uint32_t size_ = 0;
   size_t active_ = 0;
-  std::array<Word, kMostWords> words_;
-  // Of the pair that starts at each token.
-  std::array<uint32_t, kMostSymbols + kScanWidth> ranks_;
-  // From index 1. A token's is at its first and its last symbol, which links it to both neighbours.
-  std::array<uint16_t, kMostSymbols + 1> lengths_;
-  std::array<MergeRanks::Query, 2 * kMostWords> pairs_;
-  std::array<uint16_t, 2 * kMostWords> pair_positions_;
+  std::array<Word, kMaxWords> words_;
+  // The shifted rank of the pair that starts at each token.
+  std::array<uint32_t, kMaxSymbols + kScanWidth> ranks_;
+  // Token lengths in symbols, offset by one index. A length is stored at the token's first and last
+  // symbol, so that both neighbours can be found, as in a doubly linked list.
+  std::array<uint16_t, kMaxSymbols + 1> lengths_;
+  std::array<MergeRanks::Query, 2 * kMaxWords> pairs_;
+  std::array<uint16_t, 2 * kMaxWords> pair_positions_;
 };
 
 Merger::Merger(std::vector<Merge> merges) : rank_of_(merges), merges_(std::move(merges)) {
@@ -161,7 +162,7 @@ Merger::Merger(std::vector<Merge> merges) : rank_of_(merges), merges_(std::move(
 void Merger::merge(TokenId* ids, size_t begin, std::span<const size_t> ends,
                    Buffer<uint64_t>& workspace) const {
   for (auto end = ends.begin(); end != ends.end();) {
-    if (*end - begin > kMostScanned) {
+    if (*end - begin > kMaxScanned) {
       merge_by_heap(ids + begin, *end - begin, workspace);
       begin = *end++;
       continue;
@@ -176,8 +177,8 @@ void Merger::merge(TokenId* ids, size_t begin, std::span<const size_t> ends,
   }
 }
 
-void Merger::merge_and_pack(Buffer<TokenId>& ids, size_t begin, std::span<size_t> ends,
-                            Buffer<uint64_t>& workspace) const {
+void Merger::merge_and_compact(Buffer<TokenId>& ids, size_t begin, std::span<size_t> ends,
+                               Buffer<uint64_t>& workspace) const {
   TokenId* symbols = ids.data();
   merge(symbols, begin, ends, workspace);
   size_t kept = begin;
@@ -214,7 +215,7 @@ void Merger::merge_by_heap(TokenId* ids, size_t count, Buffer<uint64_t>& workspa
     std::pop_heap(heap, heap_end--, std::greater());
     const auto rank = static_cast<Rank>(*heap_end >> 32);
     const size_t at = static_cast<uint32_t>(*heap_end);
-    if (rank_at(at) != rank) continue;  // A neighbouring merge came first.
+    if (rank_at(at) != rank) continue;  // Stale: a neighbouring merge came first.
 
     const size_t absorbed = at + lengths[at];
     const size_t length = lengths[at] + lengths[absorbed];

@@ -17,14 +17,14 @@ class Merger {
 
   MergeRanks::Rank rank_of(TokenId left, TokenId right) const { return rank_of_(left, right); }
 
-  // Word i is the symbols of `ids` up to ends[i], and the first starts at `begin`. A token stays at
-  // the position of its first symbol, and leaves kNoToken at the others.
+  // Merges in place. The first word starts at ids[begin], and word i ends at ids[ends[i]]. A merged
+  // token takes the position of its first symbol, and its other positions become kNoToken.
   void merge(TokenId* ids, size_t begin, std::span<const size_t> ends,
              Buffer<uint64_t>& workspace) const;
 
-  // Also closes the gaps, and corrects `ends`.
-  void merge_and_pack(Buffer<TokenId>& ids, size_t begin, std::span<size_t> ends,
-                      Buffer<uint64_t>& workspace) const;
+  // Like merge(), but also removes the kNoToken gaps and updates `ends`.
+  void merge_and_compact(Buffer<TokenId>& ids, size_t begin, std::span<size_t> ends,
+                         Buffer<uint64_t>& workspace) const;
 
  private:
   class Group;

@@ -15,10 +15,10 @@ namespace hotops::tokenizer {
 
 using SharedVocabulary = std::shared_ptr<const Vocabulary>;
 
-// Where a model puts a word's tokens.
+// The output buffers and workspace of a model.
 struct TokenSink {
   Buffer<TokenId>& ids;
-  Buffer<Span>* spans;  // The bytes of the word that each covers, if they are wanted.
+  Buffer<Span>* spans;  // Each token's byte range in the word. Null if offsets aren't needed.
   Buffer<uint64_t>& workspace;
 
   void add(TokenId id, Span span) const {
@@ -35,8 +35,8 @@ class Model {
   // `word` is not empty.
   virtual void encode(std::string_view word, const TokenSink& sink) const = 0;
 
-  // Several words without spans, which some models do faster. ends[i] becomes the number of ids in
-  // the sink after word i.
+  // Encodes a batch of words without spans, which some models do faster. Sets ends[i] to
+  // sink.ids.size() after word i.
   virtual void encode_words(std::span<const std::string_view> words, const TokenSink& sink,
                             std::span<size_t> ends) const {
     for (size_t i = 0; i < words.size(); ++i) {
@@ -45,25 +45,28 @@ class Model {
     }
   }
 
-  // These add cuts that can't change any id: short words repeat more often.
-  virtual std::vector<SharedSplitter> safe_cuts() const { return {}; }
+  // Splitters that divide words further at points that no token can span, so the ids stay the same.
+  // Shorter words repeat more often, which raises the cache's hit rate.
+  virtual std::vector<SharedSplitter> safe_splitters() const { return {}; }
 
-  // The same model for words whose bytes are not spelled in GPT-2's alphabet, without spans. Null
-  // if there is none.
+  // An equivalent model that reads raw bytes, so that the ByteLevel mapping can be skipped. It
+  // gives no spans. Null if there is none.
   virtual std::unique_ptr<const Model> for_raw_bytes() const { return nullptr; }
 
-  // The same model, but it reads each space as `marker`. Null if there is none.
+  // An equivalent model that reads each space as `marker`, so that the replacement can be skipped.
+  // Null if there is none.
   virtual std::unique_ptr<const Model> for_raw_spaces(const std::string& /*marker*/) const {
     return nullptr;
   }
 
-  // Whether this token is shown as the text that it covers.
-  virtual bool shows_its_text(TokenId /*id*/, std::string_view /*word*/, Span /*span*/) const {
+  // Whether a trace shows the covered text for this token, in place of its vocabulary entry.
+  virtual bool reports_source_text(TokenId /*id*/, std::string_view /*word*/, Span /*span*/) const {
     return false;
   }
 };
 
-// A file may name one that its vocabulary lacks. That is an error only once a text needs it.
+// The unknown token. A file may name one that isn't in its vocabulary, which is an error only when
+// a text needs it.
 class UnknownToken {
  public:
   UnknownToken(const Vocabulary& vocabulary, std::string token)

@@ -10,8 +10,8 @@ namespace hotops::tokenizer::models {
 
 struct BpeOptions {
   std::optional<std::string> unknown;  // Without it, unknown characters are dropped.
-  std::string prefix;                  // Of each character but a word's first.
-  std::string suffix;                  // Of a word's last character.
+  std::string prefix;                  // Added to every character of a word but the first.
+  std::string suffix;                  // Added to a word's last character.
   bool fuse_unknown = false;
   bool byte_fallback = false;
   bool ignore_merges = false;  // Whether a word that is a token stays whole.
@@ -23,12 +23,12 @@ struct BpeOptions {
 std::unique_ptr<const Model> bpe(SharedVocabulary vocabulary, std::vector<Merge> merges,
                                  BpeOptions options);
 
-// `scores` has one for each id.
+// `scores` is indexed by id.
 std::unique_ptr<const Model> unigram(SharedVocabulary vocabulary, std::vector<double> scores,
                                      std::optional<TokenId> unknown, bool byte_fallback);
 
 std::unique_ptr<const Model> word_piece(const Vocabulary& vocabulary, const std::string& unknown,
-                                        const std::string& prefix, size_t most_characters);
+                                        const std::string& prefix, size_t max_characters);
 
 std::unique_ptr<const Model> word_level(SharedVocabulary vocabulary, const std::string& unknown);
 

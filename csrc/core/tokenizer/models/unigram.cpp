@@ -1,5 +1,6 @@
-// Unigram: the tokens whose scores sum highest, by Viterbi. Sums are rounded from the word's start,
-// and that settles ties, so no word may be cut.
+// The Unigram model: Viterbi search for the tokens with the highest total score. Rounding in the
+// running sum decides ties, so splitting a word could change its ids, and there are no safe
+// splitters.
 #include <bit>
 
 #include "core/tokenizer/models/byte_fallback.h"
@@ -31,8 +32,8 @@ class Lattice {
     scores_[end] = std::bit_cast<uint64_t>(total);
   }
 
-  // Moves each step of the path that ends at `end` to the position at which it begins.
-  void turn_around(size_t end) {
+  // Backtracks from `end`, storing each step at its start so that the path can be read forwards.
+  void reverse_path(size_t end) {
     for (uint64_t step = std::exchange(steps_[end], 0); end > 0;) {
       end -= step >> 32;
       std::swap(step, steps_[end]);
@@ -65,7 +66,7 @@ class Unigram final : public Model {
     check_word_length(word);
     Lattice lattice(word.size(), sink.workspace);
     fill(lattice, word);
-    lattice.turn_around(word.size());
+    lattice.reverse_path(word.size());
     for (size_t begin = 0, end = 0; begin < word.size(); begin = end) {
       end = begin + lattice.length(begin);
       if (lattice.id(begin) != unknown_) {
@@ -77,8 +78,8 @@ class Unigram final : public Model {
     }
   }
 
-  // The unknown token may also be a byte's.
-  bool shows_its_text(TokenId id, std::string_view word, Span span) const override {
+  // The unknown token's id may also be that of a byte-fallback token.
+  bool reports_source_text(TokenId id, std::string_view word, Span span) const override {
     return id == unknown_ && !bytes_.covers(word.substr(span.begin, span.end - span.begin));
   }
 

@@ -9,10 +9,10 @@ namespace {
 
 using Rank = MergeRanks::Rank;
 constexpr Rank kNoMerge = MergeRanks::kNoMerge;
-// Retracing takes quadratic time, so longer tokens keep all their merges.
-constexpr size_t kLongestRetraced = 128;
+// Replaying a token's merges takes quadratic time, so longer tokens keep all their merges.
+constexpr size_t kMaxReplayedBytes = 128;
 
-// Merges the symbols, and returns the rank that leaves only one, if any does.
+// Runs BPE on the symbols. Returns the rank of the merge that leaves one token, or kNoMerge.
 Rank last_merge(std::vector<TokenId>& symbols, std::vector<Rank>& ranks,
                 const std::vector<Merge>& merges, const MergeRanks& rank_of) {
   ranks.clear();
@@ -38,26 +38,26 @@ std::vector<Merge> usable_merges(std::vector<Merge> merges, const Vocabulary& vo
   if (std::ranges::none_of(ways, [](uint32_t count) { return count > 1; })) return merges;
 
   const MergeRanks rank_of(merges);
-  std::vector<bool> is_retraced(vocabulary.size());
+  std::vector<bool> is_replayed(vocabulary.size());
   std::vector<bool> is_usable(merges.size());
   std::vector<TokenId> symbols;
   std::vector<Rank> ranks;
   for (TokenId id = 0; id < vocabulary.size(); ++id) {
     const std::string_view token = ways[id] > 1 ? *vocabulary.token_of(id) : "";
-    if (token.empty() || token.size() > kLongestRetraced) continue;
+    if (token.empty() || token.size() > kMaxReplayedBytes) continue;
     symbols.clear();
     for (size_t at = 0; at < token.size(); at += utf8_length(token[at])) {
       const std::string_view character = token.substr(at, utf8_length(token[at]));
       symbols.push_back(vocabulary.id_of(character).value_or(kNoToken));
     }
-    is_retraced[id] = true;
+    is_replayed[id] = true;
     const Rank rank = last_merge(symbols, ranks, merges, rank_of);
     if (rank != kNoMerge) is_usable[rank] = true;
   }
 
   std::vector<Merge> usable;
   for (size_t rank = 0; rank < merges.size(); ++rank) {
-    if (is_usable[rank] || !is_retraced[merges[rank].merged]) usable.push_back(merges[rank]);
+    if (is_usable[rank] || !is_replayed[merges[rank].merged]) usable.push_back(merges[rank]);
   }
   return usable;
 }

@@ -1,4 +1,5 @@
-// The models that look words up: whole, or as their longest known pieces.
+// The WordLevel model, which looks up whole words, and WordPiece, which greedily takes the longest
+// known prefix.
 #include "core/tokenizer/models/models.h"
 #include "core/tokenizer/vocabulary/trie.h"
 
@@ -31,11 +32,11 @@ Trie tokens_after(const Vocabulary& vocabulary, std::string_view prefix) {
 class WordPiece final : public Model {
  public:
   WordPiece(const Vocabulary& vocabulary, const std::string& unknown, const std::string& prefix,
-            size_t most_characters)
+            size_t max_characters)
       : first_pieces_(tokens_after(vocabulary, "")),
         later_pieces_(tokens_after(vocabulary, prefix)),
         unknown_(vocabulary, unknown),
-        most_characters_(most_characters) {}
+        max_characters_(max_characters) {}
 
   void encode(std::string_view word, const TokenSink& sink) const override {
     const size_t first = sink.ids.size();
@@ -47,9 +48,8 @@ class WordPiece final : public Model {
 
  private:
   bool is_too_long(std::string_view word) const {
-    return word.size() > most_characters_ &&
-           word.size() - std::count_if(word.begin(), word.end(), is_continuation) >
-               most_characters_;
+    return word.size() > max_characters_ &&
+           word.size() - std::count_if(word.begin(), word.end(), is_continuation) > max_characters_;
   }
 
   bool add_pieces(std::string_view word, const TokenSink& sink) const {
@@ -66,14 +66,14 @@ class WordPiece final : public Model {
   Trie first_pieces_;
   Trie later_pieces_;
   UnknownToken unknown_;
-  size_t most_characters_;
+  size_t max_characters_;
 };
 
 }  // namespace
 
 std::unique_ptr<const Model> word_piece(const Vocabulary& vocabulary, const std::string& unknown,
-                                        const std::string& prefix, size_t most_characters) {
-  return std::make_unique<WordPiece>(vocabulary, unknown, prefix, most_characters);
+                                        const std::string& prefix, size_t max_characters) {
+  return std::make_unique<WordPiece>(vocabulary, unknown, prefix, max_characters);
 }
 
 std::unique_ptr<const Model> word_level(SharedVocabulary vocabulary, const std::string& unknown) {

@@ -1,4 +1,5 @@
-// BertNormalizer's five stages (clean, space out ideographs, NFD, drop accents, lower-case) as one.
+// BertNormalizer's five stages in one pass: remove control characters, put spaces around
+// ideographs, apply NFD, strip accents and lowercase.
 #include "core/tokenizer/normalizers/character_rule.h"
 #include "core/tokenizer/normalizers/parts.h"
 #include "core/tokenizer/normalizers/steps.h"
@@ -38,8 +39,8 @@ class BertRule final : public CharacterRule {
     return !is_cleaned_away(code) && combining_class(Decomposition(code, false).codes()[0]) == 0;
   }
 
-  // The order shows only in the few marks that don't count as accents.
-  Contact contact(char32_t /*code*/, std::string_view result) const override {
+  // Reordering only matters for the few combining marks that survive accent stripping.
+  NeighborRule neighbor_rule(char32_t /*code*/, std::string_view result) const override {
     bool has_mark = false;
     for (size_t at = 0; at < result.size();)
       has_mark |= combining_class(read_utf8(result, at)) != 0;
@@ -70,7 +71,7 @@ class BertRule final : public CharacterRule {
 }  // namespace
 
 Normalizer bert_normalizer(const BertOptions& options) {
-  return tabulate(std::make_unique<BertRule>(options));
+  return table_normalizer(std::make_unique<BertRule>(options));
 }
 
 }  // namespace hotops::tokenizer

@@ -1,5 +1,5 @@
-// Text in blocks of 64 bytes, so that loops visit only the bytes that matter and copy the others
-// with moves of a fixed size.
+// Iterates over text in 64-byte blocks, so that a loop can visit only the bytes that a bit mask
+// selects and copy the others with fixed-size moves.
 #pragma once
 
 #include <algorithm>
@@ -18,7 +18,7 @@ struct Block {
   static constexpr size_t kSize = 64;
   static constexpr size_t kReadable = 3 * kSize;
 
-  // However short the block, kReadable bytes can be read: the text that follows, then padding.
+  // kReadable bytes can always be read from here: the block, the text after it, then padding.
   const char* bytes;
   size_t size;
   size_t start;
@@ -41,7 +41,7 @@ struct Block {
 template <class Visit>
 void for_each_block(std::string_view text, const Visit& visit) {
   vectorized([&] {
-    Visit own = visit;  // Its captures stay in registers, as no write can reach a local copy.
+    Visit own = visit;  // A local copy can't be aliased, so its captures stay in registers.
     std::array<char, 2 * Block::kReadable> tail;
     const char* bytes = text.data();
     bool is_in_tail = false;

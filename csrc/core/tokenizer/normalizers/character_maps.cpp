@@ -21,7 +21,7 @@ class CharacterMap final : public CharacterRule {
 
 template <InsertResult kInsertResult>
 Normalizer character_map() {
-  return tabulate(std::make_unique<CharacterMap<kInsertResult>>());
+  return table_normalizer(std::make_unique<CharacterMap<kInsertResult>>());
 }
 
 void insert_unless_mark(Rewriter& rewriter, size_t source, char32_t code) {
@@ -39,10 +39,10 @@ void insert_for_nmt(Rewriter& rewriter, size_t source, char32_t code) {
   }
 }
 
-void insert_spelled_bytes(Rewriter& rewriter, size_t source, char32_t /*code*/) {
+void insert_byte_level_chars(Rewriter& rewriter, size_t source, char32_t /*code*/) {
   const std::string_view text = rewriter.input();
   for (const char byte : text.substr(source, utf8_length(text[source]))) {
-    rewriter.insert_from(source, spell_byte(byte));
+    rewriter.insert_from(source, byte_level_char(byte));
   }
 }
 
@@ -57,6 +57,6 @@ void insert_lowercase(Rewriter& rewriter, size_t source, char32_t code) {
 Normalizer lowercase_normalizer() { return character_map<insert_lowercase>(); }
 Normalizer strip_accents_normalizer() { return character_map<insert_unless_mark>(); }
 Normalizer nmt_normalizer() { return character_map<insert_for_nmt>(); }
-Normalizer byte_level_normalizer() { return character_map<insert_spelled_bytes>(); }
+Normalizer byte_level_normalizer() { return character_map<insert_byte_level_chars>(); }
 
 }  // namespace hotops::tokenizer

@@ -14,7 +14,7 @@ constexpr char32_t kTabulatedCodes = 0x20000;
 constexpr char32_t kDelete = 0x7F;
 constexpr uint8_t kLetters = 26;
 
-// A result is copied by one move of this size. Longer ones are left to the rule.
+// A character's output is copied with one move of this size. Longer outputs go through the rule.
 using Result = std::array<char, 16>;
 
 enum class Kind : uint8_t { kUnseen, kKept, kChanged, kByRule };
@@ -26,7 +26,7 @@ struct alignas(uint32_t) Entry {
   uint8_t trail;
 };
 
-// How to read a character of up to three bytes without a branch on its width.
+// A table by first byte, for decoding a character of up to three bytes without a branch.
 struct FirstByte {
   uint16_t high_bits;
   uint8_t shift;
@@ -47,7 +47,7 @@ struct Character {
   size_t width;
 };
 
-// Reads three bytes or more. All characters beyond the table share the slot after its last.
+// Always reads at least three bytes. Characters beyond the table all map to one extra slot.
 Character read_padded(const char* bytes) {
   const auto first = static_cast<uint8_t>(bytes[0]);
   if (first >= kFirstBytes.size()) [[unlikely]] {
@@ -80,7 +80,7 @@ class RuleTable {
     }
   }
 
-  // Only scans until the table first changes something, so normal text is never copied.
+  // Only scans until the first change, so text that is already normalized is never copied.
   void apply(Rewriter& rewriter) const {
     const std::string_view text = rewriter.input();
     Buffer<char>* output = nullptr;
@@ -91,7 +91,7 @@ class RuleTable {
                                                      : pass<false>(text.substr(start), output));
       const Span cluster = stop < text.size() ? cluster_around(rewriter, stop) : Span{stop, stop};
       if (output != nullptr) {
-        take_back(text.substr(cluster.begin, stop - cluster.begin), *output);
+        undo_output(text.substr(cluster.begin, stop - cluster.begin), *output);
         rewriter.drop_to(cluster.begin);
       } else {
         rewriter.keep_to(cluster.begin);
@@ -111,7 +111,7 @@ class RuleTable {
     return entry.kind != Kind::kByRule && entry.length == 1 && results_[byte][0] == result;
   }
 
-  // One thread claims the slot and fills it. The others use the rule meanwhile, and never wait.
+  // Fills a character's entry. One thread claims it, and the others use the rule in the meantime.
   Kind learn(char32_t code) const {
     std::atomic<Entry>& slot = entries_[std::min(code, kTabulatedCodes)];
     Entry seen = slot.load();
@@ -125,16 +125,17 @@ class RuleTable {
     Rewriter rewriter({character}, storage);
     rule_->rewrite(rewriter, character.size());
     const std::string_view result = rewriter.finish().text;
-    const Contact contact = rule_->contact(code, result);
-    if (contact.always || result.size() > sizeof(Result)) return Kind::kByRule;
+    const NeighborRule neighbor_rule = rule_->neighbor_rule(code, result);
+    if (neighbor_rule.always || result.size() > sizeof(Result)) return Kind::kByRule;
     results_[code] = {};
     result.copy(results_[code].data(), result.size());
     const Kind kind = result == character ? Kind::kKept : Kind::kChanged;
-    slot = {kind, static_cast<uint8_t>(result.size()), contact.lead, contact.trail};
+    slot = {kind, static_cast<uint8_t>(result.size()), neighbor_rule.lead, neighbor_rule.trail};
     return kind;
   }
 
-  // Gives the length of the text's start that the table keeps or, with kCopy, that it rewrites.
+  // Runs the table over `text` until a character needs the rule, and returns that position. With
+  // kCopy it writes to `output`. Without, it also stops at the first character that would change.
   template <bool kCopy>
   size_t pass(std::string_view text, Buffer<char>* output) const {
     size_t stop = text.size();
@@ -184,7 +185,7 @@ class RuleTable {
   }
 
   // Removes what the table has just written for these characters.
-  void take_back(std::string_view characters, Buffer<char>& output) const {
+  void undo_output(std::string_view characters, Buffer<char>& output) const {
     size_t length = output.size();
     for (size_t at = 0; at < characters.size();)
       length -= entry_of(read_utf8(characters, at)).length;
@@ -207,7 +208,7 @@ class RuleTable {
   std::unique_ptr<const CharacterRule> rule_;
   mutable std::vector<std::atomic<Entry>> entries_;
   std::unique_ptr<Result[]> results_;
-  // ASCII from these up to DEL needs no look-up: it is kept, or copied with its letters lowered.
+  // ASCII from these bytes up to DEL needs no lookup: it is unchanged, or at most lowercased.
   uint8_t first_kept_ = 0;
   uint8_t first_copied_ = 0;
   uint8_t lowered_letters_ = 0;
@@ -216,7 +217,7 @@ class RuleTable {
 
 }  // namespace
 
-Normalizer tabulate(std::unique_ptr<const CharacterRule> rule) {
+Normalizer table_normalizer(std::unique_ptr<const CharacterRule> rule) {
   return [table = std::make_shared<const RuleTable>(std::move(rule))](Rewriter& rewriter) {
     table->apply(rewriter);
   };

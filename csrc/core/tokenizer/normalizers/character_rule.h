@@ -1,5 +1,6 @@
-// Most normalizers turn most characters into the same text wherever these stand. Such a normalizer
-// is written once, as a plain rule, and a table of the rule's results does the bulk of the work.
+// Most normalizers map most characters to the same output in any context. Such a normalizer is
+// written as a simple, slow CharacterRule. table_normalizer() memoizes the rule's output for each
+// character, and calls the rule only where context matters.
 #pragma once
 
 #include <array>
@@ -12,9 +13,10 @@
 
 namespace hotops::tokenizer {
 
-// When a character's result depends on its neighbours: always, or if its `lead` is below the
-// `trail` of the character before it. Printable ASCII must keep the default lead.
-struct Contact {
+// Says when a character's output depends on its neighbours, so that the table can't be used:
+// always, or when its `lead` is below the previous character's `trail`. For Unicode normal forms
+// these are combining classes. Printable ASCII must keep the default `lead`.
+struct NeighborRule {
   uint8_t lead = UINT8_MAX;
   uint8_t trail = 0;
   bool always = false;
@@ -27,17 +29,19 @@ class CharacterRule {
   // Rewrites whole clusters, from the rewriter's position to `end`.
   virtual void rewrite(Rewriter& rewriter, size_t end) const = 0;
 
-  // Clusters are the runs of characters that affect each other. `position` is inside the text.
+  // A cluster is a run of characters that affect each other. `position` is below the text's size.
   virtual bool starts_cluster(const Rewriter& /*rewriter*/, size_t /*position*/) const {
     return true;
   }
 
   // `result` is what the character becomes when it stands alone.
-  virtual Contact contact(char32_t /*code*/, std::string_view /*result*/) const { return {}; }
+  virtual NeighborRule neighbor_rule(char32_t /*code*/, std::string_view /*result*/) const {
+    return {};
+  }
 };
 
-// The table has a slot for each character of the first two planes, filled when it is first met.
-Normalizer tabulate(std::unique_ptr<const CharacterRule> rule);
+// The table has an entry for each character of the first two planes, filled on first use.
+Normalizer table_normalizer(std::unique_ptr<const CharacterRule> rule);
 
 inline void insert_character(Rewriter& rewriter, size_t source, char32_t code) {
   std::array<char, 4> bytes{};

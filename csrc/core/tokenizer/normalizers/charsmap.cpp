@@ -16,7 +16,7 @@ constexpr uint32_t kFarOffset = 1U << 9;
 constexpr int kOffsetShift = 10;
 
 // The standard maps need 33 bytes. A bound keeps a damaged one from inflating the text.
-constexpr size_t kLongestReplacement = 255;
+constexpr size_t kMaxReplacementBytes = 255;
 
 std::string decode_base64(const JsonField& field) {
   constexpr std::string_view kDigits =
@@ -69,8 +69,8 @@ void Charsmap::check_replacements(const JsonField& field) const {
   size_t length = 0;
   for (const char byte : replacements_) {
     length = byte == 0 ? 0 : length + 1;
-    if (length > kLongestReplacement) {
-      field.fail("a replacement is over " + std::to_string(kLongestReplacement) + " bytes long");
+    if (length > kMaxReplacementBytes) {
+      field.fail("a replacement is over " + std::to_string(kMaxReplacementBytes) + " bytes long");
     }
   }
   for (size_t node = 0; node < units_.size(); ++node) {

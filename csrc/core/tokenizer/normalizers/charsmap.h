@@ -1,5 +1,5 @@
-// SentencePiece's compiled rules: the byte size of a trie, the trie, and the replacements, each of
-// which ends in a zero byte. The trie is a double array in the format of darts-clone.
+// SentencePiece's precompiled normalization map. The format is the trie's size in bytes, the trie
+// (a double array as darts-clone writes it), then the zero-terminated replacement strings.
 #pragma once
 
 #include <cstdint>
@@ -14,13 +14,13 @@ class JsonField;
 
 class Charsmap {
  public:
-  // Reads and checks a string of base 64.
+  // Decodes and validates a base64 string.
   explicit Charsmap(const JsonField& field);
 
   struct Match {
-    // That of the shortest key with which the text starts.
+    // The replacement for the shortest key that is a prefix of the text.
     std::optional<std::string_view> replacement;
-    // Whether there is one, or the text is the start of a key.
+    // Whether there is a replacement, or the text is a prefix of some key.
     bool meets_key = false;
   };
   Match match(std::string_view text) const;

@@ -25,21 +25,21 @@ class NormalForm final : public CharacterRule {
     return combining_class(first) == 0 && !(kComposed && composes_backward(first));
   }
 
-  // Unicode's quick check: normal texts stay so when joined, unless marks meet out of order or the
-  // second starts with a character that may compose.
-  Contact contact(char32_t /*code*/, std::string_view result) const override {
+  // Unicode's quick check: joining two normalized strings gives a normalized one, unless combining
+  // marks meet out of order or the second starts with a character that can compose with the first.
+  NeighborRule neighbor_rule(char32_t /*code*/, std::string_view result) const override {
     const char32_t first = character_at(result, 0);
     const char32_t last = character_around(result, result.size() - 1);
-    Contact contact{.trail = combining_class(last),
-                    .always = kComposed && composes_backward(first)};
-    if (combining_class(first) != 0) contact.lead = combining_class(first);
-    return contact;
+    NeighborRule neighbor_rule{.trail = combining_class(last),
+                               .always = kComposed && composes_backward(first)};
+    if (combining_class(first) != 0) neighbor_rule.lead = combining_class(first);
+    return neighbor_rule;
   }
 };
 
 template <bool kCompatibly, bool kComposed>
 Normalizer normal_form() {
-  return tabulate(std::make_unique<NormalForm<kCompatibly, kComposed>>());
+  return table_normalizer(std::make_unique<NormalForm<kCompatibly, kComposed>>());
 }
 
 }  // namespace

@@ -47,7 +47,7 @@ Normalizer read_prepend(const JsonField& field) {
   return [prefix = field["prepend"].string()](Rewriter& rewriter) { rewriter.prepend(prefix); };
 }
 
-// Older files have no type, or another name for it. Those with options are known by one of these.
+// Older files have no "type", or another name for it. Then an option's name identifies the type.
 std::string type_of(const JsonField& field) {
   constexpr std::array kTypes = {
       "BertNormalizer", "ByteLevel", "Lowercase", "NFC",      "NFD",   "NFKC",        "NFKD", "Nmt",
@@ -72,10 +72,10 @@ class StepReader {
   std::vector<Normalizer> steps;
 
   void read(const JsonField& field, int depth) {
-    constexpr int kDeepestSequence = 16;
+    constexpr int kMaxSequenceDepth = 16;
     const std::string type = type_of(field);
     if (type != "Sequence") return steps.push_back(read_step(type, field));
-    if (depth == kDeepestSequence) field.fail("sequences are nested too deeply");
+    if (depth == kMaxSequenceDepth) field.fail("sequences are nested too deeply");
     const JsonField list = field["normalizers"];
     for (size_t i = 0; i < list.array().size(); ++i) read(list[i], depth + 1);
   }
@@ -86,10 +86,10 @@ class StepReader {
     if (type == "Replace") return read_replace(field);
     if (type == "Strip") return read_strip(field);
 
-    // The others have a table each, which dwarfs what they take of the file.
-    constexpr int kMostTables = 32;
-    if (++tables_ > kMostTables) {
-      field.fail("more than " + std::to_string(kMostTables) + " steps that map characters");
+    // Each remaining type allocates a large table, so limit how many a small file can ask for.
+    constexpr int kMaxTables = 32;
+    if (++tables_ > kMaxTables) {
+      field.fail("more than " + std::to_string(kMaxTables) + " steps that map characters");
     }
     if (type == "BertNormalizer") return read_bert(field);
     if (type == "ByteLevel") return byte_level_normalizer();

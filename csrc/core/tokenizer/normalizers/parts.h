@@ -1,4 +1,4 @@
-// The characters that a cluster turns into, while they are reordered and composed.
+// The output characters of one cluster, while they are reordered and composed.
 #pragma once
 
 #include <array>
@@ -11,8 +11,9 @@
 
 namespace hotops::tokenizer {
 
-// Origins go by count, not by identity: a part has that of the next input character if it takes
-// the place of any, and else that of the last one taken. So reordered marks swap their origins.
+// One output character. `taken` is how many input characters it consumes. As in Hugging Face's
+// tokenizers, origins are assigned by position: a part gets the origin of the next input character
+// if it consumes any, and otherwise that of the last one consumed. So reordered marks swap origins.
 struct Part {
   char32_t code;
   uint8_t combining_class = 0;
@@ -21,20 +22,20 @@ struct Part {
 
 class Parts {
  public:
-  Parts() { items.reserve(kOnStack); }
+  Parts() { items.reserve(kInlineParts); }
 
-  // The first part takes the place of `taken` input characters.
+  // Appends the decomposition of `code`. Its first part consumes `taken` input characters.
   void add_decomposed(char32_t code, bool compatibly, size_t taken = 1);
   void sort_marks();
   void compose_pairs();
 
-  // In place of the input from the rewriter's position to `end`.
+  // Replaces the input from the rewriter's position to `end` with the parts.
   void write(Rewriter& rewriter, size_t end) const;
 
  private:
-  static constexpr size_t kOnStack = 32;
+  static constexpr size_t kInlineParts = 32;
 
-  alignas(Part) std::array<std::byte, kOnStack * sizeof(Part)> stack_;
+  alignas(Part) std::array<std::byte, kInlineParts * sizeof(Part)> stack_;
   std::pmr::monotonic_buffer_resource memory_{stack_.data(), stack_.size()};
 
  public:

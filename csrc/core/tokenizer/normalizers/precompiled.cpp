@@ -1,5 +1,6 @@
-// SentencePiece's map as `tokenizers` applies it, which is not as SentencePiece does. A short
-// grapheme that starts with a key is replaced whole; any other goes character by character.
+// The Precompiled normalizer as Hugging Face's tokenizers applies it, which differs from
+// SentencePiece itself. A grapheme of under six bytes that starts with a key is replaced whole. Any
+// other is mapped character by character.
 #include <algorithm>
 
 #include "core/tokenizer/normalizers/character_rule.h"
@@ -40,22 +41,23 @@ class PrecompiledRule final : public CharacterRule {
     parts.write(rewriter, end);
   }
 
-  // A removal shifts origins beyond its grapheme, so with origins the whole text is one cluster.
+  // Removing a character shifts origins beyond its grapheme, so when origins are tracked the whole
+  // text is one cluster.
   bool starts_cluster(const Rewriter& rewriter, size_t position) const override {
     return !rewriter.tracks_origins() && is_grapheme_boundary(rewriter.input(), position);
   }
 
-  // Two characters matter to each other if they might be the start of a short grapheme with a key.
-  Contact contact(char32_t code, std::string_view /*result*/) const override {
+  // Two characters interact if they could begin a short grapheme that starts with a key.
+  NeighborRule neighbor_rule(char32_t code, std::string_view /*result*/) const override {
     std::array<char, 4> bytes{};
     const std::string_view character(bytes.data(), write_utf8(code, bytes.data()));
-    Contact contact;
-    if (attaches_backward(code)) contact.lead = character.size();
+    NeighborRule neighbor_rule;
+    if (attaches_backward(code)) neighbor_rule.lead = character.size();
     if (map_.match(character).meets_key) {
-      contact.trail = kLongGrapheme - character.size();
-      contact.always = code == '\r' || attaches_forward(code);
+      neighbor_rule.trail = kLongGrapheme - character.size();
+      neighbor_rule.always = code == '\r' || attaches_forward(code);
     }
-    return contact;
+    return neighbor_rule;
   }
 
  private:
@@ -71,8 +73,8 @@ class PrecompiledRule final : public CharacterRule {
     }
   }
 
-  // Characters are paired off, and the last part so far takes the place of those left over. At the
-  // start of the text nothing does, and all later origins lag behind, as in `tokenizers`.
+  // Pairs input and output characters one to one, and the latest part consumes any extra input. At
+  // the start of the text there is no such part, so all later origins lag, as in `tokenizers`.
   static void add_parts(std::string_view before, std::string_view after, Parts& parts) {
     size_t unpaired = count_characters(before);
     for (size_t at = 0; at < after.size();) {
@@ -89,7 +91,7 @@ class PrecompiledRule final : public CharacterRule {
 }  // namespace
 
 Normalizer read_precompiled(const JsonField& charsmap) {
-  return tabulate(std::make_unique<PrecompiledRule>(charsmap));
+  return table_normalizer(std::make_unique<PrecompiledRule>(charsmap));
 }
 
 }  // namespace hotops::tokenizer

@@ -13,7 +13,8 @@ namespace {
 
 constexpr size_t kShortContent = 8;
 
-// As SentencePiece models do with spaces, which come too often to be searched for one by one.
+// A fast path for replacing one byte. SentencePiece models replace spaces, which are too frequent
+// to search for one by one.
 void replace_byte(Rewriter& rewriter, char byte, std::string_view content) {
   const std::string_view text = rewriter.input();
   if (text.find(byte) == std::string_view::npos) return;

@@ -4,7 +4,8 @@
 
 namespace hotops::tokenizer {
 
-// Collects one text's added tokens and chunks, and encodes them on many threads, in order.
+// Collects the added tokens and chunks of one huge text, encodes them in parallel, and appends the
+// ids in order.
 class ChunkQueue {
  public:
   ChunkQueue(const Pipeline& pipeline, const CachePlan& plan, ScratchPool& pool, int threads,
@@ -16,7 +17,7 @@ class ChunkQueue {
   void flush();
 
  private:
-  // A token, or else the chunk that ends at `end` in text_.
+  // An added token or, if `token` is kNoToken, the chunk that ends at `end` in text_.
   struct Item {
     size_t end;
     TokenId token;

@@ -7,8 +7,8 @@
 
 namespace hotops::tokenizer {
 
-// Keeps the memory of the last large result that was dropped, for the next call to fill. Threads
-// would otherwise spend up to a quarter of their time waiting for new pages.
+// Keeps the buffer of the last large result that was dropped, for the next call to reuse. Without
+// it, worker threads spend up to a quarter of their time in page faults.
 class ResultRecycler : public std::enable_shared_from_this<ResultRecycler> {
  public:
   ResultRecycler() = default;
@@ -16,11 +16,12 @@ class ResultRecycler : public std::enable_shared_from_this<ResultRecycler> {
   ResultRecycler& operator=(const ResultRecycler&) = delete;
   ~ResultRecycler() { clear(); }
 
-  // Empty. It has room only if that is likely to hold the ids of so much text.
+  // Returns an empty buffer: the recycled one, if it is likely to be large enough for this text.
   Buffer<TokenId> take(size_t text_length);
 
-  // Trims the result. Its memory comes back when the last owner drops it, if this still exists.
-  std::shared_ptr<PackedIds> lend(PackedIds packed, size_t text_length);
+  // Trims the result's excess capacity. When its last owner drops it, the buffer returns to this
+  // recycler, if that still exists.
+  std::shared_ptr<PackedIds> share(PackedIds packed, size_t text_length);
 
   void clear() {
     delete kept_.exchange(nullptr);
@@ -29,7 +30,8 @@ class ResultRecycler : public std::enable_shared_from_this<ResultRecycler> {
 
  private:
   std::atomic<PackedIds*> kept_ = nullptr;
-  // The most ids for a unit of text of late, as too little room costs more than new pages do.
+  // The recent peak of ids per character. It errs high, because outgrowing a buffer costs more than
+  // page faults do: that call can take 40% longer.
   std::atomic<double> density_ = 0;
 };
 

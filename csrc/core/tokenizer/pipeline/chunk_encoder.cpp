@@ -3,26 +3,26 @@
 namespace hotops::tokenizer {
 namespace {
 
-constexpr size_t kLongestGathered = 2 << 10;
-constexpr size_t kEnoughGathered = 16 << 10;
+constexpr size_t kMaxGatheredChunk = 2 << 10;
+constexpr size_t kFlushBytes = 16 << 10;
 
 }  // namespace
 
 ChunkEncoder::ChunkEncoder(const Pipeline& pipeline, const CachePlan& plan, Scratch& scratch,
                            Buffer<TokenId>& ids)
     : pipeline_(pipeline), plan_(plan), scratch_(scratch), gathered_(scratch.gathered), ids_(ids) {
-  gathered_.clear();  // An error may have cut its last use short.
+  gathered_.clear();  // An exception may have left data from its last use.
 }
 
 void ChunkEncoder::add(TokenId token) {
   if (gathered_.text.size() == 0) return ids_.push_back(token);
-  gather({&WordEncoder::kTokenMark, 1});
+  gather({&WordEncoder::kTokenPlaceholder, 1});
   gathered_.tokens.push_back(token);
-  if (gathered_.text.size() >= kEnoughGathered) flush();
+  if (gathered_.text.size() >= kFlushBytes) flush();
 }
 
 void ChunkEncoder::add(std::string_view chunk) {
-  if (chunk.size() > kLongestGathered) {
+  if (chunk.size() > kMaxGatheredChunk) {
     flush();
     return encode_words(chunk, split(chunk));
   }
@@ -34,7 +34,7 @@ void ChunkEncoder::add(std::string_view chunk) {
       *out |= starts >> 1 >> (kBlockBytes - 1 - begin % kBlockBytes);
     }
   }
-  if (gathered_.text.size() >= kEnoughGathered) flush();
+  if (gathered_.text.size() >= kFlushBytes) flush();
 }
 
 void ChunkEncoder::flush() {
@@ -60,7 +60,7 @@ size_t ChunkEncoder::gather(std::string_view text) {
 }
 
 void ChunkEncoder::encode_words(std::string_view text, WordStarts starts) {
-  for (const SharedSplitter& cuts : plan_.safe_cuts) cuts->split(text, starts);
+  for (const SharedSplitter& splitter : plan_.safe_splitters) splitter->split(text, starts);
   mark(starts, text.size());
 
   const Model& model = plan_.raw_model ? *plan_.raw_model : *pipeline_.model;

@@ -5,8 +5,8 @@
 
 namespace hotops::tokenizer {
 
-// Appends the ids of added tokens and chunks, in order. Words are fastest in bulk, so it gathers
-// short chunks, and the ids are complete only after flush().
+// Appends the ids of added tokens and chunks to `ids`, in order. Word lookups are fastest in large
+// batches, so short chunks are buffered, and `ids` is complete only after flush().
 class ChunkEncoder {
  public:
   ChunkEncoder(const Pipeline& pipeline, const CachePlan& plan, Scratch& scratch,
@@ -18,7 +18,7 @@ class ChunkEncoder {
 
  private:
   WordStarts split(std::string_view chunk);
-  // Returns where it starts.
+  // Appends `text` to the buffer of short chunks, and returns its offset there.
   size_t gather(std::string_view text);
   void encode_words(std::string_view text, WordStarts starts);
 

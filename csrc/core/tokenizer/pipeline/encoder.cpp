@@ -5,7 +5,7 @@
 namespace hotops::tokenizer {
 namespace {
 
-// A chunk of this size stays in the processor's cache between the splitter and the look-ups.
+// A chunk of this size stays in the CPU cache between splitting and the word lookups.
 constexpr size_t kChunkBytes = 32 << 10;
 
 std::vector<Span> character_of_each_byte(std::string_view text) {
@@ -60,7 +60,7 @@ Trace Encoder::trace(std::string_view text) {
   Trace trace;
   size_t word = 0;
   const auto add = [&](TokenId id, std::string_view token, const Piece& piece, Span span) {
-    // A byte's token for a character with an affix covers more bytes than the word has.
+    // Clamp the span: byte-fallback tokens for a BPE prefix or suffix can reach past the word.
     const size_t last = piece.text.size() - 1;
     trace.ids.push_back(id);
     trace.tokens.emplace_back(token);
@@ -87,7 +87,7 @@ Trace Encoder::trace(std::string_view text) {
           const TokenId id = ids.data()[i];
           const Span span = spans.data()[i];
           add(id,
-              model.shows_its_text(id, piece.text, span)
+              model.reports_source_text(id, piece.text, span)
                   ? piece.slice(span.begin, span.end).text
                   : *pipeline_.detokenizer.model_tokens->token_of(id),
               piece, span);
@@ -100,8 +100,8 @@ Trace Encoder::trace(std::string_view text) {
 void Encoder::find_pieces(const Piece& text, size_t end_step, OnToken on_token,
                           NextStage on_piece) {
   const auto steps = std::span(pipeline_.pre_tokenizers).first(end_step);
-  pipeline_.raw_tokens.cut(text, split_special_, on_token, [&](const Piece& raw) {
-    pipeline_.normalized_tokens.cut(
+  pipeline_.raw_tokens.split(text, split_special_, on_token, [&](const Piece& raw) {
+    pipeline_.normalized_tokens.split(
         normalize(pipeline_.normalizers, raw, scratch_.normalized), split_special_, on_token,
         [&](const Piece& piece) { pre_tokenize(steps, 0, piece, scratch_.steps, on_piece); });
   });

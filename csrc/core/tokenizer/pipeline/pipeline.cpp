@@ -5,10 +5,11 @@ namespace hotops::tokenizer {
 CachePlan::CachePlan(const Pipeline& pipeline) : end_on_miss(pipeline.pre_tokenizers.size()) {
   const std::vector<PreTokenizer>& steps = pipeline.pre_tokenizers;
   for (size_t i = 0; i < steps.size(); ++i) {
-    if (steps[i].looks_at_start && (i > 0 || !pipeline.normalizers.empty())) origins_until = i;
+    if (steps[i].depends_on_text_start && (i > 0 || !pipeline.normalizers.empty()))
+      origins_until = i;
   }
-  const bool spells_last = !steps.empty() && steps.back().spells_bytes;
-  if (spells_last) raw_model = pipeline.model->for_raw_bytes();
+  const bool ends_with_byte_level = !steps.empty() && steps.back().is_byte_level;
+  if (ends_with_byte_level) raw_model = pipeline.model->for_raw_bytes();
   if (!steps.empty() && !steps.back().space_marker.empty()) {
     raw_model = pipeline.model->for_raw_spaces(steps.back().space_marker);
   }
@@ -16,10 +17,11 @@ CachePlan::CachePlan(const Pipeline& pipeline) : end_on_miss(pipeline.pre_tokeni
   const auto lead = std::find_if(steps.begin() + origins_until.value_or(0), steps.end(),
                                  [](const PreTokenizer& step) { return step.splitter != nullptr; });
   if (lead == steps.end()) {
-    steps_before = first_on_miss = steps.size() - (spells_last && steps.size() > 1 ? 1 : 0);
+    steps_before = first_on_miss =
+        steps.size() - (ends_with_byte_level && steps.size() > 1 ? 1 : 0);
   } else {
     steps_before = lead - steps.begin();
-    first_on_miss = steps_before + (lead->splitter_is_all ? 1 : 0);
+    first_on_miss = steps_before + (lead->only_splits ? 1 : 0);
     splitter = lead->splitter;
   }
   if (raw_model) {
@@ -28,23 +30,23 @@ CachePlan::CachePlan(const Pipeline& pipeline) : end_on_miss(pipeline.pre_tokeni
     first_on_miss = std::min(first_on_miss, end_on_miss);
   }
   if (first_on_miss < end_on_miss) return;
-  safe_cuts = (raw_model ? raw_model : pipeline.model)->safe_cuts();
+  safe_splitters = (raw_model ? raw_model : pipeline.model)->safe_splitters();
 }
 
 size_t CachePlan::next_boundary(std::string_view text, size_t from) const {
   if (splitter) return splitter->next_boundary(text, from);
-  return safe_cuts.empty() ? text.size() : safe_cuts.back()->next_boundary(text, from);
+  return safe_splitters.empty() ? text.size() : safe_splitters.back()->next_boundary(text, from);
 }
 
 Piece normalize(std::span<const Normalizer> normalizers, Piece piece,
                 std::array<PieceStorage, 2>& storage) {
-  size_t vacant = 0;
+  size_t unused = 0;
   for (const Normalizer& normalizer : normalizers) {
     if (piece.text.empty()) break;
-    Rewriter rewriter(piece, storage[vacant]);
+    Rewriter rewriter(piece, storage[unused]);
     normalizer(rewriter);
     const Piece result = rewriter.finish();
-    if (result.text.data() != piece.text.data()) vacant ^= 1;
+    if (result.text.data() != piece.text.data()) unused ^= 1;
     piece = result;
   }
   return piece;

@@ -13,7 +13,7 @@
 
 namespace hotops::tokenizer {
 
-// The stages that a tokenizer.json describes, in the order in which text meets them.
+// The stages that a tokenizer.json describes, in the order in which they run.
 struct Pipeline {
   AddedTokens raw_tokens;
   std::vector<Normalizer> normalizers;
@@ -22,34 +22,34 @@ struct Pipeline {
   std::unique_ptr<const Model> model;
   PostProcessor post_processor;
   Detokenizer detokenizer;
-  std::string settings;  // The file without the model's vocabulary and merges.
+  std::string settings;  // The JSON without the model's vocabulary and merges.
 };
 
-// Where the word cache goes in a pipeline, when only ids are wanted. Each step treats its pieces
-// independently, so those after the cache need to run only for the words that it lacks.
+// Decides where the word cache sits in a pipeline when offsets aren't needed. Each pre-tokenizer
+// treats its pieces independently, so the steps after the cache only have to run on cache misses.
 struct CachePlan {
   explicit CachePlan(const Pipeline& pipeline);
 
-  // The first place after `from` at which a chunk may end, or the text's size.
+  // The first position after `from` at which a chunk may end, or text.size() if there is none.
   size_t next_boundary(std::string_view text, size_t from) const;
 
   size_t steps_before;   // Pre-tokenizers [0, steps_before) run on all text,
-  size_t first_on_miss;  // and [first_on_miss, end_on_miss) on a word that isn't cached.
+  size_t first_on_miss;  // and [first_on_miss, end_on_miss) only on cache misses.
   size_t end_on_miss;
-  SharedSplitter splitter;  // May be null.
-  std::vector<SharedSplitter> safe_cuts;
-  // If set, it takes the place of the pipeline's model and its last pre-tokenizer.
+  SharedSplitter splitter;  // Splits text into the words that are cached. May be null.
+  std::vector<SharedSplitter> safe_splitters;
+  // If set, it replaces the pipeline's model and last pre-tokenizer, and reads the text directly.
   std::unique_ptr<const Model> raw_model;
-  // If set, this step asks whether a piece starts the text, and the stages before it may rewrite
-  // that start. So they must track origins.
+  // If set, the pre-tokenizer at this index needs to know whether a piece starts the text. Earlier
+  // stages may edit that start, so they must track origins.
   std::optional<size_t> origins_until;
 };
 
-// The result lies in `piece` or in `storage`, and may be empty.
+// The result is a view of `piece` or of `storage`, and may be empty.
 Piece normalize(std::span<const Normalizer> normalizers, Piece piece,
                 std::array<PieceStorage, 2>& storage);
 
-// Runs `steps` from the one at `first`. Each has the scratch of the same index.
+// Runs steps[first:] and passes each resulting piece to `on_piece`. steps[i] uses scratch[i].
 void pre_tokenize(std::span<const PreTokenizer> steps, size_t first, const Piece& piece,
                   std::span<StepScratch> scratch, NextStage on_piece);
 

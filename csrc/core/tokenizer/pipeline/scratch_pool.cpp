@@ -23,12 +23,12 @@ ScratchPool::Loan ScratchPool::borrow() {
 }
 
 ScratchPool::SharedCacheLoan ScratchPool::borrow_shared_cache() {
-  if (cache_bytes_ < SharedWordCache::kLeastBytes) return {};
+  if (cache_bytes_ < SharedWordCache::kMinBytes) return {};
   SharedWordCache* idle = shared_caches_.take();
   return {idle != nullptr ? idle : new SharedWordCache(cache_bytes_), {this}};
 }
 
-void ScratchPool::GiveBack::operator()(Scratch* scratch) const noexcept {
+void ScratchPool::ReturnToPool::operator()(Scratch* scratch) const noexcept {
   scratch->words.finish_call();
   drop_if_large(scratch->utf8, scratch->word_starts, scratch->model_workspace, scratch->held_ids);
   for (PieceStorage& storage : scratch->normalized) drop_if_large(storage.text, storage.origins);

@@ -9,7 +9,8 @@
 
 namespace hotops::tokenizer {
 
-// Short chunks end to end, with a WordEncoder::kTokenMark for each added token among them.
+// Short chunks, concatenated. Each added token between them is one WordEncoder::kTokenPlaceholder
+// byte in `text` and one id in `tokens`.
 struct GatheredChunks {
   Buffer<char> text;
   Buffer<uint64_t> starts;
@@ -22,7 +23,7 @@ struct GatheredChunks {
   }
 };
 
-// All that one thread writes to while it encodes.
+// The buffers and word cache that one thread writes to while it encodes.
 struct Scratch {
   Scratch(size_t cache_bytes, size_t step_count) : words(cache_bytes), steps(step_count) {}
 
@@ -36,24 +37,25 @@ struct Scratch {
   Buffer<TokenId> held_ids;
 };
 
-// Lends scratches and teams' caches, so that they stay warm from call to call.
+// A pool of scratches and shared word caches, which keeps them warm from call to call. A Loan
+// returns its object to the pool when it is destroyed.
 class ScratchPool {
  public:
-  struct GiveBack {
+  struct ReturnToPool {
     ScratchPool* pool;
     void operator()(Scratch* scratch) const noexcept;
     void operator()(SharedWordCache* cache) const noexcept { pool->shared_caches_.put(cache); }
   };
-  using Loan = std::unique_ptr<Scratch, GiveBack>;
-  using SharedCacheLoan = std::unique_ptr<SharedWordCache, GiveBack>;
+  using Loan = std::unique_ptr<Scratch, ReturnToPool>;
+  using SharedCacheLoan = std::unique_ptr<SharedWordCache, ReturnToPool>;
 
   ScratchPool(size_t cache_bytes, size_t steps) : cache_bytes_(cache_bytes), steps_(steps) {}
 
   Loan borrow();
-  // Null if the budget is too small to share.
+  // Null if `cache_bytes` is too small for a shared cache.
   SharedCacheLoan borrow_shared_cache();
 
-  // Both see only what is not on loan.
+  // These two skip the objects that are on loan.
   CacheStats stats();
   void clear();
 

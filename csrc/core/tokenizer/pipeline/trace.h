@@ -8,7 +8,7 @@
 
 namespace hotops::tokenizer {
 
-// A text's tokens before any post-processing, and where each came from.
+// A text's tokens before post-processing, with each token's offsets and the index of its word.
 struct Trace {
   std::vector<TokenId> ids;
   std::vector<std::string> tokens;

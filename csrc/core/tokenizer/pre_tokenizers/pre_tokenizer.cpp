@@ -12,8 +12,8 @@ namespace {
 using namespace pre_tokenizers;
 using Steps = std::vector<PreTokenizer>;
 
-// Each step calls the next, so their number is a depth of stack.
-constexpr size_t kMostComponents = 64;
+// Each step calls the next, so this limits the stack depth.
+constexpr size_t kMaxComponents = 64;
 
 bool required_flag(const JsonField& field) {
   if (field.is_null()) field.fail("expected true or false, got null");
@@ -43,7 +43,7 @@ Steps read_byte_level(const JsonField& field) {
   Steps steps;
   if (required_flag(field["add_prefix_space"])) steps.push_back(prefix_marker(" ", false));
   if (field["use_regex"].flag(true)) steps.push_back(by_splitter(splitters::gpt2()));
-  steps.push_back(spell_bytes());
+  steps.push_back(map_to_byte_level());
   return steps;
 }
 
@@ -65,7 +65,7 @@ Steps read_metaspace(const JsonField& field) {
 PreTokenizer read_split(const JsonField& field) {
   const Behavior behavior = read_behavior(field["behavior"]);
   const bool invert = required_flag(field["invert"]);
-  // A pattern that has a splitter to itself matches every character, so nothing is removed.
+  // The patterns with a hand-written splitter match every character, so nothing is removed.
   if (const JsonField regex = field["pattern"]["Regex"];
       behavior == Behavior::kRemoved && invert && !regex.is_null()) {
     const auto [splitter, count] = splitters::for_patterns({&regex.string(), 1});
@@ -103,7 +103,7 @@ Steps read_component(const JsonField& field) {
   field.unsupported();
 }
 
-// The regexes of the leading components that only isolate their matches.
+// The regexes of the leading Split components whose behavior is Isolated.
 std::vector<std::string> isolating_regexes(std::span<const JsonField> components) {
   std::vector<std::string> regexes;
   for (const JsonField& field : components) {
@@ -120,8 +120,8 @@ std::vector<std::string> isolating_regexes(std::span<const JsonField> components
 
 std::vector<PreTokenizer> read_pre_tokenizers(const JsonField& field) {
   const std::vector<JsonField> components = field.components("pretokenizers");
-  if (components.size() > kMostComponents) {
-    field.fail("expected at most " + std::to_string(kMostComponents) + " pre-tokenizers, got " +
+  if (components.size() > kMaxComponents) {
+    field.fail("expected at most " + std::to_string(kMaxComponents) + " pre-tokenizers, got " +
                std::to_string(components.size()));
   }
   Steps steps;

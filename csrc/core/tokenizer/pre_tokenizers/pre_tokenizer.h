@@ -17,21 +17,22 @@ struct StepScratch {
   Buffer<uint64_t> word_starts;
 };
 
-// One step of pre-tokenization. A file's ByteLevel or Metaspace is several.
+// One step of pre-tokenization. A ByteLevel or Metaspace component becomes up to three steps.
 struct PreTokenizer {
-  // Hands the parts of a piece on, in order. Neither it nor they are ever empty.
+  // Calls `next` on each resulting piece, in order. Input and output pieces are never empty.
   std::function<void(const Piece& piece, StepScratch& scratch, NextStage next)> run;
 
-  // If set, `run` on each of this splitter's words gives what `run` on the whole piece gives.
+  // If set, running the step on each of this splitter's words gives the same as running it on the
+  // whole piece, so the word cache can sit in between.
   SharedSplitter splitter{};
   // Whether `run` does no more than the splitter.
-  bool splitter_is_all = false;
-  // Whether this is the step that spells each byte in GPT-2's alphabet.
-  bool spells_bytes = false;
-  // If set, all that the step does is to write this character for each space.
+  bool only_splits = false;
+  // Whether this step maps bytes to the ByteLevel alphabet.
+  bool is_byte_level = false;
+  // If not empty, the step only replaces each space with this character.
   std::string space_marker{};
-  // Whether it asks Piece::starts_the_text().
-  bool looks_at_start = false;
+  // Whether it calls Piece::starts_the_text().
+  bool depends_on_text_start = false;
 };
 
 class JsonField;

@@ -29,7 +29,7 @@ class ByteMap {
     return out;
   }
 
-  // Rewrites all the input. Each character's spelling has that character's origin.
+  // Rewrites the whole input. Each character's replacement inherits its origin.
   void apply(Rewriter& rewriter) const {
     const std::string_view text = rewriter.input();
     if (rewriter.tracks_origins()) {
@@ -40,7 +40,7 @@ class ByteMap {
       }
       return;
     }
-    // In blocks, or a long text would reserve several times the room that it needs.
+    // Work in blocks, or a long text would reserve several times the memory that it needs.
     constexpr size_t kBlock = 4096;
     Buffer<char>& output = rewriter.output();
     for (size_t at = 0; at < text.size(); at += kBlock) {
@@ -57,14 +57,14 @@ class ByteMap {
 
 }  // namespace
 
-PreTokenizer spell_bytes() {
-  const auto run = [map = ByteMap(spell_byte)](const Piece& piece, StepScratch& scratch,
-                                               NextStage next) {
+PreTokenizer map_to_byte_level() {
+  const auto run = [map = ByteMap(byte_level_char)](const Piece& piece, StepScratch& scratch,
+                                                    NextStage next) {
     Rewriter rewriter(piece, scratch.storage);
     map.apply(rewriter);
     next(rewriter.finish());
   };
-  return {.run = run, .spells_bytes = true};
+  return {.run = run, .is_byte_level = true};
 }
 
 PreTokenizer prefix_marker(std::string marker, bool only_first) {
@@ -75,7 +75,7 @@ PreTokenizer prefix_marker(std::string marker, bool only_first) {
     if (!has_marker && (!only_first || piece.starts_the_text())) rewriter.prepend(marker);
     next(rewriter.finish());
   };
-  return {.run = run, .looks_at_start = only_first};
+  return {.run = run, .depends_on_text_start = only_first};
 }
 
 PreTokenizer mark_spaces(std::string marker) {

@@ -1,4 +1,4 @@
-// The steps that change a piece's text and hand it on whole.
+// The pre-tokenizer steps that change a piece's text without splitting it.
 #pragma once
 
 #include <string>
@@ -7,14 +7,14 @@
 
 namespace hotops::tokenizer::pre_tokenizers {
 
-// Spells each byte in GPT-2's alphabet.
-PreTokenizer spell_bytes();
+// Maps each byte to its character in the ByteLevel alphabet.
+PreTokenizer map_to_byte_level();
 
-// Puts `marker` before each piece, or only the text's first, that starts with neither it nor a
-// space.
+// Prepends `marker` to a piece unless it starts with the marker or a space. With `only_first`, only
+// the piece at the start of the text gets it.
 PreTokenizer prefix_marker(std::string marker, bool only_first);
 
-// Writes `marker`, one character, for each space.
+// Replaces each space with `marker`, which is one character.
 PreTokenizer mark_spaces(std::string marker);
 
 }  // namespace hotops::tokenizer::pre_tokenizers

@@ -7,11 +7,12 @@
 namespace hotops::tokenizer::pre_tokenizers {
 namespace {
 
-// Takes a piece's matches in order, and hands on the parts that a behaviour makes of them.
-// Matches and the gaps between them are both stretches; an empty match is one, an empty gap isn't.
-class Cutter {
+// Receives a piece's matches in order, and emits the parts that the Behavior calls for. A stretch
+// is a match or the gap between two matches. Empty matches count as stretches, but empty gaps
+// don't.
+class DelimiterSplitter {
  public:
-  Cutter(const Piece& piece, Behavior behavior, bool invert, NextStage next)
+  DelimiterSplitter(const Piece& piece, Behavior behavior, bool invert, NextStage next)
       : piece_(piece), behavior_(behavior), invert_(invert), next_(next) {}
 
   void add_match(Span match) {
@@ -58,26 +59,26 @@ class Cutter {
   bool after_delimiter_ = false;
 };
 
-// Each character that `is_delimiter` is a match of its own.
+// Each character for which `is_delimiter` is true is a separate match.
 PreTokenizer by_characters(Behavior behavior, auto is_delimiter) {
   return {[=](const Piece& piece, StepScratch&, NextStage next) {
     const std::string_view text = piece.text;
-    Cutter cutter(piece, behavior, false, next);
+    DelimiterSplitter splitter(piece, behavior, false, next);
     for (size_t end = 0; end < text.size();) {
       const size_t begin = end;
-      if (is_delimiter(read_utf8(text, end))) cutter.add_match({begin, end});
+      if (is_delimiter(read_utf8(text, end))) splitter.add_match({begin, end});
     }
-    cutter.finish();
+    splitter.finish();
   }};
 }
 
-PreTokenizer by_members(Behavior behavior, const properties::Membership& members) {
+PreTokenizer by_members(Behavior behavior, const properties::CodeBitmap& members) {
   return by_characters(behavior, [&members](char32_t code) { return members.contains(code); });
 }
 
 enum class Kind { kSpace, kWord, kSymbol, kAlone };
 
-// The parts are the runs of one kind, less the spaces.
+// Emits each run of characters of one Kind, and drops the spaces.
 PreTokenizer by_kinds(const SharedSplitter& splitter, auto kind_of_visible) {
   const auto run = [kind_of_visible, &spaces = properties::spaces()](const Piece& piece,
                                                                      StepScratch&, NextStage next) {
@@ -102,9 +103,9 @@ PreTokenizer by_kinds(const SharedSplitter& splitter, auto kind_of_visible) {
 
 PreTokenizer by_pattern(std::shared_ptr<const Pattern> pattern, Behavior behavior, bool invert) {
   return {[=, pattern = std::move(pattern)](const Piece& piece, StepScratch&, NextStage next) {
-    Cutter cutter(piece, behavior, invert, next);
-    pattern->for_each_match(piece.text, [&](Span match) { cutter.add_match(match); });
-    cutter.finish();
+    DelimiterSplitter splitter(piece, behavior, invert, next);
+    pattern->for_each_match(piece.text, [&](Span match) { splitter.add_match(match); });
+    splitter.finish();
   }};
 }
 
@@ -123,7 +124,7 @@ PreTokenizer by_splitter(const SharedSplitter& splitter) {
       }
     }
   };
-  return {.run = run, .splitter = splitter, .splitter_is_all = true};
+  return {.run = run, .splitter = splitter, .only_splits = true};
 }
 
 PreTokenizer by_delimiter(char32_t delimiter) {

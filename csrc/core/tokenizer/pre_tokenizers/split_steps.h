@@ -1,4 +1,4 @@
-// The steps that cut a piece into parts and leave its text as it is.
+// The pre-tokenizer steps that split a piece without changing its text.
 #pragma once
 
 #include <memory>
@@ -8,10 +8,10 @@
 
 namespace hotops::tokenizer::pre_tokenizers {
 
-// What becomes of a delimiter.
+// What happens to a delimiter: the "behavior" field of tokenizer.json.
 enum class Behavior { kRemoved, kIsolated, kMergedWithPrevious, kMergedWithNext, kContiguous };
 
-// With `invert`, the delimiters are the stretches between the matches.
+// With `invert`, the text between the matches is the delimiter.
 PreTokenizer by_pattern(std::shared_ptr<const Pattern> pattern, Behavior behavior, bool invert);
 PreTokenizer by_splitter(const SharedSplitter& splitter);
 PreTokenizer by_delimiter(char32_t delimiter);

@@ -8,7 +8,7 @@
 namespace hotops::tokenizer {
 namespace {
 
-CodeSet cases_of(char32_t code) { return properties::in_any_case(CodeSet::of(code)); }
+CodeSet cases_of(char32_t code) { return properties::with_all_cases(CodeSet::of(code)); }
 
 std::string one_by_one(std::u32string_view codes) {
   std::string regex;
@@ -16,7 +16,7 @@ std::string one_by_one(std::u32string_view codes) {
   return regex;
 }
 
-// The folding, or any single character that has it.
+// Matches a multi-character case folding, or any single character that folds to it.
 std::string folded_or_not(std::u32string_view folded) {
   CodeSet singles;
   for (const auto& fold : properties::long_folds()) {
@@ -30,7 +30,8 @@ struct FoldMatch {
   size_t length = 0;
 };
 
-// The long folding of the first character, or else the longest that the first few spell.
+// The multi-character folding of the first character or, failing that, the longest such folding
+// that `codes` starts with.
 FoldMatch leading_fold(std::u32string_view codes) {
   constexpr size_t kLongestFold = 3;
   std::vector<CodeSet> cases;
@@ -61,7 +62,7 @@ std::string caseless_string(std::u32string_view codes, bool looks_behind) {
 }
 
 std::string caseless_bracket(const CodeSet& members, bool is_negated) {
-  const CodeSet all = properties::in_any_case(members);
+  const CodeSet all = properties::with_all_cases(members);
   if (is_negated) return pcre2_class(~all);
   std::string foldings;
   std::u32string_view last;

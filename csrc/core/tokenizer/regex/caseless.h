@@ -1,5 +1,6 @@
-// PCRE2 for what Oniguruma matches under (?i). The cases are spelled out, since the two libraries
-// know different letters, and only Oniguruma lets one character equal several.
+// Builds PCRE2 syntax for what Oniguruma matches under (?i). Each case variant is listed
+// explicitly, because the two libraries know different letters, and only Oniguruma lets one
+// character match several (ß and ss).
 #pragma once
 
 #include <string>
@@ -9,7 +10,7 @@
 
 namespace hotops::tokenizer {
 
-// In a look-behind, each character matches only single characters.
+// In a look-behind, multi-character case folding doesn't apply.
 std::string caseless_string(std::u32string_view codes, bool looks_behind);
 
 // The result is one item, which a quantifier may follow.

@@ -8,8 +8,8 @@
 
 namespace hotops::tokenizer {
 
-// What Split and Replace look for: a string, or a regex as Oniguruma reads it. Threads may share
-// it.
+// The pattern of a Split or Replace: a literal string, or a regex in Oniguruma's syntax. It is
+// thread-safe.
 class Pattern {
  public:
   virtual ~Pattern() = default;

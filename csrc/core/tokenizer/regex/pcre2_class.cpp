@@ -1,5 +1,5 @@
-// PCRE2 tries a class's ranges one by one, but looks a category up in a table. So a large set is
-// written as those of the library's categories that lie within it, and ranges for the remainder.
+// PCRE2 tests a class's ranges one by one, but looks up a general category in a table. So a large
+// set is written as the categories that it fully contains, plus ranges for the rest.
 #include "core/tokenizer/regex/pcre2_class.h"
 
 #include <array>
@@ -20,7 +20,8 @@ constexpr std::string_view kCategories[] = {
 
 std::string property(std::string_view name) { return "\\p{" + std::string(name) + "}"; }
 
-// Asks the linked library about every code point. Sorted by name, L comes before its parts.
+// Finds each category's members by matching every code point with the linked PCRE2. In the map's
+// order, a major category such as L comes before its subcategories.
 std::map<std::string_view, CodeSet> probe_categories() {
   std::string any_run;
   std::vector<std::shared_ptr<const Pattern>> patterns;
@@ -76,7 +77,7 @@ std::string list_ranges(const CodeSet& set) {
 
 struct Listing {
   std::string members;
-  // What the listed categories have beyond the set.
+  // Code points that the listed categories include but the set doesn't.
   CodeSet excess;
 };
 
@@ -111,7 +112,8 @@ std::string pcre2_class(const CodeSet& set) {
   const bool negates = inside.empty() || (!outside.empty() && outside.size() < inside.size());
   std::string plain = negates ? "[^" + outside + "]" : "[" + inside + "]";
   if (plain.size() <= kShortClassBytes) return plain;
-  // Such as the letters that aren't Han. Repeating a group is slower, but not than so many ranges.
+  // For a set such as the letters that aren't Han, list categories and exclude the excess with a
+  // look-ahead. Repeating that group is slower than a short class, but faster than so many ranges.
   const auto [members, excess] = list_members(set, true);
   std::string guarded = "(?:(?![" + list_ranges(excess) + "])[" + members + "])";
   return !excess.empty() && 2 * guarded.size() < plain.size() ? guarded : plain;

@@ -6,7 +6,7 @@
 
 namespace hotops::tokenizer {
 
-// One item of a PCRE2 regex that matches just this set, whichever Unicode that library knows.
+// A single PCRE2 item that matches exactly this set, whichever Unicode version PCRE2 has.
 std::string pcre2_class(const CodeSet& set);
 
 }  // namespace hotops::tokenizer

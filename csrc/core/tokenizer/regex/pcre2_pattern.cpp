@@ -34,28 +34,28 @@ std::string describe_error(int error) {
   return reinterpret_cast<const char*>(message.data());
 }
 
-// Limits that grow with the text, for the rare match that PCRE2's own are too tight for.
-// A repeated group takes steps and stack for each repetition. Stack is only paid for once used.
-class WideLimits {
+// Match limits that scale with the text, for the rare match that exceeds PCRE2's defaults. A
+// repeated group uses steps and stack for each repetition. Stack pages cost nothing until touched.
+class RelaxedLimits {
  public:
-  explicit WideLimits(size_t text_bytes) {
-    const size_t steps = std::min<size_t>(kLeastSteps + kStepsPerByte * text_bytes, UINT32_MAX);
-    const size_t stack_bytes = std::min(kLeastStack + kStackPerByte * text_bytes, kMostStack);
+  explicit RelaxedLimits(size_t text_bytes) {
+    const size_t steps = std::min<size_t>(kMinSteps + kStepsPerByte * text_bytes, UINT32_MAX);
+    const size_t stack_bytes = std::min(kMinStack + kStackPerByte * text_bytes, kMaxStack);
     pcre2_set_match_limit(context(), steps);
     pcre2_set_depth_limit(context(), steps);
-    pcre2_set_heap_limit(context(), kMostStack / 1024);
-    stack_.reset(pcre2_jit_stack_create(kLeastStack, stack_bytes, nullptr));
+    pcre2_set_heap_limit(context(), kMaxStack / 1024);
+    stack_.reset(pcre2_jit_stack_create(kMinStack, stack_bytes, nullptr));
     pcre2_jit_stack_assign(context(), nullptr, stack_.get());
   }
 
   pcre2_match_context* context() const { return context_.get(); }
 
  private:
-  static constexpr size_t kLeastSteps = 20'000'000;
+  static constexpr size_t kMinSteps = 20'000'000;
   static constexpr size_t kStepsPerByte = 64;
-  static constexpr size_t kLeastStack = size_t{1} << 20;
+  static constexpr size_t kMinStack = size_t{1} << 20;
   static constexpr size_t kStackPerByte = 256;
-  static constexpr size_t kMostStack = size_t{1} << 30;
+  static constexpr size_t kMaxStack = size_t{1} << 30;
 
   JitStack stack_;
   MatchContext context_{allocated(pcre2_match_context_create(nullptr))};
@@ -76,13 +76,13 @@ class Pcre2Pattern final : public Pattern {
 
   void for_each_match(std::string_view text, FunctionRef<void(Span)> found) const override {
     if (text.empty()) return;
-    std::optional<WideLimits> limits;
+    std::optional<RelaxedLimits> limits;
     size_t last_end = std::string_view::npos;
     for (size_t from = 0; from <= text.size();) {
       const std::optional<Span> match = search(text, from, limits);
       if (!match) return;
       if (match->end == last_end) {
-        // An empty match doesn't count where the one before it ended.
+        // Skip an empty match at the end of the previous match.
         from += from < text.size() ? utf8_length(text[from]) : 1;
       } else {
         found(*match);
@@ -93,10 +93,10 @@ class Pcre2Pattern final : public Pattern {
 
  private:
   std::optional<Span> search(std::string_view text, size_t from,
-                             std::optional<WideLimits>& limits) const {
-    // All patterns share it, so it must be read before the next stage runs.
-    thread_local const MatchData shared_data(allocated(pcre2_match_data_create(1, nullptr)));
-    pcre2_match_data* data = shared_data.get();
+                             std::optional<RelaxedLimits>& limits) const {
+    // All patterns on this thread share it, so read it before the next stage runs.
+    thread_local const MatchData match_data(allocated(pcre2_match_data_create(1, nullptr)));
+    pcre2_match_data* data = match_data.get();
     const auto attempt = [&] {
       return (is_jitted_ ? pcre2_jit_match : pcre2_match)(
           code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), from,

@@ -8,8 +8,8 @@
 
 namespace hotops::tokenizer {
 
-// Compiles a regex in PCRE2's own syntax, in which ^ and $ go by lines. Throws
-// std::invalid_argument if PCRE2 refuses it. Errors in matching call it `name`.
+// Compiles a regex in PCRE2's syntax, in multiline mode. Throws std::invalid_argument if it doesn't
+// compile. `name` identifies it in the errors of matching.
 std::shared_ptr<const Pattern> compile_pcre2(std::string_view regex, std::string name);
 
 }  // namespace hotops::tokenizer

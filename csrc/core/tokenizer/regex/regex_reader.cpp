@@ -10,7 +10,7 @@
 namespace hotops::tokenizer {
 namespace {
 
-constexpr int kDeepestNesting = 64;
+constexpr int kMaxNesting = 64;
 
 constexpr std::string_view kPosixClasses[] = {"alnum", "alpha", "ascii", "blank", "cntrl",
                                               "digit", "graph", "lower", "print", "punct",
@@ -21,12 +21,12 @@ CodeSet property(std::string_view name) { return properties::named(name).value()
 }  // namespace
 
 CodeSet bare_word_characters() {
-  // There Oniguruma has a table of its own for Latin-1, with superscripts and fractions.
+  // Outside brackets Oniguruma uses its own Latin-1 table, which adds superscripts and fractions.
   return property("word") | CodeSet({{0xB2, 0xB3}, {0xB9, 0xB9}, {0xBC, 0xBE}});
 }
 
 RegexReader::Nesting::Nesting(RegexReader& reader) : depth_(reader.depth_) {
-  if (++depth_ > kDeepestNesting) reader.fail("groups or classes are nested too deeply");
+  if (++depth_ > kMaxNesting) reader.fail("groups or classes are nested too deeply");
 }
 
 bool RegexReader::take(std::string_view text) {
@@ -70,13 +70,13 @@ char32_t RegexReader::take_literal() {
   return code;
 }
 
-char32_t RegexReader::take_number(int base, size_t fewest_digits, size_t most_digits) {
-  const std::string_view digits = rest().substr(0, most_digits);
+char32_t RegexReader::take_number(int base, size_t min_digits, size_t max_digits) {
+  const std::string_view digits = rest().substr(0, max_digits);
   uint32_t number = 0;
   const size_t length =
       std::from_chars(digits.data(), digits.data() + digits.size(), number, base).ptr -
       digits.data();
-  if (length < fewest_digits) fail("an escape lacks digits");
+  if (length < min_digits) fail("an escape lacks digits");
   skip(length);
   return number;
 }

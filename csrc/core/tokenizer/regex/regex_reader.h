@@ -8,10 +8,10 @@
 
 namespace hotops::tokenizer {
 
-// A position in a regex of Oniguruma's syntax, which reads the items that stand for one character.
+// A cursor over a regex in Oniguruma's syntax. It parses the items that match one character.
 class RegexReader {
  public:
-  // Counts a level of groups or classes while it lives, to keep the recursion off the stack's end.
+  // A scope guard that limits the nesting of groups and classes, to prevent a stack overflow.
   class Nesting {
    public:
     explicit Nesting(RegexReader& reader);
@@ -38,18 +38,18 @@ class RegexReader {
   char32_t take_code();
   std::string_view take_through(char closer);
 
-  // Plain or escaped.
+  // Reads a plain or escaped character.
   char32_t take_literal();
-  // \d, \p{L} and their like, if one comes next.
+  // Reads an escape such as \d or \p{L}, if one comes next.
   std::optional<CodeSet> take_class_escape(bool in_bracket);
-  // What follows a [.
+  // Reads a bracketed class, after its opening [.
   Bracket take_bracket();
 
   [[noreturn]] void fail(const std::string& problem) const;
   [[noreturn]] void unsupported(const std::string& what) const { fail(what + " is not supported"); }
 
  private:
-  char32_t take_number(int base, size_t fewest_digits, size_t most_digits);
+  char32_t take_number(int base, size_t min_digits, size_t max_digits);
   char32_t take_escaped_bytes();
   std::optional<CodeSet> take_posix_class();
   std::optional<CodeSet> take_inner_class();
@@ -60,7 +60,7 @@ class RegexReader {
   int depth_ = 0;
 };
 
-// What \w and \b go by outside brackets.
+// The word characters of \w and \b outside brackets.
 CodeSet bare_word_characters();
 
 }  // namespace hotops::tokenizer

@@ -15,10 +15,10 @@
 namespace hotops::tokenizer {
 namespace {
 
-// PCRE2 compiles to at most 64 kB anyway. These bound the work done before it says so.
-constexpr size_t kLongestRegex = size_t{1} << 15;
-constexpr size_t kLongestTranslation = size_t{1} << 18;
-constexpr size_t kMostQuantifiers = 4;
+// PCRE2 refuses compiled patterns over 64 kB. These limits bound the work done before that.
+constexpr size_t kMaxRegexBytes = size_t{1} << 15;
+constexpr size_t kMaxTranslationBytes = size_t{1} << 18;
+constexpr size_t kMaxQuantifiers = 4;
 
 struct Options {
   bool ignores_case = false;
@@ -27,14 +27,14 @@ struct Options {
   bool looks_behind = false;
 };
 
-// An unbounded repeat of one character, such as \s+, with which a part may begin.
+// An unbounded repeat of one character, such as \s+, at the start of one of a part's alternatives.
 struct LeadingRun {
-  size_t position;  // in the part's regex
+  size_t position;  // Offset in Part::regex.
   std::string character;
 };
 
-// A part of the regex, as PCRE2 and then caseless characters. Those wait for their neighbours,
-// since together they may equal one character.
+// A translated part of the regex: PCRE2 syntax, followed by case-insensitive characters that aren't
+// translated yet. Those wait for their neighbours, since several may fold to one character (ss).
 struct Part {
   std::string regex;
   bool can_be_empty = false;
@@ -42,7 +42,7 @@ struct Part {
   bool is_one_character = false;
   std::vector<LeadingRun> leading_runs{};
 
-  // Of a part that is written at `position` in this one.
+  // Copies the leading runs of `inner`, which is written at `position` in this part.
   void adopt_runs(const Part& inner, size_t position) {
     for (const LeadingRun& run : inner.leading_runs) {
       leading_runs.push_back({position + run.position, run.character});
@@ -66,8 +66,8 @@ Part one_character(std::string regex) {
   return {.regex = std::move(regex), .is_one_character = true};
 }
 
-// What failed from the start of a run also fails from inside it. Trying again there would take
-// quadratic time, so a leading run may begin only where the search or the text's run does.
+// A match that failed at the start of a run also fails inside it, and retrying at each position
+// takes quadratic time. So only let a leading run begin where the search or the run itself begins.
 std::string without_retries(std::string regex, const std::vector<LeadingRun>& runs) {
   for (auto run = runs.rbegin(); run != runs.rend(); ++run) {
     regex.insert(run->position, "(?!(?!\\G)(?<=" + run->character + "))");
@@ -109,8 +109,8 @@ class Translator {
     }
     std::string regex = all.written({});
     if (has_groups_ && !has_references_) regex = without_retries(regex, all.leading_runs);
-    // Around groups, two optimisations of PCRE2 10.42 lose or invent matches. Other regexes keep
-    // them, and so skip those retries by themselves.
+    // With groups, two optimizations of PCRE2 10.42 give wrong matches, so turn them off. Regexes
+    // without groups keep them, and they avoid the quadratic retries there.
     const std::string start = has_groups_ ? "(*NO_START_OPT)(*NO_AUTO_POSSESS)" : "";
     // Capturing takes time, and only references need it.
     return start + (has_references_ ? "" : "(?n)") + regex;
@@ -150,8 +150,8 @@ class Translator {
       skip_comments(options);
       const std::optional<Quantifier> repeat = quantifier();
       if (!repeat) return part;
-      if (count == kMostQuantifiers) reader_.fail("too many quantifiers in a row");
-      // Whether an empty turn ends such a loop depends on how Oniguruma happens to compile it.
+      if (count == kMaxQuantifiers) reader_.fail("too many quantifiers in a row");
+      // Whether an empty iteration ends such a loop depends on how Oniguruma compiles it.
       if (repeat->counts && part.can_be_empty) {
         reader_.unsupported("a counted repeat of what can match nothing");
       }
@@ -172,8 +172,8 @@ class Translator {
     return interval();
   }
 
-  // A brace that opens no interval is a literal. A + after an interval, or a ? after {n}, is a
-  // further quantifier; bounds in falling order make it possessive.
+  // Parses {n,m} as Oniguruma does. A brace that opens no interval is a literal. A + after an
+  // interval, or a ? after {n}, is another quantifier. Descending bounds make it possessive.
   std::optional<Quantifier> interval() {
     if (!reader_.sees("{")) return std::nullopt;
     const std::string_view rest = reader_.rest().substr(1);
@@ -189,7 +189,8 @@ class Translator {
     return between(low.value_or(0), high, is_range && reader_.take("?") ? "?" : "");
   }
 
-  // Either one item of PCRE2, which a quantifier may follow, or only caseless characters.
+  // Returns either one PCRE2 item, which a quantifier may follow, or only case-insensitive
+  // characters.
   Part item(Options options) {
     if (quantifier()) reader_.fail("a quantifier has nothing to repeat");
     if (reader_.take("(")) return group(options);
@@ -280,7 +281,7 @@ class Translator {
     }
   }
 
-  // The inside of a group, and its ).
+  // Parses the inside of a group and its closing parenthesis.
   Part closed(Options options) {
     Part inside = alternatives(options);
     if (!reader_.take(")")) reader_.fail("a ) is missing");
@@ -316,14 +317,14 @@ class Translator {
   }
 
   void append(std::string& regex, std::string_view more) const {
-    if (regex.size() + more.size() > kLongestTranslation) reader_.fail("the regex is too large");
+    if (regex.size() + more.size() > kMaxTranslationBytes) reader_.fail("the regex is too large");
     regex += more;
   }
 
   RegexReader reader_;
-  // For each capturing group so far.
+  // For each capturing group so far, whether its closing parenthesis has been read.
   std::vector<bool> is_closed_;
-  // Other than look-arounds.
+  // Whether there are groups other than look-arounds.
   bool has_groups_ = false;
   bool has_references_ = false;
   bool has_named_groups_ = false;
@@ -332,7 +333,7 @@ class Translator {
 }  // namespace
 
 std::string translate_to_pcre2(std::string_view regex) {
-  if (regex.size() > kLongestRegex) throw std::invalid_argument("the regex is too large");
+  if (regex.size() > kMaxRegexBytes) throw std::invalid_argument("the regex is too large");
   return Translator(regex).translate();
 }
 

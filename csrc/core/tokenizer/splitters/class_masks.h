@@ -16,10 +16,10 @@
 
 namespace hotops::tokenizer {
 
-// Bit i describes the character that byte i is part of.
+// Bit i of each mask describes the character that byte i belongs to.
 struct ClassMasks {
   uint64_t upper, lower, mark, number, white, symbol, han;  // As in CharClass.
-  uint64_t wide;                                            // Not ASCII.
+  uint64_t non_ascii;
   uint64_t continuation;
   uint64_t space, newline, apostrophe, slash;
 
@@ -42,7 +42,7 @@ inline uint64_t inside(std::string_view text, size_t base) {
                                           : ~uint64_t{0};
 }
 
-// Lets a block and the three bytes after it be read anywhere. Past the text's end lie newlines.
+// Makes a block and the three bytes after it readable at any position, by padding with newlines.
 class PaddedText {
  public:
   explicit PaddedText(std::string_view text) : text_(text) {}
@@ -95,7 +95,7 @@ class ByteBlock {
   __m256i second_;
 };
 
-// Leaves the classes of wide characters empty. The compiler drops the masks that a caller ignores.
+// Classifies ASCII characters only. The compiler drops the masks that a caller doesn't use.
 HOTOPS_AVX2 inline ClassMasks classify_ascii(const ByteBlock& block) {
   ClassMasks masks{};
   masks.upper = block.between('A', 'Z');
@@ -104,14 +104,14 @@ HOTOPS_AVX2 inline ClassMasks classify_ascii(const ByteBlock& block) {
   masks.space = block.equal_to(' ');
   masks.white = masks.space | block.between('\t', '\r');
   masks.symbol = block.between('!', '~') & ~(masks.letter() | masks.number);
-  masks.wide = block.with_bit(0x80);
+  masks.non_ascii = block.with_bit(0x80);
   masks.newline = block.equal_to('\n') | block.equal_to('\r');
   masks.apostrophe = block.equal_to('\'');
   masks.slash = block.equal_to('/');
   return masks;
 }
 
-// Classifies the blocks of valid UTF-8, which must be asked for in order.
+// Classifies the blocks of valid UTF-8. They must be requested in order.
 class BlockClassifier {
  public:
   explicit BlockClassifier(std::string_view text) : text_(text) {}
@@ -120,30 +120,30 @@ class BlockClassifier {
     const char* bytes = text_.block_at(base);
     const ByteBlock block(bytes);
     ClassMasks masks = classify_ascii(block);
-    if (masks.wide == 0) return masks;
+    if (masks.non_ascii == 0) return masks;
 
     masks.continuation = block.between(0x80, 0xBF);
     // Each character writes its class four times, and the next one overwrites the excess.
     std::memcpy(by_byte_.data(), &by_byte_[kBlockBytes], sizeof(uint32_t));
-    for (uint64_t leads = masks.wide ^ masks.continuation; leads != 0; leads &= leads - 1) {
+    for (uint64_t leads = masks.non_ascii ^ masks.continuation; leads != 0; leads &= leads - 1) {
       const int at = std::countr_zero(leads);
-      const uint32_t four = classes_[read_wide_character(bytes + at)] * 0x01010101U;
+      const uint32_t four = classes_[read_multibyte_character(bytes + at)] * 0x01010101U;
       std::memcpy(&by_byte_[at], &four, sizeof(four));
     }
-    const ByteBlock wide(by_byte_.data());
-    masks.upper |= masks.wide & wide.with_bit(kUpper);
-    masks.lower |= masks.wide & wide.with_bit(kLower);
-    masks.mark = masks.wide & wide.with_bit(kMark);
-    masks.number |= masks.wide & wide.with_bit(kNumber);
-    masks.white |= masks.wide & wide.with_bit(kWhite);
-    masks.symbol |= masks.wide & wide.with_bit(kSymbol);
-    masks.han = masks.wide & wide.with_bit(kHan);
+    const ByteBlock non_ascii(by_byte_.data());
+    masks.upper |= masks.non_ascii & non_ascii.with_bit(kUpper);
+    masks.lower |= masks.non_ascii & non_ascii.with_bit(kLower);
+    masks.mark = masks.non_ascii & non_ascii.with_bit(kMark);
+    masks.number |= masks.non_ascii & non_ascii.with_bit(kNumber);
+    masks.white |= masks.non_ascii & non_ascii.with_bit(kWhite);
+    masks.symbol |= masks.non_ascii & non_ascii.with_bit(kSymbol);
+    masks.han = masks.non_ascii & non_ascii.with_bit(kHan);
     return masks;
   }
 
  private:
   // Decodes a character of two to four bytes without a branch. Reads four.
-  HOTOPS_AVX2 static char32_t read_wide_character(const char* bytes) {
+  HOTOPS_AVX2 static char32_t read_multibyte_character(const char* bytes) {
     uint32_t word = 0;
     std::memcpy(&word, bytes, sizeof(word));
     word = __builtin_bswap32(word);

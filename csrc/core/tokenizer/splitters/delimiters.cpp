@@ -1,4 +1,4 @@
-// Splitters that cut at fixed characters.
+// Splitters that split at fixed characters or pairs of bytes.
 #include <set>
 
 #include "core/tokenizer/splitters/block_rules.h"
@@ -28,7 +28,7 @@ class BeforeSpaces final : public Splitter {
 #ifdef __x86_64__
   HOTOPS_AVX2 void split_with_avx2(std::string_view text, WordStarts starts) const {
     PaddedText padded(text);
-    Trail symbol, space;
+    ShiftWithCarry symbol, space;
     for (size_t base = 0; base < text.size(); base += kBlockBytes) {
       const ClassMasks masks = classify_ascii(ByteBlock(padded.block_at(base)));
       const uint64_t beside_a_mark = symbol(masks.symbol) | (masks.symbol & ~space(masks.space));
@@ -78,7 +78,7 @@ class BeforeMarker final : public Splitter {
 #ifdef __x86_64__
   HOTOPS_AVX2 void split_with_avx2(std::string_view text, WordStarts starts) const {
     PaddedText padded(text);
-    Trail joiner;
+    ShiftWithCarry joiner;
     uint64_t markers_before = 0;
     for (size_t base = 0; base < text.size(); base += kBlockBytes) {
       const char* bytes = padded.block_at(base);
@@ -90,10 +90,10 @@ class BeforeMarker final : public Splitter {
       const uint64_t repeats =
           follows(markers, std::exchange(markers_before, markers), marker_.size());
       const uint64_t cuts = markers & ~(joins_itself_ ? repeats : 0);
-      uint64_t doubtful = cuts & joiner(joiners);
-      starts[base / kBlockBytes] |= cuts & ~doubtful;
-      for (; doubtful != 0; doubtful &= doubtful - 1) {
-        const size_t position = base + std::countr_zero(doubtful);
+      uint64_t uncertain = cuts & joiner(joiners);
+      starts[base / kBlockBytes] |= cuts & ~uncertain;
+      for (; uncertain != 0; uncertain &= uncertain - 1) {
+        const size_t position = base + std::countr_zero(uncertain);
         if (!follows_joiner(text, position)) mark(starts, position);
       }
     }
@@ -103,7 +103,7 @@ class BeforeMarker final : public Splitter {
   std::string marker_;
   std::set<std::string, std::less<>> joiners_;
   bool joins_itself_ = false;
-  std::string joining_bytes_;  // The other joiners' last.
+  std::string joining_bytes_;  // The last byte of each joiner other than the marker.
 };
 
 class BetweenUnjoined final : public Splitter {
@@ -115,7 +115,7 @@ class BetweenUnjoined final : public Splitter {
     }
   }
 
-  // It leaves out the text's first and last few bytes, which spares it all tests of bounds.
+  // Skips the first and last few bytes, so that it needs no bounds checks. Missing a split is safe.
   void split(std::string_view text, WordStarts starts) const override {
     constexpr size_t kGroup = 16;
     for (size_t base = kGroup; base + kGroup <= text.size(); base += kGroup) {

@@ -1,5 +1,6 @@
-// Splitters for the regexes that most models use. The portable one walks a pattern word by word.
-// The AVX2 one guesses a block at a time, and walks only from a doubt until the two agree again.
+// Splitters for the regexes that most models use. The scalar version (word_ends.h) goes word by
+// word. The AVX2 version (block_rules.h) guesses the word starts of a whole block. From a position
+// marked uncertain, the scalar version takes over until the two agree again.
 #include "core/tokenizer/splitters/patterns.h"
 
 #include "core/tokenizer/splitters/block_rules.h"
@@ -12,9 +13,9 @@ class Corrector {
  public:
   explicit Corrector(std::string_view text) : text_(text) {}
 
-  // The true starts of the block at `base`.
+  // Returns the correct word starts of the block at `base`.
   uint64_t operator()(Guess guess, size_t base) {
-    if (is_walking_ || guess.doubts != 0) guess.starts = walk(guess, base);
+    if (is_rescanning_ || guess.uncertain != 0) guess.starts = rescan(guess, base);
     if (guess.starts != 0) last_start_ = base + std::bit_width(guess.starts) - 1;
     return guess.starts;
   }
@@ -22,34 +23,34 @@ class Corrector {
  private:
   static uint64_t below(size_t bit) { return (uint64_t{1} << bit) - 1; }
 
-  [[gnu::noinline]] uint64_t walk(Guess guess, size_t base) {
-    auto [starts, doubts] = guess;
-    for (uint64_t settled = 0; is_walking_ || doubts != 0;) {
-      if (!is_walking_) {
-        doubt_ = base + std::countr_zero(doubts);
-        settled = below(doubt_ - base) | (doubt_ == 0 ? 1 : 0);
+  [[gnu::noinline]] uint64_t rescan(Guess guess, size_t base) {
+    auto [starts, uncertain] = guess;
+    for (uint64_t settled = 0; is_rescanning_ || uncertain != 0;) {
+      if (!is_rescanning_) {
+        first_uncertain_ = base + std::countr_zero(uncertain);
+        settled = below(first_uncertain_ - base) | (first_uncertain_ == 0 ? 1 : 0);
         const uint64_t earlier = starts & settled;
         next_ =
             Rules::word_end(text_, earlier != 0 ? base + std::bit_width(earlier) - 1 : last_start_);
-        is_walking_ = true;
+        is_rescanning_ = true;
       }
       if (next_ >= std::min(base + kBlockBytes, text_.size())) return starts & settled;
 
       const uint64_t bit = uint64_t{1} << (next_ - base);
-      is_walking_ = next_ <= doubt_ || (starts & ~doubts & bit) == 0;
+      is_rescanning_ = next_ <= first_uncertain_ || (starts & ~uncertain & bit) == 0;
       starts = (starts & (settled | ~(bit - 1))) | bit;
       settled = bit | (bit - 1);
-      doubts &= ~settled;
-      if (is_walking_) next_ = Rules::word_end(text_, next_);
+      uncertain &= ~settled;
+      if (is_rescanning_) next_ = Rules::word_end(text_, next_);
     }
     return starts;
   }
 
   std::string_view text_;
-  size_t last_start_ = 0;  // In earlier blocks.
-  bool is_walking_ = false;
-  size_t doubt_ = 0;
-  size_t next_ = 0;  // A true start that is yet to be marked.
+  size_t last_start_ = 0;  // The last word start before the current block.
+  bool is_rescanning_ = false;
+  size_t first_uncertain_ = 0;
+  size_t next_ = 0;  // A word start that the rescan has found but not yet marked.
 };
 
 template <class Rules>
@@ -77,7 +78,7 @@ class PatternSplitter final : public Splitter {
       const Guess guess = rules(now, next);
       const uint64_t valid = inside(text, base);
       starts[base / kBlockBytes] =
-          correct({(guess.starts & valid) | (base == 0 ? 1 : 0), guess.doubts & valid}, base);
+          correct({(guess.starts & valid) | (base == 0 ? 1 : 0), guess.uncertain & valid}, base);
       now = next;
     }
   }
@@ -89,7 +90,7 @@ SharedSplitter make() {
   return std::make_shared<PatternSplitter<Rules>>();
 }
 
-// Files spell the line breaks in a pattern either way.
+// Files write the line breaks in a pattern either literally or as escapes.
 std::string with_escaped_newlines(std::string_view pattern) {
   std::string escaped;
   for (const char byte : pattern) {
@@ -102,16 +103,16 @@ std::string with_escaped_newlines(std::string_view pattern) {
 
 std::vector<KnownPatterns> known_patterns() {
   const std::string contraction = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-  const std::string leader = R"([^\r\n\p{L}\p{N}]?)";
+  const std::string prefix = R"([^\r\n\p{L}\p{N}]?)";
   const std::string upper = R"([\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
   const std::string lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
   const std::string white = R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
   const auto cl100k = [&](const std::string& digits) {
-    return contraction + "|" + leader + R"(\p{L}+|\p{N})" + digits +
+    return contraction + "|" + prefix + R"(\p{L}+|\p{N})" + digits +
            R"(| ?[^\s\p{L}\p{N}]+[\r\n]*)" + white;
   };
   const auto o200k = [&](const std::string& digits, const std::string& ending) {
-    return leader + upper + "*" + lower + "+" + ending + "|" + leader + upper + "+" + lower + "*" +
+    return prefix + upper + "*" + lower + "+" + ending + "|" + prefix + upper + "+" + lower + "*" +
            ending + R"(|\p{N})" + digits + R"(| ?[^\s\p{L}\p{N}]+[\r\n/]*)" + white;
   };
   return {

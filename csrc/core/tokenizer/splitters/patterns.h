@@ -6,7 +6,7 @@
 
 namespace hotops::tokenizer {
 
-// Regexes that are applied in turn, and the splitter that does their work.
+// A sequence of regexes, and the hand-written splitter that is equivalent to it.
 struct KnownPatterns {
   std::vector<std::string> patterns;
   SharedSplitter (*splitter)();

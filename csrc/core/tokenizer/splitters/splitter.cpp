@@ -5,7 +5,8 @@
 
 namespace hotops::tokenizer {
 
-// No known pattern looks past a lone space or newline. o200k's punctuation may go on to a slash.
+// No known pattern looks past a single space or newline. The exception is o200k, where punctuation
+// continues through a newline into a slash.
 size_t Splitter::next_boundary(std::string_view text, size_t from) const {
   const auto is_white = [&, classes = CharClasses()](size_t position) {
     return (classes[character_around(text, position)] & kWhite) != 0;

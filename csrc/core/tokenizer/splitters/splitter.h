@@ -11,7 +11,7 @@
 
 namespace hotops::tokenizer {
 
-// A bit for each byte of a text and for its end, set where a word starts.
+// A bit mask with one bit for each byte of a text and one for its end, set where a word starts.
 using WordStarts = std::span<uint64_t>;
 inline constexpr size_t kBlockBytes = 64;
 
@@ -26,16 +26,19 @@ inline WordStarts cleared_starts(Buffer<uint64_t>& storage, size_t bytes) {
   return starts;
 }
 
-// Cuts a text into adjoining words, a block of bytes at a time.
+// Finds the word boundaries of a text, 64 bytes at a time. Hand-written splitters replace the
+// regexes of common models, since a regex engine would take most of the encoding time.
 class Splitter {
  public:
   virtual ~Splitter() = default;
 
-  // `text` is valid UTF-8 and not empty, and `starts` comes zeroed. A model's safe cuts differ:
-  // they add to `starts`, and must not decode `text`, which has a byte 0xFF for each added token.
+  // `text` is valid UTF-8 and not empty, and `starts` is zeroed. Model::safe_splitters() are called
+  // differently: they must add to the bits already in `starts`, and must not decode `text`, which
+  // has a 0xFF byte for each added token.
   virtual void split(std::string_view text, WordStarts starts) const = 0;
 
-  // The first place after `from` at which the two sides can be split apart, or the text's size.
+  // The first position after `from` at which the text can be divided so that splitting each side
+  // alone gives the same words, or text.size() if there is none.
   virtual size_t next_boundary(std::string_view text, size_t from) const;
 };
 
@@ -45,18 +48,18 @@ namespace splitters {
 
 SharedSplitter gpt2();
 
-// If a hand-written splitter does the work of the first few of `patterns`, each applied in turn
-// with its matches isolated: that splitter, and how many they are. Otherwise null and 0.
+// Looks for a hand-written splitter that equals the first few `patterns`, applied in turn as Split
+// with the Isolated behavior. Returns it and how many patterns it covers, or null and 0.
 std::pair<SharedSplitter, size_t> for_patterns(std::span<const std::string> patterns);
 
-// Cuts before each ASCII white space and, with `punctuation`, around each ASCII punctuation mark.
-// A single space stays with the mark that it precedes.
+// Splits before each ASCII white space and, with `punctuation`, around each ASCII punctuation mark.
+// A single space stays with the mark that follows it.
 SharedSplitter before_spaces(bool punctuation);
 
-// Cuts before each `marker`, one character, unless it comes after one of `joiners`.
+// Splits before each `marker`, which is one character, unless one of `joiners` precedes it.
 SharedSplitter before_marker(std::string marker, const std::u32string& joiners = {});
 
-// Whether a token can hold two bytes side by side, by byte_pair().
+// Indexed by byte_pair(): whether the two bytes can be adjacent inside a token.
 using JoinedBytes = std::vector<bool>;
 inline constexpr size_t kBytePairs = 1 << 16;
 
@@ -64,8 +67,8 @@ inline size_t byte_pair(char first, char second) {
   return static_cast<uint8_t>(first) | static_cast<size_t>(static_cast<uint8_t>(second)) << 8;
 }
 
-// Cuts between many of the characters whose facing bytes are not joined; without `in_ascii`, only
-// near other characters.
+// Splits between characters whose adjacent bytes are not `joined`, though not at every such point.
+// Without `in_ascii`, it skips pairs of ASCII characters.
 SharedSplitter between_unjoined(const JoinedBytes& joined, bool in_ascii);
 
 }  // namespace splitters

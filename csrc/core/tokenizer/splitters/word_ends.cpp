@@ -13,12 +13,12 @@ constexpr CharClass kNotOther = kLetter | kNumber | kWhite | kEnd;
 
 bool is_newline(char byte) { return byte == '\n' || byte == '\r'; }
 
-// Reads a text from the start of a word. Where the classes in `walls` change, it sees an end.
+// Scans from the start of a word. A change in any class of `barriers` reads as the end of the text.
 class Scanner {
  public:
-  Scanner(std::string_view text, size_t begin, CharClass walls = 0) : text_(text) {
-    side_ = at(begin) & walls;
-    walls_ = walls;
+  Scanner(std::string_view text, size_t begin, CharClass barriers = 0) : text_(text) {
+    side_ = at(begin) & barriers;
+    barriers_ = barriers;
   }
 
   char byte(size_t position) const { return position < text_.size() ? text_[position] : '\0'; }
@@ -27,7 +27,7 @@ class Scanner {
   CharClass at(size_t position) const {
     if (position == text_.size()) return kEnd;
     const CharClass found = classes_[read_utf8(text_, position)];
-    return (found & walls_) == side_ ? found : kEnd;
+    return (found & barriers_) == side_ ? found : kEnd;
   }
 
   bool is(size_t position, CharClass any_of) const { return (at(position) & any_of) != 0; }
@@ -42,8 +42,8 @@ class Scanner {
     return position;
   }
 
-  size_t skip_digits(size_t position, int most) const {
-    for (; most > 0 && is(position, kNumber); --most) position = after(position);
+  size_t skip_digits(size_t position, int limit) const {
+    for (; limit > 0 && is(position, kNumber); --limit) position = after(position);
     return position;
   }
 
@@ -69,7 +69,7 @@ class Scanner {
                                                                                      : position;
   }
 
-  // \s*[\r\n]+|\s+(?!\S)|\s+, or without the first choice.
+  // Matches \s*[\r\n]+|\s+(?!\S)|\s+. The first alternative applies only with `to_last_newline`.
   size_t skip_white_space(size_t begin, bool to_last_newline) const {
     size_t last = begin;
     size_t end = begin;
@@ -85,17 +85,17 @@ class Scanner {
  private:
   std::string_view text_;
   CharClasses classes_;
-  CharClass walls_ = 0;
+  CharClass barriers_ = 0;
   CharClass side_ = 0;
 };
 
-bool may_lead_letters(const Scanner& scanner, size_t position) {
+bool can_prefix_letters(const Scanner& scanner, size_t position) {
   return !scanner.is(position, kLetter | kNumber) && !is_newline(scanner.byte(position));
 }
 
-// What cl100k and o200k do where no letters match.
-size_t end_without_letters(const Scanner& scanner, size_t begin, int most_digits, bool slashes) {
-  if (scanner.is(begin, kNumber)) return scanner.skip_digits(begin, most_digits);
+// The alternatives that cl100k and o200k share after those for letters.
+size_t end_without_letters(const Scanner& scanner, size_t begin, int max_digits, bool slashes) {
+  if (scanner.is(begin, kNumber)) return scanner.skip_digits(begin, max_digits);
   const size_t body = scanner.skip_a_space(begin);
   if (scanner.is(body, kNotOther)) return scanner.skip_white_space(begin, true);
   return scanner.skip_newlines(scanner.skip_to(body, kNotOther), slashes);
@@ -122,21 +122,21 @@ size_t gpt2_word_end(std::string_view text, size_t begin) {
   return scanner.skip_to(body, kNotOther);
 }
 
-size_t cl100k_word_end(std::string_view text, size_t begin, int most_digits) {
+size_t cl100k_word_end(std::string_view text, size_t begin, int max_digits) {
   const Scanner scanner(text, begin);
   if (const size_t end = scanner.skip_contraction(begin, true); end > begin) return end;
-  const size_t body = may_lead_letters(scanner, begin) ? scanner.after(begin) : begin;
+  const size_t body = can_prefix_letters(scanner, begin) ? scanner.after(begin) : begin;
   if (scanner.is(body, kLetter)) return scanner.skip(body, kLetter);
-  return end_without_letters(scanner, begin, most_digits, false);
+  return end_without_letters(scanner, begin, max_digits, false);
 }
 
-size_t o200k_word_end(std::string_view text, size_t begin, int most_digits, bool contractions) {
+size_t o200k_word_end(std::string_view text, size_t begin, int max_digits, bool contractions) {
   const Scanner scanner(text, begin);
-  const size_t body = may_lead_letters(scanner, begin) ? scanner.after(begin) : begin;
+  const size_t body = can_prefix_letters(scanner, begin) ? scanner.after(begin) : begin;
   std::optional<size_t> end = end_of_lower_case(scanner, body);
   if (!end && scanner.is(begin, kMark)) end = body;
   if (!end && scanner.is(body, kUpper)) end = scanner.skip(body, kUpper);
-  if (!end) return end_without_letters(scanner, begin, most_digits, true);
+  if (!end) return end_without_letters(scanner, begin, max_digits, true);
   return contractions ? scanner.skip_contraction(*end, true) : *end;
 }
 
@@ -163,7 +163,7 @@ size_t deepseek_word_end(std::string_view text, size_t begin) {
     return scanner.skip_newlines(scanner.skip(body, kSymbol));
   }
   if (scanner.is(begin, kWhite)) return scanner.skip_white_space(begin, true);
-  // What nothing matches, such as control characters, is a word up to the next match.
+  // Text that no alternative matches, such as control characters, is one word up to the next match.
   size_t end = begin;
   while (!scanner.is(end, kSymbol | kWhite | kEnd) && !starts_letters(end))
     end = scanner.after(end);

@@ -1,4 +1,4 @@
-// The known patterns, a word at a time. Each takes the start of a word and returns its end.
+// Scalar versions of the known regexes. Each takes the start of a word and returns its end.
 #pragma once
 
 #include <cstddef>
@@ -7,8 +7,8 @@
 namespace hotops::tokenizer {
 
 size_t gpt2_word_end(std::string_view text, size_t begin);
-size_t cl100k_word_end(std::string_view text, size_t begin, int most_digits);
-size_t o200k_word_end(std::string_view text, size_t begin, int most_digits, bool contractions);
+size_t cl100k_word_end(std::string_view text, size_t begin, int max_digits);
+size_t o200k_word_end(std::string_view text, size_t begin, int max_digits, bool contractions);
 size_t deepseek_word_end(std::string_view text, size_t begin);
 
 }  // namespace hotops::tokenizer

@@ -7,7 +7,7 @@
 namespace hotops::tokenizer {
 namespace {
 
-// Printable Latin-1 spells itself; the 68 other bytes follow in order from U+0100.
+// Printable Latin-1 maps to itself. The 68 other bytes map, in order, to U+0100 and up.
 constexpr auto kCharacterOfByte = [] {
   std::array<char32_t, 256> characters{};
   char32_t next = 0x100;
@@ -27,9 +27,9 @@ constexpr auto kByteOfCharacter = [] {
 
 }  // namespace
 
-std::string spell_byte(uint8_t byte) { return to_utf8({&kCharacterOfByte[byte], 1}); }
+std::string byte_level_char(uint8_t byte) { return to_utf8({&kCharacterOfByte[byte], 1}); }
 
-std::optional<std::string> spelled_bytes(std::string_view token) {
+std::optional<std::string> byte_level_to_bytes(std::string_view token) {
   std::string bytes;
   for (size_t position = 0; position < token.size();) {
     const char32_t code = read_utf8(token, position);

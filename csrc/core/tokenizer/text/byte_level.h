@@ -1,4 +1,5 @@
-// GPT-2's alphabet, which spells each of the 256 bytes as one printable character.
+// The ByteLevel alphabet from GPT-2, which maps each of the 256 bytes to a printable character. A
+// space becomes Ġ.
 #pragma once
 
 #include <cstdint>
@@ -8,9 +9,9 @@
 
 namespace hotops::tokenizer {
 
-std::string spell_byte(uint8_t byte);
+std::string byte_level_char(uint8_t byte);
 
-// The bytes that a token spells, or nothing if it has a character outside the alphabet.
-std::optional<std::string> spelled_bytes(std::string_view token);
+// The bytes that a token stands for, or nullopt if it has a character outside the alphabet.
+std::optional<std::string> byte_level_to_bytes(std::string_view token);
 
 }  // namespace hotops::tokenizer

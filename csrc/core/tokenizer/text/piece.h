@@ -1,4 +1,7 @@
-// Text on its way through the pipeline, and how a stage rewrites it without losing its origin.
+// The text that pipeline stages pass to each other, and the Rewriter with which a stage edits it.
+//
+// To report token offsets, each byte carries its origin: the span of the caller's text that it came
+// from. Hugging Face's tokenizers calls these alignments.
 #pragma once
 
 #include <algorithm>
@@ -14,13 +17,12 @@ struct Span {
   size_t end;
 };
 
-// Valid UTF-8 that came from some part of the caller's text.
+// A part of the caller's text, possibly normalized. Always valid UTF-8.
 struct Piece {
   std::string_view text;
-  // For each byte, the bytes of the caller's text that it came from. Null unless offsets are
-  // wanted.
+  // One origin for each byte of `text`. Null unless offsets are needed.
   const Span* origins = nullptr;
-  // Without origins: whether nothing was cut off before it.
+  // Whether the piece is at the start of the caller's text. Used when there are no origins.
   bool is_first = false;
 
   Piece slice(size_t begin, size_t end) const {
@@ -36,8 +38,8 @@ struct PieceStorage {
   Buffer<Span> origins;
 };
 
-// Walks a piece from left to right and writes its replacement. It copies nothing until the first
-// change, so a stage that only keeps costs no more than its scan.
+// Edits a piece from left to right and keeps its origins in step. Nothing is copied until the first
+// edit, so a stage that changes nothing costs only its scan.
 class Rewriter {
  public:
   Rewriter(const Piece& input, PieceStorage& storage) : input_(input), storage_(storage) {}
@@ -46,45 +48,45 @@ class Rewriter {
   size_t position() const { return position_; }
   bool tracks_origins() const { return input_.origins != nullptr; }
 
-  // These two pass over whole characters of the input.
+  // Advance to `end`, a character boundary, keeping or deleting the input up to there.
   void keep_to(size_t end) { position_ = end; }
   void drop_to(size_t end) {
     flush();
     position_ = flushed_ = end;
   }
 
-  // Takes the place of the next character, and its origin.
+  // Replaces the next character with `text`, which inherits its origin.
   void replace(std::string_view text) {
     const size_t at = position_;
     drop_to(at + utf8_length(input_.text[at]));
     write(text, at);
   }
 
-  // Has the origin of the character before the position, be that kept or dropped.
+  // Inserts `text` with the origin of the previous character, whether that was kept or dropped.
   void insert(std::string_view text) {
     flush();
     write(text, position_ - 1);
   }
 
-  // Has the origin of the character at the position, which stays to be kept.
+  // Inserts `text` with the origin of the next character, and doesn't consume that character.
   void prepend(std::string_view text) {
     flush();
     write(text, position_);
   }
 
-  // Has the origin of the input's character at `source`.
+  // Inserts `text` with the origin of the input character at byte `source`.
   void insert_from(size_t source, std::string_view text) {
     flush();
     write(text, source);
   }
 
-  // Without origins, a stage may write in bulk: append here, then drop what that replaces.
+  // For bulk writes when origins aren't tracked: append here, then drop_to() the replaced input.
   Buffer<char>& output() {
     flush();
     return storage_.text;
   }
 
-  // Keeps the rest. The result is the input itself if nothing changed, or else lies in the storage.
+  // Keeps the remaining input. Returns the input if nothing changed, or else a view of the storage.
   Piece finish() {
     if (!changed_) return input_;
     position_ = input_.text.size();
@@ -108,7 +110,7 @@ class Rewriter {
     flushed_ = position_;
   }
 
-  // A `source` of -1 is the empty span at the piece's start.
+  // A `source` of -1 gives an empty origin at the start of the piece.
   void write(std::string_view text, size_t source) {
     storage_.text.append(text);
     if (!tracks_origins()) return;

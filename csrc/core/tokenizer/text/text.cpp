@@ -29,7 +29,7 @@ std::string_view convert(std::string_view bytes, Buffer<char>& /*storage*/) {
   return bytes;
 }
 
-// Writes the codes from `begin`, which also counts the position for an error.
+// Writes codes[begin:] as UTF-8. Errors give the position in `codes`.
 template <class Code>
 char* write_each(std::span<const Code> codes, size_t begin, char* out) {
   for (size_t i = begin; i < codes.size(); ++i) {
@@ -44,8 +44,8 @@ char* write_each(std::span<const Code> codes, size_t begin, char* out) {
 constexpr size_t kStride = 16;
 
 #ifdef __x86_64__
-// Packs four characters that each have four bytes of room. In the index, bit i says that character
-// i has a second byte, and bit i + 4 that it has a third.
+// Shuffle masks that compact four characters, each in a 4-byte lane, into contiguous UTF-8. Bit i
+// of the index says that character i has a second byte, and bit i + 4 that it has a third.
 constexpr auto kPackings = [] {
   std::array<std::array<uint8_t, 16>, 256> packings{};
   for (int index = 0; index < 256; ++index) {
@@ -59,7 +59,8 @@ constexpr auto kPackings = [] {
 
 using Lanes [[gnu::vector_size(32)]] = int32_t;
 
-// Eight codes below U+10000, without a branch: most alphabets mix widths unpredictably.
+// Converts eight code points below U+10000. It is branchless because the lengths of characters are
+// unpredictable in most scripts.
 HOTOPS_AVX2 char* write_eight(Lanes codes, char* out) {
   const Lanes has_second = codes > 0x7F;
   const Lanes has_third = codes > 0x7FF;
@@ -125,8 +126,8 @@ char* write(std::span<const Code> codes, char* out) {
 template <class Code>
 std::string_view convert(std::span<const Code> codes, Buffer<char>& storage) {
   storage.clear();
-  const size_t most_bytes = codes.size() * std::min<size_t>(sizeof(Code) + 1, 4);
-  storage.commit(write(codes, storage.make_room(most_bytes + kStride)));
+  const size_t max_bytes = codes.size() * std::min<size_t>(sizeof(Code) + 1, 4);
+  storage.commit(write(codes, storage.make_room(max_bytes + kStride)));
   return {storage.data(), storage.size()};
 }
 

@@ -9,8 +9,8 @@
 
 namespace hotops::tokenizer {
 
-// Borrowed input: UTF-8, or one code point an item in any of the widths that Python's strings have.
-// Taking those as they are moves their conversion out from under the GIL, onto all threads.
+// A view of input text: UTF-8, or an array of code points in one of the three widths that CPython
+// stores strings in. Accepting those lets worker threads convert them to UTF-8 without the GIL.
 using Text = std::variant<std::string_view, std::span<const uint8_t>, std::span<const uint16_t>,
                           std::span<const uint32_t>>;
 

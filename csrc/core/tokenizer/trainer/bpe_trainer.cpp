@@ -15,17 +15,17 @@ namespace {
 using Json = nlohmann::ordered_json;
 using Tokens = std::vector<std::string>;
 
-// The bytes' tokens in the order of their spellings, which gives them GPT-2's order of ids.
+// The 256 byte tokens, sorted as strings, which gives GPT-2's order of ids.
 Tokens alphabet() {
   Tokens tokens;
   tokens.reserve(256);
-  for (int byte = 0; byte < 256; ++byte) tokens.push_back(spell_byte(byte));
+  for (int byte = 0; byte < 256; ++byte) tokens.push_back(byte_level_char(byte));
   std::ranges::sort(tokens);
   return tokens;
 }
 
-// A vocabulary has one id for a spelling, so a token that comes again keeps its first.
-Tokens without_repeats(Tokens first, const Tokens& second = {}) {
+// Concatenates two lists and keeps the first occurrence of each token, since a token has one id.
+Tokens deduplicated(Tokens first, const Tokens& second = {}) {
   first.insert(first.end(), second.begin(), second.end());
   std::unordered_set<std::string_view> seen;
   Tokens distinct;
@@ -43,12 +43,12 @@ BpeTrainerOptions checked(BpeTrainerOptions options) {
                                   "]: expected at least one character, in valid Unicode");
     }
   }
-  options.special_tokens = without_repeats(std::move(options.special_tokens));
+  options.special_tokens = deduplicated(std::move(options.special_tokens));
   return options;
 }
 
-int64_t room_for_merges(const BpeTrainerOptions& options) {
-  const int64_t taken = std::ssize(without_repeats(options.special_tokens, alphabet()));
+int64_t max_merge_count(const BpeTrainerOptions& options) {
+  const int64_t taken = std::ssize(deduplicated(options.special_tokens, alphabet()));
   if (options.vocab_size < taken) {
     throw std::invalid_argument("vocab_size: expected at least " + std::to_string(taken) +
                                 ", for the 256 bytes and the special tokens, got " +
@@ -87,7 +87,7 @@ std::string tokenizer_json(const Tokens& special_tokens, const std::vector<Symbo
   }
   // Appended directly, because an ordered object searches all its keys at each insertion.
   auto& vocab = file["model"]["vocab"].get_ref<Json::object_t&>();
-  for (const std::string& token : without_repeats(special_tokens, spellings)) {
+  for (const std::string& token : deduplicated(special_tokens, spellings)) {
     vocab.emplace_back(token, vocab.size());
   }
   return file.dump();
@@ -97,14 +97,14 @@ std::string tokenizer_json(const Tokens& special_tokens, const std::vector<Symbo
 
 BpeTrainer::BpeTrainer(BpeTrainerOptions options)
     : options_(checked(std::move(options))),
-      max_merges_(room_for_merges(options_)),
+      max_merges_(max_merge_count(options_)),
       counter_(splitters::gpt2(), options_.special_tokens, options_.threads) {}
 
 std::string BpeTrainer::finish(TrainingProgress progress) {
-  ByteSymbols symbol_of_byte{};
+  SymbolOfByte symbol_of_byte{};
   const Tokens tokens = alphabet();
   for (int byte = 0; byte < 256; ++byte) {
-    symbol_of_byte[byte] = std::ranges::lower_bound(tokens, spell_byte(byte)) - tokens.begin();
+    symbol_of_byte[byte] = std::ranges::lower_bound(tokens, byte_level_char(byte)) - tokens.begin();
   }
   return tokenizer_json(options_.special_tokens,
                         learn_merges(counter_.take(progress), symbol_of_byte, max_merges_,

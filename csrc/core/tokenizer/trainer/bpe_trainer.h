@@ -12,17 +12,17 @@
 namespace hotops::tokenizer {
 
 struct BpeTrainerOptions {
-  // Special tokens and the 256 bytes included. The result is smaller if the pairs run out.
+  // Includes the special tokens and the 256 bytes. The result is smaller if the pairs run out.
   int64_t vocab_size = 0;
-  // They take the first ids. Nothing is learned from them where they occur in the texts.
+  // These get the first ids. Their occurrences in the texts are left out of training.
   std::vector<std::string> special_tokens;
-  // No pair is merged that occurs less often.
+  // A pair that occurs less often than this is never merged.
   int64_t min_frequency = 0;
   int threads = 1;
 };
 
-// Learns a byte-level BPE over the words of GPT-2's splitter. The result doesn't depend on the
-// threads, the batches or the order of the texts.
+// Trains a byte-level BPE on words split by GPT-2's regex. The result doesn't depend on the number
+// of threads, the batching or the order of the texts.
 class BpeTrainer {
  public:
   // Throws std::invalid_argument for options that can't be met.

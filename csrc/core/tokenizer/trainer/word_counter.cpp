@@ -12,7 +12,7 @@ namespace hotops::tokenizer {
 namespace {
 
 constexpr size_t kChunkBytes = 64 << 10;
-// What each thread counts between two reports of progress: some tens of milliseconds' work.
+// The bytes that each thread counts between two progress reports: tens of milliseconds of work.
 constexpr size_t kRoundBytes = 4 << 20;
 constexpr size_t kRangesPerThread = 16;
 

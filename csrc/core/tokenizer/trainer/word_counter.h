@@ -15,15 +15,15 @@ namespace hotops::tokenizer {
 // Counts the words in a stream of texts, on several threads.
 class WordCounter {
  public:
-  // `separators` are cut out of the texts, leftmost and then longest first. None is empty.
+  // `separators` are removed from the texts by leftmost-longest match. None may be empty.
   WordCounter(SharedSplitter splitter, std::span<const std::string> separators, int threads);
 
-  // Throws std::invalid_argument, with its number in the stream, for a text that isn't Unicode.
+  // Throws std::invalid_argument, with the text's index in the stream, for invalid Unicode.
   void add(std::span<const Text> texts, TrainingProgress progress);
 
   size_t texts_seen() const { return texts_seen_; }
 
-  // The counts so far, which the counter then forgets.
+  // Returns the counts so far and resets them.
   WordCounts take(TrainingProgress progress);
 
  private:

@@ -21,7 +21,8 @@ void WordCounts::add(std::string_view word, int64_t count) {
 }
 
 void WordCounts::add(const WordCounts& other) {
-  // The words come in the order of their slots, and would pile up in a table that filled midway.
+  // Grow first: words arrive in hash order, and would form long probe chains in a table that is too
+  // small.
   reserve(words_ + other.words_);
   other.for_each([&](std::string_view word, int64_t count) { add(word, count); });
 }

@@ -7,8 +7,8 @@
 
 namespace hotops::tokenizer {
 
-// How often each distinct word was seen: a flat hash table over one string of the words' bytes.
-// Threads fill neighbouring tables, so each has a cache line of its own.
+// Counts each distinct word, in a flat hash table whose words are stored in one string. It is
+// aligned to avoid false sharing between the tables of different threads.
 class alignas(64) WordCounts {
  public:
   // `word` is not empty.

@@ -14,7 +14,7 @@ struct CodeRange {
   bool operator==(const CodeRange&) const = default;
 };
 
-// A set of the code points that UTF-8 can hold, as sorted ranges that don't touch.
+// A set of Unicode scalar values, stored as sorted ranges that neither overlap nor touch.
 class CodeSet {
  public:
   CodeSet() = default;
@@ -35,7 +35,7 @@ class CodeSet {
   CodeSet operator-(const CodeSet& other) const { return ~(~*this | other); }
 
  private:
-  // No range so far may start after it.
+  // `range` must not start before any range that is already stored.
   void append(CodeRange range);
 
   std::vector<CodeRange> ranges_;

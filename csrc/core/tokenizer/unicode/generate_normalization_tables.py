@@ -73,7 +73,7 @@ def replacing(key: str) -> Callable[[str], str]:
 
 
 def joined_to(last: str, before: str, characters: Iterable[str] = CHARACTERS) -> set[int]:
-    """The characters that, put into the template `before`, leave no boundary ahead of `last`."""
+    """The characters c for which `before.format(c)` and `last` are in the same grapheme."""
     normalize = replacing(last)
     return where(lambda c: normalize(before.format(c) + last + ACUTE)[-1] == ACUTE, characters)
 

@@ -1,6 +1,6 @@
 """Writes property_tables.inc, beside this script, by asking `tokenizers` about every code point.
 
-Its regexes and each of its pre-tokenizers go by a Unicode version of their own.
+Its regexes and each of its pre-tokenizers use different Unicode versions.
 """
 
 import itertools
@@ -10,7 +10,7 @@ import tokenizers
 from generate_unicode_tables import CHARACTERS, matching, range_table, table
 from tokenizers import Regex, pre_tokenizers
 
-# Those that are unions of these are listed in properties.cpp.
+# properties.cpp defines the remaining properties as unions of these.
 PROPERTIES = """
     Lu Ll Lt Lm Lo Mn Mc Me Nd Nl No Pc Pd Ps Pe Pi Pf Po Sm Sc Sk So Zs Zl Zp Cc Cf Co Cn
     ASCII Blank Space XDigit Other_Alphabetic Other_Lowercase Other_Uppercase Ideographic
@@ -27,8 +27,8 @@ def pieces(pre_tokenizer: pre_tokenizers.PreTokenizer, text: str) -> list[str]:
     return [piece for piece, _ in pre_tokenizer.pre_tokenize_str(text)]
 
 
-def cutting(pre_tokenizer: pre_tokenizers.PreTokenizer) -> set[int]:
-    """The characters that are parted from a letter before them."""
+def split_off_by(pre_tokenizer: pre_tokenizers.PreTokenizer) -> set[int]:
+    """The characters that the pre-tokenizer splits off from a preceding letter."""
     return {ord(each) for each in CHARACTERS if pieces(pre_tokenizer, "a" + each) != ["a" + each]}
 
 
@@ -49,7 +49,7 @@ def case_tables() -> list[str]:
     for each in cased:
         keep_equals = pre_tokenizers.Split(Regex(f"(?i)^{each}$"), "removed", invert=True)
         pairs += [(each, other) for other in pieces(keep_equals, lines) if other != each]
-    # Python proposes the foldings to several characters; the tests try each on the oracle.
+    # The multi-character foldings come from Python. The tests check each against `tokenizers`.
     long_folds = sorted(
         (len(fold), fold, each) for each in cased if len(fold := each.casefold()) > 1
     )
@@ -87,17 +87,17 @@ def script_table() -> str:
 
 
 def main() -> None:
-    if sorted(cutting(pre_tokenizers.WhitespaceSplit())) != matching(r"\s"):
+    if sorted(split_off_by(pre_tokenizers.WhitespaceSplit())) != matching(r"\s"):
         raise SystemExit("WhitespaceSplit and \\s disagree: they need a table each")
-    words = set(map(ord, CHARACTERS)) - cutting(pre_tokenizers.Whitespace())
+    words = set(map(ord, CHARACTERS)) - split_off_by(pre_tokenizers.Whitespace())
     parts = [
         f"// Written by {Path(__file__).name} from tokenizers {tokenizers.__version__}.\n"
         "// clang-format off\n",
         *property_tables(),
         *case_tables(),
         range_table("kWordCharacters", sorted(words)),
-        range_table("kPunctuationMarks", sorted(cutting(pre_tokenizers.Punctuation()))),
-        range_table("kNumerals", sorted(cutting(pre_tokenizers.Digits()))),
+        range_table("kPunctuationMarks", sorted(split_off_by(pre_tokenizers.Punctuation()))),
+        range_table("kNumerals", sorted(split_off_by(pre_tokenizers.Digits()))),
         script_table(),
     ]
     Path(__file__).with_name("property_tables.inc").write_text("\n".join(parts), encoding="utf-8")

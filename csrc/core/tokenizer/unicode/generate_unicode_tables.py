@@ -24,7 +24,7 @@ def changes(normalizer: normalizers.Normalizer) -> dict[int, str]:
 
 
 def word_characters() -> list[int]:
-    """Those after which a single-word token is not matched."""
+    """The characters after which an added token with single_word doesn't match."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0}, "?"))
     tokenizer.add_tokens([tokenizers.AddedToken("<>", single_word=True)])
     encodings = tokenizer.encode_batch_fast([f"{character}<>" for character in CHARACTERS])

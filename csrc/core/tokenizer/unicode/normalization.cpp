@@ -62,10 +62,10 @@ bool is_trail(char32_t code) { return code > kNoTrail && code < kNoTrail + kTrai
 struct Compositions {
   static uint64_t key(char32_t first, char32_t second) { return uint64_t{first} << 32 | second; }
 
-  // Shorter ones come first, as all but the last part of a composite is itself a composite.
+  // Add shorter decompositions first: all parts but the last themselves compose to one character.
   Compositions() {
-    constexpr size_t kMostParts = 4;
-    for (size_t parts = 2; parts <= kMostParts; ++parts) {
+    constexpr size_t kMaxParts = 4;
+    for (size_t parts = 2; parts <= kMaxParts; ++parts) {
       for (const auto [first, last] : kCanonical) {
         if (is_syllable(first)) continue;
         for (char32_t code = first; code <= last; ++code) {

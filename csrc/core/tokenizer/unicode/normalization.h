@@ -1,5 +1,5 @@
-// What the normalizers of Hugging Face's tokenizers know about characters. Their normal forms are
-// those of Unicode 9, BERT's categories those of 8, and graphemes those of 17.
+// The character data of the normalizers of Hugging Face's tokenizers, which mixes Unicode versions:
+// 9 for normal forms, 8 for BERT's categories and 17 for graphemes.
 #pragma once
 
 #include <array>
@@ -28,18 +28,19 @@ class Decomposition {
 // The primary composite of a pair, or 0 if it has none.
 char32_t compose(char32_t first, char32_t second);
 
-// Whether it is the second of any such pair.
+// Whether `code` is the second character of any pair that composes.
 bool composes_backward(char32_t code);
 
 bool is_bert_control(char32_t code);
 bool is_bert_ideograph(char32_t code);
 bool is_bert_accent(char32_t code);
 
-// Whether it stays in the grapheme of any ordinary character before it, or after it.
+// Whether `code` joins the grapheme of an ordinary character before it, or after it.
 bool attaches_backward(char32_t code);
 bool attaches_forward(char32_t code);
 
-// Whether an extended grapheme cluster ends at a position inside the text. Flags aren't paired up.
+// Whether an extended grapheme cluster ends at `position`, which is inside the text. The rule that
+// pairs regional indicators into flags is not applied.
 bool is_grapheme_boundary(std::string_view text, size_t position);
 
 }  // namespace hotops::tokenizer

@@ -93,7 +93,7 @@ std::optional<CodeSet> named(std::string_view name) {
   return with_key(key);
 }
 
-CodeSet in_any_case(const CodeSet& set) {
+CodeSet with_all_cases(const CodeSet& set) {
   std::vector<CodeRange> others;
   const CasePair* pair = kCasePairs;
   for (const CodeRange& range : set.ranges()) {
@@ -108,29 +108,29 @@ CodeSet in_any_case(const CodeSet& set) {
 
 std::span<const LongFold> long_folds() { return kLongFolds; }
 
-Membership::Membership(std::span<const CodeRange> ranges) : bits_(ranges.back().last / 64 + 1) {
+CodeBitmap::CodeBitmap(std::span<const CodeRange> ranges) : bits_(ranges.back().last / 64 + 1) {
   for (const auto [first, last] : ranges) {
     for (char32_t code = first; code <= last; ++code) bits_[code / 64] |= uint64_t{1} << code % 64;
   }
 }
 
-const Membership& spaces() {
-  static const Membership members(kSpace);
+const CodeBitmap& spaces() {
+  static const CodeBitmap members(kSpace);
   return members;
 }
 
-const Membership& word_characters() {
-  static const Membership members(kWordCharacters);
+const CodeBitmap& word_characters() {
+  static const CodeBitmap members(kWordCharacters);
   return members;
 }
 
-const Membership& punctuation_marks() {
-  static const Membership members(kPunctuationMarks);
+const CodeBitmap& punctuation_marks() {
+  static const CodeBitmap members(kPunctuationMarks);
   return members;
 }
 
-const Membership& numerals() {
-  static const Membership members(kNumerals);
+const CodeBitmap& numerals() {
+  static const CodeBitmap members(kNumerals);
   return members;
 }
 

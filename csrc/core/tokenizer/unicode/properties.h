@@ -1,4 +1,4 @@
-// The classes of characters that Hugging Face's regexes and pre-tokenizers go by.
+// The character classes that the regexes and pre-tokenizers of Hugging Face's tokenizers use.
 #pragma once
 
 #include <cstdint>
@@ -15,20 +15,20 @@ namespace hotops::tokenizer::properties {
 std::optional<CodeSet> named(std::string_view name);
 
 // Adds the characters that equal a member when case is ignored.
-CodeSet in_any_case(const CodeSet& set);
+CodeSet with_all_cases(const CodeSet& set);
 
-// A character that equals several when case is ignored, as ß equals ss.
+// A character whose case folding has several characters, as ß folds to ss.
 struct LongFold {
   char32_t code;
   std::u32string_view folded;
 };
-// The shortest come first, and equal foldings are neighbours.
+// Sorted by the folding's length, with equal foldings adjacent.
 std::span<const LongFold> long_folds();
 
-// A bit for each code point, for loops over text.
-class Membership {
+// A set of code points as a bitmap, for fast tests in loops over text.
+class CodeBitmap {
  public:
-  explicit Membership(std::span<const CodeRange> ranges);
+  explicit CodeBitmap(std::span<const CodeRange> ranges);
 
   bool contains(char32_t code) const {
     return code / 64 < bits_.size() && (bits_[code / 64] >> code % 64 & 1) != 0;
@@ -38,14 +38,14 @@ class Membership {
   std::vector<uint64_t> bits_;
 };
 
-const Membership& spaces();
-// As Whitespace, Punctuation and Digits see them, which is not as a regex does.
-const Membership& word_characters();
-const Membership& punctuation_marks();
-const Membership& numerals();
+const CodeBitmap& spaces();
+// The classes of the Whitespace, Punctuation and Digits pre-tokenizers. The regex classes differ.
+const CodeBitmap& word_characters();
+const CodeBitmap& punctuation_marks();
+const CodeBitmap& numerals();
 
-// A number for the script of each code point, as UnicodeScripts sees it. It is kAnyScript for
-// those that go with any script, as do all beyond the table.
+// Each code point's script number, for the UnicodeScripts pre-tokenizer. kAnyScript marks those
+// that fit any script, as do all code points beyond the table.
 std::span<const uint8_t> scripts();
 inline constexpr uint8_t kAnyScript = 0;
 

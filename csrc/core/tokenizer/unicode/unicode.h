@@ -1,4 +1,5 @@
-// Character properties as Hugging Face's tokenizers sees them, whatever Unicode the system has.
+// Character properties as in Hugging Face's tokenizers, independent of the system's Unicode
+// version. The generate_*.py scripts beside this file write the tables by probing that library.
 #pragma once
 
 #include <algorithm>
@@ -8,16 +9,16 @@
 
 namespace hotops::tokenizer {
 
-// The classes that the known patterns tell apart, as bits.
+// Bit flags for the character classes that the hand-written splitters distinguish.
 using CharClass = uint8_t;
-inline constexpr CharClass kUpper = 1;  // A letter without case is both this and the next.
+inline constexpr CharClass kUpper = 1;  // A letter without case has both kUpper and kLower.
 inline constexpr CharClass kLower = 2;
 inline constexpr CharClass kLetter = kUpper | kLower;
 inline constexpr CharClass kMark = 4;
 inline constexpr CharClass kNumber = 8;
 inline constexpr CharClass kWhite = 16;
 inline constexpr CharClass kSymbol = 32;  // \p{P} or \p{S}
-inline constexpr CharClass kHan = 64;     // The ideographs and kana that DeepSeek sets apart.
+inline constexpr CharClass kHan = 64;     // The ideographs and kana that DeepSeek's regex isolates.
 
 // A view of one shared table; hot loops keep a copy in registers.
 class CharClasses {
@@ -30,7 +31,7 @@ class CharClasses {
   const CharClass* table_;
 };
 
-// What an added token with single_word must not touch.
+// An added token with single_word doesn't match next to such a character.
 bool is_word_character(char32_t code);
 
 // What StripAccents removes.

@@ -10,7 +10,8 @@ bool is_whole_word(std::string_view text, Span match) {
          (match.end == text.size() || !is_word_character(character_around(text, match.end)));
 }
 
-// `done` is the end of the last token, which may have taken white space that `match` is part of.
+// Extends a match over adjacent white space, for lstrip and rstrip. `done` is the end of the
+// previous token, whose rstrip may already have consumed the start of this match.
 Span with_white_space(const AddedToken& token, std::string_view text, Span match, size_t done) {
   const auto is_white = [&](size_t position) {
     return (CharClasses()[character_around(text, position)] & kWhite) != 0;
@@ -38,9 +39,9 @@ AddedTokens::AddedTokens(std::vector<AddedToken> tokens) : tokens_(std::move(tok
   contents_ = Trie(std::move(keys));
 }
 
-void AddedTokens::cut(const Piece& piece, bool skip_special,
-                      FunctionRef<void(TokenId, const Piece&)> on_token,
-                      FunctionRef<void(const Piece&)> on_rest) const {
+void AddedTokens::split(const Piece& piece, bool skip_special,
+                        FunctionRef<void(TokenId, const Piece&)> on_token,
+                        FunctionRef<void(const Piece&)> on_rest) const {
   const std::string_view text = piece.text;
   size_t done = 0;
   for (size_t at = filter_.next_candidate(text, 0); at < text.size();) {

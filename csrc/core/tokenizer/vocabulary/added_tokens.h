@@ -10,7 +10,7 @@
 namespace hotops::tokenizer {
 
 struct AddedToken {
-  std::string content;  // Normalized, if it is matched in normalized text.
+  std::string content;  // Already normalized, for a token that is matched in normalized text.
   TokenId id;
   bool special;
   bool single_word;
@@ -18,17 +18,19 @@ struct AddedToken {
   bool rstrip;
 };
 
-// Finds the tokens that are matched in the text as they are, ahead of the splitter and the model.
+// Finds added tokens, such as <|endoftext|>, in the text before it is pre-tokenized.
 class AddedTokens {
  public:
-  // Of two with the same content, the first counts.
+  // If two tokens have the same content, the first wins.
   explicit AddedTokens(std::vector<AddedToken> tokens = {});
 
   bool empty() const { return tokens_.empty(); }
 
-  // Goes through the leftmost, longest matches, and what lies between them.
-  void cut(const Piece& piece, bool skip_special, FunctionRef<void(TokenId, const Piece&)> on_token,
-           FunctionRef<void(const Piece&)> on_rest) const;
+  // Calls `on_token` for each leftmost-longest match and `on_rest` for the text between matches, in
+  // order. With `skip_special`, special tokens are treated as ordinary text.
+  void split(const Piece& piece, bool skip_special,
+             FunctionRef<void(TokenId, const Piece&)> on_token,
+             FunctionRef<void(const Piece&)> on_rest) const;
 
  private:
   std::vector<AddedToken> tokens_;

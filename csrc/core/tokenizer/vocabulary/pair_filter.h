@@ -6,13 +6,14 @@
 
 namespace hotops::tokenizer {
 
-// Skips to where one of a set of strings may start, judging by two bytes. Each string is in one of
-// eight buckets, and each half of each byte has a table of the buckets that allow it.
+// A SIMD prefilter for multi-string search, as in the Teddy algorithm. It finds positions whose
+// next two bytes could start one of the keys. Each key belongs to one of eight buckets, and each
+// nibble of the two bytes indexes a table of the buckets that allow it.
 class PairFilter {
  public:
   void add(std::string_view key);
 
-  // The text's size if there is no such place.
+  // The first position at or after `from` where a key may start, or text.size() if there is none.
   size_t next_candidate(std::string_view text, size_t from) const;
 
  private:
@@ -24,7 +25,7 @@ class PairFilter {
   std::array<Table, 2> high_{};
   std::array<uint8_t, 256> bucket_of_first_{};
   int first_bytes_ = 0;
-  char first_byte_ = 0;  // If there is only one.
+  char first_byte_ = 0;  // Valid if all keys start with the same byte.
 };
 
 }  // namespace hotops::tokenizer

@@ -20,7 +20,7 @@ struct Branch {
 Trie::Trie(std::vector<Key> keys) : nodes_(2 * kByteValues) {
   std::stable_sort(keys.begin(), keys.end(),
                    [](const Key& first, const Key& second) { return first.text < second.text; });
-  size_t first_vacant = kByteValues;
+  size_t first_free = kByteValues;
   std::vector<Branch> pending{{0, 0, keys.size(), 0}};
   std::vector<uint8_t> bytes;
   std::vector<size_t> edges;
@@ -40,7 +40,7 @@ Trie::Trie(std::vector<Key> keys) : nodes_(2 * kByteValues) {
       edges.push_back(i);
     }
     edges.push_back(end);
-    const uint32_t base = base_with_room(bytes, first_vacant);
+    const uint32_t base = find_free_base(bytes, first_free);
     nodes_[node].base = base;
     for (size_t i = 0; i < bytes.size(); ++i) {
       nodes_[base + bytes[i]].parent = node;
@@ -50,16 +50,14 @@ Trie::Trie(std::vector<Key> keys) : nodes_(2 * kByteValues) {
   nodes_.shrink_to_fit();
 }
 
-// An only child fills the first gap. Several look only near the end, which keeps building linear.
-uint32_t Trie::base_with_room(const std::vector<uint8_t>& bytes, size_t& first_vacant) {
-  const auto is_vacant = [&](size_t i) {
-    return i >= nodes_.size() || nodes_[i].parent == kVacant;
-  };
-  while (!is_vacant(first_vacant)) ++first_vacant;
-  size_t base = first_vacant - bytes[0];
+// Finds a base at which all children's slots are free. A single child takes the first free slot.
+// For several, only the end of the array is searched, which keeps construction linear.
+uint32_t Trie::find_free_base(const std::vector<uint8_t>& bytes, size_t& first_free) {
+  const auto is_free = [&](size_t i) { return i >= nodes_.size() || nodes_[i].parent == kFree; };
+  while (!is_free(first_free)) ++first_free;
+  size_t base = first_free - bytes[0];
   if (bytes.size() > 1) base = std::max(base, nodes_.size() - 2 * kByteValues);
-  while (
-      !std::all_of(bytes.begin(), bytes.end(), [&](int byte) { return is_vacant(base + byte); })) {
+  while (!std::all_of(bytes.begin(), bytes.end(), [&](int byte) { return is_free(base + byte); })) {
     ++base;
   }
   nodes_.resize(std::max(nodes_.size(), base + kByteValues));

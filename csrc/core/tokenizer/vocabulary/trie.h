@@ -7,8 +7,8 @@
 
 namespace hotops::tokenizer {
 
-// Finds the keys that a text starts with. It is a double array: a node's child for a byte lies at
-// its base plus that byte, if the node there names it as its parent.
+// A double-array trie that finds the keys that are prefixes of a text. The child of node n for byte
+// b is at index n.base + b, and exists if its `parent` is n.
 class Trie {
  public:
   struct Key {
@@ -21,10 +21,10 @@ class Trie {
     TokenId value = kNoToken;
   };
 
-  // Of equal keys the first counts, and an empty one never matches.
+  // If two keys are equal, the first wins. An empty key never matches.
   explicit Trie(std::vector<Key> keys = {});
 
-  // From the shortest to the longest.
+  // Visits the matching keys from the shortest to the longest.
   template <class Visit>
   void for_each_prefix(std::string_view text, const Visit& visit) const {
     const Node* nodes = nodes_.data();
@@ -44,15 +44,15 @@ class Trie {
   }
 
  private:
-  static constexpr uint32_t kVacant = UINT32_MAX;
+  static constexpr uint32_t kFree = UINT32_MAX;
 
   struct Node {
     uint32_t base = 0;
-    uint32_t parent = kVacant;
+    uint32_t parent = kFree;
     TokenId value = kNoToken;
   };
 
-  uint32_t base_with_room(const std::vector<uint8_t>& bytes, size_t& first_vacant);
+  uint32_t find_free_base(const std::vector<uint8_t>& bytes, size_t& first_free);
 
   std::vector<Node> nodes_;
 };

@@ -15,16 +15,16 @@ namespace hotops::tokenizer {
 using TokenId = int32_t;
 inline constexpr TokenId kNoToken = -1;
 
-// Tokens by id and ids by token, spelled as in tokenizer.json. Ids may have gaps.
+// A two-way map between ids and tokens as tokenizer.json writes them. Ids may have gaps.
 class Vocabulary {
  public:
-  // Takes the place of an earlier token with this id, and of an earlier id of this token.
+  // Overrides any earlier token for this id, and any earlier id for this token.
   void add(std::string_view token, TokenId id);
 
   // The highest id plus one.
   TokenId size() const { return static_cast<TokenId>(records_by_id_.size()); }
   std::optional<TokenId> id_of(std::string_view token) const;
-  // kNoToken for those that it lacks. Their cache misses overlap.
+  // Batched id_of, with prefetching. Writes kNoToken for unknown tokens.
   void ids_of(std::span<const std::string_view> tokens, TokenId* ids) const;
   std::optional<std::string_view> token_of(int64_t id) const;
 
@@ -32,7 +32,7 @@ class Vocabulary {
   void for_each(FunctionRef<void(std::string_view token, TokenId id)> visit) const;
 
  private:
-  // In the arena, before the token's bytes.
+  // Stored in the arena just before the token's bytes.
   struct Header {
     TokenId id;
     uint32_t length;
@@ -40,7 +40,7 @@ class Vocabulary {
 
   struct Slot {
     uint32_t hash;
-    uint32_t record;  // Where the token's bytes start, so never 0.
+    uint32_t record;  // Arena offset of the token's bytes. 0 marks an empty slot.
   };
 
   Header header(uint32_t record) const;
