@@ -8,7 +8,7 @@ JOBS := $(shell getconf _NPROCESSORS_ONLN)
 FUZZ_SECONDS ?= 600
 NATIVE_SOURCES = $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cuh' -o -name '*.cu')
 
-.PHONY: demo test lint sanitize sanitize-cuda fuzz
+.PHONY: demo test lint sanitize sanitize-cuda fuzz wheels
 .NOTPARALLEL:
 
 demo:
@@ -51,3 +51,8 @@ fuzz:
 	@mkdir -p build/fuzz/corpus
 	build/fuzz/tests/fuzz/tokenizer_fuzzer -max_total_time=$(FUZZ_SECONDS) -max_len=8192 -timeout=30 \
 		-entropic=0 -artifact_prefix=build/fuzz/ build/fuzz/corpus tests/fuzz/seeds
+
+# ARCHITECTURES='8.0 9.0+PTX' builds for fewer GPUs.
+wheels:
+	@scripts/install_system_packages.sh
+	@scripts/wheels/build.sh

@@ -17,9 +17,16 @@ def check_torch(version: str, cuda: str) -> None:
         return
     raise ImportError(
         f"hotops was built against {_describe(_build_facts.TORCH, _build_facts.TORCH_CUDA)}, but "
-        f"{_describe(version, cuda)} is installed. Go back to that torch, or rebuild hotops:\n"
+        f"{_describe(version, cuda)} is installed. Go back to that torch, install a hotops wheel "
+        f"whose version ends in +{wheel_label(version, cuda)}, or rebuild hotops:\n"
         f"  {rebuild_command()}"
     )
+
+
+def wheel_label(version: str, cuda: str) -> str:
+    """The local version of a wheel for this torch, such as torch2.11.0.cu130."""
+    suffix = f".cuda{cuda}" if cuda and "+cu" not in version else ""
+    return f"torch{version.replace('+', '.')}{suffix}"
 
 
 def rebuild_command() -> str:

@@ -59,6 +59,21 @@ def test_another_torch_is_refused_with_the_command(version, cuda):
     assert str(error.value).endswith(_rebuild.rebuild_command())
 
 
+@pytest.mark.parametrize(
+    ("version", "cuda", "label"),
+    [
+        ("99.1.0+cu130", "13.0", "+torch99.1.0.cu130,"),
+        ("99.1.0+cpu", "", "+torch99.1.0.cpu,"),
+        ("99.1.0", "12.8", "+torch99.1.0.cuda12.8,"),
+        ("99.1.0", "", "+torch99.1.0,"),
+    ],
+)
+def test_the_refusal_names_the_wheel_for_the_installed_torch(version, cuda, label):
+    with pytest.raises(ImportError) as error:
+        _rebuild.check_torch(version, cuda)
+    assert label in str(error.value)
+
+
 @pytest.mark.parametrize("asked", ["auto", "gpu"])
 def test_a_cpu_build_refuses_rows_on_the_gpu(monkeypatch, asked):
     monkeypatch.setattr(_build_facts, "CUDA", "")
