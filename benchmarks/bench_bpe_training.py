@@ -18,11 +18,14 @@ import torch
 from tokenizers import models, pre_tokenizers, trainers
 
 import hotops
-from common.report import Report, argument_parser
-from common.tables import OURS
+from common.options import argument_parser, chosen_peers, data_folder
+from common.records import OURS
+from common.report import Report
 from common.text import read_text
+from tokenizer.summary import TRAINING_TIME
 
 DOCUMENT_CHARACTERS = 10_000
+TINY_DOCUMENTS = 5
 PEER = "tokenizers"
 
 
@@ -62,33 +65,38 @@ def measure(train: Callable[..., Any], rounds: int, *arguments: object) -> tuple
 
 
 def compare(report: Report, name: str, threads: int, arguments: argparse.Namespace) -> None:
-    documents = read_documents(Path(os.environ["HOTOPS_TEST_DATA"], f"text/{name.lower()}.txt.xz"))
+    documents = read_documents(data_folder() / f"text/{name.lower()}.txt.xz")
+    if arguments.tiny:
+        documents = documents[:TINY_DOCUMENTS]
     job = documents, arguments.vocab_size, threads
-    ours, our_model = measure(train_ours, arguments.rounds, *job)
-    peer, peer_model = measure(train_peer, arguments.peer_rounds or arguments.rounds, *job)
-    if our_model != peer_model:
-        raise AssertionError("hotops and tokenizers learned different models")
-    megabytes = sum(len(document.encode()) for document in documents) / 1e6
-    case = f"{name}, {megabytes:.0f} MB, {threads} thread{'s' * (threads > 1)}"
-    title = f"training {arguments.vocab_size:,} tokens"
-    report.add(title, case, {OURS: ours, PEER: peer}, unit="s")
+    seconds = {}
+    seconds[OURS], our_model = measure(train_ours, arguments.rounds, *job)
+    if chosen_peers(arguments, [PEER]):
+        seconds[PEER], model = measure(train_peer, arguments.peer_rounds or arguments.rounds, *job)
+        if model != our_model:
+            raise AssertionError("hotops and tokenizers learned different models")
+    case = {
+        "corpus": name,
+        "megabytes": round(sum(len(document.encode()) for document in documents) / 1e6),
+        "vocab_size": arguments.vocab_size,
+        "threads": threads,
+    }
+    report.add(TRAINING_TIME, case, seconds)
 
 
 def main() -> None:
-    parser = argument_parser(__doc__)
+    parser = argument_parser(__doc__, [PEER])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--vocab-size", type=int, default=32_000)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer-rounds", type=int, help="by default, as many as --rounds")
     arguments = parser.parse_args()
-    if not os.environ.get("HOTOPS_TEST_DATA"):
-        parser.error("set HOTOPS_TEST_DATA to the folder with text/")
     os.environ["RAYON_NUM_THREADS"] = str(arguments.threads)
 
-    report = Report("bpe_training", arguments.out, echo=True, gpu=False)
+    report = Report("bpe_training", arguments.out, "cpu", [PEER])
     for threads in sorted({1, arguments.threads}):
         for name in ("English", "multilingual"):
-            with report.section(f"{name} on {threads}"):
+            with report.section(f"{name}, threads={threads}"):
                 compare(report, name, threads, arguments)
     report.finish()
 

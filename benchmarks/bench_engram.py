@@ -3,20 +3,20 @@
 import dataclasses
 import gc
 from collections import defaultdict
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-import hotops
 from common.kernel_profile import top_kernels
-from common.report import Report, argument_parser, require_gpu
-from common.tables import OURS
-from common.text import load_inputs, read_text
-from common.timing import device_time_us, wall_times_us
+from common.options import argument_parser, chosen_device, chosen_peers
+from common.records import OURS, Metric
+from common.report import Report
+from common.text import add_text_arguments, read_tokens
+from common.timing import device_time_us, wall_time_us
 from hotops.ngram import Engram, NGramEmbedding, NGramHasher, compress_vocab
 from ngram.engram_checks import Reference, draw_hidden
 from ngram.engram_contenders import CONTENDERS, Trial
+from ngram.summary import ENGRAM_MEMORY, ENGRAM_TIME
 
 PEERS = [name for name in CONTENDERS if not name.startswith(OURS)]
 TOLERANCE = 0.05
@@ -36,9 +36,6 @@ class Sizes:
 FULL = Sizes(batch=8, length=4096, branches=4, width=1024, head_dim=64, table_size=646_400)
 TINY = Sizes(batch=2, length=64, branches=2, width=64, head_dim=8, table_size=500)
 
-# By table and unit, then by case.
-Measurements = dict[tuple[str, str], dict[str, float]]
-
 
 def build_layer(sizes: Sizes, token_map: Tensor, device: str) -> Engram:
     hasher = NGramHasher(token_map=token_map, orders=(2, 3), heads=8, table_size=sizes.table_size)
@@ -53,27 +50,30 @@ def stored_bytes(tensor: Tensor) -> int:
     return tensor._indices().nbytes + tensor._values().nbytes if tensor.is_sparse else tensor.nbytes
 
 
-def measure(trial: Trial) -> Measurements:
-    times = {"whole step, wall": wall_times_us({"": trial.step}, calls=8, rounds=21)[""]}
+def measure(trial: Trial) -> dict[Metric, dict[str, float]]:
+    """Each metric's figures, by the part of the step."""
+    times = {
+        "whole step": wall_time_us(trial.step, calls=8, rounds=21 if trial.table.is_cuda else 1)
+    }
     memory = {
         "table's gradient": stored_bytes(trial.table.grad),
         "table's moments": sum(map(stored_bytes, trial.optimizer.state[trial.table].values())),
     }
     if trial.table.is_cuda:
         times |= {
-            "forward": device_time_us(trial.forward, repeats=5),
-            "backward": device_time_us(trial.backward, prepare=trial.forward, repeats=5),
-            "table update": device_time_us(trial.update, repeats=5),
+            "forward": device_time_us(trial.forward, "cuda", repeats=5),
+            "backward": device_time_us(trial.backward, "cuda", prepare=trial.forward, repeats=5),
+            "table update": device_time_us(trial.update, "cuda", repeats=5),
         }
         memory["peak of a step"] = peak_bytes(trial)
     return {
-        ("Engram time", "ms"): {case: time / 1e3 for case, time in times.items()},
-        ("Engram memory", "MiB"): {case: size / MIB for case, size in memory.items()},
+        ENGRAM_TIME: {part: time / 1e3 for part, time in times.items()},
+        ENGRAM_MEMORY: {part: size / MIB for part, size in memory.items()},
     }
 
 
 def peak_bytes(trial: Trial) -> int:
-    """A step's most memory, with the layer and its moments, and without the inputs."""
+    """A step's peak memory, including the layer and its moments, but not the inputs."""
     trial.output = trial.hidden.grad = None
     trial.layer.zero_grad()
     held = [*trial.layer.parameters(), *trial.optimizer.state[trial.table].values()]
@@ -84,33 +84,28 @@ def peak_bytes(trial: Trial) -> int:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__)
-    add = parser.add_argument
-    add("text", type=Path, help="a UTF-8 file, plain or .xz")
-    add("tokenizer", type=Path, help="a tokenizer.json, plain or .xz")
-    add("--peers", nargs="*", choices=PEERS, default=PEERS)
-    add("--profile", action="store_true", help="list the kernels of our step")
-    add("--tiny", action="store_true", help="a dry run on the CPU, with a tiny layer")
+    parser = argument_parser(__doc__, PEERS)
+    add_text_arguments(parser)
+    parser.add_argument("--profile", action="store_true", help="list the kernels of hotops's step")
     arguments = parser.parse_args()
-    if not arguments.tiny:
-        require_gpu()
-    sizes, device = (TINY, "cpu") if arguments.tiny else (FULL, "cuda")
-    tokens, _ = load_inputs(parser, arguments.text, arguments.tokenizer)
-    if len(tokens) < sizes.length:
-        parser.error(f"{arguments.text} has {len(tokens)} tokens, and needs {sizes.length}")
+    device, sizes = chosen_device(arguments), TINY if arguments.tiny else FULL
+    tokens, tokenizer = read_tokens(arguments, sizes.length)
 
     torch.manual_seed(0)
     windows = tokens.unfold(0, sizes.length, 1)
     ids = windows[torch.randint(len(windows), (sizes.batch,))].to(device, torch.int64)
-    token_map = compress_vocab(hotops.Tokenizer(read_text(arguments.tokenizer)))
+    token_map = compress_vocab(tokenizer)
     layer = build_layer(sizes, token_map, device)
     hidden = draw_hidden(layer, ids)
     inputs = (layer, hidden, ids, torch.randn_like(hidden))
     reference = Reference(*inputs)
 
-    rows: dict[tuple[str, str, str], dict[str, float]] = defaultdict(dict)
+    rows: dict[tuple[Metric, str], dict[str, float]] = defaultdict(dict)
     wrong = []
-    for name in [*(name for name in CONTENDERS if name not in PEERS), *arguments.peers]:
+    for name in [
+        *(name for name in CONTENDERS if name not in PEERS),
+        *chosen_peers(arguments, PEERS),
+    ]:
         trial = Trial(CONTENDERS[name], *inputs)
         errors = reference.errors(trial, CONTENDERS[name].rowwise)
         worst = max(errors, key=errors.__getitem__)
@@ -118,19 +113,19 @@ def main() -> None:
         if errors[worst] > TOLERANCE:
             wrong.append(name)
             continue
-        for (table, unit), cases in measure(trial).items():
-            cells = ", ".join(f"{case} {value:.2f}" for case, value in cases.items())
-            print(f"  {unit}: {cells}", flush=True)
-            for case, value in cases.items():
-                rows[table, unit, case][name] = value
+        for metric, parts in measure(trial).items():
+            cells = ", ".join(f"{part} {value:.2f}" for part, value in parts.items())
+            print(f"  {metric.unit}: {cells}", flush=True)
+            for part, value in parts.items():
+                rows[metric, part][name] = value
         if arguments.profile and name == OURS:
             print(top_kernels(trial.step, device))
         del trial
         gc.collect()
 
-    report = Report("engram", arguments.out)
-    for (table, unit, case), results in rows.items():
-        report.add(table, case, results, unit=unit)
+    report = Report("engram", arguments.out, device, PEERS)
+    for (metric, part), results in rows.items():
+        report.add(metric, {"part": part}, results)
     report.finish()
     if wrong:
         raise SystemExit(f"Not timed, as they differ from float32: {', '.join(wrong)}")

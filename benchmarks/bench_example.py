@@ -9,19 +9,24 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from common.report import Report, argument_parser, require_gpu
-from common.tables import OURS, variant
-from common.text import read_text
+from common.options import argument_parser, chosen_device, chosen_peers
+from common.records import OURS
+from common.report import Report
+from common.text import add_text_arguments, read_text
+from training.summary import HELD_OUT_LOSS, THROUGHPUT
 
 SCRIPT = Path(__file__).parents[1] / "examples" / "train.py"
-OPS = {
+COMPILED = f"{OURS}-compiled"
+# Each contender's options for the script.
+CONTENDERS = {
     OURS: "",
-    variant("compiled"): "--compile",
+    COMPILED: "--compile",
     "torch": "--ops torch",
-    "torch, compiled": "--ops torch --compile",
+    "torch-compiled": "--ops torch --compile",
 }
+PEERS = ["torch", "torch-compiled"]
 ATTENTIONS = "softmax", "fused"
-MEMORIES = {"with the layer": "--ngrams engram", "without": "--ngrams none"}
+ENGRAM_RUNS = {"with Engram": "--ngrams engram", "without": "--ngrams none"}
 LOGGED_RATE = re.compile(r"^step .* ([\d,]+) tokens/s$", re.MULTILINE)
 WARM_UP_LINES = 2
 TINY = "--size small --steps 10 --device cpu"
@@ -51,43 +56,40 @@ def train(text: Path, tokenizer_json: str, options: str) -> Run:
 
 def check_losses(runs: dict[str, Run]) -> None:
     losses = {name: run.final_loss for name, run in runs.items()}
-    if not all(abs(loss / losses["torch"] - 1) < LOSS_TOLERANCE for loss in losses.values()):
+    if not all(abs(loss / losses[OURS] - 1) < LOSS_TOLERANCE for loss in losses.values()):
         raise ValueError(f"the final losses disagree: {losses}")
 
 
 def main() -> None:
-    parser = argument_parser(__doc__)
-    parser.add_argument("text", type=Path, help="a UTF-8 file, plain or .xz")
-    parser.add_argument("tokenizer", type=Path, help="a tokenizer.json, plain or .xz")
-    parser.add_argument(
-        "--tiny", action="store_true", help="a few steps of the small model, on CPU"
-    )
+    parser = argument_parser(__doc__, PEERS)
+    add_text_arguments(parser)
     arguments = parser.parse_args()
-    if not arguments.tiny:
-        require_gpu()
+    device = chosen_device(arguments)
     tokenizer_json = read_text(arguments.tokenizer)
-    report = Report("example", arguments.out, echo=True, gpu=not arguments.tiny)
+    report = Report("example", arguments.out, device, PEERS)
 
-    def compare(contenders: dict[str, str], size: str, options: str) -> dict[str, Run]:
+    def compare(runs: dict[str, str], size: str, options: str) -> dict[str, Run]:
         shared = f"{TINY} {options}" if arguments.tiny else f"{size} --device cuda {options}"
         return {
             name: train(arguments.text, tokenizer_json, f"{shared} {own}")
-            for name, own in contenders.items()
+            for name, own in runs.items()
         }
 
     with report.section("Engram layer"):
-        runs = compare(MEMORIES, "--size 27m --steps 550", "--held-out 0.03")
+        runs = compare(ENGRAM_RUNS, "--size 27m --steps 550", "--held-out 0.03")
         for step in list(runs["without"].held_out_losses)[1::4]:
             losses = {name: run.held_out_losses[step] for name, run in runs.items()}
-            report.add("held-out loss", f"step {step}", losses, unit="nats")
+            report.add(HELD_OUT_LOSS, {"step": int(step)}, losses)
+    ours = [OURS] if arguments.tiny else [OURS, COMPILED]
+    contenders = {name: CONTENDERS[name] for name in [*ours, *chosen_peers(arguments, PEERS)]}
     for attention in ATTENTIONS:
         with report.section(f"speed, {attention}"):
             runs = compare(
-                OPS, "--size 124m --steps 100", f"--ngrams input --attention {attention}"
+                contenders, "--size 124m --steps 100", f"--ngrams input --attention {attention}"
             )
             check_losses(runs)
             rates = {name: run.tokens_per_second for name, run in runs.items()}
-            report.add("speed", f"GPT-2, {attention} attention", rates, unit="tokens/s")
+            report.add(THROUGHPUT, {"attention": attention}, rates)
     report.finish()
 
 

@@ -1,184 +1,154 @@
 """Times the n-gram hash and lookup beside the same formula in torch ops and in NumPy."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from common.report import Report, argument_parser, require_gpu
-from common.tables import CEILING, OURS
-from common.timing import Call, ceiling_us, device_time_us, wall_times_us
+from common.options import argument_parser, chosen_device, chosen_peers
+from common.plots import dot_chart
+from common.records import CEILING, OURS, Columns
+from common.report import Report
+from common.tables import describe
+from common.timing import Call, device_time_us, memory_ceiling_us, one_thread, wall_times_us
 from hotops.ngram import NGramEmbedding, NGramHasher
+from ngram.hash_peers import hash_in_numpy, hash_in_torch, look_up_in_torch
+from ngram.summary import DECODING_STEP, HASH_GPU_TIME, HASH_ONE_CORE, HASH_WALL_TIME, HOST_TABLE
 
+PEERS = ["eager", "compile", "numpy-remainder", "numpy-division"]
 # DeepSeek-V3's sizes. The ids are uniform, which is harder on the caches than text.
 VOCAB_SIZE = 128_815
 COMPRESSED_VOCAB_SIZE = 98_627
-TWO_LAYERS = {"orders": (2, 3, 4), "layer_ids": (1, 14), "table_size": 16_000_000}
+BATCH = (4, 2048)
+# The shape of the ids, and the hasher's options.
 CASES = [
-    ("4 × 2048", (4, 2048), {}),
-    ("64 × 8192", (64, 8192), {}),
-    ("63 × 8191", (63, 8191), {}),
-    ("64 × 8192, 7 heads", (64, 8192), {"heads": 7}),
-    ("64 × 8192, 2 layers of 3 orders", (64, 8192), TWO_LAYERS),
+    (BATCH, {}),
+    ((64, 8192), {}),
+    ((63, 8191), {}),
+    ((64, 8192), {"heads": 7}),
+    ((64, 8192), {"orders": (2, 3, 4), "layer_ids": (1, 14), "table_size": 16_000_000}),
 ]
+TINY_CASES = [((2, 16), {"table_size": 1000})]
 HEAD_DIM = 64
-# The layers that run before the lookup's result is needed.
-EARLIER_WORK_SHAPE, EARLIER_PRODUCTS = (8192, 4096), 8
+# Matmuls that stand for the layers that run before the lookup's result is needed.
+EARLIER_MATMULS, EARLIER_MATMUL_SHAPE = 8, (8192, 4096)
 
 
-def hash_in_torch(hasher: NGramHasher, input_ids: Tensor, history: Tensor | None = None) -> Tensor:
-    span, length = max(hasher.orders), input_ids.shape[1]
-    if history is None:
-        padded = torch.nn.functional.pad(input_ids, (span - 1, 0), value=hasher.pad_id)
-    else:
-        padded = torch.cat([history, input_ids], 1)
-    ids = hasher.token_map[padded]
-    mixes = []
-    for back in range(span):
-        term = ids.narrow(1, span - 1 - back, length)[..., None] * hasher.multipliers[:, back]
-        mixes.append(mixes[-1] ^ term if mixes else term)
-    mixed = torch.stack([mixes[order - 1] for order in hasher.orders], -1)
-    primes = hasher.primes.unflatten(1, (-1, hasher.heads))
-    return (mixed[..., None] % primes).flatten(-2) + hasher.offsets
-
-
-def hash_in_numpy(hasher: NGramHasher, input_ids: Tensor, *, by_division: bool) -> Tensor:
-    """The first layer's rows. NumPy has SIMD code for dividing by one number, but none for %."""
-    span, (batch, length) = max(hasher.orders), input_ids.shape
-    padded = np.full((batch, span - 1 + length), hasher.pad_id)
-    padded[:, span - 1 :] = input_ids.numpy()
-    ids = hasher.token_map.numpy().take(padded)
-    mixes = []
-    for back, multiplier in enumerate(hasher.multipliers[0].tolist()):
-        term = ids[:, span - 1 - back :][:, :length] * multiplier
-        mixes.append(mixes[-1] ^ term if mixes else term)
-    columns = np.empty((hasher.primes.shape[1], batch, length), np.int64)
-    for index, prime in enumerate(hasher.primes[0].tolist()):
-        mix, column = mixes[hasher.orders[index // hasher.heads] - 1], columns[index]
-        if by_division:
-            np.floor_divide(mix.view(np.uint64), np.uint64(prime), out=column.view(np.uint64))
-            column *= -prime
-            column += mix
-        else:
-            np.remainder(mix, prime, out=column)
-    rows = np.add(columns.transpose(1, 2, 0), hasher.offsets[0].numpy(), order="C")
-    return torch.from_numpy(rows[:, :, None])
-
-
-def look_up_in_torch(embedding: NGramEmbedding, input_ids: Tensor, history: Tensor) -> Tensor:
-    rows = hash_in_torch(embedding.hasher, input_ids, history)
-    return torch.nn.functional.embedding(rows, embedding.weight).flatten(2)
-
-
-def agreed_result(case: str, calls: Mapping[str, Call]) -> Tensor:
+def checked_result(case: Columns, calls: Mapping[str, Call]) -> Tensor:
+    """The result that all the calls give. Exits if they disagree."""
     expected = calls[OURS]()
     for name, call in calls.items():
         if not torch.equal(call(), expected):
-            raise SystemExit(f"{case}: {name} differs from {OURS}")
+            raise SystemExit(f"{describe(case)}: {name} differs from {OURS}")
     return expected
 
 
-def captured(call: Call) -> Call:
+def torch_peers(
+    peers: list[str], function: Callable[..., Tensor], *inputs: object
+) -> dict[str, Call]:
+    functions = {"eager": function} if "eager" in peers else {}
+    if "compile" in peers:
+        torch.compiler.reset()
+        functions["compile"] = torch.compile(function, fullgraph=True, dynamic=False)
+    return {name: functools.partial(call, *inputs) for name, call in functions.items()}
+
+
+def as_cuda_graph(call: Call) -> Call:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         call()
     return graph.replay
 
 
-def run_case(report: Report, case: str, hasher: NGramHasher, input_ids: Tensor) -> None:
-    torch.compiler.reset()
-    compiled = torch.compile(hash_in_torch, fullgraph=True, dynamic=False)
-    calls = {
-        OURS: functools.partial(hasher, input_ids),
-        "eager": functools.partial(hash_in_torch, hasher, input_ids),
-        "compile": functools.partial(compiled, hasher, input_ids),
+def time_hash(report: Report, peers: list[str], hasher: NGramHasher, ids: Tensor) -> None:
+    case = {
+        "shape": list(ids.shape),
+        "layers": len(hasher.primes),
+        "orders": len(hasher.orders),
+        "heads": hasher.heads,
     }
-    expected = agreed_result(case, calls)
-    report.add("n-gram hash wall time", case, wall_times_us(calls))
-    if input_ids.is_cuda:
-        times = {name: device_time_us(call) for name, call in calls.items()}
-        times[CEILING] = ceiling_us(input_ids.nbytes + expected.nbytes)
-        report.add("n-gram hash GPU time", case, times)
+    calls = {OURS: functools.partial(hasher, ids), **torch_peers(peers, hash_in_torch, hasher, ids)}
+    rows = checked_result(case, calls)
+    report.add(HASH_WALL_TIME, case, wall_times_us(calls))
+    if ids.is_cuda:
+        times = {name: device_time_us(call, "cuda") for name, call in calls.items()}
+        times[CEILING] = memory_ceiling_us(ids.nbytes + rows.nbytes, "cuda")
+        report.add(HASH_GPU_TIME, case, times)
 
 
-def run_one_core(report: Report, hasher: NGramHasher) -> None:
-    case, input_ids = "4 × 2048", torch.randint(VOCAB_SIZE, (4, 2048))
-    calls = {
-        OURS: functools.partial(hasher, input_ids),
-        "NumPy, %": functools.partial(hash_in_numpy, hasher, input_ids, by_division=False),
-        "NumPy, //": functools.partial(hash_in_numpy, hasher, input_ids, by_division=True),
-    }
-    agreed_result(case, calls)
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    report.add("n-gram hash on one CPU core", case, wall_times_us(calls, calls=20))
-    torch.set_num_threads(threads)
+def time_one_core(report: Report, peers: list[str], hasher: NGramHasher, ids: Tensor) -> None:
+    case = {"shape": list(ids.shape)}
+    calls = {OURS: functools.partial(hasher, ids)}
+    for name, by_division in ("numpy-remainder", False), ("numpy-division", True):
+        if name in peers:
+            calls[name] = functools.partial(hash_in_numpy, hasher, ids, by_division=by_division)
+    checked_result(case, calls)
+    with one_thread():
+        report.add(HASH_ONE_CORE, case, wall_times_us(calls, calls=20))
 
 
-def run_decoding(report: Report, embedding: NGramEmbedding) -> None:
-    case, ids = "8 × 1", torch.randint(VOCAB_SIZE, (8, 3), device=embedding.weight.device)
+def time_decoding(report: Report, peers: list[str], embedding: NGramEmbedding) -> None:
+    ids = torch.randint(VOCAB_SIZE, (8, 3), device=embedding.weight.device)
     token, history = ids[:, 2:].contiguous(), ids[:, :2].contiguous()
-    compiled = torch.compile(look_up_in_torch, fullgraph=True, dynamic=False)
+    case = {"shape": list(token.shape), "cuda_graph": False}
     calls = {
         OURS: functools.partial(embedding, token, history=history),
-        "eager": functools.partial(look_up_in_torch, embedding, token, history),
-        "compile": functools.partial(compiled, embedding, token, history),
+        **torch_peers(peers, look_up_in_torch, embedding, token, history),
     }
-    agreed_result(case, calls)
-    report.add("decoding step's hash and gather", case, wall_times_us(calls))
+    checked_result(case, calls)
+    report.add(DECODING_STEP, case, wall_times_us(calls))
     if token.is_cuda:
-        replays = {name: captured(call) for name, call in calls.items()}
-        report.add("decoding step's hash and gather", f"{case}, graph", wall_times_us(replays))
+        replays = {name: as_cuda_graph(call) for name, call in calls.items()}
+        report.add(DECODING_STEP, case | {"cuda_graph": True}, wall_times_us(replays))
 
 
-def run_host_table(report: Report, on_gpu: NGramEmbedding) -> None:
+def time_host_table(report: Report, on_gpu: NGramEmbedding) -> None:
     on_host = NGramEmbedding(on_gpu.hasher, HEAD_DIM, pin_memory=True, device="meta").bfloat16()
     on_host.load_state_dict(on_gpu.state_dict(), assign=True)
-    input_ids = torch.randint(VOCAB_SIZE, (4, 2048), device="cuda")
-    hidden = torch.randn(EARLIER_WORK_SHAPE, device="cuda", dtype=torch.bfloat16)
+    ids = torch.randint(VOCAB_SIZE, BATCH, device="cuda")
+    hidden = torch.randn(EARLIER_MATMUL_SHAPE, device="cuda", dtype=torch.bfloat16)
     weight = hidden[: hidden.shape[1]]
 
-    def step(embedding: NGramEmbedding, products: int, *, prefetch: bool = False) -> Tensor:
+    def step(embedding: NGramEmbedding, matmuls: int, *, prefetch: bool = False) -> Tensor:
         if prefetch:
-            embedding.prefetch(input_ids)
-        for _ in range(products):
+            embedding.prefetch(ids)
+        for _ in range(matmuls):
             torch.mm(hidden, weight)
-        return embedding(input_ids)
+        return embedding(ids)
 
-    for products in (0, EARLIER_PRODUCTS):
-        case = f"4 × 2048, after {products} products"
+    for matmuls in (0, EARLIER_MATMULS):
+        case = {"shape": list(BATCH), "earlier_matmuls": matmuls}
         calls = {
-            OURS: functools.partial(step, on_host, products, prefetch=True),
-            "no prefetch": functools.partial(step, on_host, products),
-            CEILING: functools.partial(step, on_gpu, products),
+            OURS: functools.partial(step, on_host, matmuls, prefetch=True),
+            f"{OURS}-no-prefetch": functools.partial(step, on_host, matmuls),
+            CEILING: functools.partial(step, on_gpu, matmuls),
         }
-        agreed_result(case, calls)
-        times = wall_times_us(calls, calls=10, rounds=5)
-        report.add("host table (ceiling: a GPU table)", case, times)
+        checked_result(case, calls)
+        report.add(HOST_TABLE, case, wall_times_us(calls, calls=10, rounds=5))
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = argument_parser(__doc__)
+    parser = argument_parser(__doc__, PEERS)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     arguments = parser.parse_args()
-    if arguments.device == "cuda":
-        require_gpu()
+    device, peers = chosen_device(arguments), chosen_peers(arguments, PEERS)
+    cases = TINY_CASES if arguments.tiny else CASES if device == "cuda" else CASES[:1]
     torch.manual_seed(0)
     token_map = torch.randint(COMPRESSED_VOCAB_SIZE, (VOCAB_SIZE,))
-    report = Report("ngram", arguments.out, echo=True)
-    for case, shape, options in CASES if arguments.device == "cuda" else CASES[:1]:
-        hasher = NGramHasher(token_map=token_map, **options).to(arguments.device)
-        run_case(report, case, hasher, torch.randint(VOCAB_SIZE, shape, device=arguments.device))
-    hasher = NGramHasher(token_map=token_map)
-    run_one_core(report, hasher)
-    embedding = NGramEmbedding(hasher, HEAD_DIM, device=arguments.device, dtype=torch.bfloat16)
-    run_decoding(report, embedding)
-    if arguments.device == "cuda":
-        run_host_table(report, embedding)
-    report.finish()
+    report = Report("ngram", arguments.out, device, PEERS)
+    for shape, options in cases:
+        hasher = NGramHasher(token_map=token_map, **options).to(device)
+        time_hash(report, peers, hasher, torch.randint(VOCAB_SIZE, shape, device=device))
+    shape, options = cases[0]
+    hasher = NGramHasher(token_map=token_map, **options)
+    time_one_core(report, peers, hasher, torch.randint(VOCAB_SIZE, shape))
+    embedding = NGramEmbedding(hasher, HEAD_DIM, device=device, dtype=torch.bfloat16)
+    time_decoding(report, peers, embedding)
+    if device == "cuda":
+        time_host_table(report, embedding)
+    report.finish(dot_chart)
 
 
 if __name__ == "__main__":

@@ -3,142 +3,138 @@
 import sys
 from collections.abc import Sequence
 
-from common.report import Report, argument_parser, require_gpu
-from common.tables import CEILING, OURS
+from common.options import argument_parser, chosen_device, chosen_peers
+from common.records import CEILING, OURS, Failure, Metric
+from common.report import Report
+from common.tables import describe
 from common.timing import (
-    ceiling_us,
     device_time_us,
-    device_times_in_turns_us,
     extra_peak_mib,
-    product_rate,
+    interleaved_device_times_us,
+    matmul_flops,
+    memory_ceiling_us,
     wall_times_us,
 )
 from nn.cases import DTYPES, Case, cases_of
 from nn.precompile import precompile
-from nn.trial import PEERS, Trial, WrongResultError, contenders_of
-from nn.workloads import BACKWARD, BOTH, FORWARD, SMALL_CALL, WORKLOADS
+from nn.summary import (
+    BACKWARD,
+    EXTRA_MEMORY,
+    FORWARD,
+    FORWARD_AND_BACKWARD,
+    WALL_TIME,
+    plot_ops,
+    plot_widths,
+)
+from nn.trial import PEERS, TUNED_LIGER, Trial, WrongResultError, contenders_of
+from nn.workloads import SMALL_CALL, WORKLOADS
 
-# By contender: a trial that passed its check, or the reason why there is none.
-Entries = dict[str, Trial | str]
+# By contender: a trial that passed its check, or why there is none.
+Trials = dict[str, Trial | Failure]
 
 
-def enter(case: Case, contender: str) -> Trial | str:
+def checked_trial(case: Case, contender: str) -> Trial | Failure:
     try:
         trial = Trial(case, contender)
         trial.check()
     except WrongResultError as error:
-        return f"wrong: {error}"
-    except ModuleNotFoundError as error:
-        return f"missing: {error}"
+        return Failure("wrong", str(error))
     except Exception as error:
-        return f"refuses: {error!r:.500}"
+        return Failure.of(error)
     return trial
 
 
-def phase_time_us(trial: Trial, phase: str) -> float:
-    if phase == FORWARD:
-        return device_time_us(trial.forward)
-    if phase == BACKWARD:
-        return device_time_us(trial.backward, prepare=trial.prepare_backward)
-    return device_time_us(trial.forward_and_backward, prepare=trial.refill)
+def passed(trials: Trials) -> dict[str, Trial]:
+    return {name: trial for name, trial in trials.items() if isinstance(trial, Trial)}
 
 
-def record_device_times(report: Report, case: Case, entries: Entries) -> None:
-    for phase, passes in case.workload.passes.items():
-        times = {name: phase_time_us(trial, phase) for name, trial in passed(entries).items()}
-        times[CEILING] = ceiling_us(passes * case.elements * case.dtype.itemsize)
-        report.add(f"{case.name} {phase}", case.label, entries | times)
+def time_us(trial: Trial, metric: Metric, device: str) -> float:
+    if metric == FORWARD:
+        return device_time_us(trial.forward, device)
+    if metric == BACKWARD:
+        return device_time_us(trial.backward, device, prepare=trial.prepare_backward)
+    return device_time_us(trial.forward_and_backward, device, prepare=trial.restore_inputs)
 
 
-def record_product_times(report: Report, case: Case, entries: Entries) -> None:
-    ceiling = 1e6 * case.workload.products * 2 * case.elements / product_rate(case.dtype)
-    times = device_times_in_turns_us(
-        {name: trial.forward_and_backward for name, trial in passed(entries).items()}
-    )
-    report.add(f"{case.name} {BOTH}", case.label, entries | times | {CEILING: ceiling})
+def time_memory_bound(report: Report, case: Case, trials: Trials) -> None:
+    for metric, traffic in case.workload.traffic.items():
+        times = {name: time_us(x, metric, case.device) for name, x in passed(trials).items()}
+        ceiling = memory_ceiling_us(traffic * case.elements * case.dtype.itemsize, case.device)
+        report.add(metric, case.columns, trials | times | {CEILING: ceiling})
 
 
-def record_memory(report: Report, case: Case, entries: Entries) -> None:
-    peaks = {
-        name: extra_peak_mib(trial.forward_and_backward) for name, trial in passed(entries).items()
+def time_compute_bound(report: Report, case: Case, trials: Trials) -> None:
+    flops = case.workload.matmuls * 2 * case.elements
+    ceiling = 1e6 * flops / matmul_flops(case.dtype, case.device)
+    calls = {name: trial.forward_and_backward for name, trial in passed(trials).items()}
+    times = interleaved_device_times_us(calls, case.device)
+    report.add(FORWARD_AND_BACKWARD, case.columns, trials | times | {CEILING: ceiling})
+
+
+def time_host_bound(report: Report, case: Case, trials: Trials) -> None:
+    good = passed(trials).items()
+    passes = {
+        FORWARD: {name: trial.forward for name, trial in good},
+        FORWARD_AND_BACKWARD: {name: trial.forward_and_backward for name, trial in good},
     }
-    report.add(f"{case.name} extra memory", case.label, entries | peaks, unit="MiB")
+    for metric, calls in passes.items():
+        times = wall_times_us(calls, rounds=15 if case.device == "cuda" else 1)
+        report.add(WALL_TIME, case.columns | {"pass": metric.title}, trials | times)
 
 
-def record_wall_times(report: Report, case: Case, entries: Entries) -> None:
-    trials = passed(entries).items()
-    phases = {
-        FORWARD: {name: trial.forward for name, trial in trials},
-        BOTH: {name: trial.forward_and_backward for name, trial in trials},
-    }
-    for phase, calls in phases.items():
-        times = wall_times_us(calls, rounds=15)
-        report.add(f"{case.name} wall time", f"{case.label}, {phase}", entries | times)
-
-
-def passed(entries: Entries) -> dict[str, Trial]:
-    return {name: entry for name, entry in entries.items() if isinstance(entry, Trial)}
+def measure_memory(report: Report, case: Case, trials: Trials) -> None:
+    peaks = {name: extra_peak_mib(x.forward_and_backward) for name, x in passed(trials).items()}
+    report.add(EXTRA_MEMORY, case.columns, trials | peaks)
 
 
 def run_case(report: Report, case: Case, peers: Sequence[str]) -> bool:
     """Records one case's rows, and returns whether hotops passed its check."""
     workload = case.workload
-    print(case.name, case.label, flush=True)
-    entries = {name: enter(case, name) for name in contenders_of(workload, peers)}
-    for name, entry in entries.items():
-        if isinstance(entry, str):
-            print(f"  {name} {entry}", flush=True)
+    trials = {name: checked_trial(case, name) for name in contenders_of(workload, peers)}
+    for name, trial in trials.items():
+        if isinstance(trial, Failure):
+            print(f"{describe(case.columns)}: {name} {trial.kind}: {trial.detail}", flush=True)
 
     if workload is SMALL_CALL:
-        record_wall_times(report, case, entries)
-    elif workload.products:
-        record_product_times(report, case, entries)
+        time_host_bound(report, case, trials)
+    elif workload.matmuls:
+        time_compute_bound(report, case, trials)
     else:
-        record_device_times(report, case, entries)
-    if workload.loss_scale == 1:
-        record_memory(report, case, entries)
-    return OURS in passed(entries)
+        time_memory_bound(report, case, trials)
+    if workload.loss_scale == 1 and case.device == "cuda":
+        measure_memory(report, case, trials)
+    return OURS in passed(trials)
 
 
 def main() -> int:
-    parser = argument_parser(__doc__)
-    parser.add_argument(
-        "--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="the ops to time"
-    )
-    parser.add_argument(
-        "--peers",
-        nargs="*",
-        choices=[*PEERS, "none"],
-        default=list(PEERS),
-        help="the peers to time beside hotops",
-    )
-    parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16"])
-    parser.add_argument(
+    parser = argument_parser(__doc__, PEERS)
+    add = parser.add_argument
+    add("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="the ops to time")
+    add("--dtypes", nargs="+", choices=DTYPES, default=["bfloat16"])
+    add(
         "--compiled-dtypes",
         nargs="+",
         choices=DTYPES,
         default=list(DTYPES),
-        help="time torch.compile in these alone, as it compiles each case anew",
+        help="time torch.compile only in these dtypes, since it compiles every case anew",
     )
-    parser.add_argument(
-        "--widths", action="store_true", help="time the row ops at widths from 64 to 262144 instead"
-    )
+    add("--widths", action="store_true", help="time the row ops at widths from 64 to 262144")
     arguments = parser.parse_args()
-    require_gpu()
-    cases = list(cases_of(arguments.only, arguments.dtypes, sweep=arguments.widths))
+    device, peers = chosen_device(arguments), chosen_peers(arguments, PEERS)
+    cases = list(cases_of(arguments.only, arguments.dtypes, device, sweep=arguments.widths))
     if not cases:
         parser.error("none of these ops has a case with these options")
 
     def peers_of(case: Case) -> list[str]:
-        left_out = None if case.dtype_name in arguments.compiled_dtypes else "compile"
-        return [peer for peer in PEERS if peer in arguments.peers and peer != left_out]
+        compiles = case.dtype_name in arguments.compiled_dtypes
+        return [peer for peer in peers if compiles or peer != "compile"]
 
-    precompile(
-        [(case, name) for case in cases for name in contenders_of(case.workload, peers_of(case))]
-    )
-    report = Report("nn_widths" if arguments.widths else "nn", arguments.out)
+    if device == "cuda":
+        precompile([(c, name) for c in cases for name in contenders_of(c.workload, peers_of(c))])
+    name, plot = ("nn_widths", plot_widths) if arguments.widths else ("nn", plot_ops)
+    report = Report(name, arguments.out, device, [*PEERS, TUNED_LIGER])
     checks = [run_case(report, case, peers_of(case)) for case in cases]
-    report.finish()
+    report.finish(plot)
     return 0 if all(checks) else 1
 
 

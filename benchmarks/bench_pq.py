@@ -14,42 +14,48 @@ from torch import Tensor
 
 import pq.billion
 import pq.peers
-from common.report import Report, argument_parser, require_gpu
-from common.tables import OURS, variant
+from common.options import argument_parser, chosen_device, chosen_peers
+from common.records import OURS
+from common.report import Report
+from common.timing import one_thread
 from hotops.pq import PQEncoder, PQKMeans, select_k
 from pq.checks import check_labels
-from pq.inputs import perturbed, perturbed_codes, perturbed_on_host, short, without_repeats
-from pq.summary import ONE_CORE, SELECTION
+from pq.inputs import perturbed, perturbed_codes, perturbed_on_host, without_repeats
+from pq.summary import ASSIGN_ONE_CORE, SELECT_K, plot
 from pq.trial import Bench
 
-PEERS = ["chelombus", "faiss", "scikit-learn"]
+PEERS = ["faiss", "scikit-learn", "chelombus"]
+TINY_SCALE = 1e-5
+# The exhaustive scans are slow, so they get this few codes.
 SCANNED_CODES = 2000
 
 
 def assign(bench: Bench) -> None:
     kmeans = bench.published
     codes = perturbed_codes(kmeans.encoder, bench.enamine, bench.rows(200_000_000))
-    bench.add_distinct_share("Enamine with noise", codes)
-    bench.assign("Enamine with noise", kmeans, codes)
-    # Cycling spreads the cost of the index as widely, while equal codes stay far apart.
+    bench.add_distinct_share("assign", codes)
+    noisy = {"data": "Enamine with noise"}
+    bench.assign(noisy | {"order": "random"}, kmeans, codes)
+    # Cycling amortizes building the index over as many rows, and keeps equal codes far apart.
     distinct = without_repeats(codes)
+    noisy |= {"distinct": len(distinct)}
     cycled = distinct.repeat(len(codes) // len(distinct), 1)
-    case = f"its {short(len(distinct))} distinct codes"
-    bench.assign(f"{case}, shuffled and cycled", kmeans, cycled, peer_rows=500_000)
-    # The most that warm caches could give a repeat: every row follows a copy of itself.
-    in_a_row = distinct.repeat_interleave(len(codes) // len(distinct), 0)
-    bench.assign(f"{case}, each repeated in a row", kmeans, in_a_row)
+    bench.assign(noisy | {"order": "distinct, cycled"}, kmeans, cycled, peer_rows=500_000)
+    # The best case for the caches: the copies of each code follow one another.
+    grouped = distinct.repeat_interleave(len(codes) // len(distinct), 0)
+    bench.assign(noisy | {"order": "distinct, grouped"}, kmeans, grouped)
     real = without_repeats(kmeans.encoder.transform(bench.enamine, verbose=0))
     cycled = real.repeat(max(1, len(codes) // len(real)), 1)
-    case = f"the {short(len(real))} distinct codes without noise, shuffled and cycled"
+    case = {"data": "Enamine", "distinct": len(real), "order": "distinct, cycled"}
     bench.assign(case, kmeans, cycled)
     uniform = torch.randint_like(codes[: bench.rows(10_000_000)], 256)
-    bench.assign("uniform random codes", kmeans, uniform, peer_rows=300_000)
-    case = "Gaussian codewords and uniform centres, dense search"
+    bench.assign({"data": "uniform codes", "order": "random"}, kmeans, uniform, peer_rows=300_000)
+    case = {"data": "Gaussian codewords", "order": "random"}
     bench.assign(case, _unprunable(kmeans), uniform, method="dense")
 
 
 def _unprunable(like: PQKMeans) -> PQKMeans:
+    """Gaussian codewords and uniform centres, on which the tree search can prune nothing."""
     random = np.random.default_rng(0)
     codewords = random.standard_normal(like.encoder.codewords.shape, np.float32)
     kmeans = PQKMeans(PQEncoder.from_codewords(codewords), like.k)
@@ -72,7 +78,7 @@ def train(bench: Bench) -> None:
 def selection(bench: Bench) -> None:
     encoder = bench.published.encoder
     on_device = perturbed_codes(encoder, bench.enamine, bench.rows(100_000_000))
-    bench.add_distinct_share(SELECTION, on_device)
+    bench.add_distinct_share("select_k", on_device)
     codes = on_device.numpy(force=True)
     ks = map(bench.clusters, (10_000, 50_000, 100_000, 200_000))
     chosen = select_k(encoder, codes, ks, iteration=10, tol=0, device=bench.device)
@@ -81,12 +87,8 @@ def selection(bench: Bench) -> None:
     for trial in chosen.trials:
         labels = trial.model.predict(sample, device=bench.device)
         check_labels(trial.model, sample, labels, bench.device)
-        bench.report.add(
-            f"{SELECTION} on {short(len(codes))} codes from the host",
-            f"{short(trial.k)} centres, {trial.iterations} iterations",
-            {OURS: trial.seconds},
-            unit="s",
-        )
+        case = {"codes": len(codes), "centres": trial.k, "iterations": trial.iterations}
+        bench.report.add(SELECT_K, case, {OURS: trial.seconds})
 
 
 def one_core(bench: Bench) -> None:
@@ -98,18 +100,14 @@ def one_core(bench: Bench) -> None:
     def chelombus_rate() -> float:
         return len(few) / pq.peers.chelombus_assign(kmeans, few.numpy(), "cpu") / 1e3
 
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
+    with one_thread():
         rates = {
             OURS: bench.assign_rate(kmeans, codes) / 1e3,
-            variant("dense scan"): bench.assign_rate(kmeans, few, "dense") / 1e3,
+            f"{OURS}-dense": bench.assign_rate(kmeans, few, "dense") / 1e3,
         }
-        rates |= bench.ask_peers({"chelombus": chelombus_rate})
-    finally:
-        torch.set_num_threads(threads)
-    case = f"Enamine, distinct, {short(len(codes))} codes, {short(kmeans.k)} centres"
-    bench.report.add(ONE_CORE, case, rates, unit="k codes/s")
+        rates |= bench.run_peers({"chelombus": chelombus_rate})
+    case = {"data": "Enamine with noise", "codes": len(codes), "centres": kmeans.k}
+    bench.report.add(ASSIGN_ONE_CORE, case, rates)
 
 
 def sift(bench: Bench) -> None:
@@ -122,27 +120,25 @@ def embeddings(bench: Bench) -> None:
         print("Skipped: it needs --embeddings")
         return
     vectors = torch.from_numpy(np.load(bench.embeddings)).to(bench.device)
-    name = f"embeddings of {vectors.shape[1]} {str(vectors.dtype).removeprefix('torch.')}"
     for m in (32, 96):
-        _all_stages(bench, name, vectors, m, rows=1_000_000, faiss_rows=10_000)
+        _all_stages(bench, "embeddings", vectors, m, rows=1_000_000, faiss_rows=10_000)
 
 
 def _all_stages(
-    bench: Bench, name: str, real: Tensor, m: int, *, rows: int, faiss_rows: int
+    bench: Bench, data: str, real: Tensor, m: int, *, rows: int, faiss_rows: int
 ) -> None:
-    case = f"{name}, m = {m}"
-    # A query that shared its real row with a centre would flatter the pruning.
+    # A query that shared its real row with a centre would make pruning too easy.
     seen, unseen = real[::2], real[1::2]
     training = perturbed_on_host(seen, bench.rows(rows // 2))
-    bench.train(case, training[: bench.rows(faiss_rows)], m, unseen, ["faiss"])
-    encoder = bench.train(case, training, m, unseen, [])
+    bench.train(data, training[: bench.rows(faiss_rows)], m, unseen, ["faiss"])
+    encoder = bench.train(data, training, m, unseen, [])
 
     queries = perturbed(unseen, bench.rows(rows))
-    bench.encode(case, encoder, queries, {"faiss": 5 * faiss_rows})
+    bench.encode(data, encoder, queries, {"faiss": 5 * faiss_rows})
     kmeans = PQKMeans(encoder, bench.clusters(10_000), iteration=3)
     kmeans.fit(perturbed_codes(encoder, seen, bench.rows(200_000)), device=bench.device)
     codes = encoder.transform(queries[: bench.rows(rows // 2)], device=bench.device, verbose=0)
-    bench.assign(f"{case}, distinct", kmeans, without_repeats(codes))
+    bench.assign({"data": data, "order": "distinct"}, kmeans, without_repeats(codes))
 
 
 SECTIONS = {
@@ -158,12 +154,11 @@ SECTIONS = {
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argument_parser(__doc__)
+    parser = argument_parser(__doc__, PEERS)
     add = parser.add_argument
     add("--data", type=Path, required=True, help="holds mqn, sift10k and enamine_model.npz")
     add("--embeddings", type=Path, help="a .npy file of real embeddings; 96 must divide the width")
     add("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="the sections to run")
-    add("--peers", nargs="*", choices=PEERS, help="also time these peers; all, if none is named")
     add("--scale", type=float, default=1.0, help="multiplies the row and cluster counts")
     add("--rounds", type=int, default=3, help="the timed calls that each median is taken from")
     add("--device", choices=["cuda", "cpu"], default="cuda")
@@ -172,16 +167,15 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    if arguments.device == "cuda":
-        require_gpu()
+    device = chosen_device(arguments)
     bench = Bench(
-        Report("pq", arguments.out, echo=True),
+        Report("pq", arguments.out, device, PEERS),
         arguments.data,
         arguments.embeddings,
-        torch.device(arguments.device),
-        [] if arguments.peers is None else arguments.peers or PEERS,
-        arguments.scale,
-        arguments.rounds,
+        torch.device(device),
+        chosen_peers(arguments, PEERS),
+        TINY_SCALE if arguments.tiny else arguments.scale,
+        1 if arguments.tiny else arguments.rounds,
     )
     for name in arguments.only:
         print(f"\n== {name}", flush=True)
@@ -189,7 +183,7 @@ def main() -> None:
         torch.cuda.empty_cache()
         with bench.report.section(name):
             SECTIONS[name](bench)
-    bench.report.finish()
+    bench.report.finish(plot)
 
 
 if __name__ == "__main__":

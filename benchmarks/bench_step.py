@@ -3,18 +3,19 @@
 The step is a forward and backward pass under bfloat16 autocast, then fused AdamW.
 """
 
-import argparse
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from common.report import Report, argument_parser, require_gpu
-from common.tables import OURS
+from common.options import argument_parser, chosen_device, chosen_peers
+from common.records import OURS, Failure
+from common.report import Report
 from training.contenders import CONTENDERS
 from training.models import Setup, gpt2, llama
-from training.trial import Measurement, TrialProcess
+from training.summary import PEAK_MEMORY, STEP_TIME
+from training.trial import StepResult, TrialProcess
 
 PEERS = [name for name in CONTENDERS if name != OURS]
 SETUPS = {
@@ -29,96 +30,91 @@ TINY_SETUPS = {
 }
 
 # A model's name and a contender's.
-Entry = tuple[str, str]
+Key = tuple[str, str]
 
 
-class Race:
-    """All entries build and compile at once, and are then timed one at a time."""
+class Trials:
+    """A process for each model and contender. They compile in parallel, and are timed in turn."""
 
-    def __init__(self, entries: list[Entry], arguments: argparse.Namespace) -> None:
-        setups, device = (TINY_SETUPS, "cpu") if arguments.tiny else (SETUPS, "cuda")
+    def __init__(self, setups: Mapping[str, Setup], contenders: Sequence[str], device: str) -> None:
         self._running = {
-            (model, contender): TrialProcess(setups[model], contender, device)
-            for model, contender in entries
+            (model, contender): TrialProcess(setup, contender, device)
+            for model, setup in setups.items()
+            for contender in contenders
         }
-        # A measurement, or the reason why there is none.
-        self.results: dict[Entry, Measurement | str] = {}
+        self.results: dict[Key, StepResult | Failure] = {}
 
     def warm_up(self) -> None:
-        # The GPU has room for the compilers' passes and one other.
-        compiling = [entry for entry in self._running if entry[1].startswith("compile")]
-        for entry in compiling:
-            self._running[entry].start("warm_up")
-        for entry in [entry for entry in self._running if entry not in compiling]:
-            with self._turn_of(entry) as process:
+        # GPU memory has room for all the compiling contenders and one other at a time.
+        compiling = [key for key in self._running if key[1].startswith("compile")]
+        for key in compiling:
+            self._running[key].start("warm_up")
+        for key in [key for key in self._running if key not in compiling]:
+            with self._process(key) as process:
                 process.start("warm_up")
                 process.wait()
-        for entry in compiling:
-            with self._turn_of(entry) as process:
+        for key in compiling:
+            with self._process(key) as process:
                 process.wait()
 
     def measure(self, *, profile: bool) -> None:
-        for entry in list(self._running):
-            with self._turn_of(entry) as process:
+        for key in list(self._running):
+            with self._process(key) as process:
                 process.start("measure")
-                self._record(entry, process.wait())
-                if profile and entry[1] == OURS:
+                self._record(key, process.wait())
+                if profile and key[1] == OURS:
                     process.start("profile")
                     print(process.wait(), flush=True)
                 process.start("release_memory")
                 process.wait()
 
-    def _record(self, entry: Entry, result: Measurement) -> None:
+    def _record(self, key: Key, result: StepResult) -> None:
         losses = f"loss {result.first_loss:.3f} to {result.last_loss:.3f}"
         print(
-            f"{' '.join(entry)}: {result.step_ms:.1f} ms, {result.peak_gib:.2f} GiB, {losses}, "
+            f"{' '.join(key)}: {result.step_ms:.1f} ms, {result.peak_gib:.2f} GiB, {losses}, "
             f"first pass {result.first_pass_seconds:.1f} s",
             flush=True,
         )
         # Every step sees the same batch, so its loss must fall.
-        self.results[entry] = result if result.last_loss < result.first_loss else f"wrong: {losses}"
+        learns = result.last_loss < result.first_loss
+        self.results[key] = result if learns else Failure("wrong", losses)
 
     @contextlib.contextmanager
-    def _turn_of(self, entry: Entry) -> Iterator[TrialProcess]:
-        """An entry that fails is recorded and leaves the race, with its memory."""
+    def _process(self, key: Key) -> Iterator[TrialProcess]:
+        """If the block fails, records the failure and ends the process to free its memory."""
         try:
-            yield self._running[entry]
+            yield self._running[key]
         except Exception as error:
-            kind = "missing" if isinstance(error, ModuleNotFoundError) else "fails"
-            self.results.setdefault(entry, f"{kind}: {error!r:.500}")
+            self.results.setdefault(key, Failure.of(error))
             # The cause is the other process's traceback.
-            print(f"{' '.join(entry)} {kind}: {str(error.__cause__ or error)[-900:]}", flush=True)
-            self._running.pop(entry).close()
+            print(f"{' '.join(key)} failed: {str(error.__cause__ or error)[-900:]}", flush=True)
+            self._running.pop(key).close()
 
 
 def main() -> int:
-    parser = argument_parser(__doc__)
+    parser = argument_parser(__doc__, PEERS)
     add = parser.add_argument
     add("--models", nargs="+", choices=SETUPS, default=list(SETUPS))
-    add("--peers", nargs="*", choices=[*PEERS, "none"], default=PEERS, help="default: all")
     add("--profile", action="store_true", help="list the patched step's top kernels")
-    add("--tiny", action="store_true", help="a dry run on the CPU, with tiny models")
     arguments = parser.parse_args()
-    if not arguments.tiny:
-        require_gpu()
-    models = [model for model in SETUPS if model in arguments.models]
-    contenders = [OURS, *(peer for peer in PEERS if peer in arguments.peers)]
+    device = chosen_device(arguments)
+    setups = {name: (TINY_SETUPS if arguments.tiny else SETUPS)[name] for name in arguments.models}
+    contenders = [OURS, *chosen_peers(arguments, PEERS)]
 
-    race = Race([(model, name) for model in models for name in contenders], arguments)
-    report = Report("step", arguments.out)
-    race.warm_up()
-    race.measure(profile=arguments.profile)
+    trials = Trials(setups, contenders, device)
+    report = Report("step", arguments.out, device, PEERS)
+    trials.warm_up()
+    trials.measure(profile=arguments.profile)
 
-    for table, field, unit in (("step", "step_ms", "ms"), ("peak memory", "peak_gib", "GiB")):
-        for model in models:
-            results = {name: race.results[model, name] for name in contenders}
+    for metric, field in (STEP_TIME, "step_ms"), (PEAK_MEMORY, "peak_gib"):
+        for model in setups:
+            results = {name: trials.results[model, name] for name in contenders}
             row = {
-                name: result if isinstance(result, str) else getattr(result, field)
-                for name, result in results.items()
+                k: x if isinstance(x, Failure) else getattr(x, field) for k, x in results.items()
             }
-            report.add(table, model, row, unit=unit)
+            report.add(metric, {"model": model}, row)
     report.finish()
-    return 0 if all(isinstance(race.results[model, OURS], Measurement) for model in models) else 1
+    return int(any(isinstance(trials.results[model, OURS], Failure) for model in setups))
 
 
 if __name__ == "__main__":

@@ -7,15 +7,17 @@ moves the loss.
 import json
 import math
 import statistics
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import hotops
-from common.report import Report, argument_parser, machine_facts, require_gpu
-from common.text import load_inputs
+from common.options import argument_parser, chosen_device
+from common.report import Report
+from common.text import add_text_arguments, read_tokens
+from training.loss_plot import plot_curves
 from training.models import Setup, gpt2, llama
+from training.summary import FINAL_LOSS, FLOAT32, LARGEST_GAP, MEAN_GAP, PATCHED, PLAIN
 
 NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
 SETUPS = {
@@ -26,9 +28,9 @@ TINY_SETUPS = {
     "gpt2": Setup("gpt2", gpt2(layers=1, width=64, **NO_DROPOUT), 2, 16),
     "llama": Setup("llama", llama(layers=1, width=256), 2, 16),
 }
-PLAIN, PATCHED, FLOAT32 = "plain", "patched", "plain in float32"
 PEAK_LEARNING_RATE = 3e-4
 WARMUP_SHARE = 0.1
+STEPS, TINY_STEPS = 200, 3
 
 # Each run's loss at every step.
 Curves = dict[str, list[float]]
@@ -66,52 +68,41 @@ def learning_rate(step: int, steps: int) -> float:
 
 
 def add_rows(report: Report, model: str, curves: Curves) -> None:
-    report.add("final loss", model, {run: curves[run][-1] for run in curves}, unit="nats")
+    report.add(FINAL_LOSS, {"model": model}, {run: curves[run][-1] for run in curves})
     gaps = {
         run: [abs(loss - plain) for loss, plain in zip(curves[run], curves[PLAIN], strict=True)]
         for run in (PATCHED, FLOAT32)
     }
-    for name, summarize in ("mean", statistics.fmean), ("largest", max):
-        results = {run: summarize(sizes) for run, sizes in gaps.items()}
-        report.add("gap from the plain loss", f"{model}, {name}", results, unit="nats")
+    for metric, summarize in (MEAN_GAP, statistics.fmean), (LARGEST_GAP, max):
+        report.add(metric, {"model": model}, {run: summarize(gaps[run]) for run in gaps})
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
-    add = parser.add_argument
-    add("text", type=Path, help="a UTF-8 file, plain or .xz")
-    add("tokenizer", type=Path, help="a tokenizer.json, plain or .xz")
-    add("--models", nargs="+", choices=SETUPS, default=list(SETUPS))
-    add("--steps", type=int, default=200)
-    add("--tiny", action="store_true", help="a dry run on the CPU, with tiny models")
+    add_text_arguments(parser)
+    parser.add_argument("--models", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--steps", type=int, help=f"default: {STEPS}")
     arguments = parser.parse_args()
-    if not arguments.tiny:
-        require_gpu()
-    setups, device = (TINY_SETUPS, "cpu") if arguments.tiny else (SETUPS, "cuda")
-    if arguments.steps < 1:
-        parser.error(f"--steps must be at least 1, but is {arguments.steps}")
-    tokens, vocab_size = load_inputs(parser, arguments.text, arguments.tokenizer)
-    length = max(setup.length for setup in setups.values())
-    if len(tokens) < length:
-        parser.error(f"{arguments.text} has {len(tokens)} tokens, and needs at least {length}")
+    device = chosen_device(arguments)
+    setups, steps = (TINY_SETUPS, TINY_STEPS) if arguments.tiny else (SETUPS, STEPS)
+    steps = steps if arguments.steps is None else arguments.steps
+    if steps < 1:
+        parser.error(f"--steps must be at least 1, but is {steps}")
+    tokens, tokenizer = read_tokens(arguments, max(setup.length for setup in setups.values()))
 
-    report = Report("loss_gaps", arguments.out, echo=True, gpu=not arguments.tiny)
+    report = Report("loss_gaps", arguments.out, device)
     models: dict[str, Curves] = {}
-    results = {"machine": machine_facts(), "losses": models}
+    results = {"machine": report.record.machine, "losses": models}
     for name in arguments.models:
-        batches = draw_batches(tokens, setups[name], arguments.steps).to(device)
+        batches = draw_batches(tokens, setups[name], steps).to(device)
         models[name] = {
-            run: train(setups[name], run, batches, vocab_size) for run in (PLAIN, PATCHED, FLOAT32)
+            run: train(setups[name], run, batches, tokenizer.vocab_size)
+            for run in (PLAIN, PATCHED, FLOAT32)
         }
         add_rows(report, name, models[name])
         (arguments.out / "loss_curves.json").write_text(json.dumps(results) + "\n")
     report.finish()
-    try:
-        from training.loss_plot import plot_curves
-    except ModuleNotFoundError as error:
-        print(f"No plot: {error}")
-    else:
-        plot_curves(models, PLAIN, arguments.out / "loss_curves.png")
+    plot_curves(models, PLAIN, arguments.out / "loss_curves.png")
 
 
 if __name__ == "__main__":

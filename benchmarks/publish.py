@@ -1,102 +1,128 @@
-"""Fills the manual's marked places from the records in benchmarks/recorded, and draws their plots.
+"""Writes the figures in benchmarks/recorded into the README, the manual and the records' pages.
 
-A place runs from `<!-- recorded: NAME -->` to `<!-- end -->`, and gets the tables of NAME.json.
-The long records can also stand in parts, with prose between: `NAME/source`, and each `NAME/PART`
-of their layout.
+It fills each block from `<!-- recorded: NAME -->` to `<!-- end -->` with a summary of NAME.json.
+`NAME/rows` stands for all of that record's rows, and `headlines` for the README's table.
 """
 
 import argparse
-import json
 import re
-import shutil
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+import files.summary
+import ngram.summary
+import nn.summary
 import pq.summary
 import tokenizer.summary
-from common.plots import plot_tables
-from common.tables import Table, tables_of
-from nn.summary import by_measure, widths_as_markdown
+import training.summary
+from common.plots import Plot, bar_chart, dot_chart
+from common.records import RECORDED, Record, RecordError
+from common.tables import full_table, heading
+from headlines import headlines
 
 ROOT = Path(__file__).parents[1]
-RECORDED = ROOT / "benchmarks" / "recorded"
-DOCS = ROOT / "docs"
-PLACE = re.compile(r"<!-- recorded: ([\w/]+) -->\n.*?<!-- end -->", re.DOTALL)
-LAYOUTS = {"pq": pq.summary.parts, "tokenizer": tokenizer.summary.parts}
-# Their sources also give the peers' versions.
-WITH_VERSIONS = "pq", "tokenizer", "bpe_training"
+PLOTS = ROOT / "docs" / "plots"
+BLOCK = re.compile(r"<!-- recorded: ([\w/]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
-def read_record(name: str) -> tuple[dict[str, Any], list[Table]]:
-    record = json.loads((RECORDED / f"{name}.json").read_bytes())
-    return record, tables_of(record)
+class Layout(NamedTuple):
+    """How the manual shows a record: a few short tables, and a plot."""
+
+    summary: Callable[[Record], list[str]]
+    plot: Plot = bar_chart
 
 
-def source(name: str, record: dict[str, Any], tables: list[Table]) -> str:
-    machine = record["machine"]
-    hardware = [machine.get("gpu"), f"{machine['cpu_count']} cores of {machine['cpu']}"]
-    peers = tuple(peer for table in tables for peer in table.peers if name in WITH_VERSIONS)
-    software = [f"torch {machine['build']['torch']}"]
-    software += (
-        " ".join(package) for package in machine["peers"].items() if package[0].startswith(peers)
-    )
-    return (
-        f"From `{record['command']}`, on {' and '.join(filter(None, hardware))}, "
-        f"with {', '.join(software)} ([plot](plots/{name}.png))."
-    )
+LAYOUTS = {
+    "nn": Layout(nn.summary.ops_summary, nn.summary.plot_ops),
+    "nn_widths": Layout(lambda _: [], nn.summary.plot_widths),
+    "step": Layout(training.summary.step_summary),
+    "loss_gaps": Layout(training.summary.loss_summary),
+    "example": Layout(training.summary.example_summary),
+    "ngram": Layout(ngram.summary.hash_summary, dot_chart),
+    "engram": Layout(ngram.summary.engram_summary),
+    "pq": Layout(pq.summary.summary, pq.summary.plot),
+    "tokenizer": Layout(tokenizer.summary.encoding_summary, tokenizer.summary.plot),
+    "bpe_training": Layout(tokenizer.summary.training_summary),
+    "files": Layout(files.summary.summary, dot_chart),
+}
 
 
-def parts(name: str) -> dict[str, str]:
-    record, tables = read_record(name)
-    if name in LAYOUTS:
-        bodies = LAYOUTS[name](tables)
-    elif name == "nn_widths":
-        bodies = {"tables": widths_as_markdown(tables)}
+def pages() -> list[Path]:
+    return [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(RECORDED.glob("*.md"))]
+
+
+def read_records(new: Sequence[Record] = ()) -> dict[str, Record]:
+    """Every record, with the new ones in place of those of the same name."""
+    given = {record.name: record for record in new}
+    return {name: given.get(name) or Record.read(RECORDED / f"{name}.json") for name in LAYOUTS}
+
+
+def summary(record: Record) -> list[str]:
+    link = f"[Command, method, plot and all rows](../benchmarks/recorded/{record.name}.md)"
+    return [*LAYOUTS[record.name].summary(record), f"Measured on {record.device}. {link}."]
+
+
+def all_rows(record: Record) -> list[str]:
+    machine = record.machine
+    hardware = f"{machine['cpu_count']} cores of {machine['cpu']}"
+    if "gpu" in machine:
+        bandwidth = machine["memory_bytes_per_second"] / 1e12
+        hardware = f"{machine['gpu']} (memory bandwidth {bandwidth:.1f} TB/s) and {hardware}"
+    versions = {"torch": machine["build"]["torch"], **machine["packages"]}
+    paragraphs = [
+        f"From `{record.command}`, on {hardware}.",
+        f"Installed: {', '.join(map(' '.join, versions.items()))}.",
+        f"![A plot of the tables below](../../docs/plots/{record.name}.png)",
+    ]
+    for table in record.tables:
+        paragraphs += f"### {heading(table)}", full_table(table)
+    return paragraphs
+
+
+def block(label: str, records: Mapping[str, Record]) -> str:
+    name = label.removesuffix("/rows")
+    if label == "headlines":
+        paragraphs = [headlines(records)]
+    elif name in records:
+        paragraphs = summary(records[name]) if name == label else all_rows(records[name])
     else:
-        shown = by_measure(tables) if name == "nn" else tables
-        bodies = {"tables": "\n\n".join(table.as_markdown() for table in shown)}
-    return {"source": source(name, record, tables), **bodies}
+        raise RecordError(f"a page asks for {label}, but the records are {', '.join(records)}")
+    return "\n\n".join([f"<!-- recorded: {label} -->", *paragraphs, "<!-- end -->"])
 
 
-def section(place: str) -> str:
-    name, _, part = place.partition("/")
-    texts = parts(name)
-    if part and part not in texts:
-        raise SystemExit(f"{name}.json has no part {part}, only {', '.join(texts)}")
-    bodies = [texts[part]] if part else texts.values()
-    return "\n\n".join([f"<!-- recorded: {place} -->", *bodies, "<!-- end -->"])
+def filled(text: str, records: Mapping[str, Record]) -> str:
+    return BLOCK.sub(lambda match: block(match[1], records), text)
 
 
-def wanted_places(placed: list[str]) -> list[str]:
-    """Each record once: whole, or in all of its parts if the manual has any of them."""
-    wanted = []
-    for name in sorted(path.stem for path in RECORDED.glob("*.json")):
-        is_split = any(place.startswith(f"{name}/") for place in placed)
-        wanted += [f"{name}/{part}" for part in parts(name)] if is_split else [name]
-    return wanted
-
-
-def filled(page: str) -> str:
-    return PLACE.sub(lambda place: section(place[1]), page)
+def publish(new: list[Record]) -> None:
+    """Changes no file unless the new records have every figure that the pages show."""
+    for record in new:
+        if record.name not in LAYOUTS:
+            raise RecordError(f"the record {record.name} needs a line in publish.py's LAYOUTS")
+        if record.unfinished:
+            raise RecordError(f"{record.name} is unfinished: {'; '.join(record.unfinished)}")
+    records = read_records(new)
+    try:
+        texts = {page: filled(page.read_text("utf-8"), records) for page in pages()}
+    except (KeyError, TypeError) as error:
+        raise RecordError(f"a new record lacks a contender's figure: {error!r}") from error
+    for record in new:
+        (RECORDED / f"{record.name}.json").write_text(record.to_json(), "utf-8")
+        LAYOUTS[record.name].plot(record).savefig(PLOTS / f"{record.name}.png")
+    for page, text in texts.items():
+        page.write_text(text, "utf-8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("records", nargs="*", type=Path, help="new JSON files to record first")
-    for path in parser.parse_args().records:
-        shutil.copy(path, RECORDED)
-        record, tables = read_record(path.stem)
-        plot_tables(path.stem, tables, DOCS / "plots" / f"{path.stem}.png")
-        if unfinished := record.get("unfinished"):
-            print(f"{path.name} is incomplete. Unfinished: {'; '.join(unfinished)}")
-    placed = []
-    for page in DOCS.glob("*.md"):
-        text = page.read_text("utf-8")
-        page.write_text(filled(text), "utf-8")
-        placed += PLACE.findall(text)
-    for name in wanted_places(placed):
-        if name not in placed:
-            print(f"No page has a place for {name}: add <!-- recorded: {name} --> and <!-- end -->")
+    parser.add_argument(
+        "records", nargs="*", type=Path, help="new results to record and plot first"
+    )
+    try:
+        publish([Record.read(path) for path in parser.parse_args().records])
+    except RecordError as error:
+        raise SystemExit(f"nothing was published: {error}") from error
 
 
 if __name__ == "__main__":

@@ -1,21 +1,21 @@
 """Runs every benchmark, each in a process of its own, and lists the rows where a peer wins."""
 
-import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-from common.report import argument_parser
-from common.tables import tables_of
+from common.options import argument_parser, data_folder
+from common.records import Record
+from common.tables import describe, heading
 
 ALL_DTYPES = "--dtypes", "bfloat16", "float16", "float32"
-# Leaves each one-thread measurement a physical core, also where a core has two threads.
+# Gives each one-thread measurement a physical core, even with hyper-threading.
 CORES_PER_JOB = 3
 
 
 def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str | Path]]:
-    """By the name of the record that each writes."""
+    """Each benchmark's script and options, by the name of the record that it writes."""
     embeddings = embeddings or next(data.glob("pq/embeddings.npy"), None)
     pq_inputs = ["--data", data / "pq", *(["--embeddings", embeddings] if embeddings else [])]
     jobs = "--jobs", str(max(1, (os.cpu_count() or 1) // CORES_PER_JOB))
@@ -36,12 +36,11 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
     }
 
 
-def print_losses(record: Path) -> None:
-    for table in tables_of(json.loads(record.read_bytes())):
+def print_peer_wins(record: Record) -> None:
+    for table in record.tables:
         for row in table.rows:
-            advantage = table.advantage(row, table.peers)
-            if advantage is not None and advantage < 1:
-                print(f"{advantage:.2f} × the best peer: {table.title}, {table.unit}: {row.case}")
+            if (speedup := table.speedup(row)) and speedup < 1:
+                print(f"{speedup:.2f} × the best peer: {heading(table)}: {describe(row.case)}")
 
 
 def main() -> int:
@@ -52,22 +51,21 @@ def main() -> int:
         "--embeddings", type=Path, help="for bench_pq.py; by default the data's pq/embeddings.npy"
     )
     arguments = parser.parse_args()
-    if not os.environ.get("HOTOPS_TEST_DATA"):
-        parser.error("set HOTOPS_TEST_DATA to the folder of the real data")
     if arguments.embeddings and not arguments.embeddings.is_file():
         parser.error(f"no such file: {arguments.embeddings}")
-    scripts = commands(Path(os.environ["HOTOPS_TEST_DATA"]), arguments.embeddings)
+    scripts = commands(data_folder(), arguments.embeddings)
+    shared = ["--out", arguments.out, *(["--tiny"] if arguments.tiny else [])]
     failed = []
     for name in arguments.only:
         script, *options = scripts[name]
-        command = [sys.executable, Path(__file__).parent / script, *options, "--out", arguments.out]
+        command = [sys.executable, Path(__file__).parent / script, *options, *shared]
         if subprocess.run(command).returncode:
             failed.append(name)
     for name in arguments.only:
         if name in failed:
             print(f"{name} failed")
         else:
-            print_losses(arguments.out / f"{name}.json")
+            print_peer_wins(Record.read(arguments.out / f"{name}.json"))
     return 1 if failed else 0
 
 

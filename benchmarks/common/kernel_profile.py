@@ -12,7 +12,7 @@ NAME_LENGTH = 100
 
 
 def top_kernels(call: Call, device: str | torch.device) -> str:
-    """The kernels that take the most time, or on the CPU the ops."""
+    """The GPU kernels, or the CPU ops, that take the most time."""
     on_gpu = torch.device(device).type == "cuda"
     activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
     with torch.profiler.profile(activities=[activity], acc_events=True) as profiler:

@@ -1,98 +1,70 @@
-"""A benchmark's results, and their layout as text and as Markdown."""
+"""Formats results as Markdown tables, which also read well in a terminal."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-OURS = "hotops"
-CEILING = "ceiling"
-LEAD = "× best peer"
+from tabulate import tabulate
 
+from common.records import Columns, Failure, Table
 
-@dataclasses.dataclass
-class Row:
-    """One case. A result is a number, or the reason why that contender has none."""
-
-    case: str
-    results: dict[str, float | str]
-
-    @property
-    def numbers(self) -> dict[str, float]:
-        return {name: value for name, value in self.results.items() if not isinstance(value, str)}
+SPEEDUP = "× best peer"
+SHARE_OF_CEILING = "% of ceiling"
 
 
-@dataclasses.dataclass
-class Table:
-    """Cases that share a unit. A rate, such as "MB/s", is better when higher; all else lower."""
-
-    title: str
-    unit: str
-    rows: list[Row] = dataclasses.field(default_factory=list)
-
-    @property
-    def contenders(self) -> list[str]:
-        return list(dict.fromkeys(name for row in self.rows for name in row.results))
-
-    @property
-    def is_rate(self) -> bool:
-        return self.unit.endswith("/s")
-
-    def advantage(self, row: Row, rivals: list[str]) -> float | None:
-        """How many times better hotops is than the best of `rivals`."""
-        theirs = [row.numbers[name] for name in rivals if name in row.numbers]
-        ours = row.numbers.get(OURS)
-        if not theirs or not ours:
-            return None
-        return ours / max(theirs) if self.is_rate else min(theirs) / ours
-
-    @property
-    def peers(self) -> list[str]:
-        return [name for name in self.contenders if name != CEILING and not name.startswith(OURS)]
-
-    def as_text(self) -> str:
-        padded = [
-            [(str.rjust if index else str.ljust)(cell, max(map(len, column))) for cell in column]
-            for index, column in enumerate(self._columns())
-        ]
-        return "\n".join("  ".join(line) for line in zip(*padded, strict=True))
-
-    def as_markdown(self) -> str:
-        return markdown(list(zip(*self._columns(), strict=True)))
-
-    def _columns(self) -> list[list[str]]:
-        columns = [[f"{self.title}, {self.unit}", *(row.case for row in self.rows)]]
-        for name in self.contenders:
-            columns.append(
-                [name, *(format_result(row.results.get(name, "-")) for row in self.rows)]
-            )
-        comparisons = ("of ceiling", [CEILING], ".0%"), (LEAD, self.peers, ".2f")
-        for heading, rivals, form in comparisons:
-            ratios = [self.advantage(row, rivals) for row in self.rows]
-            if any(ratios):
-                columns.append([heading, *(format(x, form) if x else "-" for x in ratios)])
-        return columns
+def markdown(head: Sequence[str], rows: Iterable[Sequence[object]], *, labels: int = 1) -> str:
+    """The first `labels` columns are aligned left, and the others right."""
+    cells = [[*map(format_column, row[:labels]), *map(_cell, row[labels:])] for row in rows]
+    alignment = ["left"] * labels + ["right"] * (len(head) - labels)
+    return tabulate(cells, head, "pipe", colalign=alignment, disable_numparse=True)
 
 
-def variant(name: str) -> str:
-    """The contender that is hotops run in another way, and so is no peer."""
-    return f"{OURS}, {name}"
+def full_table(table: Table) -> str:
+    """Every row and contender, and hotops compared with the ceiling and the best peer."""
+    comparisons = {
+        SHARE_OF_CEILING: [format_share(table.share_of_ceiling(row)) for row in table.rows],
+        SPEEDUP: [table.speedup(row) for row in table.rows],
+    }
+    comparisons = {heading: cells for heading, cells in comparisons.items() if any(cells)}
+    columns, contenders = table.columns, table.contenders
+    rows = (
+        [*map(row.case.get, columns), *map(row.results.get, contenders), *compared]
+        for row, *compared in zip(table.rows, *comparisons.values(), strict=True)
+    )
+    return markdown([*columns, *contenders, *comparisons], rows, labels=len(columns))
 
 
-def markdown(lines: Sequence[Sequence[str]], *, labels: int = 1) -> str:
-    """A table whose first line is its head, with numbers in all columns but the first `labels`."""
-    head, *body = (f"| {' | '.join(line)} |" for line in lines)
-    return "\n".join([head, "|" + "---|" * labels + "--:|" * (len(lines[0]) - labels), *body])
+def heading(table: Table) -> str:
+    return f"{table.title} ({table.unit})"
 
 
-def tables_of(record: dict[str, Any]) -> list[Table]:
-    """Those of a report's JSON."""
-    return [
-        Table(table["title"], table["unit"], [Row(**row) for row in table["rows"]])
-        for table in record["tables"]
-    ]
+def describe(case: Columns) -> str:
+    """A case on one line. Only numbers and flags are given with their column's name."""
+    return ", ".join(
+        format_column(value) if isinstance(value, str | list) else f"{name}={format_column(value)}"
+        for name, value in case.items()
+        if value is not None
+    )
 
 
-def format_result(result: float | str) -> str:
-    if isinstance(result, str):
-        return result.partition(":")[0]  # The JSON keeps the detail after the colon.
+def format_column(value: object) -> str:
+    if isinstance(value, list):
+        return " × ".join(map(str, value))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "-" if value is None else str(value)
+
+
+def format_result(result: float | Failure) -> str:
+    """At least three significant digits."""
+    if isinstance(result, Failure):
+        return result.kind
     return format(result, ".0f" if result >= 100 else ".1f" if result >= 10 else "#.3g")
+
+
+def format_share(share: float | None) -> str | None:
+    return None if share is None else f"{100 * share:.0f}"
+
+
+def _cell(value: object) -> str:
+    return format_result(value) if isinstance(value, float | Failure) else format_column(value)

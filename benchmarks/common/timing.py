@@ -1,49 +1,54 @@
-"""Measures one call: its time on the GPU, its time on the wall clock, and its memory."""
+"""Measures one call's time on the device, its wall time and its GPU memory."""
 
+import contextlib
 import functools
 import random
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
 Call = Callable[[], object]
-Span = tuple[torch.cuda.Event, torch.cuda.Event]
+# Gives a call's time in µs, once the device has finished the call.
+Timer = Callable[[], float]
 
 WARMUP_CALLS = 3
 # About a millisecond, which is longer than Python and autograd need to queue any contender.
 HEAD_START_CYCLES = 2_000_000
-COPY_BYTES = 1 << 30
-PRODUCT_SIDE = 8192
+# The CPU is timed only in dry runs, so its sizes are small.
+COPY_BYTES = {"cuda": 1 << 30, "cpu": 1 << 20}
+MATMUL_SIZE = {"cuda": 8192, "cpu": 64}
 
 
-def device_time_us(call: Call, *, prepare: Call | None = None, repeats: int = 15) -> float:
-    """The median time that `call` keeps the GPU busy, starting from a cold L2 cache.
+def device_time_us(
+    call: Call, device: str, *, prepare: Call | None = None, repeats: int = 15
+) -> float:
+    """The median time that `call` keeps the device busy, starting from a cold L2 cache.
 
-    `prepare` runs before each call, outside the timed region. A call that waits for the GPU is
-    charged for the gap that it causes.
+    `prepare` runs before each call, outside the timed region. If a call synchronizes, the GPU's
+    idle time counts too.
     """
-    spans = []
+    timers = []
     for _ in range(WARMUP_CALLS + repeats):
         if prepare is not None:
             prepare()
-        spans.append(_queue_timed(call))
-    return _median_us(spans[WARMUP_CALLS:])
+        timers.append(_launch_timed(call, device))
+    return _median_us(timers[WARMUP_CALLS:])
 
 
-def device_times_in_turns_us(
-    contenders: Mapping[str, Call], *, rounds: int = 5
+def interleaved_device_times_us(
+    contenders: Mapping[str, Call], device: str, *, rounds: int = 5
 ) -> dict[str, float]:
-    """As device_time_us, for warm calls whose large products make the GPU lower its clock.
+    """As device_time_us, for warmed-up calls whose large matmuls make the GPU lower its clock.
 
-    The contenders take turns in a shuffled order, so that none always inherits another's heat.
+    The contenders take turns in a shuffled order, so that throttling affects them equally.
     """
-    spans: dict[str, list[Span]] = {name: [] for name in contenders}
+    timers: dict[str, list[Timer]] = {name: [] for name in contenders}
     for seed in range(rounds):
         for name in random.Random(seed).sample(list(contenders), len(contenders)):
-            spans[name].append(_queue_timed(contenders[name]))
-    return {name: _median_us(spans[name]) for name in contenders}
+            timers[name].append(_launch_timed(contenders[name], device))
+    return {name: _median_us(timers[name]) for name in contenders}
 
 
 def wall_times_us(
@@ -53,7 +58,7 @@ def wall_times_us(
     rounds: int = 9,
     warmup_calls: int = WARMUP_CALLS,
 ) -> dict[str, float]:
-    """Each contender's median wall time a call. They take turns, so drift hits them alike."""
+    """Each contender's median wall time per call. They take turns, so drift affects all equally."""
     for call in contenders.values():
         for _ in range(min(calls, warmup_calls)):
             call()
@@ -64,24 +69,30 @@ def wall_times_us(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def wall_time_us(call: Call, **options: int) -> float:
+    """As wall_times_us, for one contender."""
+    return wall_times_us({"call": call}, **options)["call"]
+
+
 @functools.cache
-def copy_rate() -> float:
-    """Bytes read plus bytes written a second, in a large device-to-device copy."""
-    source = torch.randint(256, (COPY_BYTES,), dtype=torch.uint8, device="cuda")
+def memory_bandwidth(device: str) -> float:
+    """Bytes read plus bytes written per second, in a large device-to-device copy."""
+    source = torch.randint(256, (COPY_BYTES[device],), dtype=torch.uint8, device=device)
     destination = torch.empty_like(source)
-    return 2 * COPY_BYTES / (1e-6 * device_time_us(lambda: destination.copy_(source)))
+    return 2 * source.nbytes / (1e-6 * device_time_us(lambda: destination.copy_(source), device))
 
 
-def ceiling_us(bytes_moved: float) -> float:
-    """The time that this much memory traffic takes at the copy rate."""
-    return 1e6 * bytes_moved / copy_rate()
+def memory_ceiling_us(bytes_moved: float, device: str) -> float:
+    """The time that this much memory traffic takes at the full memory bandwidth."""
+    return 1e6 * bytes_moved / memory_bandwidth(device)
 
 
 @functools.cache
-def product_rate(dtype: torch.dtype) -> float:
-    """Floating-point operations a second, in a large matrix product."""
-    left, right = torch.randn(2, PRODUCT_SIDE, PRODUCT_SIDE, dtype=dtype, device="cuda")
-    return 2 * PRODUCT_SIDE**3 / (1e-6 * device_time_us(lambda: left @ right.T))
+def matmul_flops(dtype: torch.dtype, device: str) -> float:
+    """Floating-point operations per second, in a large square matmul."""
+    size = MATMUL_SIZE[device]
+    left, right = torch.randn(2, size, size, dtype=dtype, device=device)
+    return 2 * size**3 / (1e-6 * device_time_us(lambda: left @ right.T, device))
 
 
 def extra_peak_mib(call: Call) -> float:
@@ -92,27 +103,40 @@ def extra_peak_mib(call: Call) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
-def _queue_timed(call: Call) -> Span:
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _launch_timed(call: Call, device: str) -> Timer:
+    if device == "cpu":
+        elapsed_us = _mean_wall_time_us(call, 1)
+        return lambda: elapsed_us
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    # Evicting by a read leaves no dirty lines for the call to write back.
-    _l2_evictor().sum()
-    # The GPU spins while the host queues the call, so launch overhead stays out of the span.
+    # Flushing L2 with a read leaves no dirty lines for the call to write back.
+    _l2_flush_buffer().sum()
+    # The GPU spins while the host queues the call, so launch overhead is not timed.
     torch.cuda._sleep(HEAD_START_CYCLES)
     start.record()
     call()
     end.record()
-    return start, end
+    return lambda: 1e3 * start.elapsed_time(end)
 
 
-def _median_us(spans: Sequence[Span]) -> float:
-    torch.cuda.synchronize()
-    return 1e3 * statistics.median(start.elapsed_time(end) for start, end in spans)
+def _median_us(timers: Sequence[Timer]) -> float:
+    _wait_for_gpu()
+    return statistics.median(timer() for timer in timers)
 
 
 @functools.cache
-def _l2_evictor() -> torch.Tensor:
+def _l2_flush_buffer() -> torch.Tensor:
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
-    return torch.rand(l2_bytes, device="cuda")  # Four bytes each: four times the cache.
+    return torch.rand(l2_bytes, device="cuda")  # In float32, this is four times the cache's size.
 
 
 def _mean_wall_time_us(call: Call, calls: int) -> float:

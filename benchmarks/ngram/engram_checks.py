@@ -5,18 +5,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hotops.ngram import Engram
-from ngram.engram_contenders import CONTENDERS, Trial, key_and_value, normed, table_rows
+from ngram.engram_contenders import CONTENDERS, Trial, key_and_value, rms_norm, table_rows
 
 TABLE = "embedding.weight"
 # Large enough that rounding the table to bfloat16 doesn't hide the update.
-CHECKED_RATE = 0.5
+CHECK_LEARNING_RATE = 0.5
 
 
 @torch.no_grad()
 def draw_hidden(layer: Engram, ids: Tensor) -> Tensor:
-    """Random hidden states whose scores are about 0.5 to 2 in size.
+    """Random hidden states whose gate scores have a magnitude of about 0.5 to 2.
 
-    The gate's slope is unbounded at a score of zero, where rounding would decide the gradients.
+    The gate's slope is unbounded at a score of zero, where rounding would dominate the gradients.
     """
     direction = F.normalize(key_and_value(layer, ids)[0].float() * layer.query_norm, dim=3)
     noise = torch.randn_like(direction)
@@ -33,20 +33,20 @@ class Reference:
         )
 
     def errors(self, trial: Trial, rowwise: bool) -> dict[str, float]:
-        """Takes the trial's first step. Gives each result's error, as a share of its norm."""
+        """Takes the trial's first step. Returns each result's relative error."""
         results = self._results(trial)
         errors = {name: _error(results[name], exact) for name, exact in self._expected.items()}
 
         (group,) = trial.optimizer.param_groups
-        rate, group["lr"] = group["lr"], CHECKED_RATE
+        rate, group["lr"] = group["lr"], CHECK_LEARNING_RATE
         before = trial.table.detach()[self._used_rows].float()
         trial.update()
         group["lr"] = rate
         moved = before - trial.table.detach()[self._used_rows]
-        # Adam's first step divides the gradient by its own size.
+        # Adam's first step divides the gradient by its own magnitude.
         gradient = results[TABLE].float()
-        direction = normed(gradient, gradient.new_ones(())) if rowwise else gradient.sign()
-        return errors | {"update": _error(moved, CHECKED_RATE * direction)}
+        direction = rms_norm(gradient, gradient.new_ones(())) if rowwise else gradient.sign()
+        return errors | {"update": _error(moved, CHECK_LEARNING_RATE * direction)}
 
     def _results(self, trial: Trial) -> dict[str, Tensor]:
         trial.forward()

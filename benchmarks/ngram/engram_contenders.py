@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bench_ngram import hash_in_torch
-from common.tables import OURS
+from common.records import OURS
 from hotops.ngram import Engram, SparseRowAdam
+from ngram.hash_peers import hash_in_torch
 
 CONV_EPS = 1e-5
 GATE_FLOOR = 1e-6
@@ -20,7 +20,7 @@ GATE_FLOOR = 1e-6
 Forward = Callable[[Engram, Tensor, Tensor], Tensor]
 
 
-def normed(x: Tensor, gain: Tensor, eps: float = torch.finfo(torch.float32).eps) -> Tensor:
+def rms_norm(x: Tensor, gain: Tensor, eps: float = torch.finfo(torch.float32).eps) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=eps) * gain
 
 
@@ -31,13 +31,13 @@ def table_rows(layer: Engram, ids: Tensor) -> Tensor:
 def key_and_value(layer: Engram, ids: Tensor) -> tuple[Tensor, Tensor]:
     rows = F.embedding(table_rows(layer, ids), layer.embedding.weight).flatten(2)
     key = layer.key_proj(rows).unflatten(2, (layer.branches, -1))
-    return normed(key, layer.key_norm), layer.value_proj(rows)
+    return rms_norm(key, layer.key_norm), layer.value_proj(rows)
 
 
 def conv1d(x: Tensor, taps: Tensor, dilation: int) -> Tensor:
     channels, weight = x.flatten(2).mT, taps.flatten(0, 1)[:, None]
-    reach = (taps.shape[2] - 1) * dilation
-    output = F.conv1d(channels, weight, padding=reach, dilation=dilation, groups=len(weight))
+    padding = (taps.shape[2] - 1) * dilation
+    output = F.conv1d(channels, weight, padding=padding, dilation=dilation, groups=len(weight))
     return output[:, :, : x.shape[1]].mT.unflatten(2, x.shape[2:])
 
 
@@ -57,10 +57,10 @@ def engram_in_torch(
     convolve: Callable[[Tensor, Tensor, int], Tensor] = conv1d,
 ) -> Tensor:
     key, value = key_and_value(layer, ids)
-    score = (normed(hidden, layer.query_norm) * key).sum(3) / math.sqrt(layer.hidden_size)
+    score = (rms_norm(hidden, layer.query_norm) * key).sum(3) / math.sqrt(layer.hidden_size)
     gate = (score.sign() * score.abs().clamp_min(GATE_FLOOR).sqrt()).sigmoid()
     gated = gate[..., None] * value[:, :, None]
-    conv_input = normed(gated, layer.conv_norm, CONV_EPS)
+    conv_input = rms_norm(gated, layer.conv_norm, CONV_EPS)
     return gated + F.silu(convolve(conv_input, layer.conv_weight, layer.dilation))
 
 

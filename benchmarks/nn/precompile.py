@@ -11,7 +11,7 @@ import torch
 from nn.cases import Case
 from nn.trial import Trial
 
-# What a worker holds on average: its context and one trial's tensors.
+# What a worker holds on average: its CUDA context and one trial's tensors.
 GPU_BYTES_PER_WORKER = 5 << 30
 
 
@@ -20,7 +20,7 @@ def precompile(entries: Sequence[tuple[Case, str]]) -> None:
     jobs = {}
     for case, peer in entries:
         if function := {"compile": case.workload.eager, "liger": case.workload.liger}.get(peer):
-            jobs[function, case.label] = case, peer
+            jobs[function, case.shape, case.dtype_name] = case, peer
     if not jobs:
         return
     _configure_inductor()
@@ -29,7 +29,7 @@ def precompile(entries: Sequence[tuple[Case, str]]) -> None:
     print(f"Compiling {len(jobs)} peers' kernels in {workers} processes", flush=True)
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, initializer=_configure_inductor) as pool:
-        # A job that fails leaves a cold cache. The timed run meets its error again and records it.
+        # Errors are ignored here: the timed run hits the same error, and records it.
         for case, peer in jobs.values():
             pool.submit(_run_once, case, peer)
 
@@ -38,7 +38,7 @@ def _configure_inductor() -> None:
     from torch._inductor import config
 
     config.compile_threads = 1
-    # The workers share the GPU, so the launch shapes that they find fastest must not be kept.
+    # The workers share the GPU, so their autotuning results are unreliable: don't cache them.
     config.autotune_local_cache = False
 
 

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from common.tables import OURS
+from common.records import OURS
 from nn.cases import Case
 from nn.workloads import Function, Result, Workload
 
 PEERS = ("eager", "compile", "liger")
 TUNED_LIGER = "liger-tuned"
-# Five roundings to bfloat16.
+# The error of five roundings to bfloat16.
 TOLERANCE = 0.02
 # As in training: without it, the gradient of a mean over many tokens underflows.
 FLOAT16_LOSS_SCALE = 2**15
@@ -27,23 +27,23 @@ class Trial:
         torch.manual_seed(0)
         self._workload = workload = case.workload
         self._function = _function_of(workload, contender)
-        self._pristine_inputs = case.make_inputs()
-        self._inputs = _as_leaves([x.clone() for x in self._pristine_inputs], workload)
+        self._original_inputs = case.make_inputs()
+        self._inputs = _as_leaves([x.clone() for x in self._original_inputs], workload)
         self._outputs = _as_tuple(self.forward())
         scale = workload.loss_scale
         if scale is not None and case.dtype == torch.float16:
             scale *= FLOAT16_LOSS_SCALE
-        self._pristine_upstream = [
+        self._original_upstream = [
             torch.randn_like(y) if scale is None else torch.full_like(y, scale)
             for y in self._outputs
         ]
-        self._upstream = [gradient.clone() for gradient in self._pristine_upstream]
+        self._upstream = [gradient.clone() for gradient in self._original_upstream]
 
     def forward(self) -> Result:
         return self._function(*self._inputs)
 
     def prepare_backward(self) -> None:
-        self.refill()
+        self.restore_inputs()
         # A new graph each time: retain_graph would stop torch.compile from reusing its buffers.
         self._outputs = _as_tuple(self.forward())
 
@@ -53,10 +53,10 @@ class Trial:
     def forward_and_backward(self) -> tuple[Tensor, ...]:
         return _gradients(self.forward(), self._inputs, self._upstream)
 
-    def refill(self) -> None:
+    def restore_inputs(self) -> None:
         """Restores the inputs and the upstream gradients, which a contender may overwrite."""
-        pristine = self._pristine_inputs + self._pristine_upstream
-        for tensor, values in zip(self._inputs + self._upstream, pristine, strict=True):
+        originals = self._original_inputs + self._original_upstream
+        for tensor, values in zip(self._inputs + self._upstream, originals, strict=True):
             tensor.detach().copy_(values)
 
     def check(self) -> None:
@@ -66,10 +66,10 @@ class Trial:
 
         reference_for = self._workload.reference_for
         reference = reference_for(results[0]) if reference_for else self._workload.eager
-        inputs = _as_leaves(_upcast(self._pristine_inputs), self._workload)
-        with _tensor_core_products():
+        inputs = _as_leaves(_upcast(self._original_inputs), self._workload)
+        with _tf32_matmuls():
             outputs = _as_tuple(reference(*inputs))
-            gradients = _gradients(outputs, inputs, _upcast(self._pristine_upstream))
+            gradients = _gradients(outputs, inputs, _upcast(self._original_upstream))
         expected = (*(y.detach() for y in outputs), *gradients)
 
         errors = [_relative_error(*pair) for pair in zip(results, expected, strict=True)]
@@ -115,8 +115,8 @@ def _upcast(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _tensor_core_products() -> Iterator[None]:
-    """TF32 holds every bfloat16 exactly, and spares the largest reference about a second."""
+def _tf32_matmuls() -> Iterator[None]:
+    """TF32 holds every bfloat16 exactly, and saves about a second on the largest reference."""
     precision = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
     try:

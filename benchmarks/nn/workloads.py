@@ -1,4 +1,4 @@
-"""What bench_nn.py times: each op's shapes, inputs, contenders and least memory traffic."""
+"""What bench_nn.py times: each op's shapes, inputs, contenders and minimum memory traffic."""
 
 import dataclasses
 import functools
@@ -10,35 +10,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.records import Metric
 from hotops.nn import functional as H
+from nn.summary import BACKWARD, FORWARD, FORWARD_AND_BACKWARD
 
 Shape = tuple[int, ...]
 Result = Tensor | tuple[Tensor, ...]
 Function = Callable[..., Result]
 
-DEVICE = "cuda"
 # Inputs are drawn in this dtype and then cast, so that TF32 holds them exactly in every case.
 DTYPE = torch.bfloat16
-FORWARD, BACKWARD, BOTH = "forward", "backward", "forward and backward"
 
 EPS = 1e-5
 ATTENTION_SCALE = 0.125
 DROPOUT_RATE = 0.1
-HEADS_PER_KEY = 4
+QUERY_HEADS_PER_KV_HEAD = 4
 CHUNK_TOKENS = 4096
 
 
 def random_input(shape: Shape) -> list[Tensor]:
-    return [torch.randn(shape, dtype=DTYPE, device=DEVICE)]
+    return [torch.randn(shape, dtype=DTYPE)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """One op. `passes` says, for each timed phase, how often a shape's bytes must move."""
+    """One op, with its implementation in each library."""
 
     name: str
     shapes: tuple[Shape, ...]
-    passes: Mapping[str, float]
+    # For each timed pass, the fewest bytes read and written, in multiples of the shape's bytes.
+    traffic: Mapping[Metric, float]
     ours: Function
     eager: Function
     liger: Function | None = None
@@ -47,12 +48,12 @@ class Workload:
     make_inputs: Callable[[Shape], list[Tensor]] = random_input
     # This many of the last inputs get no gradient.
     constant_inputs: int = 0
-    # Random ops are checked against the function that this derives from a contender's output.
+    # For a random op: builds the reference function from a contender's output.
     reference_for: Callable[[Tensor], Function] | None = None
-    # A loss's upstream gradient. Other ops get a random one.
+    # The upstream gradient, if the op is a loss. Other ops get a random one.
     loss_scale: float | None = None
-    # An op bound by arithmetic has, in place of passes, this many matrix products of its shape.
-    products: int = 0
+    # A compute-bound op has no `traffic`. Its ceiling is this many matmuls of its shape.
+    matmuls: int = 0
     # Whether it works row by row on a matrix of any width.
     takes_any_width: bool = False
     needs_16_bits: bool = False
@@ -77,7 +78,7 @@ def _causal_softmax(scores: Tensor) -> Tensor:
 
 
 def _nonzero_input(shape: Shape) -> list[Tensor]:
-    return [torch.rand(shape, dtype=DTYPE, device=DEVICE) + 0.5]
+    return [torch.rand(shape, dtype=DTYPE) + 0.5]
 
 
 def _dropout_with_mask_of(output: Tensor) -> Function:
@@ -87,7 +88,7 @@ def _dropout_with_mask_of(output: Tensor) -> Function:
 
 
 def _logits_and_targets(shape: Shape) -> list[Tensor]:
-    return [*random_input(shape), torch.randint(shape[-1], shape[:-1], device=DEVICE)]
+    return [*random_input(shape), torch.randint(shape[-1], shape[:-1])]
 
 
 def _gelu(name: str, approximate: str) -> Workload:
@@ -112,7 +113,7 @@ def _cross_entropy(name: str, *, overwrite_logits: bool, loss_scale: float = 1.0
     return Workload(
         name,
         ((16384, 50257), (16384, 50304), (8192, 128256)),
-        {BOTH: 2 if overwrite_logits else 3},
+        {FORWARD_AND_BACKWARD: 2 if overwrite_logits else 3},
         ours=lambda x, targets: H.cross_entropy(x, targets, overwrite_logits=overwrite_logits),
         eager=_upcast_cross_entropy,
         # Liger always overwrites the logits.
@@ -157,7 +158,7 @@ def _add_norm(
     return Workload(
         name,
         shapes,
-        # In one dtype, x and the residual share their gradient.
+        # If their dtypes are equal, x and the residual share one gradient tensor.
         {FORWARD: 4, BACKWARD: 4} if residual_dtype == DTYPE else {FORWARD: 6, BACKWARD: 8},
         ours=ours,
         eager=eager,
@@ -168,17 +169,17 @@ def _add_norm(
     )
 
 
-def _rotary_inputs(shape: Shape) -> list[Tensor]:
+def _rope_inputs(shape: Shape) -> list[Tensor]:
     batch, heads, length, width = shape
     q, k = (
         random_input((batch, length, count, width))[0].transpose(1, 2)
-        for count in (heads, heads // HEADS_PER_KEY)
+        for count in (heads, heads // QUERY_HEADS_PER_KV_HEAD)
     )
-    angles = 2 * math.pi * torch.rand(1, length, width // 2, device=DEVICE).repeat(1, 1, 2)
+    angles = 2 * math.pi * torch.rand(1, length, width // 2).repeat(1, 1, 2)
     return [q, k, angles.cos().to(DTYPE), angles.sin().to(DTYPE)]
 
 
-def _rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Result:
+def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Result:
     def rotate(x: Tensor) -> Tensor:
         first, second = x.chunk(2, -1)
         return x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
@@ -189,7 +190,7 @@ def _rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Result:
 def _gated(
     name: str, ours: Function, activation: Function, liger: str | None, *, halves: bool = False
 ) -> Workload:
-    """The shape is the gate's. With `halves`, the one input is twice as wide."""
+    """The shape is the gate's. With `halves`, gate and up are the two halves of one input."""
 
     def make_inputs(shape: Shape) -> list[Tensor]:
         rows, width = shape
@@ -218,7 +219,7 @@ def _linear_loss_inputs(shape: Shape) -> list[Tensor]:
     return [
         *random_input((tokens, features)),
         weight,
-        torch.randint(classes, (tokens,), device=DEVICE),
+        torch.randint(classes, (tokens,)),
     ]
 
 
@@ -248,7 +249,7 @@ _LAYER_NORM = Workload(
     takes_any_width=True,
 )
 
-# Bound by the host, so timed on the wall clock.
+# Its time is mostly launch overhead, so it is timed on the wall clock.
 SMALL_CALL = dataclasses.replace(
     _LAYER_NORM, name="small_layer_norm", shapes=((32, 64, 512),), takes_any_width=False
 )
@@ -321,12 +322,12 @@ WORKLOADS = {
         Workload(
             "rotary",
             ((32, 32, 2048, 64), (16, 32, 2048, 128)),
-            # The shape is q's, and k moves too.
-            dict.fromkeys((FORWARD, BACKWARD), 2 + 2 / HEADS_PER_KEY),
+            # The shape is q's; k is read and written too.
+            dict.fromkeys((FORWARD, BACKWARD), 2 + 2 / QUERY_HEADS_PER_KV_HEAD),
             ours=H.apply_rotary,
-            eager=_rotary,
+            eager=_rope,
             liger=functools.partial(_liger, "LigerRopeFunction"),
-            make_inputs=_rotary_inputs,
+            make_inputs=_rope_inputs,
             constant_inputs=2,
         ),
         _gated("swiglu", H.swiglu, F.silu, "LigerSiLUMulFunction"),
@@ -345,7 +346,7 @@ WORKLOADS = {
             make_inputs=_linear_loss_inputs,
             constant_inputs=1,
             loss_scale=1.0,
-            products=3,
+            matmuls=3,
         ),
         SMALL_CALL,
     )

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from common.tables import OURS
+from common.records import OURS
 from hotops.pq import PQEncoder, PQKMeans
 from pq.checks import check_codes, check_labels
-from pq.inputs import perturbed_on_host, short
+from pq.inputs import perturbed_on_host
 from pq.summary import PEAK_MEMORY, PIPELINE
 from pq.trial import Bench
 
 GIB = 1 << 30
-BUDGET = 4 * GIB
+BUDGET_GIB = 4
 ITERATIONS = 5
 
 
@@ -25,40 +25,38 @@ def run(bench: Bench) -> None:
     rows = perturbed_on_host(bench.mqn, bench.rows(1_000_000_000))
     print(f"Made {rows.nbytes / 1e9:.1f} GB of rows in {time.perf_counter() - start:.1f} s")
 
-    codes, labels = _pipeline(bench, "default budget", rows, None)
-    bench.add_distinct_share(PIPELINE, torch.from_numpy(codes).to(bench.device))
+    codes, labels = _pipeline(bench, rows, None)
+    bench.add_distinct_share("billion", torch.from_numpy(codes).to(bench.device))
     del codes
-    _, budget_labels = _pipeline(bench, "4 GiB budget", rows, BUDGET)
+    _, budget_labels = _pipeline(bench, rows, BUDGET_GIB)
     if not np.array_equal(labels, budget_labels):
         raise AssertionError("the memory budget changed the labels")
     print(f"Both budgets give the same {len(labels):,} labels")
 
 
-def _pipeline(
-    bench: Bench, case: str, rows: NDArray, budget: int | None
-) -> tuple[NDArray, NDArray]:
-    title = f"{PIPELINE} on {short(len(rows))} rows"
-    run = {"device": bench.device, "memory_budget": budget}
+def _pipeline(bench: Bench, rows: NDArray, budget_gib: int | None) -> tuple[NDArray, NDArray]:
+    case = {"rows": len(rows), "budget_gib": budget_gib}
+    run = {"device": bench.device, "memory_budget": budget_gib and budget_gib * GIB}
     stage_seconds = []
 
     @contextlib.contextmanager
-    def stage(name: str) -> Iterator[None]:
+    def stage(name: str, **sizes: int) -> Iterator[None]:
         start = time.perf_counter()
         yield
         stage_seconds.append(time.perf_counter() - start)
-        bench.report.add(title, f"{case}: {name}", {OURS: stage_seconds[-1]}, unit="s")
+        bench.report.add(PIPELINE, case | {"stage": name, **sizes}, {OURS: stage_seconds[-1]})
 
     encoder = PQEncoder(m=6)
     kmeans = PQKMeans(encoder, bench.clusters(100_000), ITERATIONS, tol=0)
     training_rows = rows[: bench.rows(50_000_000)]
-    with _watched_gpu_memory(bench, case, budget):
-        with stage(f"train the encoder on {short(len(training_rows))} rows"):
+    with _watched_gpu_memory(bench, budget_gib):
+        with stage("train", training_rows=len(training_rows)):
             encoder.fit(training_rows, verbose=0, **run)
         with stage("encode"):
             codes = encoder.transform(rows, verbose=0, **run)
-        with stage(f"{ITERATIONS} iterations at {short(kmeans.k)} centres, and the assignment"):
+        with stage("cluster", iterations=ITERATIONS, centres=kmeans.k):
             labels = kmeans.fit_predict(codes, **run)
-        bench.report.add(title, f"{case}: total", {OURS: sum(stage_seconds)}, unit="s")
+        bench.report.add(PIPELINE, case | {"stage": "total"}, {OURS: sum(stage_seconds)})
 
     check_codes(encoder, rows, codes, bench.device)
     checked = check_labels(kmeans, codes, labels, bench.device)
@@ -71,7 +69,7 @@ def _pipeline(
 
 
 @contextlib.contextmanager
-def _watched_gpu_memory(bench: Bench, case: str, budget: int | None) -> Iterator[None]:
+def _watched_gpu_memory(bench: Bench, budget_gib: int | None) -> Iterator[None]:
     """Records the block's peak, and makes torch's allocator refuse to go beyond the budget."""
     if bench.device.type != "cuda":
         yield
@@ -79,15 +77,17 @@ def _watched_gpu_memory(bench: Bench, case: str, budget: int | None) -> Iterator
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     allocated, reserved = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
-    if budget is not None:
+    if budget_gib is not None:
         _, total = torch.cuda.mem_get_info()
-        torch.cuda.set_per_process_memory_fraction(min(1.0, (reserved + budget) / total))
+        torch.cuda.set_per_process_memory_fraction(min(1.0, (reserved + budget_gib * GIB) / total))
     try:
         yield
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     for name, peak in [
-        ("in tensors", torch.cuda.max_memory_allocated() - allocated),
-        ("with torch's cache", torch.cuda.max_memory_reserved() - reserved),
+        ("allocated", torch.cuda.max_memory_allocated() - allocated),
+        ("reserved", torch.cuda.max_memory_reserved() - reserved),
     ]:
-        bench.report.add(PEAK_MEMORY, f"{case}: {name}", {OURS: peak / GIB}, unit="GiB")
+        bench.report.add(
+            PEAK_MEMORY, {"budget_gib": budget_gib, "memory": name}, {OURS: peak / GIB}
+        )

@@ -1,6 +1,6 @@
 """Brute force in torch ops, to check a sample of the PQ benchmark's results.
 
-Each product and sum is an op of its own, so nothing is fused and the bits must be equal.
+Each multiply and add is a separate op, so nothing is fused and results must match bit for bit.
 """
 
 import torch
@@ -12,7 +12,7 @@ from hotops.pq import PQEncoder, PQKMeans
 Array = Tensor | NDArray
 
 SAMPLE_ROWS = {"cuda": 20_000, "cpu": 200}
-STEP_VALUES = 1 << 24
+CHUNK_VALUES = 1 << 24
 
 
 def check_codes(encoder: PQEncoder, rows: Array, codes: Array, device: torch.device) -> int:
@@ -28,7 +28,7 @@ def check_labels(kmeans: PQKMeans, codes: Array, labels: Array, device: torch.de
     tables = _squared_distances(codewords.transpose(0, 1), codewords).transpose(0, 1)
     codes, labels = _sample(device, codes, labels)
     expected = []
-    for part in codes.long().split(STEP_VALUES // len(centers)):
+    for part in codes.long().split(CHUNK_VALUES // len(centers)):
         distances = codewords.new_zeros(len(part), len(centers))
         for table, ours, theirs in zip(tables, part.T, centers.T, strict=True):
             distances += table[ours][:, theirs]
@@ -42,20 +42,20 @@ def squared_error(codewords: NDArray, rows: Tensor) -> float:
 
 
 def _encode(codewords: NDArray, rows: Tensor) -> tuple[Tensor, Tensor]:
-    m, k, piece_width = codewords.shape
+    m, k, subvector_width = codewords.shape
     on_device = torch.from_numpy(codewords).to(rows.device)
-    parts = rows.float().reshape(-1, m, piece_width).split(STEP_VALUES // (m * k))
+    parts = rows.float().reshape(-1, m, subvector_width).split(CHUNK_VALUES // (m * k))
     errors, codes = zip(
         *(_squared_distances(part, on_device).min(2) for part in parts), strict=True
     )
     return torch.cat(codes), torch.cat(errors)
 
 
-def _squared_distances(pieces: Tensor, codewords: Tensor) -> Tensor:
-    """[rows, m, k], from pieces [rows, m, width] and codewords [m, k, width]."""
-    total = pieces.new_zeros(len(pieces), *codewords.shape[:2])
-    for column in range(pieces.shape[2]):
-        difference = pieces[:, :, None, column] - codewords[:, :, column]
+def _squared_distances(subvectors: Tensor, codewords: Tensor) -> Tensor:
+    """[rows, m, k], from subvectors [rows, m, width] and codewords [m, k, width]."""
+    total = subvectors.new_zeros(len(subvectors), *codewords.shape[:2])
+    for column in range(subvectors.shape[2]):
+        difference = subvectors[:, :, None, column] - codewords[:, :, column]
         total += difference * difference
     return total
 

@@ -1,6 +1,5 @@
 """The PQ benchmark's large inputs, made by perturbing real rows."""
 
-import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -13,14 +12,14 @@ from hotops.pq import PQEncoder
 # In units of each column's standard deviation. It changes about 4 of an Enamine molecule's 42
 # counts, and raises the mean distance to the published centres from 2.9 to 4.0.
 NOISE = 0.25
-STEP_VALUES = 1 << 27
+CHUNK_VALUES = 1 << 27
 
 
 def perturbed_chunks(real: Tensor, count: int) -> Iterator[Tensor]:
     """Random rows of `real` plus Gaussian noise, in its dtype and on its device."""
     values = real.float()
     spread = NOISE * values.std(0)
-    step = STEP_VALUES // real.shape[1]
+    step = CHUNK_VALUES // real.shape[1]
     for start in range(0, count, step):
         rows = values[torch.randint(len(real), (min(step, count - start),), device=real.device)]
         rows.addcmul_(torch.randn_like(rows), spread)
@@ -40,10 +39,10 @@ def perturbed_codes(encoder: PQEncoder, real: Tensor, count: int) -> Tensor:
 def perturbed_on_host(real: Tensor, count: int) -> NDArray:
     """The rows in an ordinary, pageable NumPy array."""
     rows = np.empty((count, real.shape[1]), real[:0].numpy(force=True).dtype)
-    size = min(rows.size, STEP_VALUES)
+    size = min(rows.size, CHUNK_VALUES)
     staging = torch.empty(size, dtype=real.dtype, pin_memory=real.is_cuda)
-    # torch copies with all threads, so they also share the faults of the new pages.
-    parts = torch.from_numpy(rows).split(STEP_VALUES // real.shape[1])
+    # torch copies with all threads, which also spreads the page faults over them.
+    parts = torch.from_numpy(rows).split(CHUNK_VALUES // real.shape[1])
     for part, chunk in zip(parts, perturbed_chunks(real, count), strict=True):
         part.copy_(staging[: chunk.numel()].view_as(chunk).copy_(chunk))
     return rows
@@ -61,14 +60,8 @@ def without_repeats(codes: Tensor) -> Tensor:
     return codes[rows[torch.randperm(len(rows), device=codes.device)]]
 
 
-def short(count: int) -> str:
-    """A count as 950, 32.8k, 10M or 1B."""
-    thousands = int(math.log10(count)) // 3
-    return f"{count / 1000**thousands:.3g}{('', 'k', 'M', 'B')[thousands]}"
-
-
 def _keys(codes: Tensor) -> Tensor:
-    """An int64 for each code: its digits up to m = 7, and beyond that a hash."""
+    """An int64 for each code: exact up to m = 7, and a hash beyond that."""
     keys = codes.new_zeros(len(codes), dtype=torch.int64)
     for column in codes.unbind(1):
         keys.mul_(257).add_(column)

@@ -73,7 +73,7 @@ def scikit_learn_train(rows: NDArray, m: int) -> tuple[NDArray, float]:
 
     def train(rows: NDArray) -> NDArray:
         kmeans = KMeans(CODEWORDS, n_init=1, max_iter=ITERATIONS, random_state=0)
-        return np.stack([kmeans.fit(piece).cluster_centers_ for piece in np.hsplit(rows, m)])
+        return np.stack([kmeans.fit(part).cluster_centers_ for part in np.hsplit(rows, m)])
 
     return _timed(train, rows.astype(np.float32))
 

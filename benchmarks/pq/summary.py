@@ -1,127 +1,91 @@
-"""Condenses bench_pq.py's tables. A case is a description, and then its sizes after commas."""
+"""The metrics of bench_pq.py, and their summary and plot for the manual."""
 
-from common.tables import LEAD, OURS, Row, Table, format_result, markdown
+import dataclasses
+import math
 
-# A count of rows follows these two in their tables' titles, after " on ".
-PIPELINE = "Whole pipeline"
-SELECTION = "k-selection"
-PEAK_MEMORY = "Peak GPU memory"
-DISTINCT = "Distinct codes"
-ASSIGN = "Assign on the device"
-ONE_CORE = "Assign on one CPU core"
-ENCODE_DEVICE = "Encode on the device"
-ENCODE_HOST = "Encode from the host"
-TRAIN = "Train the encoder from the host"
-ERROR = "Held-out error"
+from matplotlib.figure import Figure
 
+from common.plots import dot_chart
+from common.records import OURS, Metric, Record, Row, Table
+from common.tables import format_result, markdown
 
-def parts(tables: list[Table]) -> dict[str, str]:
-    """The Markdown of each part that was run."""
-    layouts = {
-        "billion": (PIPELINE, _pipeline),
-        "assign": (ASSIGN, _assignment),
-        "one_core": (ONE_CORE, lambda table, _: table.as_markdown()),
-        "select_k": (SELECTION, _selection),
-        "encode": (ENCODE_HOST, _encoding),
-        "train": (TRAIN, _training),
-    }
-    return {
-        part: layout(table, tables)
-        for part, (title, layout) in layouts.items()
-        for table in tables
-        if table.title.startswith(title)
-    }
+DISTINCT = Metric("distinct codes", "%")
+ASSIGN = Metric("assign on the device", "M codes/s")
+ASSIGN_ONE_CORE = Metric("assign on one CPU core", "k codes/s")
+ENCODE_DEVICE = Metric("encode on the device", "M rows/s")
+ENCODE_HOST = Metric("encode from the host", "M rows/s")
+TRAIN = Metric("train the encoder from the host", "s")
+ERROR = Metric("held-out error", "squared distance")
+SELECT_K = Metric("select_k from the host", "s")
+PIPELINE = Metric("whole pipeline", "s")
+PEAK_MEMORY = Metric("peak GPU memory of the whole pipeline", "GiB")
+
+STAGES = "train", "encode", "cluster", "total"
 
 
-def timings(tables: list[Table]) -> list[Table]:
-    """The tables to plot. The assignment's sizes would make its labels too long."""
-    return [
-        Table(table.title, table.unit, [Row(_sized(row, 2)[0], row.results) for row in table.rows])
-        if table.title == ASSIGN
-        else table
-        for table in tables
-        if table.title not in (DISTINCT, ERROR, PEAK_MEMORY)
-    ]
+def summary(record: Record) -> list[str]:
+    return [_pipeline(record), _beside_peers(record)]
 
 
-def _pipeline(table: Table, tables: list[Table]) -> str:
-    cells: dict[str, dict[str, str]] = {}
-    budgets = dict.fromkeys(row.case.partition(": ")[0] for row in table.rows)
-    for source in table, *(other for other in tables if other.title == PEAK_MEMORY):
-        for row in source.rows:
-            budget, _, stage = row.case.partition(": ")
-            label = stage if source is table else f"peak GPU memory, {stage}"
-            cells.setdefault(label, {})[budget] = f"{row.numbers[OURS]:.1f} {source.unit}"
-    head = [table.title + _distinct(tables, PIPELINE), *budgets]
-    body = ([label, *(line.get(name, "-") for name in budgets)] for label, line in cells.items())
-    return markdown([head, *body])
+def chelombus_hours(record: Record) -> float:
+    """How long the pipeline's assignment passes would take at chelombus's measured rate."""
+    case = record[PIPELINE].row(stage="cluster").case
+    codes_per_second = 1e6 * _enamine_assignment(record).numbers["chelombus"]
+    return (case["iterations"] + 1) * case["rows"] / codes_per_second / 3600
 
 
-def _assignment(table: Table, tables: list[Table]) -> str:
-    lines = [[f"{table.title}, {table.unit}", "codes", "centres", *table.contenders, LEAD]]
-    for row in table.rows:
-        case, *sizes = _sized(row, 2)
-        rates = (_cell(row, name) for name in table.contenders)
-        lines.append([case + _distinct(tables, case), *sizes, *rates, _lead(table, row)])
-    return markdown(lines)
+def plot(record: Record) -> Figure:
+    untimed = DISTINCT, ERROR, PEAK_MEMORY
+    tables = [table for table in record.tables if (table.title, table.unit) not in untimed]
+    return dot_chart(dataclasses.replace(record, tables=tables or record.tables))
 
 
-def _selection(table: Table, tables: list[Table]) -> str:
-    head = [table.title + _distinct(tables, SELECTION)]
-    head += (row.case.partition(", ")[0] for row in table.rows)
-    iterations = (row.case.split()[-2] for row in table.rows)
-    seconds = (_cell(row, OURS) for row in table.rows)
-    return markdown([head, ["iterations", *iterations], ["seconds", *seconds]])
+def short(count: int) -> str:
+    """A count as 950, 32.8k, 10M or 1B."""
+    thousands = int(math.log10(count)) // 3
+    return f"{count / 1000**thousands:.3g}{('', 'k', 'M', 'B')[thousands]}"
 
 
-def _encoding(table: Table, tables: list[Table]) -> str:
-    head = ["rows", "on the device", "from the host", "peer", "its rate from the host", LEAD]
-    lines = [[f"Encode, {table.unit}", *head]]
-    for row, on_device in zip(table.rows, _rows(tables, ENCODE_DEVICE, table), strict=True):
-        peer = _peer(table, row)
-        ours = _cell(on_device, OURS), _cell(row, OURS)
-        lines.append([*_sized(row, 1), *ours, peer, _cell(row, peer), _lead(table, row)])
-    return markdown(lines)
-
-
-def _training(table: Table, tables: list[Table]) -> str:
-    lines = [[table.title, "rows", "seconds", "error", "peer", "its seconds", "its error", LEAD]]
-    for row, errors in zip(table.rows, _rows(tables, ERROR, table), strict=True):
-        peer = _peer(table, row)
-        ours, theirs = ([_cell(row, name), _cell(errors, name)] for name in (OURS, peer))
-        lines.append([*_sized(row, 1), *ours, peer, *theirs, _lead(table, row)])
-    return markdown(lines)
-
-
-def _rows(tables: list[Table], title: str, like: Table) -> list[Row]:
-    """That table's row for each case of `like`; an empty one if the run ended before it."""
-    rows = [row for table in tables if table.title == title for row in table.rows]
-    return [*rows, *(Row(row.case, {}) for row in like.rows[len(rows) :])][: len(like.rows)]
-
-
-def _distinct(tables: list[Table], case: str) -> str:
-    shares = (
-        f", {row.numbers[OURS]:.3g}% distinct"
-        for table in tables
-        for row in table.rows
-        if table.title == DISTINCT and row.case.rpartition(", ")[0] == case
+def _pipeline(record: Record) -> str:
+    times, peaks = record[PIPELINE], record[PEAK_MEMORY]
+    train, cluster = times.row(stage="train").case, times.row(stage="cluster").case
+    labels = (
+        f"train the encoder on {short(train['training_rows'])} rows",
+        "encode",
+        f"{cluster['iterations']} iterations with {short(cluster['centres'])} centres, and labels",
+        "total",
     )
-    return next(shares, "")
+    budgets = times.values("budget_gib")
+
+    def cells(table: Table, **columns: str) -> list[str]:
+        rows = (table.row(budget_gib=budget, **columns) for budget in budgets)
+        return [f"{row.numbers[OURS]:.1f} {table.unit}" for row in rows]
+
+    rows = [[label, *cells(times, stage=x)] for label, x in zip(labels, STAGES, strict=True)]
+    rows.append(["peak GPU memory", *cells(peaks, memory="allocated")])
+    head = (f"{budget} GiB budget" if budget else "default budget" for budget in budgets)
+    return markdown([f"{short(cluster['rows'])} MQN rows", *head], rows)
 
 
-def _sized(row: Row, count: int) -> list[str]:
-    """The description, and its last `count` sizes without their nouns."""
-    case, *sizes = row.case.rsplit(", ", count)
-    return [case, *(size.split()[0] for size in sizes)]
+def _beside_peers(record: Record) -> str:
+    train, encode = record[TRAIN], record[ENCODE_HOST]
+    lines = [
+        ("train", train, train.row(data="MQN"), "chelombus"),
+        ("train", train, train.row(data="SIFT"), "faiss"),
+        ("encode", encode, encode.row(data="MQN"), "chelombus"),
+        ("encode", encode, encode.row(data="SIFT"), "faiss"),
+        ("assign", record[ASSIGN], _enamine_assignment(record), "chelombus"),
+        ("assign on one core", record[ASSIGN_ONE_CORE], record[ASSIGN_ONE_CORE].row(), "chelombus"),
+    ]
+    rows = []
+    for stage, table, row, peer in lines:
+        size = row.case.get("centres")
+        work = f"{short(size)} centres" if size else f"{short(row.case['rows'])} {row.case['data']}"
+        ours, theirs = (format_result(row.results[name]) for name in (OURS, peer))
+        label = f"{stage}, {work}{'' if size else ' rows'}"
+        rows.append([label, f"{ours} {table.unit}", f"{peer}: {theirs}"])
+    return markdown(["", OURS, "peer"], rows)
 
 
-def _peer(table: Table, row: Row) -> str:
-    return next((name for name in row.results if name in table.peers), "-")
-
-
-def _cell(row: Row, name: str) -> str:
-    return format_result(row.results.get(name, "-"))
-
-
-def _lead(table: Table, row: Row) -> str:
-    return format_result(table.advantage(row, table.peers) or "-")
+def _enamine_assignment(record: Record) -> Row:
+    return record[ASSIGN].row(data="Enamine with noise", order="distinct, cycled")

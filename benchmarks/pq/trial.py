@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 import pq.peers
+from common.records import OURS, Columns, Failure, Results
 from common.report import Report
-from common.tables import OURS
-from common.timing import Call, wall_times_us
+from common.timing import Call, wall_time_us
 from hotops.pq import PQEncoder, PQKMeans
-from pq.checks import check_codes, check_labels, squared_error
-from pq.inputs import distinct_count, short
+from pq.checks import Array, check_codes, check_labels, squared_error
+from pq.inputs import distinct_count
 from pq.summary import ASSIGN, DISTINCT, ENCODE_DEVICE, ENCODE_HOST, ERROR, TRAIN
 
 FEWEST_ROWS = 2000
@@ -34,9 +34,8 @@ class Bench:
     rounds: int
 
     def seconds(self, call: Call) -> float:
-        """The median wall time of `rounds` calls. The one whose result was checked warmed up."""
-        times = wall_times_us({OURS: call}, calls=1, rounds=self.rounds, warmup_calls=0)
-        return times[OURS] / 1e6
+        """The median wall time of `rounds` calls. The caller's checked call is the warm-up."""
+        return wall_time_us(call, calls=1, rounds=self.rounds, warmup_calls=0) / 1e6
 
     def rows(self, full_size: int) -> int:
         return max(FEWEST_ROWS, round(full_size * self.scale))
@@ -67,23 +66,23 @@ class Bench:
     def chelombus_device(self) -> str:
         return "gpu" if self.device.type == "cuda" else "cpu"
 
-    def ask_peers(self, calls: Mapping[str, Callable[[], float]]) -> dict[str, float | str]:
+    def run_peers(self, calls: Mapping[str, Callable[[], float]]) -> Results:
         """The result of each chosen peer, or why it has none."""
-        results: dict[str, float | str] = {}
+        results: Results = {}
         for name in filter(self.peers.__contains__, calls):
             try:
                 results[name] = calls[name]()
             except Exception as error:
                 traceback.print_exc(limit=-2)
-                results[name] = f"failed: {error!r}"
+                results[name] = Failure.of(error)
         return results
 
-    def add_distinct_share(self, case: str, codes: Tensor) -> None:
+    def add_distinct_share(self, section: str, codes: Tensor) -> None:
         share = 100 * distinct_count(codes) / len(codes)
-        self.report.add(DISTINCT, f"{case}, {short(len(codes))}", {OURS: share}, unit="%")
+        self.report.add(DISTINCT, {"section": section, "codes": len(codes)}, {OURS: share})
 
     def train(
-        self, case: str, rows: NDArray, m: int, held_out: Tensor, peers: list[str]
+        self, data: str, rows: NDArray, m: int, held_out: Tensor, peers: list[str]
     ) -> PQEncoder:
         """Records the time and the held-out error of training on the same rows."""
         encoder = PQEncoder(pq.peers.CODEWORDS, m, pq.peers.ITERATIONS)
@@ -101,24 +100,24 @@ class Bench:
             errors[name] = squared_error(codewords, held_out)
             return elapsed
 
-        theirs = self.ask_peers({name: functools.partial(train_peer, name) for name in peers})
-        case = f"{case}, {short(len(rows))} rows"
-        self.report.add(TRAIN, case, {OURS: ours, **theirs}, unit="s")
-        self.report.add(ERROR, case, errors, unit="squared distance")
+        theirs = self.run_peers({name: functools.partial(train_peer, name) for name in peers})
+        case = _columns(data, rows, m)
+        self.report.add(TRAIN, case, {OURS: ours, **theirs})
+        self.report.add(ERROR, case, errors)
         return encoder
 
     def encode(
-        self, case: str, encoder: PQEncoder, rows: Tensor, peer_rows: Mapping[str, int]
+        self, data: str, encoder: PQEncoder, rows: Tensor, peer_rows: Mapping[str, int]
     ) -> None:
-        """Records the rates from the device, and from pageable host memory beside the peers'."""
+        """Records the rates for rows on the device, and for rows in pageable host memory."""
 
-        def our_rate(source: Tensor | NDArray) -> float:
+        def our_rate(source: Array) -> float:
             call = functools.partial(encoder.transform, source, device=self.device, verbose=0)
             check_codes(encoder, source, call(), self.device)
             return len(rows) / self.seconds(call) / 1e6
 
-        case = f"{case}, {short(len(rows))} rows"
-        self.report.add(ENCODE_DEVICE, case, {OURS: our_rate(rows)}, unit="M rows/s")
+        case = _columns(data, rows, len(encoder.codewords))
+        self.report.add(ENCODE_DEVICE, case, {OURS: our_rate(rows)})
         on_host = rows.numpy(force=True)
         encoders = {
             "chelombus": functools.partial(pq.peers.chelombus_encode, device=self.chelombus_device),
@@ -130,23 +129,38 @@ class Bench:
             return len(part) / encoders[name](encoder.codewords, part) / 1e6
 
         rates = {OURS: our_rate(on_host)}
-        rates |= self.ask_peers({name: functools.partial(peer_rate, name) for name in peer_rows})
-        self.report.add(ENCODE_HOST, case, rates, unit="M rows/s")
+        rates |= self.run_peers({name: functools.partial(peer_rate, name) for name in peer_rows})
+        self.report.add(ENCODE_HOST, case, rates)
 
     def assign_rate(self, kmeans: PQKMeans, codes: Tensor, method: str = "auto") -> float:
-        """Codes a second on their own device. Each call also builds its index."""
+        """Codes per second, on the device that holds them. Each call also builds its index."""
         call = functools.partial(kmeans.predict, codes, device=codes.device, method=method)
         check_labels(kmeans, codes, call(), self.device)
         return len(codes) / self.seconds(call)
 
     def assign(
-        self, case: str, kmeans: PQKMeans, codes: Tensor, peer_rows: int = 0, method: str = "auto"
+        self,
+        case: Columns,
+        kmeans: PQKMeans,
+        codes: Tensor,
+        peer_rows: int = 0,
+        method: str = "auto",
     ) -> None:
         def chelombus_rate() -> float:
             part = codes[: self.rows(peer_rows)].numpy(force=True)
             return len(part) / pq.peers.chelombus_assign(kmeans, part, self.chelombus_device) / 1e6
 
         rates = {OURS: self.assign_rate(kmeans, codes, method) / 1e6}
-        rates |= self.ask_peers({"chelombus": chelombus_rate} if peer_rows else {})
-        case = f"{case}, {short(len(codes))} codes, {short(kmeans.k)} centres"
-        self.report.add(ASSIGN, case, rates, unit="M codes/s")
+        rates |= self.run_peers({"chelombus": chelombus_rate} if peer_rows else {})
+        case = case | {
+            "method": method,
+            "m": codes.shape[1],
+            "codes": len(codes),
+            "centres": kmeans.k,
+        }
+        self.report.add(ASSIGN, case, rates)
+
+
+def _columns(data: str, rows: Array, m: int) -> Columns:
+    dtype = str(rows.dtype).removeprefix("torch.")
+    return {"data": data, "width": rows.shape[1], "dtype": dtype, "m": m, "rows": len(rows)}

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-# tokenizers 1 can't be installed beside the oracle, 0.23, so it has a folder of its own.
+# tokenizers 1 can't be installed beside 0.23, which checks the ids, so it has a folder of its own.
 TOKENIZERS_1 = "tokenizers-1"
 TOKENIZERS_1_FOLDER = os.environ.get("HOTOPS_TOKENIZERS_1")
 GPT2_PATTERN = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}++| ?\p{N}++| ?[^\s\p{L}\p{N}]++|\s+(?!\S)|\s"
@@ -104,7 +104,7 @@ def load_tiktoken(path: Path, threads: int) -> Calls:
         path.stem, pat_str=_only_pattern(spec), mergeable_ranks=ranks, special_tokens={}
     )
 
-    # Its encode_to_numpy also looks for special tokens, and its batch call always starts threads.
+    # tiktoken's encode_to_numpy also looks for special tokens, and its batch call starts threads.
     def encode(texts: list[str]) -> list[list[int]]:
         if threads == 1:
             return list(map(encoding.encode_ordinary, texts))
@@ -135,8 +135,8 @@ def _only_pattern(spec: dict) -> str:
 
 LOADERS: dict[str, Callable[[Path, int], Calls]] = {
     "hotops": load_hotops,
+    "tokenizers": load_tokenizers,
     "gigatoken": load_gigatoken,
     **({TOKENIZERS_1: load_tokenizers_1} if TOKENIZERS_1_FOLDER else {}),
     "tiktoken": load_tiktoken,
-    "tokenizers": load_tokenizers,
 }

@@ -1,51 +1,35 @@
-"""The time and memory that loading a tokenizer.json takes, in a new process. Linux only."""
+"""The time and memory that loading a tokenizer.json takes, in a new process."""
 
 import json
-import multiprocessing
 import os
-import re
 import statistics
 import subprocess
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from tokenizer.contenders import LOADERS, UnsupportedError, import_library
+from common.processes import host_cost, in_child_process
+from tokenizer.contenders import LOADERS, import_library
 
 
-def loading_cost(library: str, path: Path, rounds: int) -> tuple[float, float] | None:
-    """Milliseconds, and the MiB that the process's peak lies above its size before."""
+def loading_cost(library: str, path: Path, rounds: int) -> tuple[float, float]:
+    """Milliseconds, and the rise of peak resident memory in MiB."""
     command = [sys.executable, "-m", __name__, library, str(path), str(rounds)]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-def _mebibytes(field: str) -> float:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
+def _measure(library: str, path: Path) -> tuple[float, float]:
+    return host_cost(lambda: LOADERS[library](path, 1), time.perf_counter)
 
 
-def _measure(library: str, path: Path) -> tuple[float, float] | None:
-    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
-    before = _mebibytes("VmRSS")
-    start = time.perf_counter()
-    try:
-        LOADERS[library](path, 1)
-    except UnsupportedError:
-        return None
-    return (time.perf_counter() - start) * 1e3, _mebibytes("VmHWM") - before
-
-
-def _measure_rounds(library: str, path: Path, rounds: int) -> tuple[float, float] | None:
-    """Importing takes longer than loading, so all rounds but the last are forks of one import."""
+def _measure_rounds(library: str, path: Path, rounds: int) -> tuple[float, float]:
+    # Importing takes longer than loading, so import once and fork for all rounds but the last.
     import_library(library)
-    costs = []
-    for _ in range(rounds - 1):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            costs.append(pool.submit(_measure, library, path).result())
-    last = _measure(library, path)
-    # A fork's peak also counts the library's code, which it has to map again.
-    return last and (statistics.median(cost[0] for cost in [*costs, last]), last[1])
+    costs = [in_child_process(_measure, library, path) for _ in range(rounds - 1)]
+    # Memory comes from the last round: a fork's peak also counts mapping the library's code again.
+    costs.append(_measure(library, path))
+    return statistics.median(milliseconds for milliseconds, _ in costs), costs[-1][1]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Each contender's way from a transformers model to a function that gives its loss."""
+"""The contenders of bench_step.py. Each turns a transformers model into a loss function."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import hotops
-from common.tables import OURS
+from common.records import OURS
 
 Loss = Callable[[Tensor], Tensor]
 
@@ -25,14 +25,14 @@ def _patched(model: nn.Module, tokens: int) -> Loss:
 
 
 def _compiled(model: nn.Module, tokens: int) -> Loss:
-    # GPT-2 names no loss, and transformers' warning about that would split the graph.
+    # GPT-2 has no loss_type, and transformers' warning about that would cause a graph break.
     model.loss_type = "ForCausalLM"
-    # Returning the loss alone spares the compiler from keeping the logits.
+    # Only the loss is returned, so the compiler needn't keep the logits.
     return torch.compile(_eager(model, tokens), dynamic=False)
 
 
 def _compiled_without_mask(model: nn.Module, tokens: int) -> Loss:
-    """When compiled, transformers builds a causal mask, but not for an attention of a new name."""
+    """Under torch.compile, transformers builds a slow causal mask, except for custom attention."""
     from transformers import AttentionInterface
 
     AttentionInterface.register("causal", AttentionInterface()["sdpa"])

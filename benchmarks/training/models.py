@@ -20,7 +20,7 @@ class Setup:
 
     def build(self, device: str, **overrides: Any) -> nn.Module:
         """The same weights on every call."""
-        # Slow to import, and a process that only directs others has no use for it.
+        # Slow to import, and bench_step.py's main process doesn't need it.
         from transformers import AutoConfig, AutoModelForCausalLM
 
         config = AutoConfig.for_model(self.family, use_cache=False, **self.config, **overrides)

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from common.kernel_profile import top_kernels
-from common.timing import wall_times_us
+from common.timing import wall_time_us
 from training.contenders import CONTENDERS
 from training.models import Setup
 
 
 @dataclasses.dataclass
-class Measurement:
+class StepResult:
     step_ms: float
     peak_gib: float
     first_pass_seconds: float
@@ -34,18 +34,18 @@ class Trial:
         self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=1e-4, fused=True)
 
     def warm_up(self) -> None:
-        """Compiles whatever needs it, and then holds the weights alone."""
+        """Runs one pass, which compiles what is needed, then frees everything but the weights."""
         start = time.perf_counter()
         self._first_loss = self._forward_and_backward().item()
         self._first_pass_seconds = time.perf_counter() - start
         self.release_memory()
 
-    def measure(self) -> Measurement:
+    def measure(self) -> StepResult:
         on_gpu = self._device == "cuda"
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        step_us = wall_times_us({"step": self._step}, calls=3, rounds=3)["step"]
-        return Measurement(
+        step_us = wall_time_us(self._step, calls=3, rounds=3)
+        return StepResult(
             step_ms=step_us / 1e3,
             peak_gib=torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0,
             first_pass_seconds=self._first_pass_seconds,

@@ -1,6 +1,8 @@
 import importlib
 import json
 import os
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
@@ -10,6 +12,7 @@ from pathlib import Path
 import pytest
 
 BENCHMARKS = Path(__file__).parents[3] / "benchmarks"
+TIME, RATE = ("time", "ms"), ("rate", "MB/s")
 
 
 @pytest.fixture
@@ -19,87 +22,153 @@ def load(monkeypatch):
 
 
 @pytest.fixture
-def publish(load, monkeypatch, tmp_path):
-    module = load("publish")
-    monkeypatch.setattr(module, "RECORDED", tmp_path)
-    return module
+def records(load):
+    return load("common.records")
 
 
 @pytest.fixture
-def tokenizer_report(load, tmp_path):
-    layout = load("tokenizer.summary")
-    report = load("common.report").Report("tokenizer", tmp_path, gpu=False)
-    for state, rate in ("cold", 200), ("warm", 300):
-        case = f"gpt2, English, {state}"
-        peers = {"hotops": rate, "gigatoken": 100, "tiktoken": "unsupported: why"}
-        report.add(layout.PACKED, case, peers, unit="MB/s")
-        own = {"hotops": 8 * rate, layout.ONE_THREAD: rate, layout.SEPARATE: 10 * rate}
-        report.add(f"{layout.SCALING}, 16 threads", case, own, unit="MB/s")
-    return report
+def report(load, tmp_path):
+    return load("common.report").Report("trial", tmp_path, "cpu", peers=["a", "b"])
 
 
-def test_cold_and_warm_share_a_cell_and_our_variants_are_no_peers(publish, tokenizer_report):
-    parts = publish.parts("tokenizer")
-    assert parts["packed"].endswith("| GPT-2 | English | 200 / 300 | 100 / 100 | - | 2.0 / 3.0 |")
-    assert parts["scaling"].endswith("| 1600 / 2400 | 8.0 / 8.0 | 2000 / 3000 | 10.0 / 10.0 |")
-    assert publish.read_record("tokenizer")[1][1].peers == []
+def cells(markdown):
+    """Without the line of dashes."""
+    lines = [line for line in markdown.splitlines() if line.startswith("|")]
+    head, _, *body = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
+    return [head, *body]
 
 
-def test_a_record_stands_whole_or_in_all_of_its_parts(publish, tokenizer_report):
-    assert publish.wanted_places([]) == ["tokenizer"]
-    parts = ["tokenizer/source", "tokenizer/packed", "tokenizer/scaling"]
-    assert publish.wanted_places(["tokenizer/packed"]) == parts
-    page = publish.filled("<!-- recorded: tokenizer/scaling -->\n<!-- end -->")
-    assert "16 threads" in page and "gigatoken" not in page
-    with pytest.raises(SystemExit, match="no part cache"):
-        publish.section("tokenizer/cache")
+def test_a_record_keeps_its_columns_types_and_its_failures(records, report, tmp_path):
+    case = {"op": "a, b: c", "shape": [2, 3], "heads": 7, "graph": True, "budget": None}
+    results = {"hotops": 1.5, "a": records.Failure("wrong", "off by: 3%")}
+    report.add(TIME, case, results)
+    (row,) = records.Record.read(tmp_path / "trial.json")[TIME].rows
+    assert (row.case, row.results) == (case, results)
 
 
-def test_the_pq_tables_join_budgets_shares_and_errors(load, publish, tmp_path):
-    layout = load("pq.summary")
-    report = load("common.report").Report("pq", tmp_path, gpu=False)
-    for budget, seconds in ("default", 22), ("small", 24):
-        report.add(
-            f"{layout.PIPELINE} on 1B rows", f"{budget}: total", {"hotops": seconds}, unit="s"
-        )
-    report.add(layout.PEAK_MEMORY, "default: in tensors", {"hotops": 7}, unit="GiB")
-    report.add(layout.DISTINCT, f"{layout.PIPELINE}, 1B", {"hotops": 63}, unit="%")
-    report.add(layout.TRAIN, "SIFT, m = 8, 50k rows", {"hotops": 1, "faiss": 3}, unit="s")
-    report.add(layout.ERROR, "SIFT, m = 8, 50k rows", {"hotops": 100, "faiss": 101})
-    report.add(layout.TRAIN, "MQN, 10M rows", {"hotops": 1, "chelombus": "failed: why"})
-    parts = publish.parts("pq")
-    assert parts["billion"].splitlines() == [
-        "| Whole pipeline on 1B rows, 63% distinct | default | small |",
-        "|---|--:|--:|",
-        "| total | 22.0 s | 24.0 s |",
-        "| peak GPU memory, in tensors | 7.0 GiB | - |",
+def test_hotops_is_compared_with_its_best_peer_and_not_with_its_variants(load, records, report):
+    times = {"hotops": 4.0, "hotops-fast": 1.0, "ceiling": 3.0, "a": 6.0, "b": 8.0}
+    report.add(TIME, {"shape": [2, 3]}, times)
+    report.add(TIME, {"shape": [5, 7]}, {"hotops": 200.0, "a": records.Failure("missing")})
+    report.add(RATE, {"threads": 1}, {"hotops": 4.0, "hotops-fast": 9.0, "a": 1.0, "b": 2.0})
+    full_table = load("common.tables").full_table
+    assert cells(full_table(report.record[TIME])) == [
+        ["shape", "hotops", "hotops-fast", "a", "b", "ceiling", "% of ceiling", "× best peer"],
+        ["2 × 3", "4.00", "1.00", "6.00", "8.00", "3.00", "75", "1.50"],
+        ["5 × 7", "200", "-", "missing", "-", "-", "-", "-"],
     ]
-    assert parts["train"].splitlines()[2:] == [
-        "| SIFT, m = 8 | 50k | 1.00 | 100 | faiss | 3.00 | 101 | 3.00 |",
-        "| MQN | 10M | 1.00 | - | chelombus | failed | - | - |",
+    assert cells(full_table(report.record[RATE]))[1][-1] == "2.00"
+
+
+@pytest.mark.parametrize(("unit", "ratio"), [("ms", "1.250"), ("MB/s", "0.800")])
+def test_compare_matches_rows_by_their_columns(load, records, unit, ratio):
+    def table(*figures):
+        rows = [records.Row({"width": width}, {"hotops": x}) for width, x in figures]
+        return records.Table("speed", unit, [], rows)
+
+    old = table((1, 9.0), (2, 4.0), (4, 1.0))
+    new = table((2, 5.0), (3, 1.0), (4, records.Failure("wrong")))
+    assert [row[:4] for row in cells(load("compare").compare_table(old, new))[1:]] == [
+        ["width=2", "4.00", "5.00", ratio],
+        ["width=4", "1.00", "wrong", "-"],
     ]
-    load("common.plots").plot_tables("pq", publish.read_record("pq")[1], tmp_path / "pq.png")
 
 
-def test_a_failed_section_is_recorded_and_the_next_one_runs(tokenizer_report, tmp_path):
-    with tokenizer_report.section("first"):
+def test_a_failed_section_is_recorded_and_the_next_one_runs(report, tmp_path):
+    with report.section("first"):
         raise ValueError
-    with tokenizer_report.section("second"):
-        pass
+    with report.section("second"):
+        report.add(TIME, {"width": 1}, {"hotops": 1.0})
     with pytest.raises(SystemExit, match=r"failed: first$"):
-        tokenizer_report.finish()
-    assert json.loads((tmp_path / "tokenizer.json").read_bytes())["unfinished"] == ["first"]
-    assert (tmp_path / "tokenizer.png").exists()
+        report.finish()
+    assert json.loads((tmp_path / "trial.json").read_bytes())["unfinished"] == ["first"]
+    assert (tmp_path / "trial.png").exists()
+
+
+@pytest.fixture
+def publish(load, monkeypatch, tmp_path):
+    """Works on a copy of the records, with a README of its own."""
+    module = load("publish")
+    monkeypatch.setattr(module, "RECORDED", shutil.copytree(module.RECORDED, tmp_path / "recorded"))
+    monkeypatch.setattr(module, "ROOT", tmp_path)
+    monkeypatch.setattr(module, "PLOTS", tmp_path)
+    (tmp_path / "README.md").write_text("a\n<!-- recorded: headlines -->\n<!-- end -->\nb")
+    return module
+
+
+def test_publishing_a_record_updates_the_pages(publish, records, tmp_path):
+    step = records.Record.read(publish.RECORDED / "step.json")
+    step["step time", "ms"].row(model="llama").results["hotops"] = 9876.0
+    publish.publish([step])
+    assert records.Record.read(publish.RECORDED / "step.json") == step
+    assert "| 9876 ms, " in (tmp_path / "README.md").read_text("utf-8")
+    assert " 9876 |" in (publish.RECORDED / "step.md").read_text("utf-8")
+    assert (tmp_path / "step.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda record: record.tables.pop(), "no table"),
+        (lambda record: record.tables[0].rows.pop(), "no row"),
+        (lambda record: record.tables[0].rows[-1].results.pop("compile"), "compile"),
+        (lambda record: record.unfinished.append("llama"), "unfinished: llama"),
+    ],
+)
+def test_a_partial_run_does_not_replace_a_record(publish, records, spoil, message):
+    path = publish.RECORDED / "step.json"
+    before, step = path.read_bytes(), records.Record.read(path)
+    spoil(step)
+    with pytest.raises(records.RecordError, match=message):
+        publish.publish([step])
+    assert path.read_bytes() == before
+
+
+# The other benchmarks start processes, which is too slow here: run_all.py --tiny runs them all.
+@pytest.mark.parametrize("name", ["nn", "nn_widths", "ngram", "engram", "pq"])
+def test_a_tiny_run_has_the_columns_of_the_record(
+    load, records, name, request, monkeypatch, tmp_path
+):
+    data = request.getfixturevalue("data_dir") if name in ("engram", "pq") else Path()
+    text = tmp_path / "text.txt"
+    text.write_text("one two three " * 50)
+    script, *options = {
+        "nn": ["bench_nn.py"],
+        "nn_widths": ["bench_nn.py", "--widths", "--only", "softmax"],
+        "ngram": ["bench_ngram.py"],
+        "engram": ["bench_engram.py", text, data / "tokenizers/gpt2.json.xz"],
+        "pq": [
+            "bench_pq.py",
+            "--data",
+            data / "pq",
+            "--peers",
+            "none",
+            "--only",
+            "sift",
+            "billion",
+        ],
+    }[name]
+    monkeypatch.setattr(sys, "argv", [script, *map(str, options), "--tiny", f"--out={tmp_path}"])
+    assert not runpy.run_path(str(BENCHMARKS / script))["main"]()
+
+    recorded = records.Record.read(records.RECORDED / f"{name}.json")
+    tables = records.Record.read(tmp_path / f"{name}.json").tables
+    assert tables
+    for table in tables:
+        expected = recorded[table.title, table.unit]
+        assert set(table.columns) <= set(expected.columns)
+        assert set(table.contenders) <= set(expected.contenders)
+        assert all(row.numbers["hotops"] > 0 for row in table.rows)
 
 
 NESTED_WORKERS = """
 import multiprocessing, sys, time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from common.report import Entry, Report
+from common.report import Measurement, Report
 
 def quick():
-    return [Entry("table", "case", {"hotops": 1}, "s")]
+    return [Measurement(("time", "s"), {"width": 1}, {"hotops": 1.0})]
 
 def sleep():
     Path("started").touch()
@@ -108,7 +177,7 @@ def sleep():
 def slow():
     ProcessPoolExecutor(1, multiprocessing.get_context("fork")).submit(sleep).result()
 
-Report("r", Path(), gpu=False).add_sections({"quick": quick, "slow": slow, "last": slow}, 1)
+Report("r", Path(), "cpu").run_sections({"quick": quick, "slow": slow, "last": slow}, 1)
 """
 
 
@@ -148,4 +217,4 @@ def test_a_peer_that_is_installed_twice_has_the_imported_version(load, monkeypat
         folder.mkdir(parents=True)
         (folder / "METADATA").write_text(f"Name: gigatoken\nVersion: {version}\n")
         monkeypatch.syspath_prepend(folder.parent)
-    assert load("common.report").machine_facts(gpu=False)["peers"]["gigatoken"] == "2.0"
+    assert load("common.machine").machine_facts("cpu")["packages"]["gigatoken"] == "2.0"

@@ -1,0 +1,86 @@
+"""The README's table of speeds, which publish.py fills from the records."""
+
+from collections.abc import Mapping
+
+from common.records import OURS, Record
+from common.tables import format_result, markdown
+from ngram.summary import ENGRAM_TIME, HASH_WALL_TIME
+from nn.summary import BACKWARD, FORWARD, bfloat16_ranges
+from pq.summary import PIPELINE, chelombus_hours
+from tokenizer.summary import FASTEST_CALL
+from training.summary import PEAK_MEMORY, STEP_TIME
+
+
+def headlines(records: Mapping[str, Record]) -> str:
+    rows = [
+        _step(records["step"]),
+        _ops(records["nn"]),
+        _engram(records["engram"]),
+        _hash(records["ngram"]),
+        _tokenizer(records["tokenizer"]),
+        _clustering(records["pq"]),
+    ]
+    return markdown(["task", OURS, "others"], rows, labels=3)
+
+
+def _step(record: Record) -> list[str]:
+    ms, gib = (record[metric].row(model="llama").numbers for metric in (STEP_TIME, PEAK_MEMORY))
+    return [
+        "A [training step](docs/benchmarks.md#a-whole-training-step) of Llama 1B, not compiled",
+        f"{ms[OURS]:.0f} ms, {gib[OURS]:.1f} GiB",
+        f"PyTorch: {ms['eager']:.0f} ms, {gib['eager']:.1f} GiB. "
+        f"`torch.compile`: {ms['compile']:.0f} ms, {gib['compile']:.1f} GiB "
+        f"({ms['compile-tuned']:.0f} ms if tuned by hand)",
+    ]
+
+
+def _ops(record: Record) -> list[str]:
+    shares, speedups = bfloat16_ranges([record[FORWARD], record[BACKWARD]])
+    return [
+        "[Norms, softmax, dropout, activations and RoPE](docs/benchmarks.md#the-ops), "
+        "forward and backward, at usual widths",
+        f"{shares}% of the memory bandwidth that a copy reaches",
+        f"the fastest of PyTorch, `torch.compile` and Liger takes {speedups} times as long",
+    ]
+
+
+def _engram(record: Record) -> list[str]:
+    ms = record[ENGRAM_TIME].row(part="whole step").numbers
+    return [
+        "A training step of one Engram layer (DeepSeek's lookup table of n-gram embeddings), "
+        "on 32,768 tokens",
+        f"{ms[OURS]:.1f} ms",
+        f"`torch.compile`: {ms['compile']:.1f} ms ({ms['compile-shifts']:.1f} ms if tuned by hand)",
+    ]
+
+
+def _hash(record: Record) -> list[str]:
+    us = record[HASH_WALL_TIME].row(shape=[4, 2048]).numbers
+    return [
+        "Hashing the n-grams of 4 × 2048 tokens",
+        f"{format_result(us[OURS])} µs",
+        f"`torch.compile`: {format_result(us['compile'])} µs",
+    ]
+
+
+def _tokenizer(record: Record) -> list[str]:
+    case = {"model": "llama-3.1", "corpus": "English", "cache": "cold", "threads": 1}
+    rates, versions = record[FASTEST_CALL].row(**case).numbers, record.machine["packages"]
+    return [
+        "Tokenizing English for Llama 3, on one CPU thread",
+        f"{rates[OURS]:.0f} MB/s",
+        f"gigatoken: {rates['gigatoken']:.0f} MB/s. "
+        f"`tokenizers` {versions['tokenizers-1']}: {rates['tokenizers-1']:.0f} MB/s; "
+        f"{versions['tokenizers']}: {rates['tokenizers']:.1f} MB/s",
+    ]
+
+
+def _clustering(record: Record) -> list[str]:
+    table = record[PIPELINE].where(rows=10**9, budget_gib=None)
+    centres = table.row(stage="cluster").case["centres"]
+    return [
+        f"Clustering a billion vectors of 42 values into {centres:,} clusters",
+        f"{table.row(stage='total').numbers[OURS]:.0f} s",
+        "chelombus (a GPU library for clustering molecules by the same method): "
+        f"{chelombus_hours(record):.1f} hours, extrapolated",
+    ]

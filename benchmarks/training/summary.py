@@ -1,0 +1,55 @@
+"""The metrics of the three training benchmarks, and their summaries for the manual."""
+
+from common.records import Metric, Record
+from common.tables import markdown
+
+# bench_step.py
+STEP_TIME = Metric("step time", "ms")
+PEAK_MEMORY = Metric("peak memory", "GiB")
+MODEL_NAMES = {"gpt2": "GPT-2", "llama": "Llama"}
+
+# loss_curves.py
+FINAL_LOSS = Metric("final loss", "nats")
+MEAN_GAP = Metric("mean gap from the plain loss", "nats")
+LARGEST_GAP = Metric("largest gap from the plain loss", "nats")
+PLAIN, PATCHED, FLOAT32 = "plain", "patched", "plain in float32"
+
+# bench_example.py
+HELD_OUT_LOSS = Metric("held-out loss", "nats")
+THROUGHPUT = Metric("throughput", "tokens/s")
+
+
+def step_summary(record: Record) -> list[str]:
+    tables = record[STEP_TIME], record[PEAK_MEMORY]
+    columns = {
+        f"{name}, {table.unit}": table.row(model=model).results
+        for model, name in MODEL_NAMES.items()
+        for table in tables
+    }
+    rows = ([name, *(x[name] for x in columns.values())] for name in tables[0].contenders)
+    return [markdown(["", *columns], rows)]
+
+
+def loss_summary(record: Record) -> list[str]:
+    runs = PATCHED, FLOAT32
+    rows = (
+        [name, *(record[LARGEST_GAP].row(model=model).results[run] for run in runs)]
+        for model, name in MODEL_NAMES.items()
+    )
+    return [markdown(["largest difference, nats", *runs], rows)]
+
+
+def example_summary(record: Record) -> list[str]:
+    losses, speeds = record[HELD_OUT_LOSS], record[THROUGHPUT]
+    last = losses.rows[-1]
+    speed_rows = (
+        [f"{row.case['attention']} attention", *(round(row.numbers[x]) for x in speeds.contenders)]
+        for row in speeds.rows
+    )
+    return [
+        markdown(
+            ["held-out loss", *last.results],
+            [[f"step {last.case['step']}", *last.results.values()]],
+        ),
+        markdown([speeds.unit, *speeds.contenders], speed_rows),
+    ]
