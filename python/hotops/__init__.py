@@ -1,6 +1,6 @@
 """Exact, fast ops for the hot loops of language-model training."""
 
-from hotops import ngram, nn, optim, pq
+from hotops import data, ngram, nn, optim, pq
 from hotops._build_facts import VERSION as __version__
 from hotops._native import build_info
 from hotops._patch import patch, unpatch
@@ -10,6 +10,7 @@ __all__ = [
     "Tokenizer",
     "__version__",
     "build_info",
+    "data",
     "ngram",
     "nn",
     "optim",

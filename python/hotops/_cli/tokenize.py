@@ -1,35 +1,49 @@
 """python -m hotops tokenize: text, JSON Lines or Parquet files in, token shards out."""
 
 import argparse
+import dataclasses
+import sys
 from pathlib import Path
 
-from hotops._cli.common import exiting_cleanly
-from hotops.data._records import SUFFIXES
-from hotops.data._tokenize import tokenize
+from hotops._cli.common import exiting_cleanly, refuse_repeats
+from hotops._torchrun import torchrun_group
+from hotops.data._records import FORMATS
+from hotops.data._tokenize import Options, tokenize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    refuse_repeats(parser)
     add = parser.add_argument
     add("files", nargs="+", type=Path, help="text, JSON Lines or Parquet files, read in order")
     add("--tokenizer", required=True, help="a tokenizer.json, a model's folder or its Hub name")
     add("--out", type=Path, required=True, help="a new or empty folder for the shards")
-    add("--format", choices=SUFFIXES, help="of all the files (by each one's name)")
-    add("--field", default="text", help="the JSON field or Parquet column with the text (text)")
+    add("--format", choices=FORMATS, help="of all the files (by each one's name)")
+    add("--field", help="the JSON field or Parquet column with the text (text)")
     add(
         "--documents",
         choices=["file", "paragraph", "line"],
-        default="file",
-        help="what one document is in a text file; blank lines part paragraphs (file)",
+        help="what one document is in a text file; blank lines separate paragraphs (file)",
     )
     add("--encoding", help="of text and JSON Lines files (utf-8)")
     add("--end-token", metavar="TOKEN", help="a token to put after each document (none)")
-    add(
+    special = parser.add_mutually_exclusive_group()
+    special.add_argument(
         "--add-special-tokens",
-        action=argparse.BooleanOptionalAction,
+        action="store_true",
         default=True,
-        help="put the tokenizer's own tokens, such as <s>, around each document (yes)",
+        help="put the tokenizer's own tokens, such as <s>, around each document (the default)",
     )
-    add("--split-special-tokens", action="store_true", help="read those in the text as plain text")
+    special.add_argument(
+        "--no-add-special-tokens",
+        action="store_false",
+        dest="add_special_tokens",
+        help="leave them out",
+    )
+    add(
+        "--split-special-tokens",
+        action="store_true",
+        help="read special tokens in the text as plain text",
+    )
     add(
         "--shard-tokens",
         type=int,
@@ -44,15 +58,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="BYTES",
         help="refuse a longer document, since each is held in memory whole (256 MiB)",
     )
-    add(
-        "--resume",
-        action="store_true",
-        help="continue the stopped run in --out, if any; keep the whole shards if this one stops",
-    )
+    add("--resume", action="store_true", help="continue the stopped run in --out, if there is one")
     add("--threads", type=int, help="how many threads encode (as many as torch uses)")
     add("-q", "--quiet", action="store_true", help="show no progress")
 
 
-def run(options: argparse.Namespace) -> None:
-    with exiting_cleanly("tokenize"):
-        tokenize(options)
+def run(arguments: argparse.Namespace) -> None:
+    options = Options(**{x.name: getattr(arguments, x.name) for x in dataclasses.fields(Options)})
+    with exiting_cleanly("tokenize"), torchrun_group(on_gpu=False) as group:
+        manifest = tokenize(options, group)
+    if manifest is None:
+        return
+    for source in manifest["sources"]:
+        if source["documents"] == 0:
+            print(f"hotops tokenize: warning: {source['path']} holds no document", file=sys.stderr)
+    print(
+        f"{options.out}: documents {manifest['documents']:,}, tokens {manifest['tokens']:,}, "
+        f"shards {len(manifest['shards']):,}, dtype {manifest['dtype']}"
+    )

@@ -1,1 +1,5 @@
 """Reads corpus files, and writes token shards."""
+
+from hotops.data._records import read_text
+
+__all__ = ["read_text"]

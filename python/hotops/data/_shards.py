@@ -1,22 +1,25 @@
-"""Writes a folder of token shards, in the layout that docs/tokenizer-tools.md describes."""
+"""Writes token shards and reads them back, in the layout that docs/tokenizer-tools.md gives."""
 
-import errno
+import bisect
+import itertools
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hotops._atomic import replacing
-from hotops._lockstep import Lockstep
-from hotops.data._unfinished import CLAIM, MANIFEST, Note, claimed
+from hotops.data._folder import MANIFEST, Note
 
 FORMAT = "hotops-token-shards"
 # Rises only when a reader of the last version would misread the folder; new keys don't count.
 VERSION = 1
+
+# A shard's entry in the manifest.
+Shard: TypeAlias = dict[str, Any]
 
 _OFFSET_DTYPE = np.dtype("<i8")
 
@@ -25,89 +28,88 @@ def narrowest_dtype(highest_id: int) -> np.dtype[Any]:
     return np.min_scalar_type(highest_id).newbyteorder("<")
 
 
-@contextmanager
-def writing_shards(
-    folder: Path,
-    dtype: np.dtype[Any],
-    shard_tokens: int,
-    ranks: Lockstep,
-    settings: Mapping[str, object],
-    *,
-    resume: bool,
-) -> Iterator["ShardWriter"]:
-    """Takes an empty folder for the block, and removes this rank's files if the block fails.
-
-    With `resume`, it also takes that of a stopped run with these `settings`, and removes nothing.
-    """
-    with (
-        _explaining_a_full_disk(folder, resume),
-        claimed(folder, settings, resume=resume) if ranks.leads else nullcontext(),
-        ExitStack() as removals,
-        ExitStack() as open_files,
-    ):
-        if resume and ranks.leads:
-            _undo_the_ending(folder)
-        ranks.wait()
-        if not (folder / CLAIM).exists():
-            raise FileNotFoundError(f"{folder}: expected --out to be a folder that all ranks share")
-        on_failure = None if resume else removals
-        yield ShardWriter(folder, dtype, shard_tokens, ranks.rank, on_failure, open_files)
-        removals.pop_all()
+def find_shard(folder: Path, index: int, rank: int = 0) -> Shard | None:
+    """The shard's entry, or None if one of its files is missing or damaged."""
+    names = _file_names(index, rank)
+    try:
+        tokens, offsets = _load(folder, names)
+    except (FileNotFoundError, EOFError, ValueError):
+        return None
+    if offsets[-1] != len(tokens):
+        return None
+    return {**names, "documents": len(offsets) - 1, "tokens": len(tokens)}
 
 
-class ShardWriter:
-    """Streams documents to disk. A shard ends with the one that brings it to `shard_tokens`.
+def full_shards(folder: Path, rank: int, shard_tokens: int) -> list[Shard]:
+    """A rank's shards, up to the first that is missing or short."""
+    shards: list[Shard] = []
+    while (shard := find_shard(folder, len(shards), rank)) and shard["tokens"] >= shard_tokens:
+        shards.append(shard)
+    return shards
 
-    It goes on after the whole shards that this rank has in the folder already.
+
+class StoredDocuments:
+    """The documents of several shards, numbered from 0."""
+
+    def __init__(self, folder: Path, shards: Sequence[Shard]) -> None:
+        self._folder = folder
+        self._shards = shards
+        self._starts = [0, *itertools.accumulate(shard["documents"] for shard in shards)]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def file_of(self, document: int) -> Path:
+        name: str = self._shards[self._shard_of(document)]["tokens_file"]
+        return self._folder / name
+
+    def count_equal(self, start: int, ids: NDArray[np.int32], offsets: NDArray[np.int64]) -> int:
+        """How many of the packed documents equal those from `start` on, before one differs."""
+        equal = 0
+        while equal < len(offsets) - 1 and start + equal < len(self):
+            index = self._shard_of(start + equal)
+            tokens, bounds = _load(self._folder, self._shards[index])
+            stored = bounds[start + equal - self._starts[index] :][: len(offsets) - equal].tolist()
+            given = offsets[equal : equal + len(stored)].tolist()
+            for i in range(len(stored) - 1):
+                if not np.array_equal(
+                    tokens[stored[i] : stored[i + 1]], ids[given[i] : given[i + 1]]
+                ):
+                    return equal
+                equal += 1
+        return equal
+
+    def _shard_of(self, document: int) -> int:
+        return bisect.bisect_right(self._starts, document) - 1
+
+
+class ShardWriter(ExitStack):
+    """Streams a rank's documents to disk, after the shards that it is told to keep.
+
+    A shard ends with the document that brings it to `shard_tokens`, and only then gets its name.
+    If the writer's `with` block fails, the shard that is under way is dropped.
     """
 
     def __init__(
-        self,
-        folder: Path,
-        dtype: np.dtype[Any],
-        shard_tokens: int,
-        rank: int,
-        removals: ExitStack | None,
-        open_files: ExitStack,
+        self, folder: Path, dtype: np.dtype[Any], shard_tokens: int, rank: int, kept: list[Shard]
     ) -> None:
+        super().__init__()
+        self.shards = list(kept)
         self._folder = folder
         self._dtype = dtype
         self._shard_tokens = shard_tokens
-        # A later rank's shards get their numbers once the earlier ranks have counted theirs.
-        self._suffix = f".rank{rank}" if rank else ""
-        self._removals = removals
-        self._open_files = open_files
-        self._shards: list[dict[str, Any]] = []
+        self._rank = rank
         self._arrays: tuple[_GrowingArray, _GrowingArray] | None = None
-        self._counts = Note(folder, f"rank{rank}")
-        self.new_path(self._counts.path.name)
-        while shard := self._stored_shard():
-            self._shards.append(shard)
-        self._shards_at_last_note = len(self._shards)
+        # Shards after a short or missing one are written again, maybe from other documents.
+        names = {name for shard in kept for name in shard.values()}
+        for kind in ("tokens", "offsets"):
+            for path in folder.glob(f"{kind}-[0-9]*.npy{_suffix(rank)}"):
+                if path.name not in names:
+                    path.unlink()
 
-    def stored_so_far(self) -> tuple[list[int], int]:
-        """How many documents each file has that is stored whole, and how many more are stored."""
-        documents = sum(shard["documents"] for shard in self._shards)
-        whole = []
-        for count in self._counts.read() or ():
-            if count > documents:
-                break
-            whole.append(count)
-            documents -= count
-        return whole, documents
-
-    def note_counts(self, counts: list[int]) -> None:
-        """Keeps those of the files read so far, once a shard, so that resuming can skip them."""
-        if len(self._shards) > self._shards_at_last_note:
-            self._counts.write(counts)
-            self._shards_at_last_note = len(self._shards)
-
-    def new_path(self, name: str) -> Path:
-        """The place for a file that stays only if the run succeeds, or is to be resumed."""
-        path = self._folder / name
-        if self._removals is not None:
-            self._removals.callback(path.unlink, missing_ok=True)
-        return path
+    def has_room_for(self, tokens: int) -> bool:
+        """Whether so many more tokens would leave the current shard unfinished."""
+        return tokens + (self._arrays[0].length if self._arrays else 0) < self._shard_tokens
 
     def add(self, ids: NDArray[np.int32], offsets: NDArray[np.int64]) -> None:
         """Appends the documents `ids[offsets[i] : offsets[i + 1]]`."""
@@ -117,78 +119,78 @@ class ShardWriter:
             count = min(int(offsets.searchsorted(self._shard_tokens - shift)), len(offsets) - 1)
             tokens.append(ids[offsets[0] : offsets[count]])
             bounds.append(offsets[1 : count + 1] + shift)
-            self._shards[-1].update(documents=bounds.length - 1, tokens=tokens.length)
+            self.shards[-1].update(documents=bounds.length - 1, tokens=tokens.length)
             offsets = offsets[count:]
             if tokens.length >= self._shard_tokens:
-                self._end_shard()
-
-    def close(self, counts: list[int]) -> list[dict[str, Any]]:
-        """Ends the last shard, notes the files' `counts`, and lists all shards."""
-        self._end_shard()
-        self._counts.write(counts)
-        return self._shards
-
-    def take_over(self, shards: list[dict[str, Any]]) -> None:
-        """Appends the closed shards of other ranks, which now stay only if this run succeeds."""
-        moves = []
-        for shard in shards:
-            names = self._next_names()
-            self._shards.append({**shard, **names})
-            # Offsets first, so a tokens file is never there without them.
-            for key in ("offsets_file", "tokens_file"):
-                moves.append((self.new_path(shard[key]), self.new_path(names[key])))
-        if moves:
-            Note(self._folder, "moves").write([(old.name, new.name) for old, new in moves])
-        for old, new in moves:
-            old.rename(new)
-
-    def finish(self, facts: Mapping[str, object]) -> dict[str, Any]:
-        """Writes the manifest, with `facts` in it. It comes last: it says that all is there."""
-        self._end_shard()
-        manifest = {
-            "format": FORMAT,
-            "version": VERSION,
-            "dtype": self._dtype.name,
-            "documents": sum(shard["documents"] for shard in self._shards),
-            "tokens": sum(shard["tokens"] for shard in self._shards),
-            **facts,
-            "shards": self._shards,
-        }
-        with replacing(self.new_path(MANIFEST)) as partial:
-            partial.write_bytes(json.dumps(manifest, indent=1).encode() + b"\n")
-        return manifest
-
-    def _next_names(self) -> dict[str, str]:
-        return {
-            f"{kind}_file": f"{kind}-{len(self._shards):06}.npy{self._suffix}"
-            for kind in ("tokens", "offsets")
-        }
-
-    def _stored_shard(self) -> dict[str, Any] | None:
-        """The next shard, if a stopped run has left it whole. Otherwise it is written again."""
-        names = self._next_names()
-        try:
-            tokens, bounds = (np.load(self._folder / name, "r") for name in names.values())
-        except (FileNotFoundError, EOFError, ValueError):
-            return None
-        return {**names, "documents": len(bounds) - 1, "tokens": len(tokens)}
+                self.close()
+                self._arrays = None
 
     def _start_shard(self) -> tuple["_GrowingArray", "_GrowingArray"]:
-        names = self._next_names()
-        tokens_file, offsets_file = names.values()
-        self._shards.append(names)
+        names = _file_names(len(self.shards), self._rank)
+        self.shards.append(names)
         # They close in reverse, so a tokens file is never there without its offsets.
-        tokens, bounds = (
-            self._open_files.enter_context(_growing_npy(self.new_path(name), dtype))
-            for name, dtype in ((tokens_file, self._dtype), (offsets_file, _OFFSET_DTYPE))
+        tokens = self.enter_context(_growing_npy(self._folder / names["tokens_file"], self._dtype))
+        bounds = self.enter_context(
+            _growing_npy(self._folder / names["offsets_file"], _OFFSET_DTYPE)
         )
         bounds.append(np.zeros(1, _OFFSET_DTYPE))
         self._arrays = tokens, bounds
         return self._arrays
 
-    def _end_shard(self) -> None:
-        self._open_files.close()
-        self._arrays = None
+
+def finish_folder(
+    folder: Path, dtype: np.dtype[Any], shards: Sequence[Shard], facts: Mapping[str, object]
+) -> dict[str, Any]:
+    """Numbers all ranks' shards in order, and writes the manifest, which says that all is there."""
+    numbered = [{**shard, **_file_names(index, 0)} for index, shard in enumerate(shards)]
+    # Offsets first, so a tokens file is never there without them.
+    moves = [
+        (old[key], new[key])
+        for old, new in zip(shards, numbered, strict=True)
+        for key in ("offsets_file", "tokens_file")
+        if old[key] != new[key]
+    ]
+    if moves:
+        Note(folder, "moves").write(moves)
+    for old_name, new_name in moves:
+        (folder / old_name).rename(folder / new_name)
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "dtype": dtype.name,
+        "documents": sum(shard["documents"] for shard in shards),
+        "tokens": sum(shard["tokens"] for shard in shards),
+        **facts,
+        "shards": numbered,
+    }
+    with replacing(folder / MANIFEST) as partial:
+        partial.write_bytes(json.dumps(manifest, indent=1).encode() + b"\n")
+    return manifest
+
+
+def undo_numbering(folder: Path) -> None:
+    """Gives the ranks their shards back, if a run was stopped inside `finish_folder`."""
+    moves = Note(folder, "moves")
+    for old, new in moves.read() or ():
+        if (folder / new).exists():
+            (folder / new).rename(folder / old)
+    moves.path.unlink(missing_ok=True)
+
+
+def _suffix(rank: int) -> str:
+    """A later rank's shards get their final names once the earlier ranks have counted theirs."""
+    return f".rank{rank}" if rank else ""
+
+
+def _file_names(index: int, rank: int) -> Shard:
+    return {
+        f"{kind}_file": f"{kind}-{index:06}.npy{_suffix(rank)}" for kind in ("tokens", "offsets")
+    }
+
+
+def _load(folder: Path, shard: Shard) -> tuple[NDArray[Any], NDArray[np.int64]]:
+    tokens, offsets = (np.load(folder / shard[key], "r") for key in ("tokens_file", "offsets_file"))
+    return np.asarray(tokens), np.asarray(offsets)  # Plain arrays are quicker to slice.
 
 
 class _GrowingArray:
@@ -215,28 +217,3 @@ def _growing_npy(path: Path, dtype: np.dtype[Any]) -> Iterator[_GrowingArray]:
         array.write_header()
         yield array
         array.write_header()
-
-
-def _undo_the_ending(folder: Path) -> None:
-    """Gives the later ranks their shards back, if the run was stopped while they were renamed."""
-    (folder / MANIFEST).unlink(missing_ok=True)
-    moves = Note(folder, "moves")
-    for old, new in moves.read() or ():
-        if (folder / new).exists():
-            (folder / new).rename(folder / old)
-    moves.path.unlink(missing_ok=True)
-
-
-@contextmanager
-def _explaining_a_full_disk(folder: Path, resume: bool) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        advice = (
-            "The whole shards are kept: make room, and run the same command to continue"
-            if resume
-            else "This run's files are removed; a run with --resume would keep them"
-        )
-        raise OSError(f"{folder}: the disk is full ({error.strerror}). {advice}") from None

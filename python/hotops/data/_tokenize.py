@@ -1,228 +1,260 @@
-"""Tokenizes a corpus into a folder of token shards, on one or several ranks."""
+"""Tokenizes a corpus into a folder of token shards, on one rank or several."""
 
-import argparse
-import hashlib
-import io
-import sys
+import errno
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from tqdm import tqdm
 
 from hotops._arguments import checked_int
-from hotops._lockstep import Lockstep
-from hotops._torchrun import torchrun_group
-from hotops.data._records import Advance, ReadOptions, Source, format_of
-from hotops.data._shards import ShardWriter, narrowest_dtype, writing_shards
-from hotops.data._sharing import Progress, own_files
-from hotops.data._unfinished import finished_run
+from hotops._lockstep import Group, Lockstep
+from hotops.data._corpus import Corpus, FileState, batches
+from hotops.data._encoder import Encoder
+from hotops.data._folder import (
+    MANIFEST,
+    MARKER,
+    TOKENIZER,
+    Note,
+    has_shards,
+    tidy_finished_run,
+    unfinished_run,
+)
+from hotops.data._ranks import Progress, balanced_owners, resumed_owners
+from hotops.data._records import FORMATS, ReadOptions, Source, format_of
+from hotops.data._resume import FinishedRun, documents_after
+from hotops.data._shards import (
+    Shard,
+    ShardWriter,
+    StoredDocuments,
+    finish_folder,
+    full_shards,
+    narrowest_dtype,
+    undo_numbering,
+)
 from hotops.tokenizer._inputs import thread_count
-from hotops.tokenizer._tokenizer import Tokenizer
 
-Packed: TypeAlias = tuple[NDArray[np.int32], NDArray[np.int64]]
-Batch: TypeAlias = list[tuple[Source, int, bytes]]
-
-_BATCH_BYTES = 16 << 20
-_BATCH_DOCUMENTS = 1 << 16
-_EACH_RANKS_OWN_OPTIONS = ("run", "tokenizer", "threads", "quiet")
-_FILE_OPTIONS = ("format", "field", "documents", "encoding", "shard_tokens")
-# With the files and the tokenizer, these decide what the shards hold.
-_OPTIONS_OF_THE_RESULT = (*_FILE_OPTIONS, "end_token", "add_special_tokens", "split_special_tokens")
+_MAY_DIFFER_BETWEEN_RANKS = ("tokenizer", "threads", "quiet")
 
 
-def tokenize(options: argparse.Namespace) -> None:
-    with torchrun_group(on_gpu=False) as group:
-        ranks = Lockstep(group)
-        with ranks.failing_together():
-            _tokenize(options, ranks)
+@dataclass(frozen=True)
+class Options:
+    """Those of `python -m hotops tokenize`. None means that the option was not given."""
+
+    files: list[Path]
+    tokenizer: str
+    out: Path
+    format: str | None
+    field: str | None
+    documents: str | None
+    encoding: str | None
+    end_token: str | None
+    add_special_tokens: bool
+    split_special_tokens: bool
+    shard_tokens: int
+    max_document_bytes: int
+    resume: bool
+    threads: int | None
+    quiet: bool
 
 
-def _tokenize(options: argparse.Namespace, ranks: Lockstep) -> None:
-    shard_tokens = checked_int("--shard-tokens", options.shard_tokens, 1, 2**62)
-    sources = _sources(options)
-    encoder = _Encoder(options)
-    sizes = [source.path.stat().st_size for source in sources]
-    shared = {
-        name: value for name, value in vars(options).items() if name not in _EACH_RANKS_OWN_OPTIONS
-    }
-    ranks.agree(**shared, file_sizes=sizes, tokenizer_sha256=encoder.sha256)
-    facts = _facts(options, encoder)
-    if options.resume:
-        finished = finished_run(options.out, options.files, facts) if ranks.leads else None
-        if any(ranks.exchange(finished is not None)):
-            if finished is not None:
-                _print_summary(options.out, finished)
-            return
-    own = [sources[index] for index in own_files(sizes, ranks)]
-    settings = _settings(options, own, encoder, ranks)
-    dtype = narrowest_dtype(encoder.id_bound - 1)
-    with (
-        writing_shards(
-            options.out, dtype, shard_tokens, ranks, settings, resume=options.resume
-        ) as writer,
-        _progress_bar(options, shown=ranks.leads and not options.quiet) as bar,
-    ):
-        if ranks.leads:
-            encoder.tokenizer.save(writer.new_path("tokenizer.json"))
-        progress = Progress(ranks, bar)
-        own_counts = _store(own, encoder, writer, progress)
-        own_shards = writer.close(own_counts)
-        progress.wait_for_the_others()
-        counts = [count for theirs in ranks.exchange(own_counts) for count in theirs]
-        _, *later_shards = ranks.exchange(own_shards)
-        if not ranks.leads:
-            return
-        # From here on the files are rank 0's alone, so no other can spoil a folder that it ends.
-        writer.take_over([shard for theirs in later_shards for shard in theirs])
-        listed = [
-            {"path": str(source.path), "documents": count}
-            for source, count in zip(sources, counts, strict=True)
-        ]
-        manifest = writer.finish({**facts, "sources": listed})
-    _print_summary(options.out, manifest)
+def tokenize(options: Options, group: Group) -> dict[str, Any] | None:
+    """Returns the manifest on rank 0."""
+    ranks = Lockstep(group)
+    # The outer block keeps the folder locked until all ranks have stopped writing.
+    with ExitStack() as resources, ranks.failing_together():
+        job = _Job(options, ranks, resources)
+        if ranks.from_leader(options.resume and (options.out / MANIFEST).exists()):
+            return job.check_finished()
+        return job.write()
 
 
-def _facts(options: argparse.Namespace, encoder: "_Encoder") -> dict[str, object]:
-    """Those of the manifest that are known before the run."""
-    return {
-        "vocab_size": encoder.id_bound,
-        "end_token_id": encoder.end_id,
-        "add_special_tokens": options.add_special_tokens,
-        "split_special_tokens": options.split_special_tokens,
-        "tokenizer_sha256": encoder.sha256,
-        "options": {name: getattr(options, name) for name in _FILE_OPTIONS},
-    }
-
-
-def _print_summary(folder: Path, manifest: dict[str, Any]) -> None:
-    for source in manifest["sources"]:
-        if source["documents"] == 0:
-            print(f"hotops tokenize: warning: {source['path']} holds no document", file=sys.stderr)
-    print(
-        f"{folder}: documents {manifest['documents']:,}, tokens {manifest['tokens']:,}, "
-        f"shards {len(manifest['shards']):,}, dtype {manifest['dtype']}"
-    )
-
-
-def _settings(
-    options: argparse.Namespace, own: list[Source], encoder: "_Encoder", ranks: Lockstep
-) -> dict[str, object]:
-    """What a run must share with the stopped one that it resumes."""
-    files = []
-    for source in own:
-        facts = source.path.stat()
-        files.append(f"{source.path} ({facts.st_size:,} bytes, mtime {facts.st_mtime_ns} ns)")
-    return {
-        "the number of ranks": ranks.size,
-        "the files": [file for theirs in ranks.exchange(files) for file in theirs],
-        "the tokenizer's SHA-256": encoder.sha256,
-        **{
-            f"--{name.replace('_', '-')}": getattr(options, name) for name in _OPTIONS_OF_THE_RESULT
-        },
-    }
-
-
-def _store(
-    sources: list[Source], encoder: "_Encoder", writer: ShardWriter, progress: Progress
-) -> list[int]:
-    """Adds the documents that the writer lacks, and returns how many each source has."""
-    counts, stored = writer.stored_so_far()
-    progress.advance(sum(source.path.stat().st_size for source in sources[: len(counts)]))
-    for batch in _batches(sources[len(counts) :], counts, progress.advance):
-        if len(batch) > stored:
-            writer.add(*encoder.encode(batch[stored:]))
-            writer.note_counts(counts)
-        stored = max(0, stored - len(batch))
-        progress.report_if_due()
-    return counts
-
-
-class _Encoder:
-    def __init__(self, options: argparse.Namespace) -> None:
+class _Job:
+    def __init__(self, options: Options, ranks: Lockstep, resources: ExitStack) -> None:
+        checked_int("--shard-tokens", options.shard_tokens, 1, 2**62)
         self._options = options
-        self._threads = thread_count(options.threads, "--threads")
-        name = options.tokenizer
-        is_file = name.endswith(".json") or Path(name).is_file()
-        self.tokenizer = Tokenizer.from_file(name) if is_file else Tokenizer.from_pretrained(name)
-        self.sha256 = hashlib.sha256(self.tokenizer._json).hexdigest()
-        self.end_id = None
-        if options.end_token is not None:
-            self.end_id = self.tokenizer.token_to_id(options.end_token)
-            if self.end_id is None:
-                raise ValueError(f"--end-token: {name} has no token {options.end_token!r}")
-        # A post-processor may add ids that the vocabulary lacks.
-        added, _ = self._pack((b"",))
-        self.id_bound = max(self.tokenizer.vocab_size, int(added.max(initial=0)) + 1)
+        self._ranks = ranks
+        self._resources = resources
+        self._sources = _sources(options)
+        self._sizes = [path.stat().st_size for path in options.files]
+        self._encoder = Encoder(
+            options.tokenizer,
+            end_token=options.end_token,
+            add_special_tokens=options.add_special_tokens,
+            split_special_tokens=options.split_special_tokens,
+            threads=thread_count(options.threads, "--threads"),
+        )
+        self._dtype = narrowest_dtype(self._encoder.vocab_size - 1)
+        shared = {k: v for k, v in vars(options).items() if k not in _MAY_DIFFER_BETWEEN_RANKS}
+        ranks.agree(**shared, file_sizes=self._sizes, tokenizer_sha256=self._encoder.sha256)
+        bar = tqdm(
+            desc="Tokenizing",
+            total=sum(self._sizes) if all(path.is_file() for path in options.files) else None,
+            unit="B",
+            unit_scale=True,
+            leave=False,
+            disable=options.quiet or not ranks.leads,
+        )
+        self._progress = Progress(ranks, resources.enter_context(bar))
 
-    def encode(self, batch: Batch) -> Packed:
-        try:
-            ids, offsets = self._pack(tuple(text for _, _, text in batch))
-        except ValueError:
-            self._blame_a_document(batch)
-            raise
-        if self.end_id is None:
-            return ids, offsets
-        return np.insert(ids, offsets[1:], self.end_id), offsets + np.arange(len(offsets))
+    def check_finished(self) -> dict[str, Any] | None:
+        run = FinishedRun(self._options.out, self._facts(), len(self._sources))
+        for index, owner in enumerate(balanced_owners(self._sizes, self._ranks.size)):
+            if owner == self._ranks.rank:
+                run.check(index, self._sources[index], self._encoder, self._progress.advance)
+        self._progress.barrier()
+        if not self._ranks.leads:
+            return None
+        tidy_finished_run(self._options.out)
+        return run.manifest
 
-    def _pack(self, texts: tuple[bytes, ...]) -> Packed:
-        # False: truncation and padding in the tokenizer's file must not reach a corpus.
-        special = self._options.add_special_tokens, self._options.split_special_tokens
-        return self.tokenizer._engine.encode_packed(texts, self._threads, *special, False)
+    def write(self) -> dict[str, Any] | None:
+        out, ranks = self._options.out, self._ranks
+        with _explaining_a_full_disk(out):
+            self._open_folder()
+            own = self._write_own_shards()
+            self._progress.barrier()
+            results = ranks.exchange(own)
+            if not ranks.leads:
+                return None
+            states = [state for theirs, _ in results for state in theirs]
+            facts = {
+                **self._facts(),
+                "sources": [
+                    {"path": str(source.path), "documents": state["documents"]}
+                    for source, state in zip(self._sources, states, strict=True)
+                ],
+                "source_sha256": [state["sha256"] for state in states],
+            }
+            shards = [shard for _, theirs in results for shard in theirs]
+            manifest = finish_folder(out, self._dtype, shards, facts)
+            self._resources.close()  # So that no rank returns before the folder is tidy.
+            return manifest
 
-    def _blame_a_document(self, batch: Batch) -> None:
-        for source, number, text in batch:
-            try:
-                self._pack((text,))
-            except ValueError as error:
-                raise source.fault(number, str(error).removeprefix("text 0: ")) from None
+    def _open_folder(self) -> None:
+        options, ranks = self._options, self._ranks
+        if ranks.leads:
+            run = unfinished_run(
+                options.out, self._settings(), resume=options.resume, is_only_writer=ranks.size == 1
+            )
+            self._resources.enter_context(run)
+            undo_numbering(options.out)
+        ranks.wait()
+        if not (options.out / MARKER).exists():
+            raise FileNotFoundError(
+                f"{options.out}: expected --out to be a folder that all ranks share"
+            )
+
+    def _write_own_shards(self) -> tuple[list[FileState], list[Shard]]:
+        out, ranks, shard_tokens = self._options.out, self._ranks, self._options.shard_tokens
+        owners_note, states_note = Note(out, "owners"), Note(out, f"rank{ranks.rank}")
+        paths = list(map(str, self._options.files))
+        if stopped := owners_note.read():
+            owners = resumed_owners(paths, stopped)
+        else:
+            owners = balanced_owners(self._sizes, ranks.size)
+        own = [x for x, owner in zip(self._sources, owners, strict=True) if owner == ranks.rank]
+        corpus = Corpus(own, self._progress.advance)
+
+        kept = full_shards(out, ranks.rank, shard_tokens)
+        # Version 0.1 noted plain counts, which prove nothing about the files.
+        states: Any = [state for state in states_note.read() or () if isinstance(state, dict)]
+        documents = documents_after(StoredDocuments(out, kept), corpus, states, self._encoder)
+        # No rank changes the folder before all have accepted their shards.
+        self._progress.barrier()
+        if ranks.leads:
+            owners_note.write(list(zip(paths, owners, strict=True)))
+            self._encoder.tokenizer.save(out / TOKENIZER)
+        ranks.wait()
+
+        writer = ShardWriter(out, self._dtype, shard_tokens, ranks.rank, kept)
+        with _explaining_a_bad_record(out), writer:
+            # The note always comes before a shard, or it could vouch for an older input.
+            for batch in batches(documents):
+                ids, offsets = self._encoder.encode(batch)
+                if not writer.has_room_for(len(ids)):
+                    states_note.write(corpus.states())
+                writer.add(ids, offsets)
+            states_note.write(corpus.states())
+        return corpus.states(), writer.shards
+
+    def _settings(self) -> dict[str, object]:
+        """What must not change on resuming. The files are checked by their content instead."""
+        return {
+            "the number of ranks": self._ranks.size,
+            "the tokenizer's SHA-256": self._encoder.sha256,
+            "--shard-tokens": self._options.shard_tokens,
+            "--end-token": self._options.end_token,
+            "--add-special-tokens": self._encoder.add_special_tokens,
+            "--split-special-tokens": self._encoder.split_special_tokens,
+        }
+
+    def _facts(self) -> dict[str, object]:
+        """The manifest's entries that are known before the run."""
+        reading = self._sources[0].options
+        return {
+            "vocab_size": self._encoder.vocab_size,
+            "end_token_id": self._encoder.end_id,
+            "add_special_tokens": self._encoder.add_special_tokens,
+            "split_special_tokens": self._encoder.split_special_tokens,
+            "tokenizer_sha256": self._encoder.sha256,
+            "options": {
+                "format": self._options.format,
+                "field": reading.field,
+                "documents": reading.documents,
+                "encoding": reading.encoding,
+                "shard_tokens": self._options.shard_tokens,
+            },
+        }
 
 
-def _sources(options: argparse.Namespace) -> list[Source]:
-    """Finds a missing or unknown file before the long part."""
-    try:
-        io.TextIOWrapper(io.BytesIO(), options.encoding or "utf-8")
-    except LookupError:
-        raise ValueError(f"--encoding: expected a text encoding, got {options.encoding}") from None
+def _sources(options: Options) -> list[Source]:
+    """Finds missing files, unknown formats and options that no file uses, before the long part."""
     for path in options.files:
         if not path.exists():
             raise FileNotFoundError(f"{path}: there is no such file")
         if path.is_dir():
             raise IsADirectoryError(f"{path}: expected a file, but this is a folder")
-        if options.resume and not path.is_file():
-            raise ValueError(f"{path}: --resume needs files that can be read again, not a pipe")
+    formats = [options.format or format_of(path) for path in options.files]
+    given = {
+        name: value
+        for name in ("field", "documents", "encoding")
+        if (value := getattr(options, name)) is not None
+    }
+    for name in given:
+        users = [key for key, format in FORMATS.items() if name in format.options]
+        if set(users).isdisjoint(formats):
+            raise ValueError(
+                f"--{name} applies to the format {' or '.join(users)}, but {options.files[0]} is "
+                f"read as {formats[0]}. Leave the option out, or name the right --format"
+            )
     max_bytes = checked_int("--max-document-bytes", options.max_document_bytes, 1, 2**62)
-    reading = ReadOptions(options.field, options.documents, options.encoding, max_bytes)
-    return [Source(path, options.format or format_of(path), reading) for path in options.files]
+    reading = ReadOptions(**given, max_bytes=max_bytes)
+    return [Source(*pair, reading) for pair in zip(options.files, formats, strict=True)]
 
 
-def _progress_bar(options: argparse.Namespace, *, shown: bool) -> "tqdm[Any]":
-    has_size = all(path.is_file() for path in options.files)
-    return tqdm(
-        desc="Tokenizing",
-        total=sum(path.stat().st_size for path in options.files) if has_size else None,
-        unit="B",
-        unit_scale=True,
-        leave=False,
-        disable=not shown,
-    )
+@contextmanager
+def _explaining_a_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise OSError(
+            f"{folder}: the disk is full ({error.strerror}). The finished shards are kept: "
+            "make room, and run the same command with --resume"
+        ) from None
 
 
-def _batches(sources: list[Source], counts: list[int], advance: Advance) -> Iterator[Batch]:
-    """All the documents in order. Appends each source's count to `counts`, once it has ended."""
-    batch: Batch = []
-    size = 0
-    for source in sources:
-        count = 0
-        for number, text in source.documents(advance):
-            count += 1
-            batch.append((source, number, text))
-            size += len(text)
-            if size >= _BATCH_BYTES or len(batch) == _BATCH_DOCUMENTS:
-                yield batch
-                batch, size = [], 0
-        counts.append(count)
-    if batch:
-        yield batch
+@contextmanager
+def _explaining_a_bad_record(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if not has_shards(folder):
+            raise
+        raise ValueError(
+            f"{error}\nThe finished shards are kept: mend this, and run the command with --resume"
+        ) from None

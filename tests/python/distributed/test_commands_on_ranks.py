@@ -18,8 +18,9 @@ from ranks import World, each_world
 
 import hotops
 from hotops import __main__
-from hotops.data import _shards, _sharing
-from hotops.data import _tokenize as tokenize_command
+from hotops._cli import tokenize as tokenize_command
+from hotops.data import _corpus as corpus_reader
+from hotops.data import _ranks, _tokenize
 from hotops.pq import _cluster_files as cluster_command
 from hotops.pq._io.checkpoint import Checkpoint
 
@@ -165,8 +166,8 @@ def test_a_failed_cluster_job_names_the_cause_and_leaves_nothing(folder):
 
 def _tokenize_corpora(world, folder, corpora):
     with (
-        mock.patch.object(tokenize_command, "_BATCH_DOCUMENTS", 40),
-        mock.patch.object(_sharing, "_REPORT_SECONDS", 0),
+        mock.patch.object(corpus_reader, "_BATCH_DOCUMENTS", 40),
+        mock.patch.object(_ranks, "_REPORT_SECONDS", 0),
     ):
         return [
             _together(world, folder, f"{TOKENIZE.format(f'ranks{number}')} {files}")
@@ -219,36 +220,53 @@ def test_a_killed_tokenize_job_resumes_to_the_same_bytes(folder, death):
     assert stored[0] == stored[1]
 
 
+def _assert_stopped(folder, line, message):
+    with pytest.raises(SystemExit, match=message):
+        _command(folder, line, dist.group.WORLD)
+    dist.barrier()
+
+
 def _fail_to_tokenize(world, folder):
     line, rank = f"{TOKENIZE.format('out')} {CORPUS}", dist.get_rank()
-    with mock.patch.object(tokenize_command, "_BATCH_DOCUMENTS", 40):
-        for name in "0.jsonl", "2.jsonl", "3.jsonl":
-            _assert_refused(folder, line.replace(name, "bad.jsonl"), "bad.jsonl: line 121: exp")
     _assert_refused(folder, f"{line} --field text{rank}", "disagree on field")
-    other = "other.json" if rank else "tokenizer.json"
-    _assert_refused(folder, f"{line} --tokenizer {other}", "disagree on tokenizer_sha256")
-    _assert_refused(folder, f"{line} --out .", "not empty")
-    _assert_refused(folder / "node" if rank else folder, line, "a folder that all ranks share")
-    with mock.patch.object(_shards.ShardWriter, "finish", side_effect=OSError("full")):
-        _assert_refused(folder, line, "full")
+    other = line.replace("tokenizer.json", "other.json") if rank else line
+    _assert_refused(folder, other, "disagree on tokenizer_sha256")
+    _assert_refused(folder, line.replace("--out out", "--out ."), "not empty")
+    _assert_stopped(folder / "node" if rank else folder, line, "a folder that all ranks share")
+    with mock.patch.object(_tokenize, "finish_folder", side_effect=OSError("full")):
+        _assert_stopped(folder, line, "full")
+    _together(world, folder, f"{line} --resume")
+    other = line.replace("3.jsonl", "2.jsonl")
+    _assert_refused(folder, f"{other} --resume", "other documents than 2.jsonl")
+
+    for number, name in enumerate(["0.jsonl", "2.jsonl", "3.jsonl"]):
+        line = f"{TOKENIZE.format(f'mended{number}')} {CORPUS}"
+        _assert_stopped(folder, line.replace(name, f"bad-{name}"), f"bad-{name}: line 1[0-9]+: exp")
+        _together(world, folder, f"{line} --resume")
 
 
-def test_a_failed_tokenize_job_names_the_cause_and_leaves_nothing(folder):
-    (folder / "bad.jsonl").write_text((folder / "3.jsonl").read_text() + "{oops\n")
+def test_a_failed_tokenize_job_names_the_cause_and_resumes(folder):
     hotops.Tokenizer.train(["other"], 260, special_tokens=["<end>"]).save(folder / "other.json")
     (folder / "node").mkdir()
     for name in "tokenizer.json", *CORPUS.split():
         (folder / "node" / name).write_bytes((folder / name).read_bytes())
+        # Long enough to change which rank a balance by size would give each file to.
+        (folder / f"bad-{name}").write_text((folder / name).read_text() + "{oops" * 9000)
     World(3).run(_fail_to_tokenize, folder)
-    assert not list((folder / "out").iterdir())
+    _command(folder, f"{TOKENIZE.format('alone')} {CORPUS}")
+    for out in "out", "mended0", "mended1", "mended2":
+        assert _corpus(folder / out) == _corpus(folder / "alone")
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 8])
-def test_each_file_has_one_rank_and_the_bytes_are_balanced(size):
+def test_each_rank_has_a_run_of_files_and_the_bytes_are_balanced(size):
     for sizes in [0, 0, 0], [5], [0, 9, 0], np.random.default_rng(0).integers(99, size=50).tolist():
-        shares = [
-            _sharing.own_files(sizes, mock.Mock(rank=rank, size=size)) for rank in range(size)
-        ]
-        assert [index for share in shares for index in share] == list(range(len(sizes)))
-        for share in shares:
-            assert sum(sizes[index] for index in share) <= sum(sizes) / size + max(sizes)
+        owners = _ranks.balanced_owners(sizes, size)
+        assert owners == sorted(owners) and set(owners) <= set(range(size))
+        assert np.bincount(owners, sizes).max() <= sum(sizes) / size + max(sizes)
+
+
+def test_files_keep_their_ranks_when_others_come_or_go():
+    stopped = [("a", 0), ("b", 1), ("c", 1), ("d", 2)]
+    assert _ranks.resumed_owners(["a", "c", "d"], stopped) == [0, 1, 2]
+    assert _ranks.resumed_owners(["a", "b", "new", "c", "d"], stopped) == [0, 1, 1, 1, 2]

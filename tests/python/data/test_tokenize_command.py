@@ -9,7 +9,6 @@ import lzma
 import os
 import runpy
 import shlex
-import signal
 import sys
 import threading
 import tracemalloc
@@ -18,12 +17,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-from tokenizer_samples import PROSE, random_texts, trained_json
+from corpus_samples import END, random_texts, trained_json
 from tokenizers import models, pre_tokenizers, processors
 
-from hotops.data import _records, _shards, _tokenize
+from hotops.data import _corpus, _records, _shards
 
-END = "<|endoftext|>"
 TEXTS = ["First one.", "", "naïve\r\ncafé 🙂\u2028", f"a{END}b", *random_texts(200, 30)]
 
 
@@ -35,7 +33,9 @@ def tokenize(tmp_path, monkeypatch):
     Path("texts.jsonl").write_bytes(json_lines(TEXTS).encode())
 
     def run(arguments):
-        line = f"hotops tokenize --tokenizer tokenizer.json --out out {arguments}"
+        line = f"hotops tokenize {arguments}"
+        line += " --tokenizer tokenizer.json" * ("--tokenizer" not in arguments)
+        line += " --out out" * ("--out" not in arguments)
         monkeypatch.setattr(sys, "argv", shlex.split(line))
         runpy.run_module("hotops", run_name="__main__")
         return stored_documents()
@@ -113,6 +113,10 @@ def test_the_layout_of_version_1(tokenize, capsys):
             {"path": "texts.jsonl", "documents": len(TEXTS)},
             {"path": "one.txt", "documents": 1},
         ],
+        "source_sha256": [
+            hashlib.sha256(Path(name).read_bytes()).hexdigest()
+            for name in ("texts.jsonl", "one.txt")
+        ],
         "shards": [files | counts],
     }
     assert set(os.listdir("out")) == {"manifest.json", "tokenizer.json", *files.values()}
@@ -123,7 +127,7 @@ def test_the_layout_of_version_1(tokenize, capsys):
 @pytest.mark.parametrize("batch", [1, 7, 1000])
 @pytest.mark.parametrize("size", [1, 300])
 def test_a_shard_ends_with_the_document_that_fills_it(tokenize, monkeypatch, batch, size):
-    monkeypatch.setattr(_tokenize, "_BATCH_DOCUMENTS", batch)
+    monkeypatch.setattr(_corpus, "_BATCH_DOCUMENTS", batch)
     Path("texts.jsonl").write_bytes(json_lines(TEXTS[:60]).encode())
     expected = ids_of(TEXTS[:60])
     assert tokenize(f"texts.jsonl --shard-tokens {size} --threads 2") == expected
@@ -223,6 +227,8 @@ def test_an_empty_file_gives_a_warning_and_no_document(tokenize, capsys, name):
 def test_reads_parquet(tokenize, write_parquet, convert):
     write_parquet(TEXTS * 2, convert)
     assert tokenize("texts.parquet") == ids_of(TEXTS * 2)
+    checksum = hashlib.sha256(Path("texts.parquet").read_bytes()).hexdigest()
+    assert manifest()["source_sha256"] == [checksum]
 
 
 @pytest.mark.parametrize(
@@ -259,11 +265,9 @@ def test_only_parquet_needs_pyarrow(tokenize, monkeypatch):
     ],
     ids=range(7),
 )
-def test_names_a_bad_record(tokenize, monkeypatch, line, message):
-    monkeypatch.setattr(_tokenize, "_BATCH_DOCUMENTS", 50)
+def test_names_a_bad_record(tokenize, line, message):
     Path("b.jsonl").write_bytes(b'{"text": "a"}\r\n\r\n' + line + b"\n")
-    arguments = "texts.jsonl b.jsonl --shard-tokens 500"
-    assert_refused(tokenize, arguments, f"b.jsonl: line 3: {message}")
+    assert_refused(tokenize, "texts.jsonl b.jsonl", f"b.jsonl: line 3: {message}")
 
 
 def test_names_a_document_that_the_tokenizer_refuses(tokenize):
@@ -304,6 +308,7 @@ def test_names_a_bad_file(tokenize, name, content, options, message):
         ("--tokenizer absent.json", "absent.json"),
         ("--end-token '</s>'", "no token '</s>'"),
         ("--encoding hex", "--encoding"),
+        ("--encoding ''", "--encoding"),
         ("--shard-tokens 0", "--shard-tokens"),
         ("--threads 0", "--threads"),
         ("--out texts.jsonl", "this is a file"),
@@ -324,7 +329,7 @@ def test_an_earlier_run_is_left_as_it_is(tokenize):
 
 
 def test_a_run_under_way_shows_only_whole_shards_and_keeps_others_out(tokenize, monkeypatch):
-    monkeypatch.setattr(_tokenize, "_BATCH_DOCUMENTS", 50)
+    monkeypatch.setattr(_corpus, "_BATCH_DOCUMENTS", 50)
     add = _shards.ShardWriter.add
 
     def add_and_look(writer, *batch):
@@ -332,7 +337,7 @@ def test_a_run_under_way_shows_only_whole_shards_and_keeps_others_out(tokenize, 
         assert not Path("out/manifest.json").exists()
         for path in Path("out").glob("tokens-*.npy"):
             assert len(np.load(path)) == np.load(str(path).replace("tokens", "offsets"))[-1]
-        with pytest.raises(SystemExit, match="another run"):
+        with pytest.raises(SystemExit, match="another job"):
             tokenize("texts.jsonl")
 
     monkeypatch.setattr(_shards.ShardWriter, "add", add_and_look)
@@ -340,32 +345,52 @@ def test_a_run_under_way_shows_only_whole_shards_and_keeps_others_out(tokenize, 
 
 
 @pytest.mark.parametrize(
-    "fault, message", [(KeyboardInterrupt(), "130"), (OSError("full"), "full")]
+    "options",
+    [
+        "--field id --field text",
+        "--field=text --fie id",
+        "--format text --format jsonl",
+        "--shard-tokens 100000000 --shard-tokens 5",
+        "--end-token a --end-token s",
+        "--out a --out b",
+        "--tokenizer . --tokenizer tokenizer.json",
+        "--add-special-tokens --no-add-special-tokens",
+        "--no-add-special-tokens --add-special-tokens",
+    ],
 )
-@pytest.mark.parametrize("survivors", [0, 1, 2, 4, 5])
-def test_a_failed_run_leaves_nothing(tokenize, monkeypatch, fault, message, survivors):
-    calls = itertools.count()
-
-    def fail_in_time(_):
-        if next(calls) == survivors:
-            raise fault
-
-    monkeypatch.setattr(os, "fsync", fail_in_time)
-    half = sum(map(len, ids_of(TEXTS))) // 2 + 1
-    assert_refused(tokenize, f"texts.jsonl --shard-tokens {half}", message)
+def test_no_option_overrides_another(tokenize, capsys, options):
+    assert_refused(tokenize, f"texts.jsonl {options}", "2")
+    assert options.replace("=", " ").split()[0] in capsys.readouterr().err.splitlines()[-1]
 
 
-@pytest.mark.parametrize("number, status", [(signal.SIGINT, "130"), (signal.SIGTERM, "143")])
-def test_a_stopped_run_leaves_nothing(tokenize, monkeypatch, number, status):
-    monkeypatch.setattr(_shards.ShardWriter, "finish", lambda *_: signal.raise_signal(number))
-    assert_refused(tokenize, "texts.jsonl --shard-tokens 500", status)
+@pytest.mark.parametrize(
+    "files, option",
+    [
+        ("a.txt", "--field text"),
+        ("texts.jsonl --format text", "--field body"),
+        ("texts.jsonl", "--documents file"),
+        ("a.parquet texts.jsonl", "--documents line"),
+        ("a.parquet", "--encoding utf-8"),
+    ],
+)
+def test_an_option_that_no_file_uses_is_refused(tokenize, files, option):
+    Path("a.txt").touch()
+    Path("a.parquet").touch()
+    assert_refused(tokenize, f"{files} {option}", f"{option.split()[0]} applies to")
+
+
+def test_each_format_takes_its_own_options(tokenize):
+    Path("a.txt").write_text("one\ntwo")
+    Path("b.jsonl").write_text(json_lines(["three"], "body"))
+    options = "--documents line --field body --field body"
+    assert tokenize(f"a.txt b.jsonl {options}") == ids_of(["one", "two", "three"])
 
 
 def test_memory_does_not_grow_with_the_file(tokenize, monkeypatch):
-    monkeypatch.setattr(_tokenize, "_BATCH_BYTES", 100_000)
+    monkeypatch.setattr(_corpus, "_BATCH_BYTES", 100_000)
     monkeypatch.setattr(_records, "_READ_BYTES", 100_000)
     monkeypatch.setitem(globals(), "stored_documents", list)
-    Path("a.jsonl").write_bytes(json_lines([PROSE[:10_000]]).encode() * 2000)
+    Path("a.jsonl").write_bytes(json_lines(["the sad " * 1250]).encode() * 2000)
     tracemalloc.start()
     try:
         tokenize("a.jsonl")

@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from hotops.data import _compressed, _records
+from hotops.data import _compressed, _records, read_text
 
 COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
 each_compressor = pytest.mark.parametrize("suffix", COMPRESSORS)
@@ -20,7 +20,7 @@ def read(tmp_path):
         path.write_bytes(content)
         options = _records.ReadOptions("text", "line", encoding, 1 << 28)
         source = _records.Source(path, _records.format_of(path), options)
-        return [text.decode() for _, text in source.documents(lambda count: None)]
+        return [text.decode() for _, text in source.documents(_records.ReadMeter())]
 
     return read
 
@@ -116,3 +116,14 @@ def test_a_parquet_footer_that_claims_more_rows(read):
     # Thrift writes each count as a field's tag, and then twice the number.
     with pytest.raises(ValueError, match="the footer claims 38 rows, but 'text' has 37"):
         read("a.parquet", whole.replace(bytes([0x16, 2 * 37]), bytes([0x16, 2 * 38])))
+
+
+@pytest.mark.parametrize("suffix", ["txt", *COMPRESSORS])
+@pytest.mark.parametrize("saved_as, named", [("utf-8-sig", None), ("utf-16", "utf-16")])
+def test_read_text(tmp_path, suffix, saved_as, named):
+    path = tmp_path / f"book.{suffix}"
+    for text in "", "naïve\n\n café\n":
+        path.write_bytes(
+            COMPRESSORS.get(suffix, bytes)(text.replace("\n", "\r\n").encode(saved_as))
+        )
+        assert read_text(str(path), named) == text
