@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,13 +18,23 @@ def positive_int(text: str) -> int:
     return int(text)
 
 
+class StoreOnce(argparse.Action):
+    """Refuses a second value for an option, where argparse would drop the first."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, option: Any = None) -> None:
+        if vars(self).setdefault("first", value) != value:
+            parser.error(f"{option} is given twice")
+        setattr(namespace, self.dest, value)
+
+
 def parse_arguments(
     description: str | None, argv: list[str] | None
 ) -> tuple[argparse.Namespace, Config]:
     parser = argparse.ArgumentParser(description=description)
+    parser.register("action", None, StoreOnce)
     add = parser.add_argument
     add("text", nargs="?", type=Path, help="plain or compressed (default: Python's manual)")
-    add("--encoding", default="utf-8-sig", help="of the text (default: UTF-8)")
+    add("--encoding", help="of the text (default: UTF-8)")
     add(
         "--tokenizer", type=Path, help="a tokenizer.json (default: GPT-2's, or the demo trains one)"
     )
@@ -74,6 +85,10 @@ def parse_arguments(
         parser.error(f"--held-out must be from 0 to below 1, but is {config.held_out}")
     if not 0 <= config.seed < 2**64:
         parser.error(f"--seed must be from 0 to below 2**64, but is {config.seed}")
+    if arguments.encoding is not None and arguments.text is None:
+        parser.error("--encoding needs a text file")
+    if (arguments.stop_at or 0) > config.steps:
+        parser.error(f"--stop-at {arguments.stop_at} is past the last of --steps {config.steps}")
 
     has_cuda = torch.cuda.is_available() and hotops.build_info()["cuda"] is not None
     if arguments.device == "cuda" and not has_cuda:

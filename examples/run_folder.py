@@ -6,11 +6,24 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 
 from config import UNNAMED
 from hotops._atomic import replacing
 from trainer import Trainer
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Creates a run's folder, and keeps other jobs out until the block or the process ends."""
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = filelock.FileLock(path / ".lock").acquire(timeout=0)
+    except filelock.Timeout:
+        raise OSError(f"another job is writing to {path}. Pass another --out") from None
+    with lock:
+        yield
 
 
 class RunFolder:
@@ -30,7 +43,6 @@ class RunFolder:
 
     def start(self, trainer: Trainer, identity: dict[str, object]) -> None:
         """Resumes the saved run, if any. `identity` is all that must be the same for that."""
-        self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
         self.identity = identity
         if not self.saved_run:
             return

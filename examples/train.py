@@ -22,12 +22,12 @@ from tqdm import tqdm
 import hotops
 from arguments import parse_arguments
 from config import Config
-from corpus import read_text, tokenize
+from corpus import read_text, read_tokenizer, tokenize
 from gpt2 import GPT2
 from hotops._lockstep import OtherRankError, check_agreement, failing_together, gathered
 from hotops._torchrun import torchrun_group
 from llama import Llama
-from run_folder import RunFolder
+from run_folder import RunFolder, locked
 from trainer import Trainer
 
 MODELS = {"gpt2": GPT2, "llama": Llama}
@@ -53,7 +53,7 @@ def load_tokenizer(arguments: argparse.Namespace, text: str) -> tuple[hotops.Tok
     """The tokenizer and its tokenizer.json. Only the demo trains its own."""
     if arguments.tokenizer or arguments.text:
         path = arguments.tokenizer or download_gpt2_tokenizer()
-        return hotops.Tokenizer.from_file(path), path.read_bytes()
+        return read_tokenizer(path), path.read_bytes()
     # Training is deterministic, so a resumed run gets the same tokenizer again.
     tokenizer = hotops.Tokenizer.train([text], DEMO_VOCAB_SIZE)
     print(f"Tokenizer: {tokenizer.vocab_size:,} tokens, learned from the text")
@@ -94,7 +94,7 @@ def deferred_interrupts() -> Iterator[threading.Event]:
 def train(trainer: Trainer, folder: RunFolder, arguments: argparse.Namespace) -> bool:
     """Trains to the last step or to --stop-at. Returns False if it was interrupted before that."""
     config = trainer.config
-    last_step = min(config.steps, arguments.stop_at or config.steps)
+    last_step = arguments.stop_at or config.steps
     log_every = max(1, config.steps // LOG_LINES)
     pauses = (STEPS_BETWEEN_READS[arguments.device], log_every, arguments.save_every, last_step)
     hidden = True if trainer.rank else None
@@ -144,12 +144,15 @@ def set_up(
     if arguments.deterministic:
         make_deterministic()
     text = read_text(arguments.text, arguments.encoding)
+    folder = RunFolder(arguments.out)
+    # Under some --encoding, version 0.1 trained on the file's byte-order mark as text.
+    if folder.saved_run.get("text") == fingerprint(f"\ufeff{text}".encode()):
+        text = f"\ufeff{text}"
     tokenizer, tokenizer_json = load_tokenizer(arguments, text)
-    prompt = tokenizer.encode(arguments.prompt or "")
+    prompt = tokenizer.encode(arguments.prompt) if arguments.prompt else []
     tokens = tokenize(text, tokenizer, config.context)
     print(f"Text: {len(text):,} characters, {len(tokens):,} tokens")
 
-    folder = RunFolder(arguments.out)
     if arguments.ngrams is None and folder.saved_run:
         config = dataclasses.replace(config, ngrams=folder.saved_run["ngrams"])
     token_map = hotops.ngram.compress_vocab(tokenizer)
@@ -172,10 +175,21 @@ def set_up(
 
 
 def run(arguments: argparse.Namespace, config: Config, group: "dist.ProcessGroup | None") -> int:
+    with contextlib.ExitStack() as lock:
+        with failing_together(group):
+            if group is None or group.rank() == 0:
+                lock.enter_context(locked(arguments.out))
+        return run_in_locked_folder(arguments, config, group)
+
+
+def run_in_locked_folder(
+    arguments: argparse.Namespace, config: Config, group: "dist.ProcessGroup | None"
+) -> int:
     with failing_together(group):
         trainer, folder, tokenizer, prompt = set_up(arguments, config)
     if group is not None:
         options = {name: getattr(arguments, name) for name in SHARED_OPTIONS}
+        options["dtype"] = trainer.dtype
         check_agreement(group, **folder.identity, **options, saved_step=trainer.steps_done)
         trainer.distribute(group)
         print(f"Ranks: {group.size()}, which share each batch of {config.batch_size} sequences")

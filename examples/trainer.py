@@ -23,6 +23,13 @@ BETAS = (0.9, 0.95)
 TABLE_RATE_FACTOR = 5
 
 
+def compute_dtype(device: torch.device) -> torch.dtype:
+    """The dtype for autocast. The weights are always float32."""
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+
+
 def build_optimizer(model: LanguageModel) -> CombinedOptimizer:
     matrices, vectors, tables = [], [], []
     for name, parameter in model.named_parameters():
@@ -62,6 +69,9 @@ class Trainer:
             torch.compile(model, fullgraph=model.engram is None) if compiled else model
         )
         self._optimizer = build_optimizer(model)
+        self.dtype = compute_dtype(self._device)
+        # Small gradients underflow in float16 unless the loss is scaled up.
+        self._scaler = torch.GradScaler(self._device.type, enabled=self.dtype == torch.float16)
 
     @property
     def steps_done(self) -> int:
@@ -114,6 +124,7 @@ class Trainer:
         return {
             "model": self.model.state_dict(),
             "optimizer": self._optimizer.state_dict(),
+            "scaler": self._scaler.state_dict(),
             "losses": self.losses,
             "held_out_losses": self.held_out_losses,
         }
@@ -121,6 +132,8 @@ class Trainer:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
         self._optimizer.load_state_dict(state["optimizer"])
+        if state.get("scaler"):  # Only a run in float16 has one.
+            self._scaler.load_state_dict(state["scaler"])
         self.losses = list(state["losses"])
         self.held_out_losses = state.get("held_out_losses", {})
 
@@ -135,24 +148,26 @@ class Trainer:
         with self._autocast():
             loss: Tensor = self._loss_of(ids, targets)
         if self.ranks == 1:
-            loss.backward()  # type: ignore[no-untyped-call]
+            self._scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
             return loss.detach()
         # The shares may be uneven, and DDP divides by the number of ranks.
         loss = loss.float() * (len(ids) / self.config.batch_size)
-        (loss * self.ranks).backward()  # type: ignore[no-untyped-call]
+        self._scaler.scale(loss * self.ranks).backward()  # type: ignore[no-untyped-call]
         return loss.detach()
 
     def _take_step(self, step: int) -> Tensor:
         loss = self._backward(step)
+        self._scaler.unscale_(self._optimizer)
         clip_grad_norm_(self.model.parameters(), MAX_GRAD_NORM)
         for group in self._optimizer.param_groups:
             group["lr"] = self._learning_rate(step) * group.get("rate_factor", 1)
-        self._optimizer.step()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
         self._optimizer.zero_grad()
         return loss
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast("cuda", torch.bfloat16, enabled=self._device.type == "cuda")
+        return torch.autocast(self._device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def _learning_rate(self, step: int) -> float:
         """A linear warm-up, under a cosine decay."""

@@ -1,9 +1,9 @@
 import re
+from pydoc_data.topics import topics
 
 import pytest
 import torch
 
-import corpus
 import hotops
 
 transformers = pytest.importorskip("transformers")
@@ -11,7 +11,7 @@ pytest.importorskip("accelerate")
 
 import finetune  # noqa: E402
 
-TEXT = corpus.read_text(None, "utf-8")[:20_000] + "naïve café"
+TEXT = "\n".join(topics.values())[:20_000] + "naïve café"
 CONTEXT = 32
 
 
@@ -40,10 +40,16 @@ def run(pretrained, tmp_path):
 
     def run(*options, out="tuned", text=TEXT, device="cpu"):
         (tmp_path / "text.txt").write_text(text, encoding="utf-8")
-        paths = [tmp_path / "text.txt", "--model", pretrained, "--out", tmp_path / out]
-        sizes = ["--steps", 12, "--context", CONTEXT, "--learning-rate", 1e-2]
+        defaults = {
+            "--model": pretrained,
+            "--steps": 12,
+            "--context": CONTEXT,
+            "--learning-rate": 1e-2,
+        }
+        kept = [f"{name}={value}" for name, value in defaults.items() if name not in options]
         cpu = ["--cpu"] if device == "cpu" else []
-        return finetune.main([str(word) for word in (*paths, *sizes, *cpu, *options)])
+        words = (tmp_path / "text.txt", "--out", tmp_path / out, *kept, *cpu, *options)
+        return finetune.main([str(word) for word in words])
 
     return run
 
@@ -92,6 +98,39 @@ def test_every_sequence_starts_as_the_tokenizer_starts_a_text():
     training, held_out = finetune.split_examples([9, 1, 2, 3, 4, 5], 3, 9)
     sequences = [example["input_ids"].tolist() for example in training + held_out]
     assert sequences == [[9, 1, 2], [9, 3, 4]]
+
+
+def test_a_stopped_run_resumes_and_keeps_other_runs_out(run, tmp_path, monkeypatch, capsys):
+    step, steps = transformers.Trainer.training_step, []
+
+    def stop_once_at_step_8(trainer, *arguments):
+        steps.append(trainer.state.global_step)
+        if len(steps) == 9:
+            assert run() == 1
+            raise KeyboardInterrupt
+        return step(trainer, *arguments)
+
+    assert run(out="whole") == 0
+    monkeypatch.setattr(transformers.Trainer, "training_step", stop_once_at_step_8)
+    with pytest.raises(KeyboardInterrupt):
+        run("--save-every", 5)
+    assert "another job is writing" in capsys.readouterr().err
+    assert run(text=TEXT[1:]) == run("--steps", 13) == 1
+    assert capsys.readouterr().err.count("has no checkpoint of this run") == 2
+    assert run() == 0
+    assert steps == [*range(9), *range(5, 12)]
+    whole, resumed = (
+        {path.name: path.read_bytes() for path in (tmp_path / out).iterdir()}
+        for out in ("whole", "tuned")
+    )
+    assert whole.keys() == resumed.keys()
+    assert whole["model.safetensors"] == resumed["model.safetensors"]
+
+
+def test_a_repeated_option_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        finetune.main(["text.txt", "--steps", "5", "--steps", "6"])
+    assert "--steps is given twice" in capsys.readouterr().err
 
 
 def test_a_folder_in_use_is_left_alone(run, tmp_path, capsys):

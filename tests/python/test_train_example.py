@@ -11,16 +11,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 
 import corpus
+import hotops
 import train
 from batches import Batches
 from config import SIZES
 from hotops import Tokenizer
-from trainer import Trainer, build_optimizer
+from trainer import Trainer, build_optimizer, compute_dtype
 
-TEXT = corpus.read_text(None, "utf-8")[:20_000] + "naïve café"
+TEXT = corpus.read_text(None, None)[:20_000] + "naïve café"
 EVERY_MODEL = pytest.mark.parametrize("model", train.MODELS)
 # Each has a checkpoint at step 6, and all 12 losses. Those with `--ngrams input` don't name it.
 STORED_RUNS = Path(__file__).with_name("stored_runs")
@@ -39,9 +41,10 @@ def run(inputs, tmp_path):
     """Runs train.py in this process, and returns its exit status."""
 
     def run(out, *options, text=inputs / "text.txt", device="cpu"):
-        paths = [text, "--tokenizer", inputs / "tokenizer.json", "--out", tmp_path / out]
-        sizes = ["--steps", 12, "--context", 19]
-        return train.main([str(word) for word in (*paths, *sizes, "--device", device, *options)])
+        defaults = {"--tokenizer": inputs / "tokenizer.json", "--steps": 12, "--context": 19}
+        kept = [f"{name}={value}" for name, value in defaults.items() if name not in options]
+        words = (text, "--out", tmp_path / out, "--device", device, *kept, *options)
+        return train.main([str(word) for word in words])
 
     yield run
     torch.use_deterministic_algorithms(False)
@@ -277,6 +280,71 @@ def test_each_model_has_its_own_default_folder():
     assert folders == ["demo-small-hotops", "demo-llama-small-hotops"]
 
 
+@pytest.mark.parametrize(
+    "options, cause",
+    [
+        ("--seed 1 --seed 2", "--seed is given twice"),
+        ("--size small --size 27m", "--size is given twice"),
+        ("--encoding latin-1", "--encoding needs a text file"),
+        ("--steps 5 --stop-at 6", "--stop-at 6 is past"),
+    ],
+)
+def test_no_option_is_ignored(options, cause, capsys):
+    with pytest.raises(SystemExit):
+        train.main(options.split())
+    assert cause in capsys.readouterr().err
+
+
+def test_a_tokenizers_truncation_and_padding_do_not_reach_the_corpus(inputs, tmp_path):
+    oracle = tokenizers.Tokenizer.from_file(str(inputs / "tokenizer.json"))
+    expected = oracle.encode(TEXT).ids
+    oracle.enable_truncation(100)
+    oracle.enable_padding(length=50_000)
+    oracle.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = corpus.read_tokenizer(tmp_path / "tokenizer.json")
+    assert corpus.tokenize(TEXT, tokenizer, 19).tolist() == expected
+
+
+def test_a_run_that_began_with_a_byte_order_mark_resumes(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(hotops.data, "read_text", lambda *_: "\ufeff" + TEXT)
+        assert run("run", "--stop-at", 1) == 0
+    assert run("run", "--stop-at", 2) == 0
+
+
+def test_two_jobs_cannot_share_a_folder(run, tmp_path, monkeypatch, capsys):
+    advance, statuses = Trainer.advance, []
+
+    def start_a_second_job(trainer, steps):
+        monkeypatch.undo()
+        statuses.append(run("run", "--seed", 1))
+        advance(trainer, steps)
+
+    monkeypatch.setattr(Trainer, "advance", start_a_second_job)
+    assert run("run", "--stop-at", 2) == run("run") == 0
+    assert statuses == [1]
+    assert f"another job is writing to {tmp_path / 'run'}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("capability, dtype", [((7, 5), torch.float16), ((8, 0), torch.bfloat16)])
+def test_the_dtype_is_one_that_the_card_has(monkeypatch, capability, dtype):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    assert compute_dtype(torch.device("cuda")) == dtype
+
+
+def test_float16_follows_float32_and_resumes_its_loss_scale(device, run, tmp_path, monkeypatch):
+    options = ["--dropout", 0, "--deterministic"]
+    assert run("float32", *options) == 0
+    monkeypatch.setattr("trainer.compute_dtype", lambda device: torch.float16)
+    assert run("whole", *options, device=device) == 0
+    assert losses_in(tmp_path / "whole") == pytest.approx(losses_in(tmp_path / "float32"), abs=1e-2)
+    assert run("parts", *options, "--stop-at", 5, device=device) == 0
+    assert run("parts", *options, device=device) == 0
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    whole, parts = (torch.load(tmp_path / name / "checkpoint.pt") for name in ("whole", "parts"))
+    assert whole["scaler"] == parts["scaler"] != {}
+
+
 def test_ctrl_c_loses_nothing(run, tmp_path, monkeypatch):
     advance = Trainer.advance
 
@@ -343,7 +411,7 @@ def test_a_diverged_run_is_not_saved(run, tmp_path, capsys):
 )
 def test_reads_the_same_text_from(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
-    assert corpus.read_text(tmp_path / name, "utf-8-sig") == TEXT
+    assert corpus.read_text(tmp_path / name, None) == TEXT
 
 
 @pytest.mark.parametrize(
@@ -352,11 +420,11 @@ def test_reads_the_same_text_from(tmp_path, name, content):
         ("absent.txt", None, "No such file"),
         ("empty.txt", b"", "the text has 0 tokens"),
         ("latin.txt", b"caf\xe9 au lait", "--encoding"),
-        ("wide.txt", "no mark".encode("utf-16-le"), "--encoding, such as utf-16-le"),
-        ("plain.xz", b"not compressed at all", "plain.xz: Input format not supported"),
-        ("plain.gz", b"not compressed at all", "plain.gz: Not a gzipped file"),
-        ("cut.bz2", bz2.compress(b"some text")[:-9], "cut.bz2: the compressed file is cut short"),
-        ("later.bz2", bz2.compress(b"some text") + b"a damaged stream", "later.bz2: Invalid data"),
+        ("wide.txt", "no mark".encode("utf-16-le"), "such as utf-16-le"),
+        ("plain.xz", b"not compressed at all", "from here on: Input format not supported"),
+        ("plain.gz", b"not compressed at all", "from here on: Not a gzipped file"),
+        ("cut.bz2", bz2.compress(b"some text")[:-9], "the compressed file is cut short"),
+        ("later.bz2", bz2.compress(b"some text") + b"a damaged stream", "Invalid data"),
     ],
 )
 def test_names_what_is_wrong_with_a_text(run, tmp_path, capsys, name, content, cause):

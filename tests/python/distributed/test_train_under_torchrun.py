@@ -34,7 +34,7 @@ sys.exit(train.main())
 
 @pytest.fixture
 def options(tmp_path):
-    text = corpus.read_text(None, "utf-8")[:20_000]
+    text = corpus.read_text(None, None)[:20_000]
     (tmp_path / "text.txt").write_text(text, encoding="utf-8")
     Tokenizer.train([text], 400).save(tmp_path / "tokenizer.json")
     paths = [tmp_path / "text.txt", "--tokenizer", tmp_path / "tokenizer.json"]
