@@ -17,7 +17,7 @@ import torch
 from hotops import Tokenizer
 from hotops.compat import tokenizers
 from hotops.pq import PQEncoder, PQKMeans
-from run_folder import RunFolder
+from trainer.run_folder import RunFolder
 
 ROWS = np.random.default_rng(0).random((300, 8), np.float32)
 CPU = {"device": "cpu"}

@@ -14,17 +14,20 @@ import pytest
 import tokenizers
 import torch
 
-import corpus
 import hotops
 import train
-from batches import Batches
-from config import SIZES
 from hotops import Tokenizer
-from trainer import Trainer, build_optimizer, compute_dtype
+from trainer import corpus
+from trainer.arguments import parse_arguments
+from trainer.batches import Batches
+from trainer.config import SIZES
+from trainer.main import fingerprint
+from trainer.models import MODELS
+from trainer.step import Trainer, build_optimizer, compute_dtype
 
 TEXT = corpus.read_text(None, None)[:20_000] + "naïve café"
-EVERY_MODEL = pytest.mark.parametrize("model", train.MODELS)
-# Each has a checkpoint at step 6, and all 12 losses. Those with `--ngrams input` don't name it.
+EVERY_MODEL = pytest.mark.parametrize("model", MODELS)
+# Each has a checkpoint at step 6, and all 12 losses.
 STORED_RUNS = Path(__file__).with_name("stored_runs")
 
 
@@ -82,11 +85,11 @@ def test_the_demo_trains_its_tokenizer_and_resumes(tmp_path, monkeypatch, capsys
 
 
 def test_a_text_file_gets_gpt2s_tokenizer(inputs, tmp_path, monkeypatch):
-    stand_in = inputs / "tokenizer.json"
-    monkeypatch.setattr(train, "download_gpt2_tokenizer", lambda: stand_in)
+    tokenizer = inputs / "tokenizer.json"
+    monkeypatch.setattr(corpus, "download_gpt2_tokenizer", lambda: tokenizer)
     assert train.main([str(inputs / "text.txt"), "--out", str(tmp_path), "--steps", "1"]) == 0
     identity = json.loads((tmp_path / "losses.json").read_text())["run"]
-    assert identity["tokenizer"] == train.fingerprint(stand_in.read_bytes())
+    assert identity["tokenizer"] == fingerprint(tokenizer.read_bytes())
 
 
 @pytest.mark.parametrize(
@@ -104,7 +107,7 @@ def test_the_loss_follows_torchs(device, model, run, tmp_path, options):
 def test_llama_gives_the_loss_of_transformers_llama(device):
     transformers = pytest.importorskip("transformers")
     config = dataclasses.replace(SIZES["small"], layers=1, ngrams="input")
-    ours = train.MODELS["llama"](config, torch.arange(128)).eval()
+    ours = MODELS["llama"](config, torch.arange(128)).eval()
     for weights in ours.parameters():  # Large enough for every layer to matter.
         torch.nn.init.normal_(weights, mean=float(weights.dim() == 1), std=0.2)
     sizes = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 1}
@@ -132,7 +135,7 @@ def test_llama_gives_the_loss_of_transformers_llama(device):
 def test_gpt2_gives_the_loss_of_transformers_gpt2(device):
     transformers = pytest.importorskip("transformers")
     config = dataclasses.replace(SIZES["small"], ngrams="none")
-    ours = train.MODELS["gpt2"](config, torch.arange(128)).eval()
+    ours = MODELS["gpt2"](config, torch.arange(128)).eval()
     for weights in ours.parameters():
         torch.nn.init.normal_(weights, mean=float(weights.dim() == 1), std=0.2)
     sizes = {"n_embd": 96, "n_layer": 2, "n_head": 4, "n_positions": 64}
@@ -152,7 +155,7 @@ def test_gpt2_gives_the_loss_of_transformers_gpt2(device):
 
 @EVERY_MODEL
 def test_the_model_does_not_see_the_future(device, model):
-    model = train.MODELS[model](SIZES["small"], torch.arange(99)).to(device).eval()
+    model = MODELS[model](SIZES["small"], torch.arange(99)).to(device).eval()
     ids = torch.randint(98, (2, 19), device=device)
     targets = ids.masked_fill(torch.arange(19, device=device) >= 7, -100)
     assert model(ids, targets) == model(ids + (targets < 0), targets)
@@ -169,17 +172,6 @@ def test_a_stopped_and_resumed_run_ends_with_the_same_weights(device, model, run
         assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
 
-def test_a_checkpoint_that_names_no_model_is_a_gpt2(run, tmp_path, capsys):
-    assert run("run", "--stop-at", 1) == 0
-    state = torch.load(tmp_path / "run/checkpoint.pt")
-    del state["run"]["model"]
-    torch.save(state, tmp_path / "run/checkpoint.pt")
-    assert run("run", "--model", "llama") == 1
-    assert "model was gpt2 and is now llama" in capsys.readouterr().err
-    assert run("run", "--stop-at", 2) == 0
-    assert "Resuming from step 1" in capsys.readouterr().out
-
-
 @EVERY_MODEL
 @pytest.mark.parametrize("ngrams", ["input", "engram"])
 def test_a_stored_run_continues_as_it_began(model, ngrams, run, tmp_path, monkeypatch, capsys):
@@ -189,6 +181,10 @@ def test_a_stored_run_continues_as_it_began(model, ngrams, run, tmp_path, monkey
     text.write_text("The quick brown fox jumps over the lazy dog. " * 9)
     stored = STORED_RUNS / f"{model}_{ngrams}"
     shutil.copytree(stored, tmp_path / "run")
+    if ngrams == "input":  # These two lack settings that every released version saves.
+        state = torch.load(stored / "checkpoint.pt")
+        state["run"] |= {"ngrams": "input", "held_out": 0.0}
+        torch.save(state | {"held_out_losses": {}}, tmp_path / "run/checkpoint.pt")
     options = ["--model", model, "--dropout", 0, "--learning-rate", 0.05]
     options += ["--tokenizer", STORED_RUNS / "tokenizer.json"]
 
@@ -206,8 +202,8 @@ def test_a_stored_run_continues_as_it_began(model, ngrams, run, tmp_path, monkey
 @EVERY_MODEL
 def test_the_engram_layer_is_all_that_differs_and_all_of_it_learns(device, model):
     config = dataclasses.replace(SIZES["small"], context=19)
-    without = train.MODELS[model](dataclasses.replace(config, ngrams="none"), torch.arange(99))
-    model = train.MODELS[model](config, torch.arange(99))
+    without = MODELS[model](dataclasses.replace(config, ngrams="none"), torch.arange(99))
+    model = MODELS[model](config, torch.arange(99))
     first = {name: weights.detach().clone() for name, weights in model.named_parameters()}
     shared = {name: weights for name, weights in first.items() if not name.startswith("engram.")}
     torch.testing.assert_close(shared, without.state_dict(), rtol=0, atol=0)
@@ -220,7 +216,7 @@ def test_the_engram_layer_is_all_that_differs_and_all_of_it_learns(device, model
 
 
 def test_the_engram_layers_gains_biases_and_table_do_not_decay():
-    model = train.MODELS["llama"](SIZES["small"], torch.arange(99))
+    model = MODELS["llama"](SIZES["small"], torch.arange(99))
     decaying = set(build_optimizer(model).param_groups[0]["params"])
     names = {name for name, weights in model.engram.named_parameters() if weights in decaying}
     assert names == {"key_proj.weight", "value_proj.weight", "conv_weight"}
@@ -260,7 +256,7 @@ def test_held_out_loss_is_logged_and_survives_a_resume(device, ngrams, run, tmp_
 
 def test_held_out_loss_is_the_mean_over_tokens_without_dropout():
     config = dataclasses.replace(SIZES["small"], context=10, held_out=0.25)
-    model = train.MODELS["gpt2"](config, torch.arange(99))
+    model = MODELS["gpt2"](config, torch.arange(99))
     trainer = Trainer(model, config, torch.randint(99, (201,)), compiled=False)
     loss = trainer.score_held_out()
     assert model.training
@@ -274,9 +270,7 @@ def test_holding_out_everything_is_an_error(run, capsys):
 
 
 def test_each_model_has_its_own_default_folder():
-    folders = [
-        train.parse_arguments(None, ["--model", model])[0].out.name for model in train.MODELS
-    ]
+    folders = [parse_arguments(None, ["--model", model])[0].out.name for model in MODELS]
     assert folders == ["demo-small-hotops", "demo-llama-small-hotops"]
 
 
@@ -335,7 +329,7 @@ def test_the_dtype_is_one_that_the_card_has(monkeypatch, capability, dtype):
 def test_float16_follows_float32_and_resumes_its_loss_scale(device, run, tmp_path, monkeypatch):
     options = ["--dropout", 0, "--deterministic"]
     assert run("float32", *options) == 0
-    monkeypatch.setattr("trainer.compute_dtype", lambda device: torch.float16)
+    monkeypatch.setattr("trainer.step.compute_dtype", lambda device: torch.float16)
     assert run("whole", *options, device=device) == 0
     assert losses_in(tmp_path / "whole") == pytest.approx(losses_in(tmp_path / "float32"), abs=1e-2)
     assert run("parts", *options, "--stop-at", 5, device=device) == 0

@@ -12,22 +12,23 @@ import torch
 import torch.distributed as dist
 from ranks import World
 
-import corpus
 import train
 from hotops import Tokenizer
-from trainer import Trainer
+from trainer import corpus, main
+from trainer.step import Trainer
 
 # train.py, but rank 1 dies in the middle of the run.
 KILLED_AT_STEP_6 = """
 import os, signal, sys
 sys.path.insert(0, sys.argv.pop(1))
 import train
-advance = train.Trainer.advance
+from trainer.step import Trainer
+advance = Trainer.advance
 def advance_or_die(trainer, steps):
     if trainer.rank == 1 and trainer.steps_done == 6:
         os.kill(os.getpid(), signal.SIGKILL)
     advance(trainer, steps)
-train.Trainer.advance = advance_or_die
+Trainer.advance = advance_or_die
 sys.exit(train.main())
 """
 
@@ -44,7 +45,7 @@ def options(tmp_path):
 def run(*options):
     """The exit status and the output of this rank's part of train.py."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        status = train.run(*train.parse_arguments(None, list(map(str, options))), dist.group.WORLD)
+        status = main.run(*main.parse_arguments(None, list(map(str, options))), dist.group.WORLD)
     return status, output.getvalue()
 
 
@@ -105,7 +106,7 @@ def _train_on_three_ranks(world, folder, options):
         (["--seed", rank], "disagree on seed"),
         (["--stop-at", 1 + rank], "disagree on stop_at"),
         (["--batch-size", 2], "--batch-size of at least 3"),
-        (["--encoding", "nonsense" if rank == 1 else "utf-8"], "cannot decode"),
+        (["--encoding", "nonsense" if rank == 1 else "utf-8"], "expected a text encoding"),
     ]:
         with pytest.raises((ValueError, RuntimeError), match=cause):
             run(*options, *wrong, "--out", folder / "wrong")

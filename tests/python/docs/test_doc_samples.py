@@ -12,9 +12,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import arguments
 import finetune
 import hotops
+from trainer import arguments
 
 ROOT = Path(__file__).parents[3]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -8,16 +8,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from config import Config
+from trainer.config import Config
 
 # Ids and their targets, each [sequences, context].
 Batch = tuple[Tensor, Tensor]
 
 
 class Batches:
-    """Sequences from random places in the text or, if a share is held out, a shuffled cut of it.
+    """Draws sequences from random places in the text.
 
-    A pass over the cut takes each sequence once, since an n-gram table would memorise repeats.
+    If a share is held out, the text is cut into sequences instead, and each epoch takes them once
+    in shuffled order. Otherwise an n-gram table would memorise the text that it sees twice.
     """
 
     def __init__(self, tokens: Tensor, config: Config, device: torch.device) -> None:

@@ -5,15 +5,14 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-import hotops_layers
-import torch_layers
-from config import Config
+from trainer.config import Config
+from trainer.models import hotops_layers, torch_layers
 
 LAYERS: dict[str, ModuleType] = {"hotops": hotops_layers, "torch": torch_layers}
 
 
 class CausalAttention(torch.nn.Module):
-    """From [batch, heads, seq, dim] to [batch, seq, width]. Several heads of q may share a key."""
+    """From [batch, heads, seq, dim] to [batch, seq, width]. Allows grouped-query attention."""
 
     def __init__(self, config: Config) -> None:
         super().__init__()

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from batches import Batches
-from config import Config
-from hotops._lockstep import gathered
 from hotops.ngram import CombinedOptimizer, SparseRowAdam, clip_grad_norm_, prepare_distributed
-from language_model import LanguageModel
+from trainer.batches import Batches
+from trainer.config import Config
+from trainer.distributed import Group, all_gather
+from trainer.models.language_model import LanguageModel
 
 WARMUP_SHARE = 0.1
 FINAL_RATE_SHARE = 0.1
@@ -50,7 +50,7 @@ def build_optimizer(model: LanguageModel) -> CombinedOptimizer:
 class Trainer:
     """After `distribute`, each rank takes its share of every batch."""
 
-    group: "dist.ProcessGroup | None" = None
+    group: Group = None
     rank = 0
     ranks = 1
 
@@ -64,14 +64,18 @@ class Trainer:
         self.held_out_losses: dict[int, float] = {}
         self._device = model.tokens.weight.device
         self.batches = Batches(tokens, config, self._device)
-        # A graph can't return a sparse gradient, so an Engram layer's lookup stays outside.
+        # A compiled graph can't return a sparse gradient, so it breaks at the Engram lookup.
         self._loss_of: Any = (
             torch.compile(model, fullgraph=model.engram is None) if compiled else model
         )
         self._optimizer = build_optimizer(model)
         self.dtype = compute_dtype(self._device)
-        # Small gradients underflow in float16 unless the loss is scaled up.
-        self._scaler = torch.GradScaler(self._device.type, enabled=self.dtype == torch.float16)
+        # Small gradients underflow in float16 unless the loss is scaled up. The loss is a mean, so
+        # start in proportion to its tokens: a fixed scale overflows, and skips steps, on few.
+        scale = 4.0 * 2 ** math.ceil(math.log2(config.batch_size * config.context))
+        self._scaler = torch.GradScaler(
+            self._device.type, scale, enabled=self.dtype == torch.float16
+        )
 
     @property
     def steps_done(self) -> int:
@@ -88,8 +92,8 @@ class Trainer:
         self._loss_of = DistributedDataParallel(
             self._loss_of, process_group=group, broadcast_buffers=False
         )
-        # DDP regroups the gradients after its first pass, which changes how their sums round.
-        # With that pass thrown away, a resumed run has the bits of one that never stopped.
+        # DDP rebuilds its gradient buckets after the first backward pass, which changes rounding.
+        # Discarding that pass makes a resumed run equal, bit for bit, one that never stopped.
         self._backward(0)
         self._optimizer.zero_grad()
 
@@ -97,7 +101,7 @@ class Trainer:
         """Takes `steps` steps, and waits for the GPU only after the last."""
         first = self.steps_done
         own = torch.stack([self._take_step(step) for step in range(first, first + steps)])
-        first_share, *other_shares = gathered(own.cpu(), self.group)
+        first_share, *other_shares = all_gather(own.cpu(), self.group)
         losses = sum(other_shares, first_share)
         if not losses.isfinite().all():
             raise ValueError(
@@ -114,7 +118,7 @@ class Trainer:
             own = batches[self.rank :: self.ranks]
             total = sum(len(ids) * self.model(ids, targets).float() for ids, targets in own)
         self.model.train()
-        loss = sum(gathered(float(total), self.group)) / sum(len(ids) for ids, _ in batches)
+        loss = sum(all_gather(float(total), self.group)) / sum(len(ids) for ids, _ in batches)
         self.held_out_losses[self.steps_done] = loss
         return loss
 
@@ -135,7 +139,7 @@ class Trainer:
         if state.get("scaler"):  # Only a run in float16 has one.
             self._scaler.load_state_dict(state["scaler"])
         self.losses = list(state["losses"])
-        self.held_out_losses = state.get("held_out_losses", {})
+        self.held_out_losses = dict(state["held_out_losses"])
 
     def _backward(self, step: int) -> Tensor:
         """Returns this rank's part of the batch's mean loss."""

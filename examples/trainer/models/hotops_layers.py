@@ -1,6 +1,6 @@
 """The layers that the models are built from, on hotops's ops.
 
-A norm gives the norm of `x + residual` in x's dtype, and that sum.
+The norms fuse the residual add: they return norm(x + residual) in x's dtype, and x + residual.
 """
 
 from torch import Tensor, nn

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from config import Config
 from hotops.ngram import Engram, NGramEmbedding, NGramHasher
+from trainer.config import Config
 
 ORDERS = (2, 3)
 

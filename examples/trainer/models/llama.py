@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from config import Config
-from language_model import LanguageModel
-from layers import LAYERS, CausalAttention
-from ngram_memory import HashedNGrams, build_engram
+from trainer.config import Config
+from trainer.models.language_model import LanguageModel
+from trainer.models.layers import LAYERS, CausalAttention
+from trainer.models.ngram_memory import HashedNGrams, build_engram
 
 HEADS_PER_KEY = 2
 EPS = 1e-5

@@ -1,6 +1,8 @@
 """Turns a text file into token ids."""
 
+import argparse
 import json
+import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -8,10 +10,35 @@ from torch import Tensor
 
 import hotops
 
+DEMO_VOCAB_SIZE = 4096
+
 
 def read_text(path: Path | None, encoding: str | None) -> str:
     """A plain or compressed file's text; without a path, Python's own language reference."""
     return "\n".join(topics.values()) if path is None else hotops.data.read_text(path, encoding)
+
+
+def download_gpt2_tokenizer() -> Path:
+    from huggingface_hub import hf_hub_download  # Not needed by the demo, or with --tokenizer.
+
+    try:
+        return Path(hf_hub_download("openai-community/gpt2", "tokenizer.json"))
+    except OSError as error:
+        raise OSError(f"cannot download GPT-2's tokenizer, so pass --tokenizer: {error}") from error
+
+
+def load_tokenizer(arguments: argparse.Namespace, text: str) -> tuple[hotops.Tokenizer, bytes]:
+    """The tokenizer and its tokenizer.json. Only the demo trains its own."""
+    if arguments.tokenizer or arguments.text:
+        path = arguments.tokenizer or download_gpt2_tokenizer()
+        return read_tokenizer(path), path.read_bytes()
+    # Training is deterministic, so a resumed run gets the same tokenizer again.
+    tokenizer = hotops.Tokenizer.train([text], DEMO_VOCAB_SIZE)
+    print(f"Tokenizer: {tokenizer.vocab_size:,} tokens, learned from the text")
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "tokenizer.json")
+        tokenizer.save(path)
+        return tokenizer, path.read_bytes()
 
 
 def read_tokenizer(path: Path) -> hotops.Tokenizer:

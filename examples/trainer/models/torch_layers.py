@@ -1,10 +1,10 @@
-"""The twins of hotops_layers.py, in plain torch."""
+"""The same layers as in hotops_layers.py, in plain torch."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-ROTARY_BASE = 10_000.0
+ROPE_BASE = 10_000.0
 
 Dropout = nn.Dropout
 GELU = nn.GELU
@@ -29,7 +29,7 @@ class RotaryEmbedding(nn.Module):
         self.dim = dim
 
     def forward(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        frequencies = ROTARY_BASE ** -(torch.arange(0, self.dim, 2, device=q.device) / self.dim)
+        frequencies = ROPE_BASE ** -(torch.arange(0, self.dim, 2, device=q.device) / self.dim)
         angles = torch.arange(q.shape[2], device=q.device)[:, None] * frequencies
         cos, sin = angles.cos(), angles.sin()
 

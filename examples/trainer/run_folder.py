@@ -2,16 +2,15 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import filelock
 import torch
 
-from config import UNNAMED
-from hotops._atomic import replacing
-from trainer import Trainer
+from trainer.step import Trainer
 
 
 @contextlib.contextmanager
@@ -24,6 +23,23 @@ def locked(path: Path) -> Iterator[None]:
         raise OSError(f"another job is writing to {path}. Pass another --out") from None
     with lock:
         yield
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Writes to a temporary file and renames it, so a kill or a full disk leaves the old file."""
+    partial = Path(f"{path.resolve()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path.resolve())
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 class RunFolder:
@@ -39,7 +55,7 @@ class RunFolder:
         if self.checkpoint.exists():
             with self._reading():
                 self._saved_state = torch.load(self.checkpoint, map_location="cpu")
-                self.saved_run = UNNAMED | self._saved_state["run"]
+                self.saved_run = dict(self._saved_state["run"])
 
     def start(self, trainer: Trainer, identity: dict[str, object]) -> None:
         """Resumes the saved run, if any. `identity` is all that must be the same for that."""
@@ -58,19 +74,17 @@ class RunFolder:
         self._saved_state = {}
 
     def save(self, trainer: Trainer) -> None:
-        for left_by_a_kill in self.checkpoint.parent.glob(f"{self.checkpoint.name}*.partial"):
-            left_by_a_kill.unlink()
         state = {"run": self.identity, **trainer.state_dict()}
         log: dict[str, object] = {"run": self.identity, "losses": trainer.losses}
         if trainer.held_out_losses:
             log["held_out_losses"] = trainer.held_out_losses
-        with replacing(self.log) as partial:
-            partial.write_bytes(json.dumps(log, indent=1).encode())
-        with replacing(self.checkpoint) as partial, partial.open("wb") as file:
+        with replacing(self.log) as file:
+            file.write(json.dumps(log, indent=1).encode())
+        with replacing(self.checkpoint) as file:
             try:
                 torch.save(state, file)
             except RuntimeError as error:
-                # torch's attempt to end the archive hides the error of a full disk.
+                # On a full disk torch fails again as it closes its archive. Raise the first error.
                 raise error.__context__ or error from None
 
     @contextlib.contextmanager
@@ -78,6 +92,6 @@ class RunFolder:
         try:
             yield
         except (MemoryError, torch.OutOfMemoryError):
-            raise  # The checkpoint is not at fault, so the advice would lose a sound run.
+            raise  # The checkpoint is fine, so don't advise deleting it.
         except Exception as error:  # What torch raises depends on where the damage is.
             raise ValueError(f"cannot read the checkpoint: {error!r}. {self._advice}") from error

@@ -1,28 +1,28 @@
-"""What GPT-2 and Llama share: embeddings, residual stream, loss, first weights and sampling."""
+"""What GPT-2 and Llama share: embeddings, residual stream, loss, initialisation and sampling."""
 
 import math
 
 import torch
 from torch import Tensor, nn
 
-from config import Config
 from hotops.ngram import Engram, NGramEmbedding
-from layers import LAYERS
-from ngram_memory import HashedNGrams
+from trainer.config import Config
+from trainer.models.layers import LAYERS
+from trainer.models.ngram_memory import HashedNGrams
 
 INIT_STD = 0.02
-# Matrix products are much faster on a GPU when the vocabulary is a multiple of this.
+# Matmuls are much faster on a GPU when the vocabulary is a multiple of this.
 VOCAB_MULTIPLE = 64
 
 
 class LanguageModel(nn.Module):
     """Calling it with ids and their targets gives the mean loss. `tokens` is also its output layer.
 
-    Its first weights depend on the seed and the sizes alone, whatever the ops and the device.
-    `engram` follows the first block. It is built last, so it changes no other first weight.
+    The initial weights depend only on the seed and the sizes, not on the ops or the device.
+    `engram` follows the first block. It is built last, so that the other weights don't change.
 
-    A block takes and gives an update and the residual, and leaves their sum to the next norm,
-    which adds as it reads.
+    A block takes and returns (update, residual) without adding them, because the next norm fuses
+    that addition.
     """
 
     ngrams: HashedNGrams | None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import hotops
-from config import SIZES, Config
+from trainer.config import SIZES, Config
 
 
 def positive_int(text: str) -> int:

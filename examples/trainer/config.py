@@ -25,9 +25,6 @@ class Config:
     held_out: float = 0.0
 
 
-# What a checkpoint means by leaving a field out.
-UNNAMED = {"model": "gpt2", "ngrams": "input", "held_out": 0.0}
-
 SIZES = {
     "small": Config(
         layers=2,
