@@ -100,6 +100,8 @@ def publish(new: list[Record]) -> None:
     for record in new:
         if record.name not in LAYOUTS:
             raise RecordError(f"the record {record.name} needs a line in publish.py's LAYOUTS")
+        if "--tiny" in record.command.split():
+            raise RecordError(f"{record.name} is a dry run, whose figures mean nothing")
         if record.unfinished:
             raise RecordError(f"{record.name} is unfinished: {'; '.join(record.unfinished)}")
     records = read_records(new)

@@ -55,7 +55,7 @@ class Report:
         self._write()
         try:
             yield
-        except Exception:
+        except (Exception, SystemExit):  # Missing or unreadable data raises SystemExit.
             traceback.print_exc()
         else:
             self.record.unfinished.remove(name)

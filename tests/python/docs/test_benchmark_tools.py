@@ -78,10 +78,12 @@ def test_a_failed_section_is_recorded_and_the_next_one_runs(report, tmp_path):
     with report.section("first"):
         raise ValueError
     with report.section("second"):
+        raise SystemExit("cannot read the data")
+    with report.section("third"):
         report.add(TIME, {"width": 1}, {"hotops": 1.0})
-    with pytest.raises(SystemExit, match=r"failed: first$"):
+    with pytest.raises(SystemExit, match=r"failed: first; second$"):
         report.finish()
-    assert json.loads((tmp_path / "trial.json").read_bytes())["unfinished"] == ["first"]
+    assert json.loads((tmp_path / "trial.json").read_bytes())["unfinished"] == ["first", "second"]
     assert (tmp_path / "trial.png").exists()
 
 
@@ -113,6 +115,7 @@ def test_publishing_a_record_updates_the_pages(publish, records, tmp_path):
         (lambda record: record.tables[0].rows.pop(), "no row"),
         (lambda record: record.tables[0].rows[-1].results.pop("compile"), "compile"),
         (lambda record: record.unfinished.append("llama"), "unfinished: llama"),
+        (lambda record: setattr(record, "command", "python bench_step.py --tiny"), "dry run"),
     ],
 )
 def test_a_partial_run_does_not_replace_a_record(publish, records, spoil, message):
