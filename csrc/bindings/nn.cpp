@@ -3,7 +3,6 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/bindings.h"
-#include "ops/common/products.h"
 #include "ops/nn/norm.h"
 
 namespace hotops::bindings {
@@ -19,7 +18,6 @@ at::Tensor layer_norm(const at::Tensor& input, const std::vector<int64_t>& norma
 }  // namespace
 
 void bind_nn(pybind11::module_& module) {
-  module.def("can_widen_product", ops::can_widen_product);
   // torch.ops parses its arguments generically, which takes longer than a small layer norm runs.
   module.def("layer_norm", torch::wrap_pybind_function_no_gil(layer_norm));
 }

@@ -2,7 +2,7 @@
 // kernel adds those.
 #include "core/common/column_sums.h"
 
-#include "core/common/small_teams.cuh"
+#include "core/common/subwarp_rows.cuh"
 
 namespace hotops {
 namespace {

@@ -111,8 +111,8 @@ DeviceFacts device_facts() {
   return facts;
 }
 
-bool has_bfloat16_products_cuda(Stream /*stream*/) {
-  return device_facts().bfloat16_products && !portable_only();
+bool has_bfloat16_matmul_cuda(Stream /*stream*/) {
+  return device_facts().bfloat16_matmul && !portable_only();
 }
 
 unsigned grid_extent(int64_t blocks) {

@@ -44,7 +44,7 @@ void parallel_for(int64_t count, int64_t grain, int threads,
 
   const auto workers =
       static_cast<int>(std::min<int64_t>(usable_threads(threads), ceil_div(count, grain)));
-  work_with_helpers(workers - 1, work);
+  run_on_workers(workers - 1, work);
   if (failure) std::rethrow_exception(failure);
 }
 

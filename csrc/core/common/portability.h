@@ -30,7 +30,7 @@ bool portable_only();
 bool use_avx2();
 
 // Whether the current GPU multiplies bfloat16 matrices in hardware, as those from 8.0 on do.
-bool has_bfloat16_products_cuda(Stream stream);
+bool has_bfloat16_matmul_cuda(Stream stream);
 
 // The names of the instruction sets in use.
 std::vector<std::string> cpu_features();

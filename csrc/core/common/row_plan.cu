@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/common/team_reduce.cuh"
+#include "core/common/row_reduce.cuh"
 
 namespace hotops {
 namespace {
@@ -31,14 +31,14 @@ RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int m
   const int threads = needed < kWarpSize && slices == 1
                           ? static_cast<int>(std::bit_ceil<unsigned>(needed))
                           : ceil_div(needed, kWarpSize) * kWarpSize;
-  const int teams = slices == 1 ? std::max(1, block_threads / threads) : 1;
+  const int groups = slices == 1 ? std::max(1, block_threads / threads) : 1;
 
   RowPlan plan{};
   plan.layout = {work.rows, static_cast<int>(work.width), slices, ceil_div(slice_packs, threads),
                  1};
-  plan.shape.block = dim3(threads, teams);
-  plan.shape.grid = grid_extent(ceil_div<int64_t>(work.rows, teams) * slices);
-  plan.shape.shared_bytes = size_t{1} * threads * teams * plan.layout.packs_per_thread *
+  plan.shape.block = dim3(threads, groups);
+  plan.shape.grid = grid_extent(ceil_div<int64_t>(work.rows, groups) * slices);
+  plan.shape.shared_bytes = size_t{1} * threads * groups * plan.layout.packs_per_thread *
                             (work.slots_per_pack * kSlotBytes);
   plan.staged = true;
   return plan;
@@ -48,8 +48,8 @@ RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread, int cluste
   const DeviceFacts device = device_facts();
   const int slices = std::min(wanted_slices(work), device.cluster);
   const int max_threads =
-      slices == 1 ? kMaxTeamBlock
-                  : std::min(cluster_block_threads, kMaxTeam / slices / kWarpSize * kWarpSize);
+      slices == 1 ? kMaxGroupBlock
+                  : std::min(cluster_block_threads, kMaxGroupThreads / slices / kWarpSize * kWarpSize);
   // If that limit gives the threads more packs, fewer threads may do.
   const int packs = std::max(packs_per_thread, ceil_div(work.packs(), slices * max_threads));
   RowPlan plan = plan_slices(work, slices, packs, max_threads, kBlockThreads);
@@ -75,7 +75,7 @@ RowPlan plan_streaming(const RowWork& work, int packs_per_thread) {
 RowPlan plan_row_map(const RowWork& work) {
   constexpr int kPacksPerThread = 4;
   const int slices = ceil_div(work.packs(), 2 * kBlockThreads * kPacksPerThread);
-  return plan_slices(work, slices, kPacksPerThread, kMaxTeamBlock, kBlockThreads);
+  return plan_slices(work, slices, kPacksPerThread, kMaxGroupBlock, kBlockThreads);
 }
 
 }  // namespace hotops

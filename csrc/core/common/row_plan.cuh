@@ -1,4 +1,4 @@
-// How the rows of a matrix are dealt to teams of threads.
+// How the rows of a matrix are dealt to groups of threads.
 #pragma once
 
 #include <algorithm>
@@ -44,7 +44,7 @@ RowPlan plan_row_map(const RowWork& work);
 // For a kernel that makes one pass over whole rows, without staging.
 RowPlan plan_streaming(const RowWork& work, int packs_per_thread = 4);
 
-// Deals each row to `slices` teams whose threads take about `packs_per_thread` packs.
+// Deals each row to `slices` groups whose threads take about `packs_per_thread` packs.
 RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int max_threads,
                     int block_threads);
 

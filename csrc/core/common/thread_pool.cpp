@@ -111,9 +111,9 @@ ThreadPool& pool() {
 
 }  // namespace
 
-void work_with_helpers(int helpers, FunctionRef<void()> work) {
-  if (helpers < 1) return work();
-  Job job{work, helpers};
+void run_on_workers(int workers, FunctionRef<void()> work) {
+  if (workers < 1) return work();
+  Job job{work, workers};
   pool().run(job);
 }
 

@@ -2,15 +2,15 @@
 // those the backward pass needs no reduction: two reads and two writes.
 #include "core/ngram/gate.h"
 
-#include "core/common/small_teams.cuh"
+#include "core/common/subwarp_rows.cuh"
 
 namespace hotops::ngram {
 namespace {
 
 template <class Hidden, class Key, int N>
-__global__ void __launch_bounds__(kSmallTeamsBlock)
+__global__ void __launch_bounds__(kSubwarpBlock)
     gate_forward_kernel(Gate gate, float epsilon, float* gates, GateSlopes* slopes) {
-  const int64_t row = small_team_index();
+  const int64_t row = subwarp_row();
   const bool exists = row < gate.tokens * gate.branches;
   const auto* hidden = static_cast<const Hidden*>(gate.hidden.data) + row * gate.width;
   const auto* key = static_cast<const Key*>(gate.key.data) + row * gate.width;
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(kSmallTeamsBlock)
     squares[1] += dot(k, k);
     cross += dot(generate<N>([&](int i) { return h[i] * k[i]; }), load_any<N>(gain + column));
   });
-  TeamReducer reducer(1);
+  RowReducer reducer(1);
   squares = reducer.reduce<Sum>(squares);
   cross = reducer.reduce<Sum>(cross);
   if (!exists || threadIdx.x != 0) return;
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kSmallTeamsBlock)
 
 // A thread keeps its columns, and so their gain's gradient, through many tokens.
 template <class Hidden, class Key, int N>
-__global__ void __launch_bounds__(kSmallTeamsBlock)
+__global__ void __launch_bounds__(kSubwarpBlock)
     gate_backward_kernel(Gate gate, GateGradients gradients) {
   const int columns = gate.branches * gate.width;
   const int column = (blockIdx.x * blockDim.x + threadIdx.x) * N;
@@ -95,16 +95,16 @@ void gate_forward_cuda(const Gate& gate, float epsilon, float* gates, GateSlopes
                        Stream stream) {
   dispatch_gate(gate, [&]<class Hidden, class Key, int N>() {
     launch(gate_forward_kernel<Hidden, Key, N>,
-           small_teams(gate.tokens * gate.branches, gate.width / N), stream, gate, epsilon, gates,
+           subwarp_launch(gate.tokens * gate.branches, gate.width / N), stream, gate, epsilon, gates,
            slopes);
   });
 }
 
 void gate_backward_cuda(const Gate& gate, const GateGradients& gradients, Stream stream) {
   dispatch_gate(gate, [&]<class Hidden, class Key, int N>() {
-    const dim3 grid(ceil_div(gate.branches * gate.width / N, kSmallTeamsBlock),
+    const dim3 grid(ceil_div(gate.branches * gate.width / N, kSubwarpBlock),
                     gradients.partial_count);
-    launch(gate_backward_kernel<Hidden, Key, N>, {grid, kSmallTeamsBlock}, stream, gate, gradients);
+    launch(gate_backward_kernel<Hidden, Key, N>, {grid, kSubwarpBlock}, stream, gate, gradients);
   });
 }
 

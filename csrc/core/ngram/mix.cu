@@ -3,7 +3,7 @@
 // turns the output's gradient into the norm's, and a second kernel reduces both for each token.
 #include "core/ngram/mix.h"
 
-#include "core/common/small_teams.cuh"
+#include "core/common/subwarp_rows.cuh"
 #include "core/nn/gates.cuh"
 
 namespace hotops::ngram {
@@ -20,8 +20,8 @@ __device__ float inverse_rms(const Mix& mix, float gate, float mean_square) {
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(kSmallTeamsBlock) mean_squares_kernel(Mix mix) {
-  const int64_t token = small_team_index();
+__global__ void __launch_bounds__(kSubwarpBlock) mean_squares_kernel(Mix mix) {
+  const int64_t token = subwarp_row();
   const bool exists = token < mix.batch * mix.length;
   const T* value = static_cast<const T*>(mix.value.data) + token * mix.width;
   float squares = 0.f;
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kSmallTeamsBlock) mean_squares_kernel(Mix mix)
     const Floats<N> v = load<N>(value + column);
     squares += dot(v, v);
   });
-  squares = TeamReducer(1).reduce<Sum>(squares);
+  squares = RowReducer(1).reduce<Sum>(squares);
   if (exists && threadIdx.x == 0) mix.mean_squares[token] = squares / mix.width;
 }
 
@@ -192,7 +192,7 @@ class Walker {
 };
 
 template <class T, int N, bool kBackward>
-__global__ void __launch_bounds__(kSmallTeamsBlock)
+__global__ void __launch_bounds__(kSubwarpBlock)
     walk_kernel(const __grid_constant__ Mix mix, const T* grad_output, T* output,
                 float* partial_grad_taps) {
   const int columns = mix.branches * mix.width;
@@ -208,7 +208,7 @@ __global__ void __launch_bounds__(kSmallTeamsBlock)
 
 // A block takes a token. It reads both gradients twice, the second time from the cache.
 template <class T, int N>
-__global__ void __launch_bounds__(kSmallTeamsBlock)
+__global__ void __launch_bounds__(kSubwarpBlock)
     token_gradients_kernel(const __grid_constant__ Mix mix, MixGradients gradients) {
   const int64_t token = blockIdx.x;
   const int64_t first_row = token * mix.branches;
@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(kSmallTeamsBlock)
         convolves ? load<N>(static_cast<const T*>(gradients.scratch.data) + at) : Floats<N>{});
   };
 
-  TeamReducer reducer(1);
+  RowReducer reducer(1);
   float through_norms = 0.f;
   for (int branch = 0; branch < mix.branches; ++branch) {
     Floats<2> dots{};
@@ -263,8 +263,8 @@ template <class T, bool kBackward>
 void launch_walk(const Mix& mix, unsigned walkers, ConstBuffer grad_output, Buffer output,
                  float* partial_grad_taps, Stream stream) {
   dispatch_pack<kPack>(mix.width, [&]<int N>() {
-    const dim3 grid(ceil_div(mix.branches * mix.width / N, kSmallTeamsBlock), walkers);
-    launch(walk_kernel<T, N, kBackward>, {grid, kSmallTeamsBlock}, stream, mix,
+    const dim3 grid(ceil_div(mix.branches * mix.width / N, kSubwarpBlock), walkers);
+    launch(walk_kernel<T, N, kBackward>, {grid, kSubwarpBlock}, stream, mix,
            static_cast<const T*>(grad_output.data), static_cast<T*>(output.data),
            partial_grad_taps);
   });
@@ -276,7 +276,7 @@ void mix_forward_cuda(const Mix& mix, Buffer output, Stream stream) {
   constexpr int64_t kMaxGridY = 65535;
   dispatch(mix.value.type, [&]<class T>() {
     dispatch_pack<kPackSize<T>>(mix.width, [&]<int N>() {
-      launch(mean_squares_kernel<T, N>, small_teams(mix.batch * mix.length, mix.width / N), stream,
+      launch(mean_squares_kernel<T, N>, subwarp_launch(mix.batch * mix.length, mix.width / N), stream,
              mix);
     });
     launch_walk<T, false>(mix, std::min(mix.chains(), kMaxGridY), {}, output, nullptr, stream);
@@ -291,7 +291,7 @@ void mix_backward_cuda(const Mix& mix, const MixGradients& gradients, Stream str
     }
     dispatch_pack<kPackSize<T>>(mix.width, [&]<int N>() {
       const unsigned warps =
-          std::min(ceil_div(mix.width / N, kWarpSize), kSmallTeamsBlock / kWarpSize);
+          std::min(ceil_div(mix.width / N, kWarpSize), kSubwarpBlock / kWarpSize);
       launch(token_gradients_kernel<T, N>, {grid_extent(mix.batch * mix.length), warps * kWarpSize},
              stream, mix, gradients);
     });

@@ -5,7 +5,7 @@
 #include <cassert>
 
 #include "core/common/parameter.cuh"
-#include "core/common/row_team.cuh"
+#include "core/common/thread_group.cuh"
 
 namespace hotops::nn {
 namespace {
@@ -26,11 +26,11 @@ class Token {
  public:
   static constexpr int N = kPackSize<T>;
 
-  __device__ Token(const CrossEntropy& problem, const RowLayout& layout, const RowTeam& team)
+  __device__ Token(const CrossEntropy& problem, const RowLayout& layout, const ThreadGroup& group)
       : problem_(problem),
-        target_(problem.targets[team.row]),
-        start_(static_cast<const T*>(problem.logits.data) + team.row * problem.row_stride),
-        span(layout, team, start_, layout.width),
+        target_(problem.targets[group.row]),
+        start_(static_cast<const T*>(problem.logits.data) + group.row * problem.row_stride),
+        span(layout, group, start_, layout.width),
         logits(span, start_),
         weight(target_weight(problem, target_)) {}
 
@@ -110,16 +110,16 @@ __global__ void target_weights_kernel(CrossEntropy problem, float* weights) {
 
 // Overwrites the logits if `pending` is given, and otherwise fills `gradients`.
 template <class T, bool kStaged, bool kPlain>
-__global__ void __launch_bounds__(kMaxTeamBlock)
+__global__ void __launch_bounds__(kMaxGroupBlock)
     cross_entropy_forward_kernel(const __grid_constant__ CrossEntropy problem, RowLayout layout,
                                  CrossEntropyTotals totals, float* losses, RowGradient* gradients,
                                  float* pending) {
-  const RowTeam team(layout);
-  const Token<T, kStaged, kPlain> token(problem, layout, team);
+  const ThreadGroup group(layout);
+  const Token<T, kStaged, kPlain> token(problem, layout, group);
   const float share = totals.denominator == nullptr ? 1.f : 1.f / *totals.denominator;
   const float weight_sum = totals.class_weight_sum == nullptr ? static_cast<float>(problem.classes)
                                                               : *totals.class_weight_sum;
-  TeamReducer reducer(layout.cluster);
+  RowReducer reducer(layout.cluster);
   await_copies<0>();
 
   const float top = token.capped(Floats<1>{token.logits.max(token.span, reducer)})[0];
@@ -135,17 +135,17 @@ __global__ void __launch_bounds__(kMaxTeamBlock)
   });
   sums = reducer.reduce<Sum>(sums);
 
-  if (pending == nullptr && !team.leads()) return;
+  if (pending == nullptr && !group.leads()) return;
   const float log_sum = logf(sums[0]);
   const float lse = top + log_sum;
   const float q_sum = token.peak() + token.spread() * weight_sum;
   const float z_weight = problem.z_loss * token.weight * lse;
   const float softmax_weight = q_sum + 2.f * z_weight;
   RowGradient terms{top, softmax_weight / sums[0], share};
-  if (team.leads()) {
+  if (group.leads()) {
     // An ignored row gives 0 / 0 if all are ignored, and so torch's NaN.
-    losses[team.row] = share * (token.ignored() ? 0.f : sums[1] + q_sum * log_sum + z_weight * lse);
-    if (gradients != nullptr) gradients[team.row] = terms;
+    losses[group.row] = share * (token.ignored() ? 0.f : sums[1] + q_sum * log_sum + z_weight * lse);
+    if (gradients != nullptr) gradients[group.row] = terms;
   }
   if (pending == nullptr) return;
 
@@ -156,18 +156,18 @@ __global__ void __launch_bounds__(kMaxTeamBlock)
     terms.share = ldexpf(1.f, 14 - ilogbf(bound));
     left_out = share / terms.share;
   }
-  if (team.leads()) pending[team.row] = left_out;
+  if (group.leads()) pending[group.row] = left_out;
   token.write_gradient(terms, static_cast<T*>(const_cast<void*>(problem.logits.data)));
 }
 
 template <class T, bool kPlain>
-__global__ void __launch_bounds__(kMaxTeamBlock)
+__global__ void __launch_bounds__(kMaxGroupBlock)
     cross_entropy_backward_kernel(const __grid_constant__ CrossEntropy problem, RowLayout layout,
                                   const RowGradient* gradients, Upstream upstream, T* grad_logits) {
-  const RowTeam team(layout);
-  const Token<T, true, kPlain> token(problem, layout, team);
-  RowGradient terms = gradients[team.row];
-  terms.share *= upstream.values[team.row * upstream.stride];
+  const ThreadGroup group(layout);
+  const Token<T, true, kPlain> token(problem, layout, group);
+  RowGradient terms = gradients[group.row];
+  terms.share *= upstream.values[group.row * upstream.stride];
   await_copies<0>();
   token.write_gradient(terms, grad_logits);
 }
@@ -177,11 +177,11 @@ __global__ void rescale_kernel(RowLayout layout, T* gradient, const float* pendi
                                Upstream upstream) {
   constexpr int N = kPackSize<T>;
   constexpr int kInFlight = 4;
-  const RowTeam team(layout);
-  const float factor = pending[team.row] * upstream.values[team.row * upstream.stride];
+  const ThreadGroup group(layout);
+  const float factor = pending[group.row] * upstream.values[group.row * upstream.stride];
   if (factor == 1.f) return;
-  T* row = gradient + team.offset;
-  const RowSpan<N> span(layout, team, row, layout.width);
+  T* row = gradient + group.offset;
+  const RowSpan<N> span(layout, group, row, layout.width);
   const auto write = [&]<int M>(Position<M> at, const Floats<M>& values) {
     store(row + at.column, generate<M>([&](int i) { return values[i] * factor; }));
   };

@@ -10,13 +10,13 @@ namespace hotops::nn {
 
 struct alignas(8) RowMoments {
   float mean;  // 0 for an RMS norm
-  float inverse_deviation;
+  float rstd;
 };
 
 struct Norm {
   int64_t rows;
   int64_t width;
-  bool centers;  // true for layer norm
+  bool subtract_mean;  // true for layer norm
   ConstBuffer input;
   ConstBuffer weight;
   float weight_offset;  // 0 without a weight
@@ -27,13 +27,13 @@ struct NormForward : Norm {
   float epsilon;
   Buffer output;
   RowMoments* moments;  // may be absent
-  // If there is an addend, `sum` gets the input plus it, in the input's type, and is normalised.
-  // The addend has the input's type, or any type beside a float32 input.
-  ConstBuffer addend;
+  // If there is a residual, `sum` gets the input plus it, in the input's type, and is normalised.
+  // The residual has the input's type, or any type beside a float32 input.
+  ConstBuffer residual;
   Buffer sum;
 };
 
-// After a forward pass with an addend, `input` is the sum.
+// After a forward pass with a residual, `input` is the sum.
 struct NormBackward : Norm {
   ConstBuffer grad_output;
   const RowMoments* moments;
@@ -42,7 +42,7 @@ struct NormBackward : Norm {
   Buffer grad_bias;
   // Each may be absent.
   ConstBuffer grad_sum;  // of the input's type; it is added to grad_input
-  Buffer grad_addend;    // a 16-bit copy of a float32 grad_input
+  Buffer grad_residual;    // a 16-bit copy of a float32 grad_input
 };
 
 void norm_forward_cuda(const NormForward& args, Stream stream);

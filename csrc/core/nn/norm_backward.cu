@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "core/common/column_sums.h"
-#include "core/common/row_team.cuh"
+#include "core/common/thread_group.cuh"
 #include "core/nn/norm.h"
 
 namespace hotops::nn {
@@ -39,14 +39,14 @@ struct Columns {
       const float product = dy[i] * (x[i] - moments.mean);
       sums[0] += dy[i] * weight[i];
       sums[1] += product * weight[i];
-      gradients[0][i] += product * moments.inverse_deviation;
+      gradients[0][i] += product * moments.rstd;
       gradients[1][i] += dy[i];
     }
   }
 
   __device__ Floats<M> grad_input(const Floats<M>& dy, const Floats<M>& x, RowMoments moments,
                                   RowSums means) const {
-    const float scale = moments.inverse_deviation;
+    const float scale = moments.rstd;
     const float slope = means[1] * scale * scale;
     return generate<M>([&](int i) {
       // The product is rounded, as its mean was, so that a constant gradient cancels.
@@ -60,28 +60,28 @@ struct Columns {
 
 // For rows wider than a cluster, or without clusters: an extra pass finds their sums.
 template <class In, class Out>
-__global__ void __launch_bounds__(kMaxTeamBlock)
+__global__ void __launch_bounds__(kMaxGroupBlock)
     row_sums_kernel(NormBackward args, RowLayout layout, RowSums* row_sums) {
-  const RowTeam team(layout);
-  const In* input = static_cast<const In*>(args.input.data) + team.offset;
-  const Out* grad_output = static_cast<const Out*>(args.grad_output.data) + team.offset;
-  const RowSpan<kPackSize<In, Out>> span(layout, team, input, layout.width);
-  const RowMoments moments = args.moments[team.row];
+  const ThreadGroup group(layout);
+  const In* input = static_cast<const In*>(args.input.data) + group.offset;
+  const Out* grad_output = static_cast<const Out*>(args.grad_output.data) + group.offset;
+  const RowSpan<kPackSize<In, Out>> span(layout, group, input, layout.width);
+  const RowMoments moments = args.moments[group.row];
   RowSums sums{};
   span.for_each([&]<int M>(Position<M> at) {
     Columns<M> columns;
     columns.template load_weight<In>(args, at.column);
     columns.add(load<M>(grad_output + at.column), load<M>(input + at.column), moments, sums);
   });
-  sums = TeamReducer(1).reduce<Sum>(sums);
-  if (team.leads()) row_sums[team.row] = sums;
+  sums = RowReducer(1).reduce<Sum>(sums);
+  if (group.leads()) row_sums[group.row] = sums;
 }
 
-// Adds the block's teams, in their order, over columns [begin, end). Shared memory also turns the
+// Adds the block's groups, in their order, over columns [begin, end). Shared memory also turns the
 // threads' packs, which may be unaligned in `partial`, into coalesced stores.
 // write(row) stores a thread's columns.
 template <class Write>
-__device__ void write_partial_row(int begin, int end, int teams, float* partial,
+__device__ void write_partial_row(int begin, int end, int groups, float* partial,
                                   const Write& write) {
   float* shared = reinterpret_cast<float*>(dynamic_shared_memory()) - begin;
   __syncthreads();
@@ -89,7 +89,7 @@ __device__ void write_partial_row(int begin, int end, int teams, float* partial,
   __syncthreads();
   for (int column = begin + thread_in_block(); column < end; column += block_threads()) {
     float total = shared[column];
-    for (int y = 1; y < teams; ++y) total += shared[y * (end - begin) + column];
+    for (int y = 1; y < groups; ++y) total += shared[y * (end - begin) + column];
     partial[column] = total;
   }
 }
@@ -101,19 +101,19 @@ struct Singles {
   uint32_t dy;
 };
 
-// With kAdds, there is a `grad_sum`, a `grad_addend` or both.
+// With kAdds, there is a `grad_sum`, a `grad_residual` or both.
 template <class In, class Out, bool kAdds>
-__global__ void __launch_bounds__(kMaxTeamBlock, 1)
+__global__ void __launch_bounds__(kMaxGroupBlock, 1)
     norm_backward_kernel(NormBackward args, RowLayout layout, const RowSums* row_sums,
                          float* partials) {
   constexpr int N = kPackSize<In, Out>;
   const int width = layout.width;
-  const RowTeam team(layout);
+  const ThreadGroup group(layout);
   const auto* input = static_cast<const In*>(args.input.data);
   const auto* grad_output = static_cast<const Out*>(args.grad_output.data);
   const auto* grad_sum = static_cast<const In*>(args.grad_sum.data);
   const bool has_grad_sum = kAdds && grad_sum != nullptr;
-  const RowSpan<N> span(layout, team, input + team.offset, width);
+  const RowSpan<N> span(layout, group, input + group.offset, width);
   const int row_step = gridDim.x / layout.slices * blockDim.y;
   const int matrix_bytes = staged_bytes(layout);
   constexpr int kMatrices = kAdds ? 3 : 2;
@@ -134,14 +134,14 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
   };
 
   const int x_edge =
-      offsetof(Singles, x) + offset_in_word(input + team.offset + span.edge().column);
+      offsetof(Singles, x) + offset_in_word(input + group.offset + span.edge().column);
   const int dy_edge =
-      offsetof(Singles, dy) + offset_in_word(grad_output + team.offset + span.edge().column);
+      offsetof(Singles, dy) + offset_in_word(grad_output + group.offset + span.edge().column);
 
   // `ahead` and `moments` run ahead, at the next row to fetch.
   const int64_t step = int64_t{row_step} * width;
-  int64_t ahead = team.offset;
-  const RowMoments* moments = args.moments + team.row;
+  int64_t ahead = group.offset;
+  const RowMoments* moments = args.moments + group.row;
   const auto prefetch = [&](bool exists, int stage) {
     if (exists) {
       copy_value_async(singles_slot(stage), moments);
@@ -166,14 +166,14 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
     moments += row_step;
   };
 
-  const int rounds = ceil_div<int64_t>(layout.rows - team.first_row_of_block, row_step);
-  const int rows = team.active ? ceil_div<int64_t>(layout.rows - team.row, row_step) : 0;
+  const int rounds = ceil_div<int64_t>(layout.rows - group.first_row_of_block, row_step);
+  const int rows = group.active ? ceil_div<int64_t>(layout.rows - group.row, row_step) : 0;
   for (int stage = 0; stage < kStages - 1; ++stage) prefetch(stage < rows, stage);
   for_each([&](auto at, auto& columns) { columns.template load_weight<In>(args, at.column); });
-  TeamReducer reducer(layout.cluster);
+  RowReducer reducer(layout.cluster);
 
   const float inverse_width = 1.f / static_cast<float>(width);
-  int64_t offset = team.offset;
+  int64_t offset = group.offset;
   for (int round = 0, stage = 0; round < rounds; ++round) {
     Floats<1> edge_grad_sum{};
     if (has_grad_sum && span.has_edge() && round < rows) {
@@ -201,9 +201,9 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
       columns.add(dy, x, row_moments, sums);
     });
     sums = row_sums == nullptr ? reducer.reduce<Sum>(sums)
-                               : row_sums[team.row + int64_t{round} * row_step];
+                               : row_sums[group.row + int64_t{round} * row_step];
 
-    const RowSums means{args.centers ? sums[0] * inverse_width : 0.f, sums[1] * inverse_width};
+    const RowSums means{args.subtract_mean ? sums[0] * inverse_width : 0.f, sums[1] * inverse_width};
     for_each_of_row([&]<int M>(Position<M> at, auto& columns, const auto& dy, const auto& x) {
       Floats<M> gradient = columns.grad_input(dy, x, row_moments, means);
       if (has_grad_sum) {
@@ -217,23 +217,23 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
       }
       const auto write = [&](auto* matrix) { store(matrix + offset + at.column, gradient); };
       write(static_cast<In*>(args.grad_input.data));
-      if (kAdds && args.grad_addend.data != nullptr)
-        with_typed_pointer<In>(args.grad_addend, write);
+      if (kAdds && args.grad_residual.data != nullptr)
+        with_typed_pointer<In>(args.grad_residual, write);
     });
     stage = stage == kStages - 1 ? 0 : stage + 1;
     offset += step;
   }
 
   if (partials == nullptr) return;
-  // A sliced row has one team a block, and its ends go straight to memory.
+  // A sliced row has one group a block, and its ends go straight to memory.
   const bool sliced = layout.slices > 1;
-  const int teams = min(int64_t{blockDim.y}, layout.rows - team.first_row_of_block);
+  const int groups = min(int64_t{blockDim.y}, layout.rows - group.first_row_of_block);
   const int begin = sliced ? span.pack(0).column - static_cast<int>(threadIdx.x) * N : 0;
 #pragma unroll
   for (int which = 0; which < 2; ++which) {
     if ((which == 0 ? args.grad_weight : args.grad_bias).data == nullptr) continue;
     float* partial = partials + (int64_t{2} * (blockIdx.x / layout.slices) + which) * width;
-    write_partial_row(begin, sliced ? span.end() : width, teams, partial, [&](float* shared) {
+    write_partial_row(begin, sliced ? span.end() : width, groups, partial, [&](float* shared) {
       for_each([&]<int M>(Position<M> at, Columns<M>& columns) {
         float* values = M == 1 && sliced ? partial : shared;
 #pragma unroll
@@ -243,9 +243,9 @@ __global__ void __launch_bounds__(kMaxTeamBlock, 1)
   }
 }
 
-// A multiple of `period` groups of blocks that nearly fills the fewest waves of `resident` groups.
-// Each group costs a partial row.
-int filling_groups(int resident, int period) {
+// A multiple of `period` clusters that nearly fills the fewest waves of `resident` clusters.
+// Each cluster writes a partial row.
+int filling_clusters(int resident, int period) {
   constexpr int kMostWaves = 4;
   int places = resident;
   while (8 * (places % period) > places && places < kMostWaves * resident) places += resident;
@@ -259,27 +259,27 @@ RowPlan plan_persistent(const void* kernel, const RowWork& work) {
   const bool small_slices = work.width % work.pack_size != 0 &&
                             work.packs() <= kPacks * kRaggedSliceThreads * device.cluster;
   const int max_threads =
-      std::min(small_slices ? kRaggedSliceThreads : kMaxTeamBlock, fitting / kWarpSize * kWarpSize);
+      std::min(small_slices ? kRaggedSliceThreads : kMaxGroupBlock, fitting / kWarpSize * kWarpSize);
   const int slices = ceil_div(work.packs(), kPacks * max_threads);
   RowPlan plan =
       plan_slices(work, slices, kPacks, max_threads, std::min(kBlockThreads, max_threads));
   plan.shape.shared_bytes += kStages * plan.shape.block.x * plan.shape.block.y * sizeof(Singles);
-  if (slices <= std::min(device.cluster, kMaxTeam / max_threads)) {
+  if (slices <= std::min(device.cluster, kMaxGroupThreads / max_threads)) {
     plan.shape.cluster = plan.layout.cluster = slices;
   }
 
-  // A team's rows must all be equally aligned, or its columns would move.
+  // A group's rows must all be equally aligned, or its columns would move.
   const int period =
       work.pack_size / std::gcd<int64_t>(work.width * plan.shape.block.y, work.pack_size);
-  const int groups = filling_groups(resident_blocks(kernel, plan.shape) / slices, period);
-  plan.shape.grid.x = std::min<int64_t>(plan.shape.grid.x, int64_t{groups} * slices);
+  const int clusters = filling_clusters(resident_blocks(kernel, plan.shape) / slices, period);
+  plan.shape.grid.x = std::min<int64_t>(plan.shape.grid.x, int64_t{clusters} * slices);
   return plan;
 }
 
 template <class In, class Out>
 void launch_backward(const NormBackward& args, const AllocateFloats& allocate, Stream stream) {
   constexpr int N = kPackSize<In, Out>;
-  const bool adds = args.grad_sum.data != nullptr || args.grad_addend.data != nullptr;
+  const bool adds = args.grad_sum.data != nullptr || args.grad_residual.data != nullptr;
   const auto kernel =
       adds ? norm_backward_kernel<In, Out, true> : norm_backward_kernel<In, Out, false>;
   const RowWork work{args.rows, args.width, N, (adds ? 3 : 2) * kStages};

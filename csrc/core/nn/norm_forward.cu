@@ -1,6 +1,6 @@
 // A norm's forward pass: each row is read once, kept on chip between passes, and written once.
 #include "core/common/parameter.cuh"
-#include "core/common/row_team.cuh"
+#include "core/common/thread_group.cuh"
 #include "core/nn/norm.h"
 
 namespace hotops::nn {
@@ -13,40 +13,40 @@ constexpr int kMinBlocks = 3;
 constexpr int kMinBlocks = 2;
 #endif
 constexpr int kPacksPerThread = 4;
-// Beside a longer row, a staged addend would leave room for too few rows on the chip.
-constexpr int64_t kLongestStagedAddend = 288 * 1024;
+// Beside a longer row, a staged residual would leave room for too few rows on the chip.
+constexpr int64_t kLongestStagedResidual = 288 * 1024;
 
 template <class In, class Out, class Parameter, bool kStaged>
-__global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
+__global__ void __launch_bounds__(kMaxGroupBlock, kMinBlocks)
     norm_forward_kernel(NormForward args, RowLayout layout, float inverse_width,
-                        bool stages_addend) {
+                        bool stages_residual) {
   constexpr int N = kPackSize<In, Out>;
-  const RowTeam team(layout);
-  const In* input = static_cast<const In*>(args.input.data) + team.offset;
-  const RowSpan<N> span(layout, team, input, layout.width);
+  const ThreadGroup group(layout);
+  const In* input = static_cast<const In*>(args.input.data) + group.offset;
+  const RowSpan<N> span(layout, group, input, layout.width);
   RowReader<In, N, kStaged> row(span, input);
-  TeamReducer reducer(layout.cluster);
-  if (args.addend.data != nullptr) {
-    with_typed_pointer<In>(args.addend, [&]<class T>(const T* matrix) {
-      const auto add = [&](const auto& addend) {
+  RowReducer reducer(layout.cluster);
+  if (args.residual.data != nullptr) {
+    with_typed_pointer<In>(args.residual, [&]<class T>(const T* matrix) {
+      const auto add = [&](const auto& residual) {
         await_copies<0>();
-        row.replace(span, static_cast<In*>(args.sum.data) + team.offset,
+        row.replace(span, static_cast<In*>(args.sum.data) + group.offset,
                     [&]<int M>(Position<M> at) {
                       const Floats<M> x = row[at];
-                      const Floats<M> y = addend[at];
+                      const Floats<M> y = residual[at];
                       return generate<M>([&](int i) { return x[i] + y[i]; });
                     });
       };
-      if (kStaged && stages_addend) {
-        return add(RowReader<T, N, true>(span, matrix + team.offset, staged_bytes(layout)));
+      if (kStaged && stages_residual) {
+        return add(RowReader<T, N, true>(span, matrix + group.offset, staged_bytes(layout)));
       }
-      add(RowReader<T, N, false>(span, matrix + team.offset));
+      add(RowReader<T, N, false>(span, matrix + group.offset));
     });
   }
   await_copies<0>();
 
   float rough_mean = 0.f;
-  if (args.centers) {
+  if (args.subtract_mean) {
     float total = 0.f;
     span.for_each([&](auto at) { total += sum_of(row[at]); });
     rough_mean = reducer.reduce<Sum>(total) * inverse_width;
@@ -64,15 +64,15 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
     }
   });
   powers = reducer.reduce<Sum>(powers);
-  const float correction = args.centers ? powers[0] * inverse_width : 0.f;
+  const float correction = args.subtract_mean ? powers[0] * inverse_width : 0.f;
   const float variance = powers[1] * inverse_width - correction * correction;
-  const float inverse_deviation = rsqrtf((variance < 0.f ? 0.f : variance) + args.epsilon);
-  if (team.leads() && args.moments != nullptr) {
-    args.moments[team.row] = {rough_mean + correction, inverse_deviation};
+  const float rstd = rsqrtf((variance < 0.f ? 0.f : variance) + args.epsilon);
+  if (group.leads() && args.moments != nullptr) {
+    args.moments[group.row] = {rough_mean + correction, rstd};
   }
 
-  const float shift = -correction * inverse_deviation;
-  Out* output = static_cast<Out*>(args.output.data) + team.offset;
+  const float shift = -correction * rstd;
+  Out* output = static_cast<Out*>(args.output.data) + group.offset;
   const auto write = [&]<int M>(auto reader, Position<M> at) {
     const auto parameter = [&](ConstBuffer vector, float absent) {
       return reader.template load<M>(static_cast<const Parameter*>(vector.data), at.column, absent);
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
     const Floats<M> bias = parameter(args.bias, 0.f);
     const Floats<M> x = row[at];
     store(output + at.column, generate<M>([&](int i) {
-            return ((x[i] - rough_mean) * inverse_deviation + shift) *
+            return ((x[i] - rough_mean) * rstd + shift) *
                        (weight[i] + args.weight_offset) +
                    bias[i];
           }));
@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
   if (layout.width % N == 0) {
     return span.for_each_pack([&](auto at) { write(PackReader<false>{}, at); });
   }
-  // The teams of one warp would take turns at their shifted readers.
+  // The groups of one warp would take turns at their shifted readers.
   if (layout.packs_per_thread == 1) {
     return span.for_each([&](auto at) { write(SingleReader{}, at); });
   }
@@ -106,11 +106,11 @@ __global__ void __launch_bounds__(kMaxTeamBlock, kMinBlocks)
 
 template <class In, class Out, class Parameter>
 void launch_forward(const NormForward& args, Stream stream) {
-  const bool stages_addend =
-      args.addend.data != nullptr && args.width * int{sizeof(In)} <= kLongestStagedAddend;
-  const int matrices = stages_addend ? 2 : 1;
+  const bool stages_residual =
+      args.residual.data != nullptr && args.width * int{sizeof(In)} <= kLongestStagedResidual;
+  const int matrices = stages_residual ? 2 : 1;
   const RowWork work{args.rows, args.width, kPackSize<In, Out>, matrices};
-  // A narrow row does better with more threads, the more so with an addend.
+  // A narrow row does better with more threads, the more so with a residual.
   int packs_per_thread = std::clamp(work.packs() / 8, 2, kPacksPerThread) / matrices;
   // A ragged row gets a warp or half of one if it can feed them, for the reason in the kernel.
   if (work.width % work.pack_size != 0 && work.packs() >= kWarpSize) {
@@ -122,7 +122,7 @@ void launch_forward(const NormForward& args, Stream stream) {
   launch(plan.staged ? norm_forward_kernel<In, Out, Parameter, true>
                      : norm_forward_kernel<In, Out, Parameter, false>,
          plan.shape, stream, args, plan.layout, 1.f / static_cast<float>(args.width),
-         stages_addend);
+         stages_residual);
 }
 
 }  // namespace

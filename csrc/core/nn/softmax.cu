@@ -2,7 +2,7 @@
 // never read, only written as zeros.
 #include "core/nn/softmax.h"
 
-#include "core/common/row_team.cuh"
+#include "core/common/thread_group.cuh"
 
 namespace hotops::nn {
 namespace {
@@ -16,22 +16,22 @@ __device__ int visible_keys(const SoftmaxShape& shape, int64_t row) {
 }
 
 template <int N, class T>
-__device__ void zero_hidden_keys(const RowLayout& layout, const RowTeam& team, T* row,
+__device__ void zero_hidden_keys(const RowLayout& layout, const ThreadGroup& group, T* row,
                                  int visible) {
   if (visible == layout.width) return;
-  RowSpan<N>(layout, team, row + visible, layout.width - visible)
+  RowSpan<N>(layout, group, row + visible, layout.width - visible)
       .for_each([&]<int M>(Position<M> at) { store(row + visible + at.column, filled<M>(0.f)); });
 }
 
 template <class In, class Out, bool kStaged>
-__global__ void __launch_bounds__(kMaxTeamBlock)
+__global__ void __launch_bounds__(kMaxGroupBlock)
     softmax_forward_kernel(SoftmaxShape shape, RowLayout layout, const In* input, Out* output) {
   constexpr int N = kPackSize<In, Out>;
-  const RowTeam team(layout);
-  const int visible = visible_keys(shape, team.row);
-  const RowSpan<N> span(layout, team, input + team.offset, visible);
-  const RowReader<In, N, kStaged> row(span, input + team.offset);
-  TeamReducer reducer(layout.cluster);
+  const ThreadGroup group(layout);
+  const int visible = visible_keys(shape, group.row);
+  const RowSpan<N> span(layout, group, input + group.offset, visible);
+  const RowReader<In, N, kStaged> row(span, input + group.offset);
+  RowReducer reducer(layout.cluster);
   await_copies<0>();
 
   const float top = row.max(span, reducer);
@@ -43,22 +43,22 @@ __global__ void __launch_bounds__(kMaxTeamBlock)
   span.for_each([&](auto at) { total += sum_of(exponentials(at, 1.f)); });
   const float inverse_total = 1.f / reducer.reduce<Sum>(total);
 
-  output += team.offset;
+  output += group.offset;
   span.for_each([&](auto at) { store(output + at.column, exponentials(at, inverse_total)); });
-  zero_hidden_keys<N>(layout, team, output, visible);
+  zero_hidden_keys<N>(layout, group, output, visible);
 }
 
 template <class In, class Out, bool kStaged>
-__global__ void __launch_bounds__(kMaxTeamBlock)
+__global__ void __launch_bounds__(kMaxGroupBlock)
     softmax_backward_kernel(SoftmaxShape shape, RowLayout layout, const Out* grad_output,
                             const Out* output, In* grad_input) {
   constexpr int N = kPackSize<In, Out>;
-  const RowTeam team(layout);
-  const int visible = visible_keys(shape, team.row);
-  const RowSpan<N> span(layout, team, output + team.offset, visible);
-  const RowReader<Out, N, kStaged> gradients(span, grad_output + team.offset);
-  const RowReader<Out, N, kStaged> probabilities(span, output + team.offset, staged_bytes(layout));
-  TeamReducer reducer(layout.cluster);
+  const ThreadGroup group(layout);
+  const int visible = visible_keys(shape, group.row);
+  const RowSpan<N> span(layout, group, output + group.offset, visible);
+  const RowReader<Out, N, kStaged> gradients(span, grad_output + group.offset);
+  const RowReader<Out, N, kStaged> probabilities(span, output + group.offset, staged_bytes(layout));
+  RowReducer reducer(layout.cluster);
   await_copies<0>();
 
   float expected = 0.f;
@@ -69,14 +69,14 @@ __global__ void __launch_bounds__(kMaxTeamBlock)
   });
   expected = reducer.reduce<Sum>(expected);
 
-  grad_input += team.offset;
+  grad_input += group.offset;
   span.for_each([&]<int M>(Position<M> at) {
     const Floats<M> dy = gradients[at];
     const Floats<M> y = probabilities[at];
     store(grad_input + at.column,
           generate<M>([&](int i) { return shape.scale * y[i] * (dy[i] - expected); }));
   });
-  zero_hidden_keys<N>(layout, team, grad_input, visible);
+  zero_hidden_keys<N>(layout, group, grad_input, visible);
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/common/team_reduce.cuh"
+#include "core/common/row_reduce.cuh"
 #include "core/nn/softmax.h"
 
 namespace hotops::nn {

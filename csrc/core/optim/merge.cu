@@ -1,11 +1,11 @@
-// The team of a run's first entry sums the run. A common n-gram or padding makes runs of many
+// The group of a run's first entry sums the run. A common n-gram or padding makes runs of many
 // thousands, so the tiles that lie wholly inside one are summed first, in parallel.
 #include "core/optim/merge.h"
 
 #include <cassert>
 #include <cub/device/device_radix_sort.cuh>
 
-#include "core/common/small_teams.cuh"
+#include "core/common/subwarp_rows.cuh"
 
 namespace hotops::optim {
 namespace {
@@ -13,7 +13,7 @@ namespace {
 constexpr int kTile = 64;
 constexpr int kPack = 4;
 constexpr int kInFlight = 4;
-// Most runs are one entry, found by a chain of dependent loads, so many teams must be resident.
+// Most runs are one entry, found by a chain of dependent loads, so many groups must be resident.
 constexpr int kMinBlocks = 8;
 
 struct SortedMerge : Merge {
@@ -77,7 +77,7 @@ __device__ int64_t end_of_run(const SortedMerge& merge, int64_t first) {
 
 template <class T, int N>
 __global__ void sum_tiles_kernel(SortedMerge merge, float* tile_sums) {
-  const int64_t tile = small_team_index();
+  const int64_t tile = subwarp_row();
   const int64_t begin = tile * kTile;
   if (begin + kTile > merge.count) return;
   if (merge.sorted_rows[begin] != merge.sorted_rows[begin + kTile - 1]) return;
@@ -89,9 +89,9 @@ __global__ void sum_tiles_kernel(SortedMerge merge, float* tile_sums) {
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(kSmallTeamsBlock, kMinBlocks)
+__global__ void __launch_bounds__(kSubwarpBlock, kMinBlocks)
     sum_runs_kernel(SortedMerge merge, const float* tile_sums) {
-  const int64_t entry = small_team_index();
+  const int64_t entry = subwarp_row();
   if (entry >= merge.count) return;
   const int64_t row = merge.sorted_rows[entry];
   assert(row >= 0 && row < merge.table_rows && "merge_rows: a row is out of range");
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kSmallTeamsBlock, kMinBlocks)
 template <class T, int N>
 __global__ void scatter_kernel(int64_t count, int width, const int64_t* rows, const float* sums,
                                T* table) {
-  const int64_t entry = small_team_index();
+  const int64_t entry = subwarp_row();
   if (entry >= count || rows[entry] == kMergedAway) return;
   T* row = table + rows[entry] * width;
   for_each_column<N>(
@@ -130,8 +130,8 @@ void merge_cuda(const Merge& unsorted, const AllocateFloats& allocate, Stream st
   dispatch(merge.values.type, [&]<class T>() {
     dispatch_pack<kPack>(merge.width, [&]<int N>() {
       const int packs = merge.width / N;
-      launch(sum_tiles_kernel<T, N>, small_teams(tiles, packs), stream, merge, tile_sums);
-      launch(sum_runs_kernel<T, N>, small_teams(merge.count, packs), stream, merge, tile_sums);
+      launch(sum_tiles_kernel<T, N>, subwarp_launch(tiles, packs), stream, merge, tile_sums);
+      launch(sum_runs_kernel<T, N>, subwarp_launch(merge.count, packs), stream, merge, tile_sums);
     });
   });
 }
@@ -140,7 +140,7 @@ void scatter_rows_cuda(int64_t count, int width, const int64_t* rows, const floa
                        Buffer table, Stream stream) {
   dispatch(table.type, [&]<class T>() {
     dispatch_pack<kPack>(width, [&]<int N>() {
-      launch(scatter_kernel<T, N>, small_teams(count, width / N), stream, count, width, rows, sums,
+      launch(scatter_kernel<T, N>, subwarp_launch(count, width / N), stream, count, width, rows, sums,
              static_cast<T*>(table.data));
     });
   });

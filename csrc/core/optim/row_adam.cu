@@ -1,22 +1,22 @@
-// A small team updates one row: it reads the gradient, and reads and writes the values and moments.
+// Part of a warp updates each row: it reads the gradient, and reads and writes values and moments.
 #include "core/optim/row_adam.h"
 
 #include <cassert>
 
-#include "core/common/small_teams.cuh"
+#include "core/common/subwarp_rows.cuh"
 #include "core/optim/merge.h"
 
 namespace hotops::optim {
 namespace {
 
 template <class T, int N>
-__global__ void __launch_bounds__(kSmallTeamsBlock)
+__global__ void __launch_bounds__(kSubwarpBlock)
     row_adam_kernel(const __grid_constant__ RowAdam adam) {
   if (adam.is_skipped()) return;
-  const int64_t entry = small_team_index();
+  const int64_t entry = subwarp_row();
   const int64_t row = entry < adam.count ? adam.rows[entry] : kMergedAway;
   assert(row >= kMergedAway && row < adam.table_rows && "sparse_row_adam: a row is out of range");
-  // A team without a row stays for its warp's reduction.
+  // A group without a row stays for its warp's reduction.
   const int width = row == kMergedAway ? 0 : adam.width;
   const AdamStep step(adam);
   const auto gradient_at = [&](int column) {
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kSmallTeamsBlock)
     for_each_column<N>(
         width, [&](int column) { squares += dot(gradient_at(column), gradient_at(column)); });
     // One thread reads the old moment for all, so that none can see the new one.
-    const Floats<2> totals = TeamReducer(1).reduce<Sum>(
+    const Floats<2> totals = RowReducer(1).reduce<Sum>(
         Floats<2>{squares, keeps_moment ? adam.second_moments[row] : 0.f});
     row_moment = step.second_moment(totals[1], totals[0] / static_cast<float>(adam.width));
     if (keeps_moment) adam.second_moments[row] = row_moment;
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kSmallTeamsBlock)
 void row_adam_cuda(const RowAdam& adam, Stream stream) {
   dispatch(adam.table.type, [&]<class T>() {
     const auto run = [&]<int N>() {
-      launch(row_adam_kernel<T, N>, small_teams(adam.count, adam.width / N), stream, adam);
+      launch(row_adam_kernel<T, N>, subwarp_launch(adam.count, adam.width / N), stream, adam);
     };
     // A table may be a slice of a flat buffer.
     const auto address = [](const void* data) { return reinterpret_cast<uintptr_t>(data); };

@@ -1,6 +1,5 @@
 #include "ops/common/routing.h"
 
-#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
@@ -66,17 +65,6 @@ bool autocast_enabled(const at::Tensor& tensor) {
   if (!tensor.is_cuda() && !tensor.is_cpu()) return false;
   return !c10::impl::tls_is_dispatch_key_excluded(tensor.is_cuda() ? c10::DispatchKey::AutocastCUDA
                                                                    : c10::DispatchKey::AutocastCPU);
-}
-
-at::ScalarType product_type(const at::Tensor& tensor) {
-  const bool is_cast = autocast_enabled(tensor) && is_kernel_dtype(tensor.scalar_type());
-  return is_cast ? at::autocast::get_autocast_dtype(tensor.device().type()) : tensor.scalar_type();
-}
-
-at::Tensor as_factor(const at::Tensor& tensor) {
-  const at::ScalarType type = product_type(tensor);
-  if (type == tensor.scalar_type()) return tensor;
-  return at::autocast::cached_cast(type, tensor, tensor.device().type());
 }
 
 at::Tensor with_leading_dims_of(const at::Tensor& tensor, const at::Tensor& rows) {

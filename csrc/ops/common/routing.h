@@ -40,12 +40,6 @@ inline bool autocast_widens(const at::Tensor& tensor) {
   return tensor.is_cuda() && is_kernel_dtype(tensor.scalar_type()) && autocast_enabled(tensor);
 }
 
-// The dtype in which torch multiplies matrices by this one.
-at::ScalarType product_type(const at::Tensor& tensor);
-
-// The tensor in that dtype. As in torch, an autocast region makes only one copy of a parameter.
-at::Tensor as_factor(const at::Tensor& tensor);
-
 // Undoes as_rows(). A Function's output that is a view can't be changed in place, so a public op
 // calls this on the Function's result.
 at::Tensor with_leading_dims_of(const at::Tensor& tensor, const at::Tensor& rows);

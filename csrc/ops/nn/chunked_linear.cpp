@@ -1,13 +1,11 @@
 #include "ops/nn/chunked_linear.h"
 
-#include <ATen/ops/addmm.h>
-#include <ATen/ops/mm.h>
 #include <ATen/ops/zeros.h>
 
 #include "core/nn/cross_entropy.h"
 #include "ops/common/column_sums.h"
 #include "ops/common/device.h"
-#include "ops/common/products.h"
+#include "ops/common/matmul.h"
 #include "ops/common/without_autocast.h"
 
 namespace hotops::ops {
@@ -54,17 +52,6 @@ Tensor padded(const Tensor& parameter, int64_t rows, at::ScalarType type) {
   return copy;
 }
 
-// total = left @ right, plus the old total if `adds`. It may be float32 beside 16-bit factors.
-void add_product(Tensor& total, const Tensor& left, const Tensor& right, bool adds) {
-  const at::ScalarType type = total.scalar_type();
-  const int beta = adds ? 1 : 0;
-  if (type == left.scalar_type() || !can_widen_product(left)) {
-    total.addmm_(left.to(type), right.to(type), beta);
-  } else {
-    at::addmm_out(total, total, left, right, type, beta);
-  }
-}
-
 // The parameters' gradients come padded, and in the dtype that they were summed in.
 LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const Tensor& raw_bias,
                            WantedGradients wanted, FunctionRef<void(Chunk, const Tensor&)> visit) {
@@ -90,11 +77,11 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
   for (int64_t first = 0; first < tokens; first += step) {
     const Chunk chunk{first, std::min(step, tokens - first)};
     const Tensor x = chunk.of(input);
-    Tensor logits = buffer.narrow(0, 0, chunk.count);
-    bias.defined() ? at::addmm_out(logits, bias, x, weight.t()) : at::mm_out(logits, x, weight.t());
+    const Tensor logits = buffer.narrow(0, 0, chunk.count);
+    linear_forward_into(logits, x, weight, bias);
     visit(chunk, logits.narrow(1, 0, raw_weight.size(0)));
-    if (wanted[0]) chunk.of(grad_input).addmm_(logits, weight, /*beta=*/0);
-    if (wanted[1]) add_product(grad_weight, logits.t(), x, first > 0);
+    if (wanted[0]) gemm_into(chunk.of(grad_input), logits, weight, /*accumulate=*/false);
+    if (wanted[1]) gemm_into(grad_weight, logits.t(), x, /*accumulate=*/first > 0);
     if (wanted[2]) grad_bias.add_(column_sums(logits, at::kFloat));
   }
   return {grad_input, grad_weight, grad_bias};

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/common/function_ref.h"
-#include "ops/nn/linear_loss_helpers.h"
+#include "ops/nn/linear_loss_impl.h"
 
 namespace hotops::ops {
 

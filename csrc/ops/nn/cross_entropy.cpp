@@ -3,7 +3,7 @@
 
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
-#include "ops/nn/cross_entropy_helpers.h"
+#include "ops/nn/cross_entropy_impl.h"
 
 namespace hotops::ops {
 namespace {

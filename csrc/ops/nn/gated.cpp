@@ -1,9 +1,8 @@
 // The public gated activations, and their fusion with the linear layer that follows.
-#include <ATen/ops/linear.h>
-
+#include "ops/common/matmul.h"
 #include "ops/common/routing.h"
 #include "ops/common/without_autocast.h"
-#include "ops/nn/gated_helpers.h"
+#include "ops/nn/gated_impl.h"
 #include "ops/nn/linears.h"
 
 namespace hotops::ops {
@@ -40,7 +39,7 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
     context->saved_data["activation"] = std::string(activation);
     context->saved_data["trains_bias"] = bias && bias->requires_grad();
     const Tensor product = gated_forward(gate, or_undefined(up), activation);
-    return at::linear(as_rows(product), weight, bias);
+    return linear_forward(as_rows(product), weight, or_undefined(bias));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -49,9 +48,9 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
     const auto& [gate, up, weight] = std::tie(saved[0], saved[1], saved[2]);
     const Tensor& dy = gradients[0];
     const auto [grad_gate, grad_up, product] = gated_backward(
-        with_leading_dims_of(gate, dy.mm(weight)), gate, up,
+        with_leading_dims_of(gate, gemm(dy, weight)), gate, up,
         context->saved_data["activation"].toStringView(), context->needs_input_grad(0));
-    return {product.defined() ? dy.t().mm(as_rows(product)) : Tensor(),
+    return {product.defined() ? gemm(dy.t(), as_rows(product)) : Tensor(),
             grad_gate,
             grad_up,
             context->saved_data["trains_bias"].toBool() ? bias_gradient(dy, dy.scalar_type())
@@ -84,14 +83,14 @@ Tensor gated_linear(const Tensor& gate, const OptionalTensor& up, const Tensor& 
   const Tensor bias = or_undefined(optional_bias);
   const at::ScalarType type = gate.scalar_type();
   const bool has_one_type =
-      autocast_enabled(gate) ? product_type(gate) == type : weight.scalar_type() == type;
+      autocast_enabled(gate) ? matmul_dtype(gate) == type : weight.scalar_type() == type;
   if (!has_kernel(gate, or_undefined(up)) || !kernels_cover({weight, bias}) || !has_one_type ||
       gate.dim() == 0 || weight.dim() != 2 || (bias.defined() && bias.dim() != 1)) {
-    return at::linear(gated(gate, up, activation), weight, optional_bias);
+    return linear_forward(gated(gate, up, activation), weight, or_undefined(optional_bias));
   }
   return with_leading_dims_of(
       gate,
-      GatedLinear::apply(as_factor(weight), gate, up, if_defined(as_type(bias, type)), activation));
+      GatedLinear::apply(as_matmul_operand(weight), gate, up, if_defined(as_type(bias, type)), activation));
 }
 
 }  // namespace

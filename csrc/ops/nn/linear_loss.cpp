@@ -1,10 +1,9 @@
 // The public linear_cross_entropy: its shapes and dtypes, and autograd.
-#include <ATen/ops/linear.h>
-
 #include "ops/common/device.h"
+#include "ops/common/matmul.h"
 #include "ops/common/without_autocast.h"
-#include "ops/nn/cross_entropy_helpers.h"
-#include "ops/nn/linear_loss_helpers.h"
+#include "ops/nn/cross_entropy_impl.h"
+#include "ops/nn/linear_loss_impl.h"
 
 namespace hotops::ops {
 namespace {
@@ -15,7 +14,7 @@ constexpr const char* kOp = "linear_cross_entropy";
 
 Tensor aten_logits(const Tensor& input, const Tensor& weight, const Tensor& bias) {
   const at::ScalarType type = input.scalar_type();
-  return at::linear(input, weight.to(type), if_defined(as_type(bias, type)));
+  return linear_forward(input, weight.to(type), as_type(bias, type));
 }
 
 LinearGradients aten_backward(const Tensor& grad_loss, const LinearLossOperands& operands,
@@ -26,7 +25,7 @@ LinearGradients aten_backward(const Tensor& grad_loss, const LinearLossOperands&
   const Tensor gradient =
       aten_cross_entropy_gradient(grad_loss, logits, target, or_undefined(class_weights), options)
           .to(logits.scalar_type());
-  return {gradient.mm(weight.to(input.scalar_type())), gradient.t().mm(input),
+  return {gemm(gradient, weight.to(input.scalar_type())), gemm(gradient.t(), input),
           bias ? gradient.sum(0) : Tensor()};
 }
 
@@ -47,7 +46,7 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
                         const OptionalTensor& class_weights, const LossOptions& options) {
     const WantedGradients wanted{input.requires_grad(), weight.requires_grad(),
                                  bias && bias->requires_grad()};
-    // Each token's own upstream gradient, and float16's loss scale, must come before the products.
+    // Each token's own upstream gradient, and float16's loss scale, must come before the matmuls.
     const bool waits = options.reduction == at::Reduction::None || input.scalar_type() == at::kHalf;
     const auto [loss, row_terms, gradients] = linear_loss_forward(
         {input, weight, bias, target, class_weights}, waits ? WantedGradients{} : wanted, options);
@@ -143,7 +142,7 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& linear_weight, co
   check_arguments(input, linear_weight, or_undefined(linear_bias), target, or_undefined(weight));
   TORCH_CHECK_TYPE(!out_dtype || at::isFloatingType(*out_dtype), kOp,
                    ": expected a floating-point out_dtype, but got ", *out_dtype);
-  Tensor loss = loss_of_rows(as_rows(input).to(product_type(input)), linear_weight,
+  Tensor loss = loss_of_rows(as_rows(input).to(matmul_dtype(input)), linear_weight,
                              or_undefined(linear_bias), target, or_undefined(weight), options);
   if (options.reduction == at::Reduction::None && input.dim() != 2) {
     loss = loss.view_symint(input.sym_sizes().slice(0, input.dim() - 1));

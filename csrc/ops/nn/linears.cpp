@@ -1,15 +1,12 @@
-// Linear layers that share their input. The products are torch's, but the backward pass needs
-// little else: the products themselves add up the input's gradient and write the weights' in their
+// Linear layers that share their input. The matmuls are torch's, but the backward pass needs
+// little else: the matmuls themselves add up the input's gradient and write the weights' in their
 // own dtype.
 #include "ops/nn/linears.h"
-
-#include <ATen/ops/linear.h>
-#include <ATen/ops/mm.h>
 
 #include <algorithm>
 
 #include "ops/common/column_sums.h"
-#include "ops/common/products.h"
+#include "ops/common/matmul.h"
 #include "ops/common/routing.h"
 #include "ops/common/without_autocast.h"
 #include "ops/nn/norm.h"
@@ -27,16 +24,13 @@ Tensor column_sums_kernel(const Tensor& matrix, at::ScalarType type) {
   return column_sums(matrix, type);
 }
 
-Tensor product_as(at::ScalarType type, const Tensor& left, const Tensor& right, bool in_aten) {
-  const bool widens = type == at::kFloat && !in_aten && can_widen_product(left);
-  return widens ? at::mm(left, right, type) : left.mm(right).to(type);
-}
-
 // In the weight's memory order, or autograd would copy it into that.
 Tensor weight_gradient(const Tensor& dy, const Tensor& x, const Tensor& weight, at::ScalarType type,
                        bool in_aten) {
-  return weight.sym_stride(1) == 1 ? product_as(type, dy.t(), x, in_aten)
-                                   : product_as(type, x.t(), dy, in_aten).t();
+  const auto multiply = [&](const Tensor& a, const Tensor& b) {
+    return in_aten ? gemm(a, b).to(type) : gemm_as(type, a, b);
+  };
+  return weight.sym_stride(1) == 1 ? multiply(dy.t(), x) : multiply(x.t(), dy).t();
 }
 
 // The RMS norm that made the layers' input, if `input` is defined. The norm keeps these tensors
@@ -55,7 +49,7 @@ struct SourceNorm {
 // What the function reads, but gives no gradient. Compiled autograd wants one for every argument
 // that is a tensor.
 struct Operands {
-  variable_list factors;  // the weights as [outputs, inputs], in the dtype of the rows
+  variable_list matrices;  // the weights as [outputs, inputs], in the dtype of the rows
   SourceNorm norm;
 };
 
@@ -64,8 +58,8 @@ struct Linears : torch::autograd::Function<Linears> {
 
   static variable_list forward(AutogradContext* context, const Tensor& rows, at::TensorList weights,
                                at::TensorList biases, bool transposed, const Operands& operands) {
-    const auto& [factors, norm] = operands;
-    variable_list saved = factors;
+    const auto& [matrices, norm] = operands;
+    variable_list saved = matrices;
     saved.insert(saved.end(), {norm.input.defined() ? norm.input : rows, norm.weight});
     context->save_for_backward(saved);
     context->saved_data["eps"] = norm.eps;
@@ -74,9 +68,9 @@ struct Linears : torch::autograd::Function<Linears> {
     context->saved_data["transposed"] = transposed;
     context->saved_data["type"] = weights[0].scalar_type();
     variable_list outputs;
-    for (size_t i = 0; i < factors.size(); ++i) {
+    for (size_t i = 0; i < matrices.size(); ++i) {
       const Tensor bias = biases.empty() ? Tensor() : as_type(biases[i], rows.scalar_type());
-      outputs.push_back(at::linear(rows, factors[i], if_defined(bias)));
+      outputs.push_back(linear_forward(rows, matrices[i], bias));
     }
     return outputs;
   }
@@ -107,9 +101,11 @@ struct Linears : torch::autograd::Function<Linears> {
       }
       if (!context->needs_input_grad(0)) continue;
       if (i == 0) {
-        dx = dy.mm(saved[i]);
+        dx = gemm(dy, saved[i]);
+      } else if (in_aten) {
+        dx = gemm_plus(dx, dy, saved[i]);
       } else {
-        dx = in_aten ? dx.addmm(dy, saved[i]) : dx.addmm_(dy, saved[i]);
+        gemm_into(dx, dy, saved[i], /*accumulate=*/true);
       }
     }
     return results;
@@ -122,7 +118,7 @@ bool suits_function(const Tensor& input, at::TensorList weights, at::TensorList 
   const auto suits = [&](const Tensor& parameter, int64_t dims) {
     return kernels_cover({parameter}) && needs_gradient({parameter}) && parameter.dim() == dims &&
            parameter.scalar_type() == weights[0].scalar_type() &&
-           product_type(parameter) == product_type(input);
+           matmul_dtype(parameter) == matmul_dtype(input);
   };
   for (size_t i = 0; i < weights.size(); ++i) {
     if (!suits(weights[i], 2)) return false;
@@ -144,20 +140,20 @@ variable_list linears(const Tensor& input, at::TensorList weights, at::TensorLis
   TORCH_CHECK_VALUE(biases.empty() || biases.size() == weights.size(),
                     "_linears: expected no biases, or one for each of the ", weights.size(),
                     " weights, but got ", biases.size());
-  variable_list factors;
+  variable_list matrices;
   for (const Tensor& weight : weights) {
-    factors.push_back(transposed ? as_factor(weight).t() : as_factor(weight));
+    matrices.push_back(transposed ? as_matmul_operand(weight).t() : as_matmul_operand(weight));
   }
   variable_list outputs;
   if (!suits_function(input, weights, biases, transposed)) {
-    for (size_t i = 0; i < factors.size(); ++i) {
+    for (size_t i = 0; i < matrices.size(); ++i) {
       outputs.push_back(
-          at::linear(input, factors[i], biases.empty() ? OptionalTensor() : biases[i]));
+          linear_forward(input, matrices[i], biases.empty() ? Tensor() : biases[i]));
     }
     return outputs;
   }
-  for (const Tensor& rows : Linears::apply(as_rows(as_factor(input)), weights, biases, transposed,
-                                           Operands{factors, norm})) {
+  for (const Tensor& rows : Linears::apply(as_rows(as_matmul_operand(input)), weights, biases, transposed,
+                                           Operands{matrices, norm})) {
     outputs.push_back(with_leading_dims_of(input, rows));
   }
   return outputs;

@@ -8,7 +8,7 @@
 
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
-#include "ops/nn/norm_helpers.h"
+#include "ops/nn/norm_impl.h"
 
 namespace hotops::ops {
 namespace {
@@ -16,45 +16,45 @@ namespace {
 using at::Tensor;
 using NormedAndSum = std::tuple<Tensor, Tensor>;
 
-// With an addend, the second output is the sum. Without one, a norm that `forks` returns its input
+// With a residual, the second output is the sum. Without one, a norm that `forks` returns its input
 // there. Either way the backward kernel adds that output's gradient.
 struct Norm : torch::autograd::Function<Norm> {
   static constexpr bool is_traceable = true;
 
   static variable_list forward(AutogradContext* context, const Tensor& input,
-                               const OptionalTensor& addend, const OptionalTensor& weight,
+                               const OptionalTensor& residual, const OptionalTensor& weight,
                                const OptionalTensor& bias, const NormOptions& options,
                                at::ScalarType out_dtype, bool forks) {
     const NormParameters parameters{or_undefined(weight), or_undefined(bias)};
     auto [output, sum, moments] =
-        norm_forward(input, or_undefined(addend), parameters, options, out_dtype, true);
-    context->save_for_backward({addend ? sum : input, parameters.weight, parameters.bias, moments});
+        norm_forward(input, or_undefined(residual), parameters, options, out_dtype, true);
+    context->save_for_backward({residual ? sum : input, parameters.weight, parameters.bias, moments});
     context->saved_data["dims"] = options.dims;
-    context->saved_data["centers"] = options.centers;
+    context->saved_data["subtract_mean"] = options.subtract_mean;
     context->saved_data["eps"] = options.eps;
     context->saved_data["offset"] = options.weight_offset;
-    if (addend) context->saved_data["addend"] = addend->scalar_type();
-    if (!addend && !forks) return {output};
+    if (residual) context->saved_data["residual"] = residual->scalar_type();
+    if (!residual && !forks) return {output};
     context->set_materialize_grads(false);
-    return {output, addend ? sum : input};
+    return {output, residual ? sum : input};
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     auto& data = context->saved_data;
-    const bool adds = data.count("addend") != 0;
+    const bool adds = data.count("residual") != 0;
     const Tensor grad_sum = gradients.size() == 2 ? gradients[1] : Tensor();
     // Autograd casts a gradient to its input's dtype.
     if (!gradients[0].defined()) return {grad_sum, adds ? grad_sum : Tensor(), {}, {}, {}, {}, {}};
 
     const variable_list saved = context->get_saved_variables();
     const auto& [input, weight, bias, moments] = std::tie(saved[0], saved[1], saved[2], saved[3]);
-    const NormOptions options{data["dims"].toInt(), data["centers"].toBool(),
+    const NormOptions options{data["dims"].toInt(), data["subtract_mean"].toBool(),
                               data["eps"].toDouble(), data["offset"].toDouble()};
     NormGradients result =
         norm_backward(gradients[0], grad_sum, input, {weight, bias}, moments, options,
-                      adds ? data["addend"].toScalarType() : input.scalar_type());
-    if (adds && !result.addend.defined()) result.addend = result.input;
-    return {result.input, result.addend, result.weight, result.bias, {}, {}, {}};
+                      adds ? data["residual"].toScalarType() : input.scalar_type());
+    if (adds && !result.residual.defined()) result.residual = result.input;
+    return {result.input, result.residual, result.weight, result.bias, {}, {}, {}};
   }
 };
 
@@ -71,17 +71,17 @@ struct Call {
   const char* op;
   c10::SymIntArrayRef shape;
   NormParameters parameters;
-  bool centers;
+  bool subtract_mean;
   std::optional<double> eps;
   double weight_offset;
   std::optional<at::ScalarType> out_dtype;
   bool forks = false;
 
-  // `addend` may be undefined; otherwise the kernels must be able to add it.
-  [[nodiscard]] NormedAndSum run(const Tensor& input, const Tensor& addend = {}) const {
+  // `residual` may be undefined; otherwise the kernels must be able to add it.
+  [[nodiscard]] NormedAndSum run(const Tensor& input, const Tensor& residual = {}) const {
     const auto& [weight, bias] = parameters;
     const at::ScalarType type = input.scalar_type();
-    const bool widens = autocast_widens(input) && (centers || autocast_widens_rms_norm());
+    const bool widens = autocast_widens(input) && (subtract_mean || autocast_widens_rms_norm());
     const at::ScalarType result_type = out_dtype.value_or(widens ? at::kFloat : type);
     TORCH_CHECK_TYPE(!out_dtype || at::isFloatingType(result_type), op,
                      ": expected a floating-point out_dtype, but got ", result_type);
@@ -93,15 +93,15 @@ struct Call {
         op, ": expected the input's shape to end in a non-empty normalized_shape, ", shape,
         ", but got ", input.sym_sizes());
     const NormParameters readable{checked("weight", weight, input), checked("bias", bias, input)};
-    const NormOptions options{dims, centers, eps.value_or(std::numeric_limits<float>::epsilon()),
+    const NormOptions options{dims, subtract_mean, eps.value_or(std::numeric_limits<float>::epsilon()),
                               weight_offset};
     const at::ScalarType kernel_type = is_norm_pair(type, result_type) ? result_type : at::kFloat;
-    if (!needs_gradient({input, addend, weight, bias})) {
-      const auto results = norm_forward(input, addend, readable, options, kernel_type, false);
+    if (!needs_gradient({input, residual, weight, bias})) {
+      const auto results = norm_forward(input, residual, readable, options, kernel_type, false);
       return {as_type(std::get<0>(results), result_type), std::get<1>(results)};
     }
     const variable_list results =
-        Norm::apply(input, if_defined(addend), if_defined(readable.weight),
+        Norm::apply(input, if_defined(residual), if_defined(readable.weight),
                     if_defined(readable.bias), options, kernel_type, forks);
     return {as_type(results[0], result_type), results.size() == 2 ? results[1] : Tensor()};
   }
@@ -123,7 +123,7 @@ struct Call {
                                 ": expected a floating-point input, but got ", type);
     const at::ScalarType wide = is_kernel_dtype(type) ? at::kFloat : type;
     const Tensor weight = as_type(parameters.weight, wide);
-    if (centers) {
+    if (subtract_mean) {
       return at::layer_norm_symint(input.to(wide), shape, weight, as_type(parameters.bias, wide),
                                    eps.value_or(0));
     }
@@ -159,15 +159,15 @@ NormedAndSum add_rms_norm(const Tensor& x, const Tensor& residual, c10::SymIntAr
 
 // Either norm, and a view of the input for the residual connection around it.
 NormedAndSum forking_norm(const Tensor& input, c10::SymIntArrayRef shape,
-                          const OptionalTensor& weight, const OptionalTensor& bias, bool centers,
+                          const OptionalTensor& weight, const OptionalTensor& bias, bool subtract_mean,
                           double eps, double weight_offset,
                           std::optional<at::ScalarType> out_dtype) {
   constexpr const char* kOp = "_forking_norm";
-  TORCH_CHECK_VALUE(centers ? weight_offset == 0 : !bias, kOp,
+  TORCH_CHECK_VALUE(subtract_mean ? weight_offset == 0 : !bias, kOp,
                     ": a layer norm has no weight_offset, and an RMS norm no bias");
   const NormParameters parameters{or_undefined(weight), or_undefined(bias)};
   const auto [normed, fork] =
-      Call{kOp, shape, parameters, centers, eps, weight_offset, out_dtype, true}.run(input);
+      Call{kOp, shape, parameters, subtract_mean, eps, weight_offset, out_dtype, true}.run(input);
   return {normed, fork.defined() ? fork : input.alias()};
 }
 
@@ -205,7 +205,7 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
   define_public<add_rms_norm>(library, "add_rms_norm", add_rms);
   define_public<forking_norm>(
       library, "_forking_norm",
-      "(Tensor(a) input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, bool centers, "
+      "(Tensor(a) input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, bool subtract_mean, "
       "float eps, float weight_offset, ScalarType? out_dtype) -> (Tensor, Tensor(a))");
   // Functionalization refuses an op of ours that returns a view, so it gets the op's steps.
   library.impl("_forking_norm",

@@ -24,11 +24,11 @@ def _row_terms(rows: Tensor) -> Tensor:
 @register_fake("hotops::_norm_forward")
 def _norm_forward(
     input: Tensor,
-    addend: Tensor | None,
+    residual: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
     dims: int,
-    centers: bool,
+    subtract_mean: bool,
     eps: float,
     weight_offset: float,
     out_dtype: torch.dtype,
@@ -37,7 +37,7 @@ def _norm_forward(
     moments = input.new_empty((*input.shape[:-dims], 2), dtype=torch.float32)
     return (
         input.new_empty(input.shape, dtype=out_dtype),
-        None if addend is None else contiguous_like(input),
+        None if residual is None else contiguous_like(input),
         moments if keep_moments else None,
     )
 
@@ -51,10 +51,10 @@ def _norm_backward(
     bias: Tensor | None,
     *others: Any,
 ) -> tuple[Tensor | None, ...]:
-    addend_dtype = others[-1]
+    residual_dtype = others[-1]
     return (
         contiguous_like(input),
-        None if addend_dtype == input.dtype else input.new_empty(input.shape, dtype=addend_dtype),
+        None if residual_dtype == input.dtype else input.new_empty(input.shape, dtype=residual_dtype),
         contiguous_like(weight),
         contiguous_like(bias),
     )

@@ -6,7 +6,7 @@ from nn_oracle import ARGUMENT_ERRORS
 
 ops = torch.ops.hotops
 
-NORM = {"dims": 1, "centers": False, "eps": 1e-5, "weight_offset": 0.0}
+NORM = {"dims": 1, "subtract_mean": False, "eps": 1e-5, "weight_offset": 0.0}
 LOSS = {"reduction": 0, "ignore_index": -100, "label_smoothing": 0.0, "z_loss": 0.0, "softcap": 0.0}
 
 
@@ -26,13 +26,13 @@ def valid_calls(device):
     }
     row_terms = ops._linear_cross_entropy_forward(**loss, wanted=[False] * 3)[1]
     return {
-        "_norm_forward": {**norm, "addend": x, "out_dtype": x.dtype, "keep_moments": True},
+        "_norm_forward": {**norm, "residual": x, "out_dtype": x.dtype, "keep_moments": True},
         "_norm_backward": {
             **norm,
             "grad_output": x,
             "grad_sum": x,
             "moments": x[:, :2],
-            "addend_dtype": x.dtype,
+            "residual_dtype": x.dtype,
         },
         "_gated_forward": gated,
         "_gated_backward": {**gated, "grad_output": x, "recompute": True},
@@ -86,7 +86,7 @@ def test_each_tensors_device_is_checked(cuda):
         ("_norm_forward", {"dims": 3}, r"dims.*3"),
         ("_norm_forward", {"out_dtype": torch.int32}, "Int"),
         ("_norm_backward", {"dims": 0}, r"dims.*0"),
-        ("_norm_backward", {"addend_dtype": torch.float64}, "Double"),
+        ("_norm_backward", {"residual_dtype": torch.float64}, "Double"),
         ("_gated_backward", {"activation": "relu"}, r"activation.*relu"),
         ("_gated_backward", {"up": None}, "grad_output"),
         ("_linear_cross_entropy_forward", {"linear_bias": None}, "linear_bias"),

@@ -8,7 +8,7 @@ import raw_calls
 ops = torch.ops.hotops
 BAD_VALUES = "out of bounds|out of range"
 LOSS = {"reduction": 0, "ignore_index": -100, "label_smoothing": 0.1, "z_loss": 0.1, "softcap": 9.0}
-NORM = {"dims": 1, "centers": True, "eps": 1e-5, "weight_offset": 0.0}
+NORM = {"dims": 1, "subtract_mean": True, "eps": 1e-5, "weight_offset": 0.0}
 CAUSAL = {"dim": 1, "is_causal": True, "scale": 0.5}
 
 
@@ -54,18 +54,18 @@ CALLS = {
     "add_rms_norm": lambda: norm_call("x residual", "weight"),
     "_forking_norm": lambda: (
         norm_call("input", "weight bias")
-        | {"centers": True, "eps": 1e-5, "weight_offset": 0.0, "out_dtype": None}
+        | {"subtract_mean": True, "eps": 1e-5, "weight_offset": 0.0, "out_dtype": None}
     ),
     "_column_sums": lambda: rows("matrix") | {"dtype": torch.float32},
     "_norm_forward": lambda: {
-        **rows("input addend"),
+        **rows("input residual"),
         **vectors("weight bias"),
         **{**NORM, "out_dtype": torch.float32, "keep_moments": True},
     },
     "_norm_backward": lambda: {
         **rows("grad_output grad_sum input"),
         **vectors("weight bias"),
-        **{**NORM, "moments": torch.rand(5, 2), "addend_dtype": torch.float32},
+        **{**NORM, "moments": torch.rand(5, 2), "residual_dtype": torch.float32},
     },
     "softmax": lambda: rows("input") | CAUSAL,
     "_softmax_forward": lambda: rows("input") | CAUSAL | {"out_dtype": torch.float32},

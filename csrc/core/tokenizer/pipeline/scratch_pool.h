@@ -3,7 +3,7 @@
 #include <array>
 #include <memory>
 
-#include "core/common/shelf.h"
+#include "core/common/object_pool.h"
 #include "core/tokenizer/cache/word_encoder.h"
 #include "core/tokenizer/pre_tokenizers/pre_tokenizer.h"
 
@@ -62,8 +62,8 @@ class ScratchPool {
  private:
   size_t cache_bytes_;
   size_t steps_;
-  Shelf<Scratch> scratches_;
-  Shelf<SharedWordCache> shared_caches_;
+  ObjectPool<Scratch> scratches_;
+  ObjectPool<SharedWordCache> shared_caches_;
 };
 
 }  // namespace hotops::tokenizer

@@ -139,7 +139,7 @@ def _logits(x: Tensor, weight: Tensor, bias: Tensor | None, rows: slice) -> Tens
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """The total may be float32 beside 16-bit factors."""
-    if total.dtype != left.dtype and _C.can_widen_product(left):
+    if total.dtype != left.dtype and _C.has_float32_output(left):
         torch.ops.aten.addmm.dtype_out(total, left, right, total.dtype, out=total)
     else:
         total.addmm_(left.to(total.dtype), right.to(total.dtype))

@@ -1,4 +1,4 @@
-#include "ops/nn/norm_helpers.h"
+#include "ops/nn/norm_impl.h"
 
 #include <ATen/ops/native_layer_norm.h>
 #include <ATen/ops/native_layer_norm_backward.h>
@@ -21,13 +21,13 @@ constexpr const char* kOp = "norm";
 
 // The input as a matrix whose rows are its last `dims` dimensions.
 struct Rows {
-  Rows(const Tensor& input, int64_t dims, at::ScalarType out_dtype, at::ScalarType addend_dtype,
+  Rows(const Tensor& input, int64_t dims, at::ScalarType out_dtype, at::ScalarType residual_dtype,
        const NormParameters& parameters) {
     const at::ScalarType type = input.scalar_type();
     TORCH_CHECK_TYPE(is_norm_pair(type, out_dtype), kOp, ": no kernel takes ", type, " to ",
                      out_dtype);
-    TORCH_CHECK_TYPE(addend_dtype == type || (type == at::kFloat && is_kernel_dtype(addend_dtype)),
-                     kOp, ": no kernel adds ", addend_dtype, " to ", type);
+    TORCH_CHECK_TYPE(residual_dtype == type || (type == at::kFloat && is_kernel_dtype(residual_dtype)),
+                     kOp, ": no kernel adds ", residual_dtype, " to ", type);
     TORCH_CHECK(dims >= 1 && dims <= input.dim(), kOp, ": expected dims from 1 to ", input.dim(),
                 ", but got ", dims);
     shape = input.sizes().slice(input.dim() - dims);
@@ -46,7 +46,7 @@ struct Rows {
   [[nodiscard]] nn::Norm for_kernel(const Tensor& input, const Tensor& weight,
                                     const NormOptions& options) const {
     const auto offset = static_cast<float>(weight.defined() ? options.weight_offset : 0);
-    return {count, width, options.centers, reading(input), reading(weight), offset};
+    return {count, width, options.subtract_mean, reading(input), reading(weight), offset};
   }
 
   at::IntArrayRef shape;
@@ -71,11 +71,11 @@ Tensor inverse_rms(const Tensor& x, const NormOptions& options) {
   return (row_mean(x.square(), options) + options.eps).rsqrt();
 }
 
-// The output, the mean and the inverse deviation, of float32 tensors.
+// The output, the mean and the rstd, of float32 tensors.
 std::tuple<Tensor, Tensor, Tensor> aten_forward(const Tensor& x, at::IntArrayRef shape,
                                                 const Tensor& gain, const Tensor& bias,
                                                 const NormOptions& options) {
-  if (options.centers) return at::native_layer_norm(x, shape, gain, bias, options.eps);
+  if (options.subtract_mean) return at::native_layer_norm(x, shape, gain, bias, options.eps);
   const Tensor scale = inverse_rms(x, options);
   Tensor output = x * scale;
   if (gain.defined()) output.mul_(gain);
@@ -84,25 +84,25 @@ std::tuple<Tensor, Tensor, Tensor> aten_forward(const Tensor& x, at::IntArrayRef
 }
 
 std::tuple<Tensor, Tensor, Tensor> forward_kernel(const Tensor& input,
-                                                  const OptionalTensor& optional_addend,
+                                                  const OptionalTensor& optional_residual,
                                                   const OptionalTensor& optional_weight,
                                                   const OptionalTensor& optional_bias, int64_t dims,
-                                                  bool centers, double eps, double weight_offset,
+                                                  bool subtract_mean, double eps, double weight_offset,
                                                   at::ScalarType out_dtype, bool keep_moments) {
-  const NormOptions options{dims, centers, eps, weight_offset};
+  const NormOptions options{dims, subtract_mean, eps, weight_offset};
   const Tensor weight = packed(or_undefined(optional_weight));
   const Tensor bias = packed(or_undefined(optional_bias));
-  const Tensor addend = packed(or_undefined(optional_addend));
-  const bool adds = addend.defined();
-  const Rows rows(input, dims, out_dtype, (adds ? addend : input).scalar_type(), {weight, bias});
-  if (adds) check_tensor(kOp, "addend", addend, input.sizes(), addend.scalar_type(), input);
+  const Tensor residual = packed(or_undefined(optional_residual));
+  const bool adds = residual.defined();
+  const Rows rows(input, dims, out_dtype, (adds ? residual : input).scalar_type(), {weight, bias});
+  if (adds) check_tensor(kOp, "residual", residual, input.sizes(), residual.scalar_type(), input);
   const Tensor x = packed(input);
   const Tensor sum = adds ? empty_on(x, x.sizes(), x.scalar_type()) : Tensor();
   if (!rows.on_kernel) {
-    const auto [output, mean, inverse_deviation] =
-        aten_forward((adds ? sum.copy_(x).add_(addend) : x).to(at::kFloat), rows.shape,
+    const auto [output, mean, rstd] =
+        aten_forward((adds ? sum.copy_(x).add_(residual) : x).to(at::kFloat), rows.shape,
                      gain_of(weight, options), as_type(bias, at::kFloat), options);
-    const Tensor moments = at::stack({mean, inverse_deviation}, -1).view(rows.moments_shape);
+    const Tensor moments = at::stack({mean, rstd}, -1).view(rows.moments_shape);
     return {output.to(out_dtype), sum, keep_moments ? moments : Tensor()};
   }
 
@@ -111,7 +111,7 @@ std::tuple<Tensor, Tensor, Tensor> forward_kernel(const Tensor& input,
   on_gpu(x, [&](auto stream) {
     nn::norm_forward_cuda(
         {rows.for_kernel(x, weight, options), reading(bias), static_cast<float>(eps),
-         writing(output), static_cast<nn::RowMoments*>(writing(moments).data), reading(addend),
+         writing(output), static_cast<nn::RowMoments*>(writing(moments).data), reading(residual),
          writing(sum)},
         stream);
   });
@@ -150,43 +150,43 @@ std::tuple<Tensor, Tensor, Tensor> aten_rms_norm_backward(const Tensor& dy, cons
 
 NormGradients aten_backward(const Tensor& grad_output, const Tensor& grad_sum, const Tensor& input,
                             const NormParameters& parameters, const Tensor& moments,
-                            const NormOptions& options, at::ScalarType addend_dtype) {
+                            const NormOptions& options, at::ScalarType residual_dtype) {
   const auto& [weight, bias] = parameters;
   const Tensor dy = grad_output.to(at::kFloat).contiguous();
   const Tensor x = input.to(at::kFloat).contiguous();
   const NormParameters wide{gain_of(weight, options), as_type(bias, at::kFloat)};
   auto [dx, grad_weight, grad_bias] =
-      options.centers ? aten_layer_norm_backward(dy, x, wide, moments, options.dims)
+      options.subtract_mean ? aten_layer_norm_backward(dy, x, wide, moments, options.dims)
                       : aten_rms_norm_backward(dy, x, wide, options);
   if (grad_sum.defined()) dx = dx + grad_sum.contiguous();
   const auto like = [](const Tensor& gradient, const Tensor& tensor) {
     return tensor.defined() ? gradient.to(tensor.scalar_type()) : Tensor();
   };
-  return {like(dx, input), addend_dtype != input.scalar_type() ? dx.to(addend_dtype) : Tensor(),
+  return {like(dx, input), residual_dtype != input.scalar_type() ? dx.to(residual_dtype) : Tensor(),
           like(grad_weight, weight), like(grad_bias, bias)};
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(
     const Tensor& grad_output, const OptionalTensor& optional_grad_sum, const Tensor& input,
     const OptionalTensor& optional_weight, const OptionalTensor& optional_bias,
-    const Tensor& moments, int64_t dims, bool centers, double eps, double weight_offset,
-    at::ScalarType addend_dtype) {
-  const NormOptions options{dims, centers, eps, weight_offset};
+    const Tensor& moments, int64_t dims, bool subtract_mean, double eps, double weight_offset,
+    at::ScalarType residual_dtype) {
+  const NormOptions options{dims, subtract_mean, eps, weight_offset};
   const Tensor weight = packed(or_undefined(optional_weight));
   const Tensor bias = or_undefined(optional_bias);
   const Tensor grad_sum = packed(or_undefined(optional_grad_sum));
-  const Rows rows(input, dims, grad_output.scalar_type(), addend_dtype, {weight, bias});
+  const Rows rows(input, dims, grad_output.scalar_type(), residual_dtype, {weight, bias});
   check_tensor(kOp, "grad_output", grad_output, input.sizes(), grad_output.scalar_type(), input);
   check_tensor(kOp, "moments", moments, rows.moments_shape, at::kFloat, input);
   if (grad_sum.defined()) {
     check_tensor(kOp, "grad_sum", grad_sum, input.sizes(), input.scalar_type(), input);
   }
   const auto as_tuple = [](const NormGradients& all) {
-    return std::tuple(all.input, all.addend, all.weight, all.bias);
+    return std::tuple(all.input, all.residual, all.weight, all.bias);
   };
   if (!rows.on_kernel && input.numel() > 0) {
     return as_tuple(aten_backward(grad_output, grad_sum, input, {weight, bias}, moments, options,
-                                  addend_dtype));
+                                  residual_dtype));
   }
 
   const auto gradient_of = [&](const Tensor& tensor) {
@@ -194,9 +194,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(
     return rows.on_kernel ? at::empty(tensor.sizes(), tensor.options())
                           : at::zeros(tensor.sizes(), tensor.options());
   };
-  const bool narrows = addend_dtype != input.scalar_type();
+  const bool narrows = residual_dtype != input.scalar_type();
   const NormGradients gradients{gradient_of(input),
-                                narrows ? empty_on(input, input.sizes(), addend_dtype) : Tensor(),
+                                narrows ? empty_on(input, input.sizes(), residual_dtype) : Tensor(),
                                 gradient_of(weight), gradient_of(bias)};
   if (rows.on_kernel) {
     const Tensor dy = packed(grad_output);
@@ -208,7 +208,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(
           {rows.for_kernel(x, weight, options), reading(dy),
            static_cast<const nn::RowMoments*>(row_moments.const_data_ptr()),
            writing(gradients.input), writing(gradients.weight), writing(gradients.bias),
-           reading(grad_sum), writing(gradients.addend)},
+           reading(grad_sum), writing(gradients.residual)},
           workspace.allocator(), stream);
     });
   }
@@ -229,40 +229,40 @@ at::ScalarType parameter_type(const Tensor& input, const NormParameters& paramet
   return matches(parameters.weight) && matches(parameters.bias) ? input.scalar_type() : at::kFloat;
 }
 
-std::tuple<Tensor, Tensor, Tensor> norm_forward(const Tensor& input, const Tensor& addend,
+std::tuple<Tensor, Tensor, Tensor> norm_forward(const Tensor& input, const Tensor& residual,
                                                 const NormParameters& parameters,
                                                 const NormOptions& options,
                                                 at::ScalarType out_dtype, bool keep_moments) {
-  return call_helper<forward_kernel>("hotops::_norm_forward", input, if_defined(addend),
+  return call_helper<forward_kernel>("hotops::_norm_forward", input, if_defined(residual),
                                      if_defined(parameters.weight), if_defined(parameters.bias),
-                                     options.dims, options.centers, options.eps,
+                                     options.dims, options.subtract_mean, options.eps,
                                      options.weight_offset, out_dtype, keep_moments);
 }
 
 NormGradients norm_backward(const Tensor& grad_output, const Tensor& grad_sum, const Tensor& input,
                             const NormParameters& parameters, const Tensor& moments,
-                            const NormOptions& options, at::ScalarType addend_dtype) {
+                            const NormOptions& options, at::ScalarType residual_dtype) {
   if (needs_aten_backward(grad_output) || !kernels_cover({grad_sum})) {
-    return aten_backward(grad_output, grad_sum, input, parameters, moments, options, addend_dtype);
+    return aten_backward(grad_output, grad_sum, input, parameters, moments, options, residual_dtype);
   }
-  const auto [grad_input, grad_addend, grad_weight, grad_bias] = call_helper<backward_kernel>(
+  const auto [grad_input, grad_residual, grad_weight, grad_bias] = call_helper<backward_kernel>(
       "hotops::_norm_backward", grad_output, if_defined(grad_sum), input,
       if_defined(parameters.weight), if_defined(parameters.bias), moments, options.dims,
-      options.centers, options.eps, options.weight_offset, addend_dtype);
-  return {grad_input, grad_addend, grad_weight, grad_bias};
+      options.subtract_mean, options.eps, options.weight_offset, residual_dtype);
+  return {grad_input, grad_residual, grad_weight, grad_bias};
 }
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
-  const std::string options = "int dims, bool centers, float eps, float weight_offset, ";
+  const std::string options = "int dims, bool subtract_mean, float eps, float weight_offset, ";
   define_helper<forward_kernel>(
       library, "_norm_forward",
-      "(Tensor input, Tensor? addend, Tensor? weight, Tensor? bias, " + options +
+      "(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, " + options +
           "ScalarType out_dtype, bool keep_moments) -> (Tensor, Tensor, Tensor)");
   define_helper<backward_kernel>(
       library, "_norm_backward",
       "(Tensor grad_output, Tensor? grad_sum, Tensor input, Tensor? weight, Tensor? bias, "
       "Tensor moments, " +
-          options + "ScalarType addend_dtype) -> (Tensor, Tensor, Tensor, Tensor)");
+          options + "ScalarType residual_dtype) -> (Tensor, Tensor, Tensor, Tensor)");
 }
 
 }  // namespace hotops::ops

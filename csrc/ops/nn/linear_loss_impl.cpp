@@ -1,10 +1,10 @@
-#include "ops/nn/linear_loss_helpers.h"
+#include "ops/nn/linear_loss_impl.h"
 
 #include <ATen/ops/where.h>
 
 #include "ops/common/device.h"
 #include "ops/nn/chunked_linear.h"
-#include "ops/nn/cross_entropy_helpers.h"
+#include "ops/nn/cross_entropy_impl.h"
 
 namespace hotops::ops {
 namespace {

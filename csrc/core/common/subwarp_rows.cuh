@@ -4,11 +4,11 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/common/team_reduce.cuh"
+#include "core/common/row_reduce.cuh"
 
 namespace hotops {
 
-inline constexpr int kSmallTeamsBlock = 128;
+inline constexpr int kSubwarpBlock = 128;
 
 // Calls body.operator()<N>() with kPack if it divides the width, and otherwise with 1.
 template <int kPack, class Body>
@@ -16,13 +16,13 @@ void dispatch_pack(int64_t width, const Body& body) {
   width % kPack == 0 ? body.template operator()<kPack>() : body.template operator()<1>();
 }
 
-inline LaunchShape small_teams(int64_t rows, int64_t packs_per_row) {
+inline LaunchShape subwarp_launch(int64_t rows, int64_t packs_per_row) {
   const unsigned lanes = std::bit_ceil<unsigned>(std::clamp<int64_t>(packs_per_row, 1, kWarpSize));
-  const unsigned teams = kSmallTeamsBlock / lanes;
-  return {grid_extent(ceil_div<int64_t>(rows, teams)), dim3(lanes, teams)};
+  const unsigned groups = kSubwarpBlock / lanes;
+  return {grid_extent(ceil_div<int64_t>(rows, groups)), dim3(lanes, groups)};
 }
 
-__device__ __forceinline__ int64_t small_team_index() {
+__device__ __forceinline__ int64_t subwarp_row() {
   return int64_t{blockIdx.x} * blockDim.y + threadIdx.y;
 }
 

@@ -1,11 +1,11 @@
 // A thread's share of a row. Whatever the width, the row's middle moves in aligned packs, and the
-// few values before and after them go one to a thread. Matrices that share a team must be equally
+// few values before and after them go one to a thread. Matrices that share a group must be equally
 // aligned.
 #pragma once
 
 #include "core/common/async_copy.cuh"
 #include "core/common/row_plan.cuh"
-#include "core/common/team_reduce.cuh"
+#include "core/common/row_reduce.cuh"
 
 namespace hotops {
 
@@ -25,11 +25,11 @@ __device__ __forceinline__ int staged_bytes(const RowLayout& layout) {
 }
 
 // Which row a thread works on.
-struct RowTeam {
-  __device__ explicit RowTeam(const RowLayout& layout) {
-    const unsigned group = layout.slices == 1 ? blockIdx.x : blockIdx.x / layout.slices;
-    slice = blockIdx.x - group * layout.slices;
-    first_row_of_block = int64_t{group} * blockDim.y;
+struct ThreadGroup {
+  __device__ explicit ThreadGroup(const RowLayout& layout) {
+    const unsigned row_block = layout.slices == 1 ? blockIdx.x : blockIdx.x / layout.slices;
+    slice = blockIdx.x - row_block * layout.slices;
+    first_row_of_block = int64_t{row_block} * blockDim.y;
     active = first_row_of_block + threadIdx.y < layout.rows;
     row = active ? first_row_of_block + threadIdx.y : layout.rows - 1;
     offset = row * layout.width;
@@ -42,7 +42,7 @@ struct RowTeam {
   int64_t row;
   int64_t offset;  // of the row in its matrix
   int slice;
-  bool active;  // teams past the last row get no columns, but stay for the block's barriers
+  bool active;  // groups past the last row get no columns, but stay for the block's barriers
 };
 
 // A thread's part of the `length` values at `start`. Columns count from there.
@@ -50,18 +50,18 @@ template <int N>
 class RowSpan {
  public:
   template <class T>
-  __device__ RowSpan(const RowLayout& layout, const RowTeam& team, const T* start, int length) {
-    if (!team.active) length = 0;
+  __device__ RowSpan(const RowLayout& layout, const ThreadGroup& group, const T* start, int length) {
+    if (!group.active) length = 0;
     const int head =
         min(static_cast<int>(-(reinterpret_cast<uintptr_t>(start) / sizeof(T)) % N), length);
     const int middle = (length - head) & -N;
     const int slice_columns = layout.packs_per_thread * blockDim.x * N;
     const int lane = threadIdx.x;
-    first_ = {head + team.slice * slice_columns + lane * N,
+    first_ = {head + group.slice * slice_columns + lane * N,
               shared_address(dynamic_shared_memory()) + thread_in_block() * kSlotBytes};
-    end_ = head + min(middle, (team.slice + 1) * slice_columns);
+    end_ = head + min(middle, (group.slice + 1) * slice_columns);
     edge_ = lane < head ? lane : lane + middle;
-    has_edge_ = team.slice == 0 && edge_ < length;
+    has_edge_ = group.slice == 0 && edge_ < length;
   }
 
   __device__ bool has_edge() const { return has_edge_; }
@@ -139,7 +139,7 @@ class RowReader {
   }
 
   // The largest value of the whole row.
-  __device__ float max(const RowSpan<N>& span, TeamReducer& reducer) const {
+  __device__ float max(const RowSpan<N>& span, RowReducer& reducer) const {
     float top = kNegativeInfinity;
     span.for_each([&](auto at) { top = fmaxf(top, max_of(raw(at))); });
     return reducer.reduce<Max>(top);

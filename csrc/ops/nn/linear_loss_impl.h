@@ -8,7 +8,7 @@
 namespace hotops::ops {
 
 struct LinearLossOperands {
-  at::Tensor input;  // [tokens, features], in the dtype of the products
+  at::Tensor input;  // [tokens, features], in the dtype of the matmuls
   at::Tensor linear_weight;
   OptionalTensor linear_bias;
   at::Tensor target;             // int64

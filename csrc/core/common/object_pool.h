@@ -10,12 +10,12 @@ namespace hotops {
 // Keeps items between uses. It has no lock that a fork could leave held: a child merely lacks the
 // items that were taken.
 template <class Item>
-class Shelf {
+class ObjectPool {
  public:
-  Shelf() = default;
-  Shelf(const Shelf&) = delete;
-  Shelf& operator=(const Shelf&) = delete;
-  ~Shelf() { clear(); }
+  ObjectPool() = default;
+  ObjectPool(const ObjectPool&) = delete;
+  ObjectPool& operator=(const ObjectPool&) = delete;
+  ~ObjectPool() { clear(); }
 
   // Null if there is none.
   Item* take() {

@@ -1,4 +1,4 @@
-#include "ops/nn/cross_entropy_helpers.h"
+#include "ops/nn/cross_entropy_impl.h"
 
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/ones.h>

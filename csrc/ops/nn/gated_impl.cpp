@@ -1,4 +1,4 @@
-#include "ops/nn/gated_helpers.h"
+#include "ops/nn/gated_impl.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/gelu.h>

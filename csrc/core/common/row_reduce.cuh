@@ -1,4 +1,4 @@
-// The one reduction. A team is the threads that share a row: blockDim.x of them (a power of two
+// The one reduction. A group is the threads that share a row: blockDim.x of them (a power of two
 // up to a warp, or whole warps), in each block of a cluster. The order of combination is fixed,
 // and every member gets the same bits.
 #pragma once
@@ -9,8 +9,8 @@
 
 namespace hotops {
 
-inline constexpr int kMaxTeamBlock = 512;
-inline constexpr int kMaxTeam = kMaxTeamBlock * kPortableCluster;
+inline constexpr int kMaxGroupBlock = 512;
+inline constexpr int kMaxGroupThreads = kMaxGroupBlock * kPortableCluster;
 
 struct Sum {
   static constexpr float kIdentity = 0.f;
@@ -23,10 +23,10 @@ struct Max {
 };
 
 // All threads of the block, and of the cluster, must make the same calls.
-class TeamReducer {
+class RowReducer {
  public:
-  // A cluster of more than one block holds a single team.
-  __device__ explicit TeamReducer(int cluster) : cluster_(cluster) {
+  // A cluster of more than one block holds a single group.
+  __device__ explicit RowReducer(int cluster) : cluster_(cluster) {
 #if __CUDA_ARCH__ >= 900
     if (cluster == 1) return;
     if (threadIdx.x == 0) {
@@ -75,7 +75,7 @@ class TeamReducer {
   using Slot = Floats<kMaxValues>;
 
   struct Storage {
-    Slot slots[2][kMaxTeam / kWarpSize];
+    Slot slots[2][kMaxGroupThreads / kWarpSize];
     uint64_t barriers[2];
   };
 

@@ -1,0 +1,33 @@
+// Every matmul of our ops goes through here. All of them run on torch's GEMMs.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace hotops::ops {
+
+// The dtype in which torch would multiply by this tensor: autocast's, or else its own.
+at::ScalarType matmul_dtype(const at::Tensor& tensor);
+
+// The tensor in that dtype. As in torch, an autocast region makes only one copy of a parameter.
+at::Tensor as_matmul_operand(const at::Tensor& tensor);
+
+// Autograd can differentiate these three. `bias` may be undefined.
+
+at::Tensor gemm(const at::Tensor& a, const at::Tensor& b);                            // a @ b
+at::Tensor gemm_plus(const at::Tensor& c, const at::Tensor& a, const at::Tensor& b);  // c + a @ b
+at::Tensor linear_forward(const at::Tensor& input, const at::Tensor& weight,
+                          const at::Tensor& bias);  // input @ weight.T + bias
+
+// Autograd can't differentiate the rest. A float32 result of 16-bit operands comes straight from
+// the GEMM's accumulator on GPUs that can write it.
+
+at::Tensor gemm_as(at::ScalarType dtype, const at::Tensor& a, const at::Tensor& b);
+
+// out = a @ b, or out += a @ b.
+void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate);
+
+// `out` has the operands' dtype.
+void linear_forward_into(at::Tensor out, const at::Tensor& input, const at::Tensor& weight,
+                         const at::Tensor& bias);
+
+}  // namespace hotops::ops
