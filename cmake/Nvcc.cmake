@@ -24,8 +24,9 @@ if(NOT nvcc_banner MATCHES "release (([0-9]+)\\.[0-9]+)")
   message(FATAL_ERROR "${nvcc} is not a working nvcc. ${get_nvcc}")
 endif()
 set(NVCC_VERSION ${CMAKE_MATCH_1})
-if(CMAKE_MATCH_2 LESS 12)
-  message(FATAL_ERROR "hotops needs nvcc 12 or newer, but ${nvcc} is ${NVCC_VERSION}. ${get_nvcc}")
+# The Hopper kernels use st.async, which came with 12.1.
+if(NVCC_VERSION VERSION_LESS 12.1)
+  message(FATAL_ERROR "hotops needs nvcc 12.1 or newer, but ${nvcc} is ${NVCC_VERSION}. ${get_nvcc}")
 elseif(TORCH_CUDA AND NOT CMAKE_MATCH_2 EQUAL torch_cuda_major)
   message(FATAL_ERROR "torch ${TORCH_VERSION} uses CUDA ${TORCH_CUDA}, but ${nvcc} is "
                       "${NVCC_VERSION}. ${get_nvcc}")

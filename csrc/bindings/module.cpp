@@ -8,6 +8,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("cpu_features", &hotops::cpu_features);
   module.def("set_portable_only", &hotops::set_portable_only);
   module.def("portable_only", &hotops::portable_only);
+  module.def("set_cluster_limit", &hotops::set_cluster_limit);
   module.def("set_rebuild_command", &hotops::set_rebuild_command);
   hotops::bindings::bind_tokenizer(module);
   hotops::bindings::bind_trainer(module);

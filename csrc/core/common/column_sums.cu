@@ -7,7 +7,7 @@
 namespace hotops {
 namespace {
 
-// A block's warps take turns at the rows.
+// A block's warps take alternate rows.
 constexpr int kWarps = 16;
 constexpr int kRowsInFlight = 8;
 

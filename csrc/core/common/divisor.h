@@ -24,7 +24,7 @@ class Divisor {
     return rest >= value_ ? rest - value_ : rest;
   }
 
-  // Whether twice the value fits 32 bits, and with it all that the estimate can leave over.
+  // Whether the 32-bit forms below apply. They need twice the value to fit in 32 bits.
   HOTOPS_HOST_DEVICE bool is_narrow() const { return value_ <= uint64_t{1} << 31; }
 
   // The remainder by a narrow value, in about half the instructions of a GPU.

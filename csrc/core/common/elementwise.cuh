@@ -1,4 +1,4 @@
-// The kernel of every elementwise op: a pack a thread.
+// The kernel of every elementwise op: each thread handles one pack.
 #pragma once
 
 #include "core/common/launch.cuh"

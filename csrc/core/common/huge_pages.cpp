@@ -35,7 +35,7 @@ void PagesAhead::prepare([[maybe_unused]] size_t filled, [[maybe_unused]] size_t
   if (page >= likely_end || page > filled + kLeadBytes || page + kHugePageBytes > memory_.size()) {
     return;
   }
-  // Unlike a write, it can't undo another thread's.
+  // Unlike writing a zero, this can't overwrite what another thread has stored.
   if (next_page_.compare_exchange_strong(page, page + kHugePageBytes)) {
     madvise(&memory_[page], 1, MADV_POPULATE_WRITE);
   }

@@ -1,5 +1,5 @@
-// On small pages, faults cost more than the work that fills a large array, and TLB misses more than
-// the lookups in a large table.
+// Transparent huge pages. With 4 KiB pages, page faults cost more than filling a large array, and
+// TLB misses cost more than the lookups in a large table.
 #pragma once
 
 #include <atomic>
@@ -11,17 +11,17 @@ namespace hotops {
 
 inline constexpr size_t kHugePageBytes = 2 << 20;
 
-// Only a hint, and none for less than one huge page.
+// Advises the kernel. It does nothing for less than one huge page.
 void prefer_huge_pages(void* memory, size_t bytes);
 
-// For threads that fill one array together. If all came to a new huge page at once, each would zero
-// one of its own and wait.
+// Faults in huge pages ahead of the threads that fill one array together. If they all reached a new
+// page at once, the kernel would zero a page for each of them while they wait.
 class PagesAhead {
  public:
   explicit PagesAhead(std::span<std::byte> memory);
 
-  // Has the system supply one more page before `likely_end`, if few are ready after `filled`. Both
-  // count bytes. Only a hint.
+  // Faults in one more page before `likely_end`, if few are ready after `filled`. Both are byte
+  // offsets. This is only a hint.
   void prepare(size_t filled, size_t likely_end);
 
  private:

@@ -1,5 +1,6 @@
 #include "core/common/launch.cuh"
 
+#include <algorithm>
 #include <limits>
 #include <map>
 #include <optional>
@@ -30,7 +31,7 @@ void allow_large_clusters(const void* kernel) {
              "allowing large clusters");
 }
 
-// Partitions of a GPU, and smaller GPUs, may have no room for more than the portable size.
+// A small GPU, or a partition of one, may take fewer blocks than even the portable size.
 int largest_cluster(int shared_bytes) {
   const auto* kernel = reinterpret_cast<const void*>(probe_kernel);
   const cudaLaunchConfig_t config{2 * kPortableCluster, kWarpSize,
@@ -41,7 +42,7 @@ int largest_cluster(int shared_bytes) {
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
       "reserving shared memory");
   check_cuda(cudaOccupancyMaxPotentialClusterSize(&size, kernel, &config), "sizing a cluster");
-  return size >= 2 * kPortableCluster ? 2 * kPortableCluster : kPortableCluster;
+  return std::clamp(size, 1, 2 * kPortableCluster);
 }
 
 DeviceFacts read_facts(int device) {
@@ -107,7 +108,7 @@ DeviceFacts device_facts() {
   if (known.size() <= static_cast<size_t>(device)) known.resize(device + 1);
   if (!known[device]) known[device] = read_facts(device);
   DeviceFacts facts = *known[device];
-  if (portable_only()) facts.cluster = 1;
+  facts.cluster = portable_only() ? 1 : std::min(facts.cluster, cluster_limit());
   return facts;
 }
 

@@ -1,4 +1,4 @@
-// Kernel launches with their errors checked, and the facts of the device that shape them.
+// Kernel launches with their errors checked, and the device properties that launch planning needs.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -12,7 +12,7 @@
 namespace hotops {
 
 inline constexpr int kWarpSize = 32;
-// Every GPU with clusters takes this many blocks in one, whatever they need.
+// A kernel must opt in to clusters of more blocks than this.
 inline constexpr int kPortableCluster = 8;
 
 // Throws std::runtime_error, naming `action`, unless `status` is success.
@@ -22,7 +22,7 @@ struct DeviceFacts {
   int multiprocessors;
   int shared_bytes_per_block;  // dynamic shared memory that a kernel may ask for
   int shared_bytes_per_multiprocessor;
-  int cluster;  // the most blocks in one: 1 without clusters
+  int cluster;  // the most blocks in a cluster; 1 on a GPU without clusters
   bool bfloat16_matmul;
 };
 

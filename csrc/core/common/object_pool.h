@@ -7,8 +7,8 @@
 
 namespace hotops {
 
-// Keeps items between uses. It has no lock that a fork could leave held: a child merely lacks the
-// items that were taken.
+// A lock-free pool of reusable objects. A fork can leave no lock held: the child only lacks the
+// objects that were in use.
 template <class Item>
 class ObjectPool {
  public:
@@ -53,7 +53,7 @@ class ObjectPool {
   }
 
  private:
-  // A thread looks here first, and so gets back the item that its core's caches hold.
+  // A thread looks here first, so it usually gets back the object that is in its core's cache.
   static size_t home_slot() {
     static std::atomic<size_t> threads_seen;
     thread_local const size_t home = threads_seen++;

@@ -1,4 +1,5 @@
-// Packs of up to 16 bytes, the unit in which kernels move memory.
+// A pack is the values of one vector load or store: up to 16 bytes. Kernels move memory in packs,
+// and compute on them as floats.
 #pragma once
 
 #include <algorithm>
@@ -73,7 +74,7 @@ __device__ __forceinline__ Pack<T, N> narrow(const Floats<N>& values) {
   }
 }
 
-// Copying through the built-in type of a pack's size keeps an access in one piece.
+// Copying through the built-in type of a pack's size makes the compiler emit one vector access.
 template <class T, int N>
 using PackBits =
     std::conditional_t<N == 1, T, std::conditional_t<sizeof(T) * N == 16, uint4, uint2>>;
@@ -136,17 +137,17 @@ __device__ __forceinline__ float max_of(const Pack<T, N>& pack) {
   if constexpr (N == 1) {
     return static_cast<float>(pack[0]);
   } else if constexpr (std::is_same_v<T, float>) {
-    float top = pack[0];
+    float largest = pack[0];
 #pragma unroll
-    for (int i = 1; i < N; ++i) top = fmaxf(top, pack[i]);
-    return top;
+    for (int i = 1; i < N; ++i) largest = fmaxf(largest, pack[i]);
+    return largest;
   } else {
     using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
     const auto pairs = same_bits<Pack<Pair, N / 2>>(pack);
-    Pair top = pairs[0];
+    Pair largest = pairs[0];
 #pragma unroll
-    for (int i = 1; i < N / 2; ++i) top = __hmax2(top, pairs[i]);
-    return static_cast<float>(__hmax(top.x, top.y));
+    for (int i = 1; i < N / 2; ++i) largest = __hmax2(largest, pairs[i]);
+    return static_cast<float>(__hmax(largest.x, largest.y));
   }
 }
 

@@ -6,7 +6,7 @@
 
 namespace hotops {
 
-// What any count of threads is taken to mean.
+// A requested number of threads, clamped to what the pool supports.
 inline int usable_threads(int wanted) { return std::clamp(wanted, 1, 4096); }
 
 // Calls body(begin, end) on disjoint ranges of at most `grain` items that cover [0, count), on up

@@ -1,4 +1,5 @@
-// Reads a norm's weights beside a row. They are aligned; the row's packs may start at any column.
+// Loads the weights or biases that go with a row's pack. The parameter vector is aligned, but a
+// row's packs may start at any column of it.
 #pragma once
 
 #include "core/common/pack.cuh"
@@ -7,7 +8,7 @@ namespace hotops {
 
 // Each reader loads N values at a column of a vector. A vector that is null reads as `absent`.
 
-struct SingleReader {
+struct ScalarReader {
   template <int N, class T>
   __device__ static Floats<N> load(const T* vector, int column, float absent) {
     return vector == nullptr ? filled<N>(absent) : load_singly<N>(vector + column);
@@ -24,7 +25,7 @@ struct PackReader {
     constexpr int kPacks = N / kValues + (kShifted ? 1 : 0);
     using Bits = PackBits<T, kValues>;
     const int start = kShifted ? column & -kValues : column;
-    // Only the loads depend on the null test, so that those of several vectors fly together.
+    // Only the loads depend on the null test, so that loads from several vectors overlap.
     Bits packs[kPacks];
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {

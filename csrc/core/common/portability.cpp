@@ -1,15 +1,22 @@
 #include "core/common/portability.h"
 
+#include <algorithm>
 #include <atomic>
+#include <limits>
 
 namespace hotops {
 namespace {
 std::atomic<bool> portable_forced{false};
+std::atomic<int> most_cluster_blocks{std::numeric_limits<int>::max()};
 }  // namespace
 
 void set_portable_only(bool portable) { portable_forced.store(portable); }
 
 bool portable_only() { return portable_forced.load(std::memory_order_relaxed); }
+
+void set_cluster_limit(int blocks) { most_cluster_blocks.store(std::max(blocks, 1)); }
+
+int cluster_limit() { return most_cluster_blocks.load(std::memory_order_relaxed); }
 
 bool use_avx2() {
 #ifdef __x86_64__

@@ -1,4 +1,4 @@
-// What lets one source serve the CPU and the GPU, and old hardware beside new.
+// Helpers for code that is shared by the CPU and the GPU, and switches between hardware paths.
 #pragma once
 
 #include <string>
@@ -22,9 +22,13 @@ HOTOPS_HOST_DEVICE constexpr Integer ceil_div(Integer value, Integer divisor) {
   return (value + divisor - 1) / divisor;
 }
 
-// Makes every op take its portable twin (no SIMD, no clusters), so that tests reach both.
+// Makes every op take its portable path (no SIMD, no clusters), so that tests reach both.
 void set_portable_only(bool portable);
 bool portable_only();
+
+// Caps the blocks in a cluster, so that tests can stand in for a small GPU or a partition of one.
+void set_cluster_limit(int blocks);
+int cluster_limit();
 
 // Whether the AVX2 paths (which may also use BMI2) are to be taken.
 bool use_avx2();

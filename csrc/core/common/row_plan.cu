@@ -25,7 +25,7 @@ RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int m
   const bool ragged = work.ragged || work.width % work.pack_size != 0;
   // Fewer than eight threads would each move only a part of a cache line.
   const int coalescing = std::clamp<int>(std::bit_floor<unsigned>(slice_packs / 2), 1, 8);
-  // Each value at a ragged row's ends takes a thread.
+  // The values before and after a ragged row's aligned packs need one thread each.
   const int min_threads = ragged ? 2 * work.pack_size : coalescing;
   const int needed = std::clamp(ceil_div(slice_packs, packs_per_thread), min_threads, max_threads);
   const int threads = needed < kWarpSize && slices == 1
@@ -47,10 +47,10 @@ RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int m
 RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread, int cluster_block_threads) {
   const DeviceFacts device = device_facts();
   const int slices = std::min(wanted_slices(work), device.cluster);
-  const int max_threads =
-      slices == 1 ? kMaxGroupBlock
-                  : std::min(cluster_block_threads, kMaxGroupThreads / slices / kWarpSize * kWarpSize);
-  // If that limit gives the threads more packs, fewer threads may do.
+  const int max_threads = slices == 1 ? kMaxGroupBlock
+                                      : std::min(cluster_block_threads,
+                                                 kMaxGroupThreads / slices / kWarpSize * kWarpSize);
+  // Under that limit each thread may need more packs, and then fewer threads can cover the row.
   const int packs = std::max(packs_per_thread, ceil_div(work.packs(), slices * max_threads));
   RowPlan plan = plan_slices(work, slices, packs, max_threads, kBlockThreads);
   plan.shape.cluster = plan.layout.cluster = slices;

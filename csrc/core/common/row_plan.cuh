@@ -1,4 +1,5 @@
-// How the rows of a matrix are dealt to groups of threads.
+// Launch planning for kernels over the rows of a matrix: how many threads and blocks share a row,
+// and whether it is staged in shared memory between passes.
 #pragma once
 
 #include <algorithm>
@@ -7,8 +8,8 @@
 
 namespace hotops {
 
-// A row is cut into `slices`, one a block. In a slice, neighbouring threads take neighbouring
-// packs.
+// A row is cut into `slices`, one for each block. Within a slice, neighbouring threads take
+// neighbouring packs.
 struct RowLayout {
   int64_t rows;
   int width;
@@ -20,7 +21,7 @@ struct RowLayout {
 struct RowPlan {
   RowLayout layout;
   LaunchShape shape;
-  bool staged;  // whether rows wait in shared memory between passes, or are read again
+  bool staged;  // whether rows stay in shared memory between passes, or are read again
 };
 
 struct RowWork {
@@ -28,7 +29,7 @@ struct RowWork {
   int64_t width;
   int pack_size;
   int slots_per_pack;   // one for each staged input
-  bool ragged = false;  // whether a span may start or end inside a pack even if the width does not
+  bool ragged = false;  // rows may start or end inside a pack, whatever their width
 
   int packs() const { return std::max(1, static_cast<int>(width / pack_size)); }
 };
@@ -44,7 +45,7 @@ RowPlan plan_row_map(const RowWork& work);
 // For a kernel that makes one pass over whole rows, without staging.
 RowPlan plan_streaming(const RowWork& work, int packs_per_thread = 4);
 
-// Deals each row to `slices` groups whose threads take about `packs_per_thread` packs.
+// Splits each row among `slices` thread groups, whose threads take about `packs_per_thread` packs.
 RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int max_threads,
                     int block_threads);
 

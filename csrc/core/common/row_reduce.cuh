@@ -1,6 +1,6 @@
-// The one reduction. A group is the threads that share a row: blockDim.x of them (a power of two
-// up to a warp, or whole warps), in each block of a cluster. The order of combination is fixed,
-// and every member gets the same bits.
+// Row reduction over a thread group: blockDim.x threads (a power of two up to a warp, or whole
+// warps) in each block of a cluster. The order of the additions is fixed, so every thread gets the
+// same bits in every run.
 #pragma once
 
 #include "core/common/async_copy.cuh"

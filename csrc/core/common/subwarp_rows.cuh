@@ -1,4 +1,5 @@
-// Rows that a warp or less walks along, in packs if their width allows and else a value at a time.
+// For kernels that give each row to one warp or part of one. They load packs if the width is a
+// multiple of the pack size, and single values otherwise.
 #pragma once
 
 #include <algorithm>

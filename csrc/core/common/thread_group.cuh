@@ -1,6 +1,7 @@
-// A thread's share of a row. Whatever the width, the row's middle moves in aligned packs, and the
-// few values before and after them go one to a thread. Matrices that share a group must be equally
-// aligned.
+// A thread group is the threads that work on one row. This file finds each thread's part of it.
+// Whatever the width, the middle of the row moves in aligned packs, and the few values before and
+// after them (the edges) go to one thread each. All matrices that a group accesses must have the
+// same alignment.
 #pragma once
 
 #include "core/common/async_copy.cuh"
@@ -35,8 +36,8 @@ struct ThreadGroup {
     offset = row * layout.width;
   }
 
-  // True in one thread a row.
-  __device__ bool leads() const { return active && slice == 0 && threadIdx.x == 0; }
+  // True in exactly one thread of each row.
+  __device__ bool is_leader() const { return active && slice == 0 && threadIdx.x == 0; }
 
   int64_t first_row_of_block;
   int64_t row;
@@ -50,7 +51,8 @@ template <int N>
 class RowSpan {
  public:
   template <class T>
-  __device__ RowSpan(const RowLayout& layout, const ThreadGroup& group, const T* start, int length) {
+  __device__ RowSpan(const RowLayout& layout, const ThreadGroup& group, const T* start,
+                     int length) {
     if (!group.active) length = 0;
     const int head =
         min(static_cast<int>(-(reinterpret_cast<uintptr_t>(start) / sizeof(T)) % N), length);

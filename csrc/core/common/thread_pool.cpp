@@ -55,7 +55,7 @@ class ThreadPool {
     try {
       for (; idle_ < vacancies_ + job.vacancies; ++idle_) std::thread([this] { serve(); }).detach();
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
-      // At the system's limit on threads, those that there are do the work.
+      // At the system's limit on threads, the existing workers do the work.
     }
     open_jobs_.push_back(&job);
     const int wanted = job.vacancies;

@@ -95,8 +95,8 @@ void gate_forward_cuda(const Gate& gate, float epsilon, float* gates, GateSlopes
                        Stream stream) {
   dispatch_gate(gate, [&]<class Hidden, class Key, int N>() {
     launch(gate_forward_kernel<Hidden, Key, N>,
-           subwarp_launch(gate.tokens * gate.branches, gate.width / N), stream, gate, epsilon, gates,
-           slopes);
+           subwarp_launch(gate.tokens * gate.branches, gate.width / N), stream, gate, epsilon,
+           gates, slopes);
   });
 }
 

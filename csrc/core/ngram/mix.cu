@@ -276,8 +276,8 @@ void mix_forward_cuda(const Mix& mix, Buffer output, Stream stream) {
   constexpr int64_t kMaxGridY = 65535;
   dispatch(mix.value.type, [&]<class T>() {
     dispatch_pack<kPackSize<T>>(mix.width, [&]<int N>() {
-      launch(mean_squares_kernel<T, N>, subwarp_launch(mix.batch * mix.length, mix.width / N), stream,
-             mix);
+      launch(mean_squares_kernel<T, N>, subwarp_launch(mix.batch * mix.length, mix.width / N),
+             stream, mix);
     });
     launch_walk<T, false>(mix, std::min(mix.chains(), kMaxGridY), {}, output, nullptr, stream);
   });

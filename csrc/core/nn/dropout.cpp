@@ -12,7 +12,7 @@ void dropout_cpu(const float* input, float* output, int64_t count, double probab
   parallel_for(count, kGrain, threads, [&](int64_t begin, int64_t end) {
     for (int64_t start = begin; start < end; start += kGroup) {
       const PhiloxBits bits = philox(seed, start / kGroup);
-      // All factors first: without a bound to test, this loop needs no branch on random bits.
+      // Computing all the factors first keeps branches on random bits out of the loop below.
       float factors[kGroup];
       for (int i = 0; i < kGroup; ++i) factors[i] = rule.factor(bits, i);
       for (int i = 0; i < kGroup && start + i < end; ++i) {

@@ -1,5 +1,5 @@
-// SwiGLU and GeGLU, a pack a thread. Forward: two reads and one write. Backward: three reads and
-// two writes.
+// SwiGLU and GeGLU, one pack for each thread. Forward: two reads and one write. Backward: three
+// reads and two writes.
 #include "core/nn/gated.h"
 
 #include "core/common/launch.cuh"
@@ -30,7 +30,7 @@ class Cells {
     is_pack_ = grid.aligned && count_ == N;
   }
 
-  // Calls body(read, write). One branch for all the matrices lets their loads fly together.
+  // Calls body(read, write). One branch for all the matrices lets their loads overlap.
   template <class Body>
   __device__ void visit(const Body& body) const {
     if (is_pack_) {

@@ -42,7 +42,7 @@ struct NormBackward : Norm {
   Buffer grad_bias;
   // Each may be absent.
   ConstBuffer grad_sum;  // of the input's type; it is added to grad_input
-  Buffer grad_residual;    // a 16-bit copy of a float32 grad_input
+  Buffer grad_residual;  // a 16-bit copy of a float32 grad_input
 };
 
 void norm_forward_cuda(const NormForward& args, Stream stream);

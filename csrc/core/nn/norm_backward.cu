@@ -12,12 +12,12 @@ namespace hotops::nn {
 namespace {
 
 constexpr int kPacks = 2;   // a thread's share of a row: more would spill registers
-constexpr int kStages = 3;  // the row in work, and two on their way
+constexpr int kStages = 3;  // the current row, and two being prefetched
 constexpr int kBlockThreads = 256;
 // Ragged rows wait longer at barriers, so they do better with two blocks on a multiprocessor.
 constexpr int kRaggedSliceThreads = 256;
 
-// Over a row: the weighted gradient, and its product with the centred input.
+// Two sums over a row: dy * weight, and dy * weight * (x - mean).
 using RowSums = Floats<2>;
 
 // What a thread keeps of M columns.
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kMaxGroupBlock)
     columns.add(load<M>(grad_output + at.column), load<M>(input + at.column), moments, sums);
   });
   sums = RowReducer(1).reduce<Sum>(sums);
-  if (group.leads()) row_sums[group.row] = sums;
+  if (group.is_leader()) row_sums[group.row] = sums;
 }
 
 // Adds the block's groups, in their order, over columns [begin, end). Shared memory also turns the
@@ -94,8 +94,9 @@ __device__ void write_partial_row(int begin, int end, int groups, float* partial
   }
 }
 
-// A thread's extra slot in each stage. An ordinary load of these would wait behind the next rows.
-struct Singles {
+// The scalars that a thread needs for a row. They are prefetched with it, because an ordinary load
+// would queue behind the copies of the next rows.
+struct RowScalars {
   RowMoments moments;
   uint32_t x;  // the words that hold its value at an end of the row
   uint32_t dy;
@@ -119,7 +120,7 @@ __global__ void __launch_bounds__(kMaxGroupBlock, 1)
   constexpr int kMatrices = kAdds ? 3 : 2;
   const int stage_bytes = kMatrices * matrix_bytes + block_threads() * kSlotBytes;
   const auto x_slot = [&](Position<N> at, int stage) { return at.slot + stage * stage_bytes; };
-  const auto singles_slot = [&](int stage) {
+  const auto scalars_slot = [&](int stage) {
     return x_slot(span.pack(0), stage) + kMatrices * matrix_bytes;
   };
 
@@ -134,9 +135,9 @@ __global__ void __launch_bounds__(kMaxGroupBlock, 1)
   };
 
   const int x_edge =
-      offsetof(Singles, x) + offset_in_word(input + group.offset + span.edge().column);
+      offsetof(RowScalars, x) + offset_in_word(input + group.offset + span.edge().column);
   const int dy_edge =
-      offsetof(Singles, dy) + offset_in_word(grad_output + group.offset + span.edge().column);
+      offsetof(RowScalars, dy) + offset_in_word(grad_output + group.offset + span.edge().column);
 
   // `ahead` and `moments` run ahead, at the next row to fetch.
   const int64_t step = int64_t{row_step} * width;
@@ -144,13 +145,13 @@ __global__ void __launch_bounds__(kMaxGroupBlock, 1)
   const RowMoments* moments = args.moments + group.row;
   const auto prefetch = [&](bool exists, int stage) {
     if (exists) {
-      copy_value_async(singles_slot(stage), moments);
+      copy_value_async(scalars_slot(stage), moments);
       for_each([&]<int M>(Position<M> at, Columns<M>& /*columns*/) {
         if constexpr (M == 1) {
           const bool is_last = moments == args.moments + layout.rows - 1;
-          copy_value_async(singles_slot(stage) + offsetof(Singles, x), input + ahead + at.column,
+          copy_value_async(scalars_slot(stage) + offsetof(RowScalars, x), input + ahead + at.column,
                            is_last);
-          copy_value_async(singles_slot(stage) + offsetof(Singles, dy),
+          copy_value_async(scalars_slot(stage) + offsetof(RowScalars, dy),
                            grad_output + ahead + at.column, is_last);
         } else {
           copy_async<N>(x_slot(at, stage), input + ahead + at.column);
@@ -181,15 +182,15 @@ __global__ void __launch_bounds__(kMaxGroupBlock, 1)
     }
     prefetch(round + kStages - 1 < rows, (stage == 0 ? kStages : stage) - 1);
     await_copies<kStages - 1>();
-    const uint32_t singles = singles_slot(stage);
-    const RowMoments row_moments = read_slot<1, RowMoments>(singles)[0];
+    const uint32_t scalars = scalars_slot(stage);
+    const RowMoments row_moments = read_slot<1, RowMoments>(scalars)[0];
 
     const auto for_each_of_row = [&](const auto& body) {
       if (round >= rows) return;
       for_each([&]<int M>(Position<M> at, Columns<M>& columns) {
         if constexpr (M == 1) {
-          body(at, columns, widen(read_slot<1, Out>(singles + dy_edge)),
-               widen(read_slot<1, In>(singles + x_edge)));
+          body(at, columns, widen(read_slot<1, Out>(scalars + dy_edge)),
+               widen(read_slot<1, In>(scalars + x_edge)));
         } else {
           body(at, columns, widen(read_slot<N, Out>(x_slot(at, stage) + matrix_bytes)),
                widen(read_slot<N, In>(x_slot(at, stage))));
@@ -203,7 +204,8 @@ __global__ void __launch_bounds__(kMaxGroupBlock, 1)
     sums = row_sums == nullptr ? reducer.reduce<Sum>(sums)
                                : row_sums[group.row + int64_t{round} * row_step];
 
-    const RowSums means{args.subtract_mean ? sums[0] * inverse_width : 0.f, sums[1] * inverse_width};
+    const RowSums means{args.subtract_mean ? sums[0] * inverse_width : 0.f,
+                        sums[1] * inverse_width};
     for_each_of_row([&]<int M>(Position<M> at, auto& columns, const auto& dy, const auto& x) {
       Floats<M> gradient = columns.grad_input(dy, x, row_moments, means);
       if (has_grad_sum) {
@@ -243,8 +245,8 @@ __global__ void __launch_bounds__(kMaxGroupBlock, 1)
   }
 }
 
-// A multiple of `period` clusters that nearly fills the fewest waves of `resident` clusters.
-// Each cluster writes a partial row.
+// How many clusters to launch: a multiple of `period` that nearly fills as few waves of `resident`
+// clusters as possible. More would cost time, since each writes a partial row.
 int filling_clusters(int resident, int period) {
   constexpr int kMostWaves = 4;
   int places = resident;
@@ -258,12 +260,12 @@ RowPlan plan_persistent(const void* kernel, const RowWork& work) {
       device.shared_bytes_per_block / ((kPacks * work.slots_per_pack + kStages) * kSlotBytes);
   const bool small_slices = work.width % work.pack_size != 0 &&
                             work.packs() <= kPacks * kRaggedSliceThreads * device.cluster;
-  const int max_threads =
-      std::min(small_slices ? kRaggedSliceThreads : kMaxGroupBlock, fitting / kWarpSize * kWarpSize);
+  const int max_threads = std::min(small_slices ? kRaggedSliceThreads : kMaxGroupBlock,
+                                   fitting / kWarpSize * kWarpSize);
   const int slices = ceil_div(work.packs(), kPacks * max_threads);
   RowPlan plan =
       plan_slices(work, slices, kPacks, max_threads, std::min(kBlockThreads, max_threads));
-  plan.shape.shared_bytes += kStages * plan.shape.block.x * plan.shape.block.y * sizeof(Singles);
+  plan.shape.shared_bytes += kStages * plan.shape.block.x * plan.shape.block.y * sizeof(RowScalars);
   if (slices <= std::min(device.cluster, kMaxGroupThreads / max_threads)) {
     plan.shape.cluster = plan.layout.cluster = slices;
   }

@@ -13,7 +13,7 @@ constexpr int kMinBlocks = 3;
 constexpr int kMinBlocks = 2;
 #endif
 constexpr int kPacksPerThread = 4;
-// Beside a longer row, a staged residual would leave room for too few rows on the chip.
+// In bytes. For longer rows, staging the residual too would leave too few rows in shared memory.
 constexpr int64_t kLongestStagedResidual = 288 * 1024;
 
 template <class In, class Out, class Parameter, bool kStaged>
@@ -52,7 +52,8 @@ __global__ void __launch_bounds__(kMaxGroupBlock, kMinBlocks)
     rough_mean = reducer.reduce<Sum>(total) * inverse_width;
   }
 
-  // The deviations' own mean is the first pass's rounding error, which matters on a large offset.
+  // The mean of the deviations is the first pass's rounding error. Correcting for it matters when
+  // the values have a large offset.
   Floats<2> powers{};
   span.for_each([&]<int M>(Position<M> at) {
     const Floats<M> x = row[at];
@@ -67,7 +68,7 @@ __global__ void __launch_bounds__(kMaxGroupBlock, kMinBlocks)
   const float correction = args.subtract_mean ? powers[0] * inverse_width : 0.f;
   const float variance = powers[1] * inverse_width - correction * correction;
   const float rstd = rsqrtf((variance < 0.f ? 0.f : variance) + args.epsilon);
-  if (group.leads() && args.moments != nullptr) {
+  if (group.is_leader() && args.moments != nullptr) {
     args.moments[group.row] = {rough_mean + correction, rstd};
   }
 
@@ -81,17 +82,17 @@ __global__ void __launch_bounds__(kMaxGroupBlock, kMinBlocks)
     const Floats<M> bias = parameter(args.bias, 0.f);
     const Floats<M> x = row[at];
     store(output + at.column, generate<M>([&](int i) {
-            return ((x[i] - rough_mean) * rstd + shift) *
-                       (weight[i] + args.weight_offset) +
+            return ((x[i] - rough_mean) * rstd + shift) * (weight[i] + args.weight_offset) +
                    bias[i];
           }));
   };
   if (layout.width % N == 0) {
     return span.for_each_pack([&](auto at) { write(PackReader<false>{}, at); });
   }
-  // The groups of one warp would take turns at their shifted readers.
+  // Rows that share a warp have different alignments, so vector loads would diverge. Use scalar
+  // loads.
   if (layout.packs_per_thread == 1) {
-    return span.for_each([&](auto at) { write(SingleReader{}, at); });
+    return span.for_each([&](auto at) { write(ScalarReader{}, at); });
   }
   Position<N> at = span.pack(0);
   const int end = min(span.end(), (layout.width & -N) - N);
@@ -100,8 +101,8 @@ __global__ void __launch_bounds__(kMaxGroupBlock, kMinBlocks)
     for (; at.column < end; at = span.after(at, 1)) write(reader, at);
   });
   // A shifted read of the row's last pack could pass the parameters' end.
-  if (span.has(at)) write(SingleReader{}, at);
-  if (span.has_edge()) write(SingleReader{}, span.edge());
+  if (span.has(at)) write(ScalarReader{}, at);
+  if (span.has_edge()) write(ScalarReader{}, span.edge());
 }
 
 template <class In, class Out, class Parameter>
@@ -112,7 +113,8 @@ void launch_forward(const NormForward& args, Stream stream) {
   const RowWork work{args.rows, args.width, kPackSize<In, Out>, matrices};
   // A narrow row does better with more threads, the more so with a residual.
   int packs_per_thread = std::clamp(work.packs() / 8, 2, kPacksPerThread) / matrices;
-  // A ragged row gets a warp or half of one if it can feed them, for the reason in the kernel.
+  // An unaligned row gets a whole or half warp if it has enough packs, so that few alignments share
+  // a warp.
   if (work.width % work.pack_size != 0 && work.packs() >= kWarpSize) {
     const int packs = work.packs() >= 2 * kWarpSize ? work.packs() / kWarpSize
                                                     : ceil_div(work.packs(), kWarpSize / 2);

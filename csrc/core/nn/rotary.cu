@@ -1,5 +1,5 @@
-// Rotary embedding of q and k: one read and one write of each. A thread makes one pack. It also
-// reads its partner's, which a neighbour brings into the cache.
+// RoPE on q and k: one read and one write of each. A thread writes one pack. It also reads the pack
+// that holds its values' partners, which a neighbouring thread has brought into the cache.
 #include "core/nn/rotary.h"
 
 #include "core/common/divisor.h"

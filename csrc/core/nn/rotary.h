@@ -1,5 +1,5 @@
-// Rotary embedding. A pair (a, b) of a head's values becomes (a cos - b sin, b cos + a sin), each
-// with the tables' entries of its own column.
+// Rotary position embedding (RoPE). A pair (a, b) of a head's values becomes (a cos - b sin, b cos
+// + a sin), each with the tables' entries of its own column.
 #pragma once
 
 #include "core/common/buffer.h"

@@ -1,4 +1,4 @@
-// Softmax over contiguous rows, each read once and written once. A causal row's hidden keys are
+// Softmax over contiguous rows, each read once and written once. A causal row's masked keys are
 // never read, only written as zeros.
 #include "core/nn/softmax.h"
 
@@ -16,7 +16,7 @@ __device__ int visible_keys(const SoftmaxShape& shape, int64_t row) {
 }
 
 template <int N, class T>
-__device__ void zero_hidden_keys(const RowLayout& layout, const ThreadGroup& group, T* row,
+__device__ void zero_masked_keys(const RowLayout& layout, const ThreadGroup& group, T* row,
                                  int visible) {
   if (visible == layout.width) return;
   RowSpan<N>(layout, group, row + visible, layout.width - visible)
@@ -34,10 +34,10 @@ __global__ void __launch_bounds__(kMaxGroupBlock)
   RowReducer reducer(layout.cluster);
   await_copies<0>();
 
-  const float top = row.max(span, reducer);
+  const float row_max = row.max(span, reducer);
   const auto exponentials = [&]<int M>(Position<M> at, float factor) {
     const Floats<M> x = row[at];
-    return generate<M>([&](int i) { return exp_for<Out>(x[i] - top, shape.scale) * factor; });
+    return generate<M>([&](int i) { return exp_for<Out>(x[i] - row_max, shape.scale) * factor; });
   };
   float total = 0.f;
   span.for_each([&](auto at) { total += sum_of(exponentials(at, 1.f)); });
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kMaxGroupBlock)
 
   output += group.offset;
   span.for_each([&](auto at) { store(output + at.column, exponentials(at, inverse_total)); });
-  zero_hidden_keys<N>(layout, group, output, visible);
+  zero_masked_keys<N>(layout, group, output, visible);
 }
 
 template <class In, class Out, bool kStaged>
@@ -61,29 +61,37 @@ __global__ void __launch_bounds__(kMaxGroupBlock)
   RowReducer reducer(layout.cluster);
   await_copies<0>();
 
-  float expected = 0.f;
+  float dot = 0.f;
   span.for_each([&]<int M>(Position<M> at) {
     const Floats<M> dy = gradients[at];
     const Floats<M> y = probabilities[at];
-    expected += sum_of(generate<M>([&](int i) { return dy[i] * y[i]; }));
+    dot += sum_of(generate<M>([&](int i) { return dy[i] * y[i]; }));
   });
-  expected = reducer.reduce<Sum>(expected);
+  dot = reducer.reduce<Sum>(dot);
 
   grad_input += group.offset;
   span.for_each([&]<int M>(Position<M> at) {
     const Floats<M> dy = gradients[at];
     const Floats<M> y = probabilities[at];
     store(grad_input + at.column,
-          generate<M>([&](int i) { return shape.scale * y[i] * (dy[i] - expected); }));
+          generate<M>([&](int i) { return shape.scale * y[i] * (dy[i] - dot); }));
   });
-  zero_hidden_keys<N>(layout, group, grad_input, visible);
+  zero_masked_keys<N>(layout, group, grad_input, visible);
+}
+
+// A thread group would be mostly idle on a very short row, so one thread takes it.
+bool suits_column_kernels(const SoftmaxShape& shape) {
+  constexpr int kLongestRowPerThread = 15;
+  return shape.inner > 1 || (shape.causal_queries == 0 && shape.width <= kLongestRowPerThread);
 }
 
 }  // namespace
 
 void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,
-                          Stream stream) {
-  if (shape.inner > 1) return softmax_columns_forward_cuda(shape, input, output, stream);
+                          const AllocateFloats& allocate, Stream stream) {
+  if (suits_column_kernels(shape)) {
+    return softmax_columns_forward_cuda(shape, input, output, allocate, stream);
+  }
   dispatch<Conversion::kWiden>(input.type, output.type, [&]<class In, class Out>() {
     constexpr int N = kPackSize<In, Out>;
     const RowPlan plan = plan_row_reduction(
@@ -96,9 +104,9 @@ void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer o
 }
 
 void softmax_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output, ConstBuffer output,
-                           Buffer grad_input, Stream stream) {
-  if (shape.inner > 1) {
-    return softmax_columns_backward_cuda(shape, grad_output, output, grad_input, stream);
+                           Buffer grad_input, const AllocateFloats& allocate, Stream stream) {
+  if (suits_column_kernels(shape)) {
+    return softmax_columns_backward_cuda(shape, grad_output, output, grad_input, allocate, stream);
   }
   dispatch<Conversion::kWiden>(grad_input.type, output.type, [&]<class In, class Out>() {
     constexpr int N = kPackSize<In, Out>;

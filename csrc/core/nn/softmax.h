@@ -18,16 +18,17 @@ struct SoftmaxShape {
 };
 
 void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,
-                          Stream stream);
+                          const AllocateFloats& allocate, Stream stream);
 
 void softmax_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output, ConstBuffer output,
-                           Buffer grad_input, Stream stream);
+                           Buffer grad_input, const AllocateFloats& allocate, Stream stream);
 
-// The kernels for inner > 1, which the two above call.
+// The two above call these for a strided axis, and for very short rows.
 void softmax_columns_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,
-                                  Stream stream);
+                                  const AllocateFloats& allocate, Stream stream);
 
 void softmax_columns_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output,
-                                   ConstBuffer output, Buffer grad_input, Stream stream);
+                                   ConstBuffer output, Buffer grad_input,
+                                   const AllocateFloats& allocate, Stream stream);
 
 }  // namespace hotops::nn

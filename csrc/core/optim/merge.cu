@@ -140,8 +140,8 @@ void scatter_rows_cuda(int64_t count, int width, const int64_t* rows, const floa
                        Buffer table, Stream stream) {
   dispatch(table.type, [&]<class T>() {
     dispatch_pack<kPack>(width, [&]<int N>() {
-      launch(scatter_kernel<T, N>, subwarp_launch(count, width / N), stream, count, width, rows, sums,
-             static_cast<T*>(table.data));
+      launch(scatter_kernel<T, N>, subwarp_launch(count, width / N), stream, count, width, rows,
+             sums, static_cast<T*>(table.data));
     });
   });
 }

@@ -6,8 +6,9 @@
 
 namespace hotops::ops {
 
-// Sums over the first dim in float32. Both dtypes are those of kernels.
+// Sums over the first dim in float32, or in float64 if that is the tensor's dtype.
 inline at::Tensor column_sums(const at::Tensor& tensor, at::ScalarType type) {
+  if (tensor.scalar_type() == at::kDouble) return tensor.sum(0).to(type);
   if (!tensor.is_cuda() || tensor.numel() == 0) {
     return tensor.sum(0, /*keepdim=*/false, at::kFloat).to(type);
   }

@@ -15,10 +15,10 @@ using at::Tensor;
 
 constexpr int64_t kCpuChunkTokens = 1024;
 constexpr int64_t kGpuChunkTokens = 4096;
-// Products that write this many bytes of logits are near their full speed.
+// A GEMM that writes this many bytes of logits runs near its full speed.
 constexpr int64_t kEnoughLogitBytes = int64_t{500} << 20;
-// Each chunk's product is summed in float32. Rounding the running total this many times makes 1.6
-// times the error of rounding it once, and saves a float32 copy of the weight's gradient.
+// A 16-bit weight's gradient is accumulated in its own dtype for up to this many chunks. That saves
+// a float32 copy of it, for 1.6 times the error of rounding once.
 constexpr int64_t kMostRoundings = 4;
 
 int64_t chunk_tokens(const Tensor& input, int64_t classes) {
@@ -33,8 +33,8 @@ int64_t chunk_tokens(const Tensor& input, int64_t classes) {
   return std::min(tokens, input.size(0));
 }
 
-// Unaligned rows of logits make the products six times as slow. The added classes have zero
-// weights, so their logits are already their gradient.
+// Unaligned rows of logits make the matmuls six times as slow. The added classes have zero
+// weights, so their logits are 0, which is also their gradient.
 int64_t padded_classes(const Tensor& weight) {
   constexpr int64_t kAligned = 8;
   constexpr int64_t kTile = 128;
@@ -54,8 +54,10 @@ Tensor padded(const Tensor& parameter, int64_t rows, at::ScalarType type) {
 
 // The parameters' gradients come padded, and in the dtype that they were summed in.
 LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const Tensor& raw_bias,
-                           WantedGradients wanted, FunctionRef<void(Chunk, const Tensor&)> visit) {
+                           WantedGradients wanted, FunctionRef<void(Chunk, const Tensor&)> visit,
+                           at::ScalarType grad_input_dtype) {
   const at::ScalarType type = input.scalar_type();
+  const at::ScalarType wide = c10::promoteTypes(type, at::kFloat);
   const int64_t tokens = input.size(0);
   const int64_t step = chunk_tokens(input, raw_weight.size(0));
   const int64_t columns = padded_classes(raw_weight);
@@ -65,13 +67,13 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
   Tensor grad_input;
   Tensor grad_weight;
   Tensor grad_bias;
-  if (wanted[0]) grad_input = empty_on(input, input.sizes(), type);
+  if (wanted[0]) grad_input = empty_on(input, input.sizes(), grad_input_dtype);
   if (wanted[1]) {
     const bool stays_narrow = tokens <= kMostRoundings * step && raw_weight.scalar_type() == type;
-    grad_weight = empty_on(input, weight.sizes(), stays_narrow ? type : at::kFloat);
+    grad_weight = empty_on(input, weight.sizes(), stays_narrow ? type : wide);
     if (tokens == 0) grad_weight.zero_();
   }
-  if (wanted[2]) grad_bias = at::zeros({columns}, input.options().dtype(at::kFloat));
+  if (wanted[2]) grad_bias = at::zeros({columns}, input.options().dtype(wide));
 
   const Tensor buffer = empty_on(input, {step, columns}, type);
   for (int64_t first = 0; first < tokens; first += step) {
@@ -82,7 +84,7 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
     visit(chunk, logits.narrow(1, 0, raw_weight.size(0)));
     if (wanted[0]) gemm_into(chunk.of(grad_input), logits, weight, /*accumulate=*/false);
     if (wanted[1]) gemm_into(grad_weight, logits.t(), x, /*accumulate=*/first > 0);
-    if (wanted[2]) grad_bias.add_(column_sums(logits, at::kFloat));
+    if (wanted[2]) grad_bias.add_(column_sums(logits, wide));
   }
   return {grad_input, grad_weight, grad_bias};
 }
@@ -91,11 +93,12 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
 
 LinearGradients chunked_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
                                WantedGradients wanted,
-                               FunctionRef<void(Chunk, const Tensor&)> visit) {
+                               FunctionRef<void(Chunk, const Tensor&)> visit,
+                               std::optional<at::ScalarType> grad_input_dtype) {
   const WithoutAutocast guard;
   // The logits are freed before the rounded copies are made.
-  const auto [grad_input, grad_weight, grad_bias] =
-      run_chunks(packed(input), weight, bias, wanted, visit);
+  const auto [grad_input, grad_weight, grad_bias] = run_chunks(
+      packed(input), weight, bias, wanted, visit, grad_input_dtype.value_or(input.scalar_type()));
   const auto like = [](const Tensor& gradient, const Tensor& parameter) {
     if (!gradient.defined()) return gradient;
     return gradient.narrow(0, 0, parameter.size(0)).to(parameter.scalar_type());

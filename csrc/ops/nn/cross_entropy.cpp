@@ -45,8 +45,8 @@ struct OverwritingCrossEntropy : torch::autograd::Function<OverwritingCrossEntro
                             const LossOptions& options) {
     // Detached, because autograd allows no write to a leaf.
     const at::Tensor gradient = logits.detach();
-    auto [loss, pending] = cross_entropy_forward_overwriting(gradient, target, weight, options);
-    context->save_for_backward({gradient, pending});
+    auto [loss, row_scales] = cross_entropy_forward_overwriting(gradient, target, weight, options);
+    context->save_for_backward({gradient, row_scales});
     return loss;
   }
 

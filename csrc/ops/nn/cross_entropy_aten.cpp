@@ -11,10 +11,6 @@
 namespace hotops::ops {
 namespace {
 
-at::Tensor soft_capped(const at::Tensor& logits, double cap) {
-  return cap == 0 ? logits : (logits / cap).tanh() * cap;
-}
-
 at::Tensor widened(const at::Tensor& any) {
   return any.defined() && c10::isReducedFloatingType(any.scalar_type()) ? any.to(at::kFloat) : any;
 }
@@ -28,8 +24,8 @@ at::ScalarType loss_type(const at::Tensor& input, const at::Tensor& target,
 }
 
 // Each token's squared log-sum-exp, weighted and reduced as its loss is.
-at::Tensor squared_normaliser(const at::Tensor& z, const at::Tensor& target,
-                              const at::Tensor& weight, const LossOptions& options) {
+at::Tensor z_loss_term(const at::Tensor& z, const at::Tensor& target, const at::Tensor& weight,
+                       const LossOptions& options) {
   const int64_t class_dim = z.dim() == 1 ? 0 : 1;
   const at::Tensor squares = z.logsumexp(class_dim, /*keepdim=*/true).square();
   if (!target.is_floating_point()) {
@@ -44,6 +40,14 @@ at::Tensor squared_normaliser(const at::Tensor& z, const at::Tensor& target,
 
 }  // namespace
 
+at::Tensor soft_capped(const at::Tensor& logits, double cap) {
+  return cap == 0 ? logits : (logits / cap).tanh() * cap;
+}
+
+at::Tensor soft_cap_gradient(const at::Tensor& grad_z, const at::Tensor& z, double cap) {
+  return cap == 0 ? grad_z : grad_z * (1 - (z / cap).square());
+}
+
 at::Tensor aten_cross_entropy(const at::Tensor& input, const at::Tensor& target,
                               const at::Tensor& weight, const LossOptions& options) {
   if (c10::isReducedFloatingType(input.scalar_type())) {
@@ -55,7 +59,7 @@ at::Tensor aten_cross_entropy(const at::Tensor& input, const at::Tensor& target,
   at::Tensor loss = at::cross_entropy_loss(z, target, weight, options.reduction,
                                            options.ignore_index, options.label_smoothing);
   if (options.z_loss == 0) return loss;
-  return loss + options.z_loss * squared_normaliser(z, target, weight, options);
+  return loss + options.z_loss * z_loss_term(z, target, weight, options);
 }
 
 at::Tensor aten_cross_entropy_gradient(const at::Tensor& grad_loss, const at::Tensor& logits,
@@ -69,22 +73,21 @@ at::Tensor aten_cross_entropy_gradient(const at::Tensor& grad_loss, const at::Te
   const at::Tensor target_weight =
       weights.index_select(0, index.squeeze(1)).unsqueeze(1).masked_fill(ignored, 0);
 
-  at::Tensor share = grad_loss.unsqueeze(-1);
-  if (options.reduction == at::Reduction::Mean) share = share / target_weight.sum();
-  share = at::where(ignored, 0, share);
+  at::Tensor scale = grad_loss.unsqueeze(-1);
+  if (options.reduction == at::Reduction::Mean) scale = scale / target_weight.sum();
+  scale = at::where(ignored, 0, scale);
 
-  const at::Tensor peak = share * target_weight * (1 - options.label_smoothing);
-  at::Tensor softmax_weight = peak + share * weights.mean() * options.label_smoothing;
+  const at::Tensor target_q = scale * target_weight * (1 - options.label_smoothing);
+  at::Tensor softmax_weight = target_q + scale * weights.mean() * options.label_smoothing;
   if (options.z_loss != 0) {
     softmax_weight =
-        softmax_weight + share * target_weight * z.logsumexp(1, true) * (2 * options.z_loss);
+        softmax_weight + scale * target_weight * z.logsumexp(1, true) * (2 * options.z_loss);
   }
-  at::Tensor gradient = (z.softmax(1) * softmax_weight).scatter_add_(1, index, -peak);
+  at::Tensor gradient = (z.softmax(1) * softmax_weight).scatter_add_(1, index, -target_q);
   if (options.label_smoothing != 0) {
-    gradient = gradient - share * (weights * options.label_smoothing / z.sym_size(1));
+    gradient = gradient - scale * (weights * options.label_smoothing / z.sym_size(1));
   }
-  if (options.softcap != 0) gradient = gradient * (1 - (z / options.softcap).square());
-  return gradient.masked_fill_(ignored, 0);
+  return soft_cap_gradient(gradient, z, options.softcap).masked_fill_(ignored, 0);
 }
 
 }  // namespace hotops::ops

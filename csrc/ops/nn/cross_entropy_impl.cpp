@@ -20,10 +20,6 @@ void check_matrix(const at::Tensor& logits) {
               logits.sizes());
 }
 
-bool on_kernel(const at::Tensor& logits) {
-  return logits.is_cuda() && logits.numel() > 0 && logits.size(1) <= kMaxRowWidth;
-}
-
 at::Tensor kernel_sum(const at::Tensor& rows) {
   at::Tensor sum = empty_on(rows, {}, at::kFloat);
   Workspace workspace(rows);
@@ -85,7 +81,7 @@ std::tuple<at::Tensor, at::Tensor> forward_kernel(const at::Tensor& logits,
                         {reduction, ignore_index, label_smoothing, z_loss, softcap});
   at::Tensor row_terms = empty_on(logits, {logits.size(0), kCrossEntropyRowTerms}, at::kFloat);
   // ATen's backward pass starts again from the logits.
-  if (!on_kernel(logits)) return {problem.aten_loss(), row_terms.zero_()};
+  if (!runs_on_kernel(logits)) return {problem.aten_loss(), row_terms.zero_()};
   const at::Tensor loss = problem.kernel_loss([&](auto totals, float* losses, auto stream) {
     nn::cross_entropy_forward_cuda(problem.for_kernel(), totals, losses,
                                    static_cast<nn::RowGradient*>(row_terms.mutable_data_ptr()),
@@ -104,7 +100,7 @@ at::Tensor backward_kernel(const at::Tensor& grad_loss, const at::Tensor& logits
                logits);
   const at::Tensor upstream = checked_upstream(grad_loss, logits);
   if (logits.numel() == 0) return empty_on(logits, logits.sizes(), logits.scalar_type());
-  if (!on_kernel(logits)) {
+  if (!runs_on_kernel(logits)) {
     return aten_cross_entropy_gradient(upstream, problem.logits, target, problem.weight,
                                        problem.options)
         .to(logits.scalar_type());
@@ -119,21 +115,22 @@ at::Tensor backward_kernel(const at::Tensor& grad_loss, const at::Tensor& logits
   return grad_logits;
 }
 
-// Returns the pending factors.
+// Returns the rows' scales.
 at::Tensor aten_overwrite(const Problem& problem) {
   const at::Tensor& logits = problem.logits;
-  at::Tensor pending = at::ones({logits.size(0)}, logits.options().dtype(at::kFloat));
-  if (logits.numel() == 0) return pending;
-  const at::Tensor gradient =
-      aten_cross_entropy_gradient(pending, logits, problem.target, problem.weight, problem.options);
+  at::Tensor row_scales = at::ones({logits.size(0)}, logits.options().dtype(at::kFloat));
+  if (logits.numel() == 0) return row_scales;
+  const at::Tensor gradient = aten_cross_entropy_gradient(row_scales, logits, problem.target,
+                                                          problem.weight, problem.options);
   if (logits.scalar_type() == at::kHalf) {
     // Each row's largest value goes near the top of float16's range.
     constexpr int kExponent = 14;
-    pending = gradient.abs().amax(1).clamp_min_(0x1p-100).log2_().floor_().sub_(kExponent).exp2_();
-    gradient.div_(pending.unsqueeze(1));
+    row_scales =
+        gradient.abs().amax(1).clamp_min_(0x1p-100).log2_().floor_().sub_(kExponent).exp2_();
+    gradient.div_(row_scales.unsqueeze(1));
   }
   logits.copy_(gradient);
-  return pending;
+  return row_scales;
 }
 
 std::tuple<at::Tensor, at::Tensor> overwriting_kernel(const at::Tensor& logits,
@@ -146,31 +143,31 @@ std::tuple<at::Tensor, at::Tensor> overwriting_kernel(const at::Tensor& logits,
                         {reduction, ignore_index, label_smoothing, z_loss, softcap});
   TORCH_CHECK(logits.is_contiguous(), kOp,
               ": expected contiguous logits to overwrite, but got strides ", logits.strides());
-  if (!on_kernel(logits)) {
+  if (!runs_on_kernel(logits)) {
     const at::Tensor loss = problem.aten_loss();
     return {loss, aten_overwrite(problem)};
   }
-  const at::Tensor pending = empty_on(logits, {logits.size(0)}, at::kFloat);
+  const at::Tensor row_scales = empty_on(logits, {logits.size(0)}, at::kFloat);
   const at::Tensor loss = problem.kernel_loss([&](auto totals, float* losses, auto stream) {
     nn::cross_entropy_overwrite_cuda(problem.for_kernel(), totals, losses,
-                                     pending.mutable_data_ptr<float>(), stream);
+                                     row_scales.mutable_data_ptr<float>(), stream);
   });
-  return {loss, pending};
+  return {loss, row_scales};
 }
 
-void rescale_kernel(const at::Tensor& gradient, const at::Tensor& pending,
+void rescale_kernel(const at::Tensor& gradient, const at::Tensor& row_scales,
                     const at::Tensor& grad_loss) {
   check_matrix(gradient);
-  check_tensor(kOp, "pending", pending, {gradient.size(0)}, at::kFloat, gradient);
+  check_tensor(kOp, "row_scales", row_scales, {gradient.size(0)}, at::kFloat, gradient);
   const at::Tensor upstream = checked_upstream(grad_loss, gradient);
-  if (!on_kernel(gradient) || !gradient.is_contiguous()) {
-    gradient.mul_(pending.mul(upstream).unsqueeze(1));
+  if (!runs_on_kernel(gradient) || !gradient.is_contiguous()) {
+    gradient.mul_(row_scales.mul(upstream).unsqueeze(1));
     return;
   }
-  const at::Tensor factors = pending.contiguous();
+  const at::Tensor scales = row_scales.contiguous();
   on_gpu(gradient, [&](auto stream) {
     nn::cross_entropy_rescale_cuda(writing(gradient), gradient.size(0), gradient.size(1),
-                                   floats_of(factors), upstream_of(upstream), stream);
+                                   floats_of(scales), upstream_of(upstream), stream);
   });
 }
 
@@ -202,14 +199,14 @@ std::tuple<at::Tensor, at::Tensor> cross_entropy_forward_overwriting(const at::T
   return result;
 }
 
-at::Tensor cross_entropy_rescaled(const at::Tensor& gradient, const at::Tensor& pending,
+at::Tensor cross_entropy_rescaled(const at::Tensor& gradient, const at::Tensor& row_scales,
                                   const at::Tensor& grad_loss) {
   // A retained graph needs the stored gradient again, and a compiler cannot trace a write here.
   if (torch::autograd::get_current_graph_task_keep_graph() ||
       at::areAnyTensorSubclassLike({gradient, grad_loss})) {
-    return gradient.mul(pending.mul(grad_loss).unsqueeze(1)).to(gradient.scalar_type());
+    return gradient.mul(row_scales.mul(grad_loss).unsqueeze(1)).to(gradient.scalar_type());
   }
-  call_helper<rescale_kernel>("hotops::_cross_entropy_rescale", gradient, pending, grad_loss);
+  call_helper<rescale_kernel>("hotops::_cross_entropy_rescale", gradient, row_scales, grad_loss);
   torch::autograd::impl::bump_version(gradient);
   return gradient;
 }
@@ -225,6 +222,8 @@ nn::CrossEntropy kernel_problem(const at::Tensor& logits, const at::Tensor& targ
   return {logits.size(0),
           logits.size(1),
           logits.stride(0),
+          /*first_class=*/0,
+          /*classes=*/logits.size(1),
           reading(logits),
           target.const_data_ptr<int64_t>(),
           floats_of(weight),
@@ -252,7 +251,7 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
       "(Tensor grad_loss, Tensor logits, Tensor target, Tensor? weight, Tensor row_terms, " +
           options + ") -> Tensor");
   define_helper<rescale_kernel>(library, "_cross_entropy_rescale",
-                                "(Tensor(a!) gradient, Tensor pending, Tensor grad_loss) -> ()");
+                                "(Tensor(a!) gradient, Tensor row_scales, Tensor grad_loss) -> ()");
 }
 
 }  // namespace hotops::ops

@@ -17,18 +17,23 @@ at::Tensor cross_entropy_backward(const at::Tensor& grad_loss, const at::Tensor&
                                   const at::Tensor& target, const OptionalTensor& weight,
                                   const at::Tensor& row_terms, const LossOptions& options);
 
-// The loss, and each row's pending factor. The logits become their gradient over that factor.
+// The loss, and a scale for each row. The logits become their gradient divided by that scale.
 std::tuple<at::Tensor, at::Tensor> cross_entropy_forward_overwriting(const at::Tensor& logits,
                                                                      const at::Tensor& target,
                                                                      const OptionalTensor& weight,
                                                                      const LossOptions& options);
 
-// Such a gradient times each row's pending factor and grad_loss, in place where that is safe. For
+// Such a gradient times each row's scale and grad_loss, in place where that is safe. For
 // use in a backward pass.
-at::Tensor cross_entropy_rescaled(const at::Tensor& gradient, const at::Tensor& pending,
+at::Tensor cross_entropy_rescaled(const at::Tensor& gradient, const at::Tensor& row_scales,
                                   const at::Tensor& grad_loss);
 
-// What the linear loss shares with these.
+// The rest is shared with the linear loss and the sharded loss.
+
+inline bool runs_on_kernel(const at::Tensor& logits) {
+  return logits.is_cuda() && is_kernel_dtype(logits.scalar_type()) && logits.numel() > 0 &&
+         logits.size(1) <= kMaxRowWidth;
+}
 
 inline constexpr int64_t kCrossEntropyRowTerms = sizeof(nn::RowGradient) / sizeof(float);
 

@@ -30,7 +30,7 @@ LinearGradients aten_backward(const Tensor& grad_loss, const LinearLossOperands&
 }
 
 // A gradient that the forward pass made, times the upstream gradient.
-Tensor finished(const Tensor& gradient, const Tensor& grad_loss) {
+Tensor times_upstream(const Tensor& gradient, const Tensor& grad_loss) {
   if (!gradient.defined()) return gradient;
   const Tensor matrix = as_rows(gradient);
   const Tensor scaled =
@@ -46,10 +46,12 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
                         const OptionalTensor& class_weights, const LossOptions& options) {
     const WantedGradients wanted{input.requires_grad(), weight.requires_grad(),
                                  bias && bias->requires_grad()};
-    // Each token's own upstream gradient, and float16's loss scale, must come before the matmuls.
-    const bool waits = options.reduction == at::Reduction::None || input.scalar_type() == at::kHalf;
+    // Usually the forward pass also computes the gradients. It can't when each token has its own
+    // upstream gradient, or in float16, which needs the loss scale before the matmuls.
+    const bool defers =
+        options.reduction == at::Reduction::None || input.scalar_type() == at::kHalf;
     const auto [loss, row_terms, gradients] = linear_loss_forward(
-        {input, weight, bias, target, class_weights}, waits ? WantedGradients{} : wanted, options);
+        {input, weight, bias, target, class_weights}, defers ? WantedGradients{} : wanted, options);
     context->save_for_backward({input, weight, or_undefined(bias), target,
                                 or_undefined(class_weights), row_terms, gradients[0], gradients[1],
                                 gradients[2]});
@@ -76,8 +78,8 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
                                    data["bias"].toBool()};
       gradients = linear_loss_backward(grad_loss, row_terms, operands, wanted, options);
     } else {
-      gradients = {finished(saved[6], grad_loss), finished(saved[7], grad_loss),
-                   finished(saved[8], grad_loss)};
+      gradients = {times_upstream(saved[6], grad_loss), times_upstream(saved[7], grad_loss),
+                   times_upstream(saved[8], grad_loss)};
     }
     return {gradients[0], gradients[1], gradients[2], {}, {}, {}};
   }

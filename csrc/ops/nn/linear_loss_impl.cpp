@@ -31,9 +31,9 @@ void check_operands(const LinearLossOperands& operands, WantedGradients wanted) 
 }
 
 // The cross-entropy of each chunk's logits, as a part of the whole batch's.
-class ChunkScorer {
+class ChunkLoss {
  public:
-  ChunkScorer(const LinearLossOperands& operands, const LossOptions& options)
+  ChunkLoss(const LinearLossOperands& operands, const LossOptions& options)
       : target_(operands.target.contiguous()),
         class_weights_(packed(or_undefined(operands.class_weights))),
         options_(options),
@@ -46,10 +46,10 @@ class ChunkScorer {
   }
 
   // Fills the chunk's `losses`, and either its `row_terms` or, if they are undefined, its gradient.
-  void score(Chunk chunk, const Tensor& logits, const Tensor& losses,
-             const Tensor& row_terms) const {
+  void forward(Chunk chunk, const Tensor& logits, const Tensor& losses,
+               const Tensor& row_terms) const {
     if (!on_kernel_) {
-      chunk.of(losses).copy_(shared(
+      chunk.of(losses).copy_(normalized(
           aten_cross_entropy(logits.to(at::kFloat), chunk.of(target_), class_weights_, options_)));
       if (!row_terms.defined()) aten_overwrite(chunk, logits, losses.new_ones({chunk.count}));
       return;
@@ -68,8 +68,8 @@ class ChunkScorer {
   }
 
   // Replaces the logits by their gradient. `upstream` has a value for each token.
-  void differentiate(Chunk chunk, const Tensor& logits, const Tensor& row_terms,
-                     const Tensor& upstream) const {
+  void backward(Chunk chunk, const Tensor& logits, const Tensor& row_terms,
+                const Tensor& upstream) const {
     if (!on_kernel_) return aten_overwrite(chunk, logits, chunk.of(upstream));
     const auto* terms = static_cast<const nn::RowGradient*>(row_terms.const_data_ptr());
     on_gpu(logits, [&](auto stream) {
@@ -80,7 +80,7 @@ class ChunkScorer {
 
   // The sum of the losses, or torch's 0 / 0 for a mean over no tokens.
   [[nodiscard]] Tensor total(const Tensor& losses) const {
-    return losses.numel() == 0 ? shared(losses.sum()) : losses.sum();
+    return losses.numel() == 0 ? normalized(losses.sum()) : losses.sum();
   }
 
  private:
@@ -92,14 +92,14 @@ class ChunkScorer {
                        0);
     }
     Tensor weights = empty_on(target_, target_.sizes(), at::kFloat);
-    nn::CrossEntropy targets_alone{};
-    targets_alone.rows = target_.numel();
-    targets_alone.classes = classes;
-    targets_alone.targets = target_.const_data_ptr<int64_t>();
-    targets_alone.class_weights = floats_of(class_weights_);
-    targets_alone.ignore_index = options_.ignore_index;
+    nn::CrossEntropy targets_only{};
+    targets_only.rows = target_.numel();
+    targets_only.classes = classes;
+    targets_only.targets = target_.const_data_ptr<int64_t>();
+    targets_only.class_weights = floats_of(class_weights_);
+    targets_only.ignore_index = options_.ignore_index;
     on_gpu(target_, [&](auto stream) {
-      nn::cross_entropy_target_weights_cuda(targets_alone, weights.mutable_data_ptr<float>(),
+      nn::cross_entropy_target_weights_cuda(targets_only, weights.mutable_data_ptr<float>(),
                                             stream);
     });
     return weights;
@@ -109,12 +109,12 @@ class ChunkScorer {
     return kernel_problem(logits, chunk.of(target_), class_weights_, options_);
   }
 
-  [[nodiscard]] Tensor shared(const Tensor& values) const {
+  [[nodiscard]] Tensor normalized(const Tensor& values) const {
     return denominator_.defined() ? values / denominator_ : values;
   }
 
   void aten_overwrite(Chunk chunk, const Tensor& logits, const Tensor& upstream) const {
-    logits.copy_(aten_cross_entropy_gradient(shared(upstream), logits, chunk.of(target_),
+    logits.copy_(aten_cross_entropy_gradient(normalized(upstream), logits, chunk.of(target_),
                                              class_weights_, options_));
   }
 
@@ -135,15 +135,17 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> forward_kernel(
   const bool differentiates = wanted != WantedGradients{};
   TORCH_CHECK(!differentiates || input.scalar_type() != at::kHalf, kOp,
               ": float16 gradients must wait for the backward pass's loss scale");
-  const ChunkScorer scorer(operands, {reduction, ignore_index, label_smoothing, z_loss, softcap});
+  const ChunkLoss chunk_loss(operands, {reduction, ignore_index, label_smoothing, z_loss, softcap});
   const Tensor losses = empty_on(input, {input.size(0)}, at::kFloat);
   const Tensor row_terms =
       differentiates ? Tensor() : losses.new_zeros({input.size(0), kCrossEntropyRowTerms});
-  const auto [grad_input, grad_weight, grad_bias] = chunked_linear(
-      input, linear_weight, or_undefined(linear_bias), wanted,
-      [&](Chunk chunk, const Tensor& logits) { scorer.score(chunk, logits, losses, row_terms); });
-  return {reduction == at::Reduction::None ? losses : scorer.total(losses), row_terms, grad_input,
-          grad_weight, grad_bias};
+  const auto [grad_input, grad_weight, grad_bias] =
+      chunked_linear(input, linear_weight, or_undefined(linear_bias), wanted,
+                     [&](Chunk chunk, const Tensor& logits) {
+                       chunk_loss.forward(chunk, logits, losses, row_terms);
+                     });
+  return {reduction == at::Reduction::None ? losses : chunk_loss.total(losses), row_terms,
+          grad_input, grad_weight, grad_bias};
 }
 
 std::tuple<Tensor, Tensor, Tensor> backward_kernel(
@@ -157,11 +159,11 @@ std::tuple<Tensor, Tensor, Tensor> backward_kernel(
                input);
   const Tensor upstream = checked_upstream(grad_loss, input);
   const Tensor terms = row_terms.contiguous();
-  const ChunkScorer scorer(operands, {reduction, ignore_index, label_smoothing, z_loss, softcap});
+  const ChunkLoss chunk_loss(operands, {reduction, ignore_index, label_smoothing, z_loss, softcap});
   const auto [grad_input, grad_weight, grad_bias] =
       chunked_linear(input, linear_weight, or_undefined(linear_bias), wanted,
                      [&](Chunk chunk, const Tensor& logits) {
-                       scorer.differentiate(chunk, logits, terms, upstream);
+                       chunk_loss.backward(chunk, logits, terms, upstream);
                      });
   return {grad_input, grad_weight, grad_bias};
 }

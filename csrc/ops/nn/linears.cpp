@@ -147,13 +147,12 @@ variable_list linears(const Tensor& input, at::TensorList weights, at::TensorLis
   variable_list outputs;
   if (!suits_function(input, weights, biases, transposed)) {
     for (size_t i = 0; i < matrices.size(); ++i) {
-      outputs.push_back(
-          linear_forward(input, matrices[i], biases.empty() ? Tensor() : biases[i]));
+      outputs.push_back(linear_forward(input, matrices[i], biases.empty() ? Tensor() : biases[i]));
     }
     return outputs;
   }
-  for (const Tensor& rows : Linears::apply(as_rows(as_matmul_operand(input)), weights, biases, transposed,
-                                           Operands{matrices, norm})) {
+  for (const Tensor& rows : Linears::apply(as_rows(as_matmul_operand(input)), weights, biases,
+                                           transposed, Operands{matrices, norm})) {
     outputs.push_back(with_leading_dims_of(input, rows));
   }
   return outputs;

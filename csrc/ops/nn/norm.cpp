@@ -28,7 +28,8 @@ struct Norm : torch::autograd::Function<Norm> {
     const NormParameters parameters{or_undefined(weight), or_undefined(bias)};
     auto [output, sum, moments] =
         norm_forward(input, or_undefined(residual), parameters, options, out_dtype, true);
-    context->save_for_backward({residual ? sum : input, parameters.weight, parameters.bias, moments});
+    context->save_for_backward(
+        {residual ? sum : input, parameters.weight, parameters.bias, moments});
     context->saved_data["dims"] = options.dims;
     context->saved_data["subtract_mean"] = options.subtract_mean;
     context->saved_data["eps"] = options.eps;
@@ -93,8 +94,8 @@ struct Call {
         op, ": expected the input's shape to end in a non-empty normalized_shape, ", shape,
         ", but got ", input.sym_sizes());
     const NormParameters readable{checked("weight", weight, input), checked("bias", bias, input)};
-    const NormOptions options{dims, subtract_mean, eps.value_or(std::numeric_limits<float>::epsilon()),
-                              weight_offset};
+    const NormOptions options{dims, subtract_mean,
+                              eps.value_or(std::numeric_limits<float>::epsilon()), weight_offset};
     const at::ScalarType kernel_type = is_norm_pair(type, result_type) ? result_type : at::kFloat;
     if (!needs_gradient({input, residual, weight, bias})) {
       const auto results = norm_forward(input, residual, readable, options, kernel_type, false);
@@ -159,8 +160,8 @@ NormedAndSum add_rms_norm(const Tensor& x, const Tensor& residual, c10::SymIntAr
 
 // Either norm, and a view of the input for the residual connection around it.
 NormedAndSum forking_norm(const Tensor& input, c10::SymIntArrayRef shape,
-                          const OptionalTensor& weight, const OptionalTensor& bias, bool subtract_mean,
-                          double eps, double weight_offset,
+                          const OptionalTensor& weight, const OptionalTensor& bias,
+                          bool subtract_mean, double eps, double weight_offset,
                           std::optional<at::ScalarType> out_dtype) {
   constexpr const char* kOp = "_forking_norm";
   TORCH_CHECK_VALUE(subtract_mean ? weight_offset == 0 : !bias, kOp,
@@ -205,7 +206,8 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
   define_public<add_rms_norm>(library, "add_rms_norm", add_rms);
   define_public<forking_norm>(
       library, "_forking_norm",
-      "(Tensor(a) input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, bool subtract_mean, "
+      "(Tensor(a) input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, bool "
+      "subtract_mean, "
       "float eps, float weight_offset, ScalarType? out_dtype) -> (Tensor, Tensor(a))");
   // Functionalization refuses an op of ours that returns a view, so it gets the op's steps.
   library.impl("_forking_norm",

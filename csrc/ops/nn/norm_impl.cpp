@@ -26,8 +26,9 @@ struct Rows {
     const at::ScalarType type = input.scalar_type();
     TORCH_CHECK_TYPE(is_norm_pair(type, out_dtype), kOp, ": no kernel takes ", type, " to ",
                      out_dtype);
-    TORCH_CHECK_TYPE(residual_dtype == type || (type == at::kFloat && is_kernel_dtype(residual_dtype)),
-                     kOp, ": no kernel adds ", residual_dtype, " to ", type);
+    TORCH_CHECK_TYPE(
+        residual_dtype == type || (type == at::kFloat && is_kernel_dtype(residual_dtype)), kOp,
+        ": no kernel adds ", residual_dtype, " to ", type);
     TORCH_CHECK(dims >= 1 && dims <= input.dim(), kOp, ": expected dims from 1 to ", input.dim(),
                 ", but got ", dims);
     shape = input.sizes().slice(input.dim() - dims);
@@ -87,8 +88,9 @@ std::tuple<Tensor, Tensor, Tensor> forward_kernel(const Tensor& input,
                                                   const OptionalTensor& optional_residual,
                                                   const OptionalTensor& optional_weight,
                                                   const OptionalTensor& optional_bias, int64_t dims,
-                                                  bool subtract_mean, double eps, double weight_offset,
-                                                  at::ScalarType out_dtype, bool keep_moments) {
+                                                  bool subtract_mean, double eps,
+                                                  double weight_offset, at::ScalarType out_dtype,
+                                                  bool keep_moments) {
   const NormOptions options{dims, subtract_mean, eps, weight_offset};
   const Tensor weight = packed(or_undefined(optional_weight));
   const Tensor bias = packed(or_undefined(optional_bias));
@@ -157,7 +159,7 @@ NormGradients aten_backward(const Tensor& grad_output, const Tensor& grad_sum, c
   const NormParameters wide{gain_of(weight, options), as_type(bias, at::kFloat)};
   auto [dx, grad_weight, grad_bias] =
       options.subtract_mean ? aten_layer_norm_backward(dy, x, wide, moments, options.dims)
-                      : aten_rms_norm_backward(dy, x, wide, options);
+                            : aten_rms_norm_backward(dy, x, wide, options);
   if (grad_sum.defined()) dx = dx + grad_sum.contiguous();
   const auto like = [](const Tensor& gradient, const Tensor& tensor) {
     return tensor.defined() ? gradient.to(tensor.scalar_type()) : Tensor();
@@ -243,7 +245,8 @@ NormGradients norm_backward(const Tensor& grad_output, const Tensor& grad_sum, c
                             const NormParameters& parameters, const Tensor& moments,
                             const NormOptions& options, at::ScalarType residual_dtype) {
   if (needs_aten_backward(grad_output) || !kernels_cover({grad_sum})) {
-    return aten_backward(grad_output, grad_sum, input, parameters, moments, options, residual_dtype);
+    return aten_backward(grad_output, grad_sum, input, parameters, moments, options,
+                         residual_dtype);
   }
   const auto [grad_input, grad_residual, grad_weight, grad_bias] = call_helper<backward_kernel>(
       "hotops::_norm_backward", grad_output, if_defined(grad_sum), input,

@@ -27,7 +27,7 @@ void check_causal(const at::Tensor& scores, int64_t dim) {
                   ": is_causal expects no more queries than keys, but got ", scores.sym_sizes());
 }
 
-at::Tensor hide_future(const at::Tensor& scores, double value) {
+at::Tensor mask_future(const at::Tensor& scores, double value) {
   const c10::SymInt queries = scores.sym_size(-2);
   const c10::SymInt keys = scores.sym_size(-1);
   const at::Tensor future = at::ones_symint({queries, keys}, scores.options().dtype(at::kBool))
@@ -39,13 +39,13 @@ at::Tensor aten_forward(const at::Tensor& input, int64_t dim, at::ScalarType out
                         bool is_causal, double scale) {
   if (!is_causal && scale == 1) return at::softmax(input, dim, out_dtype);
   at::Tensor scores = input.to(c10::promoteTypes(input.scalar_type(), at::kFloat)) * scale;
-  if (is_causal) scores = hide_future(scores, -std::numeric_limits<double>::infinity());
+  if (is_causal) scores = mask_future(scores, -std::numeric_limits<double>::infinity());
   return at::softmax(scores, dim).to(out_dtype);
 }
 
 at::Tensor aten_backward(const at::Tensor& grad_output, const at::Tensor& output, int64_t dim,
                          at::ScalarType input_dtype, bool is_causal, double scale) {
-  const at::Tensor dy = is_causal ? hide_future(grad_output, 0) : grad_output;
+  const at::Tensor dy = is_causal ? mask_future(grad_output, 0) : grad_output;
   const at::Tensor gradient =
       at::_softmax_backward_data(dy.to(at::kFloat), output.to(at::kFloat), dim, at::kFloat);
   return (scale == 1 ? gradient : gradient * scale).to(input_dtype);
@@ -75,8 +75,9 @@ at::Tensor forward_kernel(const at::Tensor& input, int64_t dim, at::ScalarType o
   if (!shape)
     return aten_forward(x.to(at::kFloat), dim, at::kFloat, is_causal, scale).to(out_dtype);
   at::Tensor output = empty_on(x, x.sizes(), out_dtype);
+  Workspace workspace(x);
   on_gpu(x, [&](auto stream) {
-    nn::softmax_forward_cuda(*shape, reading(x), writing(output), stream);
+    nn::softmax_forward_cuda(*shape, reading(x), writing(output), workspace.allocator(), stream);
   });
   return output;
 }
@@ -89,8 +90,10 @@ at::Tensor backward_kernel(const at::Tensor& grad_output, const at::Tensor& outp
   const at::Tensor y = packed(output);
   if (!shape) return aten_backward(dy, y, dim, input_dtype, is_causal, scale);
   at::Tensor grad_input = empty_on(y, y.sizes(), input_dtype);
+  Workspace workspace(y);
   on_gpu(y, [&](auto stream) {
-    nn::softmax_backward_cuda(*shape, reading(dy), reading(y), writing(grad_input), stream);
+    nn::softmax_backward_cuda(*shape, reading(dy), reading(y), writing(grad_input),
+                              workspace.allocator(), stream);
   });
   return grad_input;
 }

@@ -10,6 +10,7 @@ from hotops._fake import contiguous_like, register_fake
 
 _NO_REDUCTION = 0
 _ROW_TERMS = 3
+_ROW_STATISTICS = 4
 
 
 def _loss(logits: Tensor, reduction: int) -> Tensor:
@@ -54,7 +55,9 @@ def _norm_backward(
     residual_dtype = others[-1]
     return (
         contiguous_like(input),
-        None if residual_dtype == input.dtype else input.new_empty(input.shape, dtype=residual_dtype),
+        None
+        if residual_dtype == input.dtype
+        else input.new_empty(input.shape, dtype=residual_dtype),
         contiguous_like(weight),
         contiguous_like(bias),
     )
@@ -129,7 +132,7 @@ def _cross_entropy_backward(grad_loss: Tensor, logits: Tensor, *_: Any) -> Tenso
 
 
 @register_fake("hotops::_cross_entropy_rescale")
-def _cross_entropy_rescale(gradient: Tensor, pending: Tensor, grad_loss: Tensor) -> None:
+def _cross_entropy_rescale(gradient: Tensor, row_scales: Tensor, grad_loss: Tensor) -> None:
     return None
 
 
@@ -165,3 +168,41 @@ def _linear_cross_entropy_backward(
     *_: Any,
 ) -> tuple[Tensor | None, ...]:
     return _gradients((input, linear_weight, linear_bias), wanted)
+
+
+def _sums_like(input: Tensor, *shape: int) -> Tensor:
+    return input.new_empty(shape, dtype=torch.promote_types(input.dtype, torch.float32))
+
+
+@register_fake("hotops::_sharded_loss_statistics")
+def _sharded_loss_statistics(input: Tensor, *_: Any) -> Tensor:
+    return _sums_like(input, input.shape[0], _ROW_STATISTICS)
+
+
+@register_fake("hotops::_sharded_loss_sums")
+def _sharded_loss_sums(statistics: Tensor, max: Tensor) -> Tensor:
+    return _sums_like(max, 2, max.shape[0])
+
+
+@register_fake("hotops::_sharded_loss_finish")
+def _sharded_loss_finish(max: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    rows = max.shape[0]
+    return _sums_like(max, rows), _sums_like(max, rows, _ROW_TERMS), _sums_like(max, rows)
+
+
+@register_fake("hotops::_sharded_loss_backward")
+def _sharded_loss_backward(
+    grad_losses: Tensor,
+    row_terms: Tensor,
+    input: Tensor,
+    linear_weight: Tensor | None,
+    linear_bias: Tensor | None,
+    target: Tensor,
+    weight: Tensor,
+    first_class: int,
+    wanted: Sequence[bool],
+    *_: Any,
+) -> tuple[Tensor | None, ...]:
+    if linear_weight is None:
+        return contiguous_like(input), None, None
+    return _gradients((_sums_like(input, *input.shape), linear_weight, linear_bias), wanted)

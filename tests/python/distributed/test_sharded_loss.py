@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import hotops
-from hotops.nn._distributed import _loss_autograd
 from hotops.nn.functional import cross_entropy, linear_cross_entropy
 
 EVERYTHING = {"weight": True, "label_smoothing": 0.1, "z_loss": 0.01, "softcap": 3.0}
@@ -121,9 +119,8 @@ def _match_one_process(world):
             _compare_both(mesh, 301, options, dtype)
         _compare_both(mesh, 301, options, autocast=torch.bfloat16)
     _compare_both(mesh, 37, {**EVERYTHING, "reduction": "none"}, tokens=(3, 5))
-    with mock.patch.multiple(_loss_autograd, _CPU_BLOCK_LOGITS=1, _GPU_BLOCK_LOGITS=1):
-        _compare_both(mesh, 2003, EVERYTHING)
-        _compare_both(mesh, 2003, EVERYTHING, torch.bfloat16)
+    for dtype in [torch.float32, torch.bfloat16]:
+        _compare_both(mesh, 203, EVERYTHING, dtype, tokens=(4500,))  # More than one chunk.
     _check_extreme_values(mesh)
 
 
@@ -188,11 +185,11 @@ def test_tokens_may_be_sharded_too():
 
 
 class _Traffic(TorchDispatchMode):
-    """Records the bytes given to each collective, and the most elements of any new tensor."""
+    """Records the bytes given to each collective."""
 
     def __init__(self):
         super().__init__()
-        self.sent, self.largest = [], 0
+        self.sent = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if DTensor in types:
@@ -200,10 +197,7 @@ class _Traffic(TorchDispatchMode):
         if "c10d" in op.namespace:
             tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
             self.sent.append(sum(tensor.nbytes for tensor in tensors))
-        result = op(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.largest = max(self.largest, result.numel())
-        return result
+        return op(*args, **(kwargs or {}))
 
 
 def _measure(world):
@@ -215,15 +209,29 @@ def _measure(world):
         _results(cross_entropy, [logits], target, options)
     with _Traffic() as fused:
         _results(_linear_loss, layer, target, options)
-    return plain.sent, fused.sent, fused.largest / logits.to_local().numel()
+    return plain.sent, fused.sent
 
 
 def test_only_statistics_and_the_inputs_gradient_are_exchanged():
     statistics = [64, 4 * 512, 8 * 512]
-    for plain, fused, share_of_logits_held in World(3).run(_measure):
+    for plain, fused in World(3).run(_measure):
         assert plain == statistics
         assert fused == [*statistics, 4 * 512 * 16]
-        assert share_of_logits_held < 0.5
+
+
+def _share_of_logits_held(world):
+    mesh = init_device_mesh("cpu", (world.size,))
+    tokens, classes = 8192, 512
+    _, layer, target, options = _problem("cpu", classes, EVERYTHING, (tokens,))
+    layer = [layer[0], *(_spread(tensor, mesh, [Shard(0)]) for tensor in layer[1:])]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        _results(_linear_loss, layer, target, options)
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    return largest / (4 * tokens * classes / world.size)
+
+
+def test_the_linear_loss_never_holds_all_of_a_ranks_logits():
+    assert all(0 < share < 0.5 for share in World(2).run(_share_of_logits_held))
 
 
 def _refuse_together(world):

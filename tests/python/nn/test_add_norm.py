@@ -6,6 +6,7 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
+from nn_cases import Op, weight_and_bias
 from nn_oracle import (
     ARGUMENT_ERRORS,
     DTYPES,
@@ -22,7 +23,6 @@ from nn_oracle import (
 )
 
 from hotops.nn import functional as H
-from nn_cases import Op, weight_and_bias
 
 LAYER = Op(
     "layer",

@@ -8,6 +8,7 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
+from nn_cases import targets
 from nn_oracle import (
     ARGUMENT_ERRORS,
     NARROW_WIDTHS,
@@ -20,7 +21,6 @@ from nn_oracle import (
 )
 
 from hotops.nn import functional as H
-from nn_cases import targets
 
 each_reduction = pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 

@@ -4,6 +4,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from nn_cases import OPS
 from nn_oracle import (
     ARGUMENT_ERRORS,
     assert_matches,
@@ -15,7 +16,6 @@ from nn_oracle import (
 from torch.utils.checkpoint import checkpoint
 
 from hotops.nn import functional as H
-from nn_cases import OPS
 
 OP = OPS["dropout"]
 

@@ -6,6 +6,7 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
+from nn_cases import LAYOUTS, linear_layer
 from nn_oracle import (
     ARGUMENT_ERRORS,
     DTYPES,
@@ -18,7 +19,6 @@ from nn_oracle import (
 
 from hotops.nn import GeGLU, SwiGLU
 from hotops.nn import functional as H
-from nn_cases import LAYOUTS, linear_layer
 
 MODULES = {"silu": SwiGLU(), "gelu": GeGLU(), "gelu_tanh": GeGLU("tanh")}
 each_activation = pytest.mark.parametrize("activation", MODULES)

@@ -1,10 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from nn_cases import OPS
 from nn_oracle import ARGUMENT_ERRORS, assert_matches, each_dtype, each_shape, evaluate
 
 from hotops.nn import functional as H
-from nn_cases import OPS
 
 each_form = pytest.mark.parametrize("op", [OPS["gelu"], OPS["gelu_tanh"]], ids=["exact", "tanh"])
 

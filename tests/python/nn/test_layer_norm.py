@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from nn_cases import OPS, weight_and_bias
 from nn_oracle import (
     ARGUMENT_ERRORS,
     NARROW_WIDTHS,
@@ -16,7 +17,6 @@ from nn_oracle import (
 from nn_references import upcast_layer_norm
 
 from hotops.nn import functional as H
-from nn_cases import OPS, weight_and_bias
 
 OP = OPS["layer_norm"]
 

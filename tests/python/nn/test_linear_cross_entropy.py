@@ -4,6 +4,7 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
+from nn_cases import linear_layer, token_targets
 from nn_oracle import (
     ARGUMENT_ERRORS,
     DTYPES,
@@ -21,7 +22,6 @@ from nn_oracle import (
 
 from hotops.nn import LinearCrossEntropyLoss
 from hotops.nn import functional as H
-from nn_cases import linear_layer, token_targets
 
 REDUCTIONS = ["mean", "sum", "none"]
 each_reduction = pytest.mark.parametrize("reduction", REDUCTIONS)

@@ -4,11 +4,10 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
+from nn_cases import linear_layer, weight_and_bias
 from nn_oracle import DTYPES, assert_accurate, assert_matches, each_dtype, each_sampled, each_shape
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
-
-from nn_cases import linear_layer, weight_and_bias
 
 ops = torch.ops.hotops
 

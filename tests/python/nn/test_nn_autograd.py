@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from nn_cases import OPS, each_op
 from nn_oracle import (
     assert_accurate,
     assert_matches,
@@ -15,8 +16,6 @@ from nn_oracle import (
 )
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
-
-from nn_cases import OPS, each_op
 
 SHAPE = (7, 19)
 

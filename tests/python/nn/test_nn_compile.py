@@ -4,11 +4,11 @@ import copy
 
 import pytest
 import torch
+from nn_cases import each_op, linear_layer, targets, weight_and_bias
 from nn_oracle import assert_matches, assert_same_bits, evaluate
 
 import hotops.nn
 from hotops.nn import functional as H
-from nn_cases import each_op, linear_layer, targets, weight_and_bias
 
 ops = torch.ops.hotops
 

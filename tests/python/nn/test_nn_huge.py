@@ -5,10 +5,10 @@ import functools
 import nn_references as references
 import pytest
 import torch
+from nn_cases import OPS, linear_layer, targets, token_targets
 from nn_oracle import assert_accurate, assert_all_accurate, assert_same_bits, evaluate, widened
 
 from hotops.nn import functional as H
-from nn_cases import OPS, linear_layer, targets, token_targets
 
 pytestmark = pytest.mark.usefixtures("roomy_gpu")
 each_width = pytest.mark.parametrize("width", [769, 50257])

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
-from nn_oracle import assert_matches, each_dtype, each_shape, random_upstream
-
 from nn_cases import LAYOUTS, OPS, each_op
+from nn_oracle import assert_matches, each_dtype, each_shape, random_upstream
 
 
 @each_op

@@ -8,10 +8,10 @@ import pickle
 import nn_references as references
 import pytest
 import torch
+from nn_cases import targets
 from nn_oracle import assert_matches, assert_same_bits, each_dtype
 
 import hotops.nn
-from nn_cases import targets
 
 MODULES = {
     "LayerNorm": lambda nn: nn.LayerNorm(19, 1e-3),

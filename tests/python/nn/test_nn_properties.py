@@ -3,9 +3,8 @@
 import random
 
 import torch
-from nn_oracle import assert_matches, each_dtype, random_upstream
-
 from nn_cases import each_op
+from nn_oracle import assert_matches, each_dtype, random_upstream
 
 TRIALS = 8
 WIDE_TRIALS = 2

@@ -47,6 +47,11 @@ def with_row_terms(forward, arguments):
     return arguments | {"row_terms": forward(**arguments)[1], "grad_loss": torch.randn(5)}
 
 
+def shard_call():
+    """Classes 3 to 21 of 25."""
+    return linear_loss_call(**LOSS, first_class=3) | {"weight": torch.rand(25)}
+
+
 CALLS = {
     "layer_norm": lambda: norm_call("input", "weight bias"),
     "rms_norm": lambda: norm_call("input", "weight"),
@@ -96,7 +101,7 @@ CALLS = {
     "_cross_entropy_backward": lambda: with_row_terms(
         ops._cross_entropy_forward, loss_call("logits", **LOSS)
     ),
-    "_cross_entropy_rescale": lambda: rows("gradient") | random(5, names="pending grad_loss"),
+    "_cross_entropy_rescale": lambda: rows("gradient") | random(5, names="row_scales grad_loss"),
     "linear_cross_entropy": linear_loss_call,
     "_linear_cross_entropy_forward": lambda: (
         linear_loss_call(**LOSS, wanted=[True] * 3) | {"reduction": 1}
@@ -105,6 +110,17 @@ CALLS = {
         with_row_terms(
             ops._linear_cross_entropy_forward, linear_loss_call(**LOSS, wanted=[False] * 3)
         )
+        | {"wanted": [True] * 3}
+    ),
+    "_sharded_loss_statistics": shard_call,
+    "_sharded_loss_sums": lambda: {"statistics": torch.rand(5, 4), "max": torch.ones(5)},
+    "_sharded_loss_finish": lambda: {
+        **{"max": torch.randn(5), "sums": torch.rand(2, 5) + 1},
+        **{"target": torch.tensor([0, 15, -100, 3, 3]), "weight": torch.rand(16), **LOSS},
+    },
+    "_sharded_loss_backward": lambda: (
+        shard_call()
+        | {"grad_losses": torch.randn(5), "row_terms": torch.rand(5, 3) + torch.tensor([15, 0, 0])}
         | {"wanted": [True] * 3}
     ),
 }

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from nn_cases import OPS, Op, targets
 from nn_oracle import assert_same_bits, each_shape, evaluate, random_upstream
 
 from hotops.nn import functional as H
-from nn_cases import OPS, Op, targets
 
 OVERWRITING_LOSS = Op(
     "cross_entropy_overwrite",

@@ -6,11 +6,11 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
+from nn_cases import LAYOUTS, targets
 from nn_oracle import assert_accurate, assert_matches, assert_same_bits, each_dtype, evaluate
 from torch.utils.checkpoint import checkpoint
 
 from hotops.nn import functional as H
-from nn_cases import LAYOUTS, targets
 
 overwriting_loss = functools.partial(H.cross_entropy, overwrite_logits=True)
 

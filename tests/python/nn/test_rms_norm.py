@@ -4,6 +4,7 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
+from nn_cases import OPS
 from nn_oracle import (
     ARGUMENT_ERRORS,
     DTYPES,
@@ -18,7 +19,6 @@ from nn_oracle import (
 
 import hotops.nn
 from hotops.nn import functional as H
-from nn_cases import OPS
 
 OP = OPS["rms_norm"]
 

@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from nn_cases import OPS
 from nn_oracle import (
     ARGUMENT_ERRORS,
     NARROW_WIDTHS,
@@ -14,7 +15,6 @@ from nn_oracle import (
 from nn_references import causal_softmax
 
 from hotops.nn import functional as H
-from nn_cases import OPS
 
 OP = OPS["softmax"]
 CAUSAL = OPS["causal_softmax"]
@@ -55,6 +55,28 @@ def test_any_dim(device, dtype, dim, scale):
         lambda x: F.softmax(x * scale, dim),
         torch.randn(5, 19, 7, 9, device=device, dtype=dtype),
     )
+
+
+@each_dtype
+@each_shape(
+    [(1, 262144, 2), (1, 70001, 3), (3, 9001, 5), (1, 5003, 33), (2, 513, 70), (4099, 3, 2)]
+)
+def test_long_or_few_columns(device, dtype, shape):
+    """With few columns, several blocks share each."""
+    x = 3 * torch.randn(shape, device=device, dtype=dtype)
+    assert_matches(
+        lambda x: H.softmax(x, 1, scale=0.7),
+        lambda x: F.softmax(x.to(torch.promote_types(x.dtype, torch.float32)) * 0.7, 1).to(x.dtype),
+        x,
+    )
+
+
+def test_masked_stretches_of_columns(device):
+    """Whole blocks see nothing but the mask."""
+    x = torch.randn(70001, 4, device=device)
+    x[:-9, 0] = x[9:, 1] = x[:, 2] = -torch.inf
+    x[-1, 3] = torch.nan
+    torch.testing.assert_close(H.softmax(x, 0), F.softmax(x, 0), equal_nan=True)
 
 
 @each_shape([(19,), (5, 19), (5, 7, 19), (5, 7, 3, 19)])

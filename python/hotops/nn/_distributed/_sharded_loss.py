@@ -13,8 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from hotops.nn._distributed._layout import ToLocal
 from hotops.nn._distributed._loss_agreement import check_together
-from hotops.nn._distributed._loss_autograd import ClassShard, LinearLosses, LogitLosses, Summed
-from hotops.nn._distributed._loss_blocks import Scorer
+from hotops.nn._distributed._loss_autograd import ClassShard, OpOptions, SumOverRanks, TokenLosses
 
 _Function = TypeVar("_Function")
 
@@ -29,6 +28,10 @@ class Options(NamedTuple):
     label_smoothing: float
     z_loss: float
     softcap: float | None
+
+    def for_ops(self) -> OpOptions:
+        """The ops give a loss for each token, whatever the reduction."""
+        return 0, self.ignore_index, self.label_smoothing, self.z_loss, self.softcap or 0.0
 
 
 @_uncompiled
@@ -53,10 +56,18 @@ def cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None, options:
     ]
     shard = _class_shard(mesh, [dim == class_dim for dim in dims], input.shape[class_dim])
     local = _part(input, mesh, placements).movedim(class_dim, -1)
-    scorer = _scorer(target, weight, input.shape[class_dim], local, mesh, by_token, options)
-    logits = local.reshape(len(scorer.target), shard.count)
-    losses = LogitLosses.apply(logits, scorer, shard)  # type: ignore[no-untyped-call]
-    return _result(losses.view(local.shape[:-1]), input, target, scorer, mesh, by_token, options)
+    labels, weights = _labels(target, weight, input.shape[class_dim], local, mesh, by_token)
+    losses, token_weights = TokenLosses.apply(  # type: ignore[no-untyped-call]
+        local.reshape(len(labels), shard.count),
+        None,
+        None,
+        labels,
+        weights,
+        shard,
+        options.for_ops(),
+    )
+    losses = losses.view(local.shape[:-1])
+    return _result(losses, token_weights, input, target, mesh, by_token, options)
 
 
 @_uncompiled
@@ -109,16 +120,18 @@ def linear_cross_entropy(
     local = _part(input, mesh, by_token)
     if _autocasts(local):
         local = local.to(torch.get_autocast_dtype(local.device.type))
-    scorer = _scorer(target, weight, head.shape[0], local, mesh, by_token, options)
-    losses = LinearLosses.apply(  # type: ignore[no-untyped-call]
-        local.reshape(len(scorer.target), local.shape[-1]),
+    labels, weights = _labels(target, weight, head.shape[0], local, mesh, by_token)
+    losses, token_weights = TokenLosses.apply(  # type: ignore[no-untyped-call]
+        local.reshape(len(labels), local.shape[-1]),
         _part(head, mesh, by_class, partial),
         None if bias is None else _part(bias, mesh, by_class, partial),
-        scorer,
+        labels,
+        weights,
         shard,
+        options.for_ops(),
     )
     losses = losses.view(local.shape[:-1])
-    return _result(losses, input, target, scorer, mesh, by_token, options, out_dtype)
+    return _result(losses, token_weights, input, target, mesh, by_token, options, out_dtype)
 
 
 def _expect(op: str, holds: bool, expected: str, got: object) -> None:
@@ -149,7 +162,7 @@ def _check_shared(
     tokens: torch.Size,
     classes: int,
 ) -> int:
-    # The single-process op judges the options.
+    # The single-process op validates the options.
     no_logits = torch.empty(0, 1, dtype=torch.float32, device="cpu")
     torch.ops.hotops.cross_entropy(no_logits, no_logits[:, 0].long(), None, *options)
     _expect(op, classes >= 1, "at least one class", classes)
@@ -206,7 +219,7 @@ def _part(
 
 
 def _class_shard(mesh: DeviceMesh, divides: Sequence[bool], classes: int) -> ClassShard:
-    """Each dividing mesh dimension in turn cuts the classes as `torch.chunk` does."""
+    """This rank's range. Each mesh dimension that `divides` cuts it as `torch.chunk` does."""
     first, count = 0, classes
     dims = [dim for dim in range(mesh.ndim) if divides[dim]]
     for dim in dims:
@@ -220,28 +233,28 @@ def _autocasts(tensor: Tensor) -> bool:
     return torch.is_autocast_enabled(tensor.device.type) and tensor.dtype != torch.float64
 
 
-def _scorer(
+def _labels(
     target: Tensor,
     weight: Tensor | None,
     classes: int,
     local: Tensor,
     mesh: DeviceMesh,
     by_token: Sequence[Placement],
-    options: Options,
-) -> Scorer:
+) -> tuple[Tensor, Tensor]:
+    """The targets of this rank's tokens, and the weights of all classes."""
     wide = torch.promote_types(local.dtype, torch.float32)
     if weight is None:
         weight = local.new_ones(classes, dtype=wide)
     elif isinstance(weight, DTensor):
         weight = weight.full_tensor()
-    return Scorer(_part(target, mesh, by_token).flatten().long(), weight.to(wide), *options[1:])
+    return _part(target, mesh, by_token).flatten().long(), weight.to(wide)
 
 
 def _result(
     losses: Tensor,
+    token_weights: Tensor,
     input: Tensor,
     target: Tensor,
-    scorer: Scorer,
     mesh: DeviceMesh,
     by_token: Sequence[Placement],
     options: Options,
@@ -251,8 +264,8 @@ def _result(
     loss, placements, shape = losses, by_token, target.shape
     if options.reduction != "none":
         groups = [mesh.get_group(dim) for dim, tokens in enumerate(by_token) if tokens.is_shard()]
-        ours = torch.stack([losses.sum(), scorer.target_weights().sum()])
-        total, weight = Summed.apply(ours, groups)  # type: ignore[no-untyped-call]
+        ours = torch.stack([losses.sum(), token_weights.sum()])
+        total, weight = SumOverRanks.apply(ours, groups)  # type: ignore[no-untyped-call]
         loss = total.clone() if options.reduction == "sum" else total / weight.detach()
         placements, shape = [Replicate()] * mesh.ndim, torch.Size()
     loss = loss.to(out_dtype or (loss if _autocasts(input) else input).dtype)
