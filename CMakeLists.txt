@@ -3,6 +3,7 @@ project(hotops VERSION 0.1.0 LANGUAGES NONE)
 include(cmake/Toolchain.cmake)
 
 option(HOTOPS_PYTHON "Build the PyTorch extension; OFF builds the core alone" ON)
+option(HOTOPS_UNITY_BUILD "Compile the extension in a few large units: faster from scratch" ON)
 option(HOTOPS_TESTS "Build the GoogleTest suite" OFF)
 option(HOTOPS_FUZZER "With the tests, link the libFuzzer target; needs Clang" OFF)
 set(HOTOPS_CUDA AUTO CACHE STRING "ON, OFF, or AUTO to follow the installed torch")

@@ -16,10 +16,10 @@ namespace {
 
 using at::Tensor;
 
-constexpr const char* kOp = "ngram_embedding";
+constexpr const char* kEmbeddingOp = "ngram_embedding";
 
 void check_table(const Tensor& table) {
-  TORCH_CHECK(table.dim() == 2 && table.is_floating_point(), kOp,
+  TORCH_CHECK(table.dim() == 2 && table.is_floating_point(), kEmbeddingOp,
               ": expected a floating-point table of shape [rows, head_dim], but got ",
               table.scalar_type(), " ", table.sym_sizes());
 }
@@ -34,16 +34,16 @@ std::tuple<Tensor, Tensor> lookup_kernel(const Tensor& any_table, int64_t layer,
                                          const OptionalTensor& mask, const OptionalTensor& history,
                                          bool pad_is_eos) {
   check_table(any_table);
-  check_kernel_dtype(kOp, "table", any_table.scalar_type());
+  check_kernel_dtype(kEmbeddingOp, "table", any_table.scalar_type());
   const Tensor table = any_table.contiguous();
   TORCH_CHECK(table.device() == input_ids.device() || (input_ids.is_cuda() && table.is_pinned()),
-              kOp, ": expected the table on the ids' device, ", input_ids.device(),
+              kEmbeddingOp, ": expected the table on the ids' device, ", input_ids.device(),
               ", or contiguous in pinned memory, but it is on ", table.device());
   HashProblem problem(input_ids, multipliers, primes, offsets, token_map, orders, vocab_size,
                       pad_id, cu_seqlens, mask, history, pad_is_eos);
   problem.keep_only_layer(layer);
 
-  TORCH_CHECK_VALUE(input_ids.numel() <= INT64_MAX / primes.size(1), kOp,
+  TORCH_CHECK_VALUE(input_ids.numel() <= INT64_MAX / primes.size(1), kEmbeddingOp,
                     ": expected fewer than 2^63 lookups, but got ids of shape ", input_ids.sizes());
   const int64_t lookups = input_ids.numel() * primes.size(1);
   const Tensor rows =
@@ -54,7 +54,7 @@ std::tuple<Tensor, Tensor> lookup_kernel(const Tensor& any_table, int64_t layer,
   if (!input_ids.is_cuda()) {
     problem.hash_on_cpu(rows.mutable_data_ptr<int64_t>());
     Tensor matrix = output.view({lookups, table.size(1)});
-    check_table_rows(kOp, rows, table.size(0));
+    check_table_rows(kEmbeddingOp, rows, table.size(0));
     at::index_select_out(matrix, table, 0, rows);
     return {output, keep_rows ? rows : Tensor()};
   }
@@ -117,8 +117,8 @@ Tensor ngram_embedding(const Tensor& table, int64_t layer, bool sparse, const Te
   if (!kernels_cover({table})) {
     const Tensor rows = ngram_hash(input_ids, multipliers, primes, offsets, token_map, orders,
                                    vocab_size, pad_id, cu_seqlens, mask, history, pad_is_eos);
-    TORCH_CHECK_INDEX(layer >= 0, kOp, ": expected a layer of 0 or more, but got ", layer);
-    check_same_device(kOp, "table", table, input_ids);
+    TORCH_CHECK_INDEX(layer >= 0, kEmbeddingOp, ": expected a layer of 0 or more, but got ", layer);
+    check_same_device(kEmbeddingOp, "table", table, input_ids);
     return at::embedding(table, rows.select(2, layer), -1, false, sparse).flatten(2);
   }
   const auto lookup = [&](bool keep_rows) {

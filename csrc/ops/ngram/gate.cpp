@@ -10,22 +10,22 @@ namespace {
 
 using at::Tensor;
 
-constexpr const char* kOp = "engram_gate";
+constexpr const char* kGateOp = "engram_gate";
 constexpr int64_t kSlopes = sizeof(ngram::GateSlopes) / sizeof(float);
 
-void check_operands(const Tensor& hidden, const Tensor& key, const Tensor& gain) {
+void check_gate_operands(const Tensor& hidden, const Tensor& key, const Tensor& gain) {
   TORCH_CHECK(gain.dim() == 2 && hidden.dim() >= 2 && key.sym_sizes() == hidden.sym_sizes() &&
                   hidden.sym_sizes().slice(hidden.dim() - 2) == gain.sym_sizes(),
-              kOp,
+              kGateOp,
               ": expected hidden and key of shape [..., branches, d] and a gain of shape "
               "[branches, d], but got ",
               hidden.sym_sizes(), ", ", key.sym_sizes(), " and ", gain.sym_sizes());
   TORCH_CHECK_TYPE(
-      hidden.is_floating_point() && key.is_floating_point() && gain.is_floating_point(), kOp,
+      hidden.is_floating_point() && key.is_floating_point() && gain.is_floating_point(), kGateOp,
       ": expected floating-point hidden, key and gain, but got ", hidden.scalar_type(), ", ",
       key.scalar_type(), " and ", gain.scalar_type());
-  check_same_device(kOp, "key", key, hidden);
-  check_same_device(kOp, "gain", gain, hidden);
+  check_same_device(kGateOp, "key", key, hidden);
+  check_same_device(kGateOp, "gain", gain, hidden);
 }
 
 Tensor aten_gate(const Tensor& hidden, const Tensor& key, const Tensor& gain, double eps) {
@@ -42,14 +42,14 @@ Tensor aten_gate(const Tensor& hidden, const Tensor& key, const Tensor& gain, do
 }
 
 // Checked operands, in the form that the kernels read.
-struct Operands {
-  Operands(const Tensor& any_hidden, const Tensor& any_key, const Tensor& any_gain)
+struct GateOperands {
+  GateOperands(const Tensor& any_hidden, const Tensor& any_key, const Tensor& any_gain)
       : hidden(packed(any_hidden)), key(packed(any_key)), gain(packed(any_gain)) {
-    check_operands(hidden, key, gain);
-    check_on_kernel(kOp, key, gain.numel());
-    check_tensor(kOp, "hidden", hidden, key.sizes(),
+    check_gate_operands(hidden, key, gain);
+    check_on_kernel(kGateOp, key, gain.numel());
+    check_tensor(kGateOp, "hidden", hidden, key.sizes(),
                  hidden.scalar_type() == at::kFloat ? at::kFloat : key.scalar_type(), key);
-    check_tensor(kOp, "gain", gain, gain.sizes(), at::kFloat, key);
+    check_tensor(kGateOp, "gain", gain, gain.sizes(), at::kFloat, key);
     rows = key.sizes().slice(0, key.dim() - 1);
     slopes_shape.assign(rows.begin(), rows.end());
     slopes_shape.push_back(kSlopes);
@@ -71,9 +71,9 @@ struct Operands {
   at::DimVector slopes_shape;
 };
 
-std::tuple<Tensor, Tensor> forward_kernel(const Tensor& hidden, const Tensor& key,
-                                          const Tensor& gain, double eps) {
-  const Operands operands(hidden, key, gain);
+std::tuple<Tensor, Tensor> gate_forward_kernel(const Tensor& hidden, const Tensor& key,
+                                               const Tensor& gain, double eps) {
+  const GateOperands operands(hidden, key, gain);
   const Tensor gates = empty_on(key, operands.rows, at::kFloat);
   const Tensor slopes = empty_on(key, operands.slopes_shape, at::kFloat);
   on_gpu(key, [&](auto stream) {
@@ -84,12 +84,13 @@ std::tuple<Tensor, Tensor> forward_kernel(const Tensor& hidden, const Tensor& ke
   return {gates, slopes};
 }
 
-std::tuple<Tensor, Tensor, Tensor> backward_kernel(const Tensor& any_grad_gates,
-                                                   const Tensor& any_slopes, const Tensor& hidden,
-                                                   const Tensor& key, const Tensor& gain) {
-  const Operands operands(hidden, key, gain);
-  check_tensor(kOp, "grad_gates", any_grad_gates, operands.rows, at::kFloat, key);
-  check_tensor(kOp, "slopes", any_slopes, operands.slopes_shape, at::kFloat, key);
+std::tuple<Tensor, Tensor, Tensor> gate_backward_kernel(const Tensor& any_grad_gates,
+                                                        const Tensor& any_slopes,
+                                                        const Tensor& hidden, const Tensor& key,
+                                                        const Tensor& gain) {
+  const GateOperands operands(hidden, key, gain);
+  check_tensor(kGateOp, "grad_gates", any_grad_gates, operands.rows, at::kFloat, key);
+  check_tensor(kGateOp, "slopes", any_slopes, operands.slopes_shape, at::kFloat, key);
   const Tensor grad_gates = any_grad_gates.contiguous();
   const Tensor slopes = any_slopes.contiguous();
   const Tensor grad_hidden = empty_on(key, key.sizes(), hidden.scalar_type());
@@ -112,7 +113,7 @@ struct Gate : torch::autograd::Function<Gate> {
   static Tensor forward(AutogradContext* context, const Tensor& hidden, const Tensor& key,
                         const Tensor& gain, double eps) {
     auto [gates, slopes] =
-        call_helper<forward_kernel>("hotops::_engram_gate_forward", hidden, key, gain, eps);
+        call_helper<gate_forward_kernel>("hotops::_engram_gate_forward", hidden, key, gain, eps);
     context->save_for_backward({hidden, key, gain, slopes});
     context->saved_data["eps"] = eps;
     return gates;
@@ -127,14 +128,14 @@ struct Gate : torch::autograd::Function<Gate> {
           {saved[0], saved[1], saved[2]}, gradients[0]);
       return {results[0], results[1], results[2], {}};
     }
-    auto [grad_hidden, grad_key, grad_gain] = call_helper<backward_kernel>(
+    auto [grad_hidden, grad_key, grad_gain] = call_helper<gate_backward_kernel>(
         "hotops::_engram_gate_backward", gradients[0], saved[3], saved[0], saved[1], saved[2]);
     return {grad_hidden, grad_key, grad_gain, {}};
   }
 };
 
 Tensor engram_gate(const Tensor& hidden, const Tensor& key, const Tensor& gain, double eps) {
-  check_operands(hidden, key, gain);
+  check_gate_operands(hidden, key, gain);
   if (!kernels_cover({hidden, key, gain}) || !fits_kernel(key, gain.sym_numel())) {
     return aten_gate(hidden, key, gain, eps);
   }
@@ -147,9 +148,9 @@ Tensor engram_gate(const Tensor& hidden, const Tensor& key, const Tensor& gain, 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
   const std::string operands = "Tensor hidden, Tensor key, Tensor gain";
   define_public<engram_gate>(library, "_engram_gate", "(" + operands + ", float eps) -> Tensor");
-  define_helper<forward_kernel>(library, "_engram_gate_forward",
-                                "(" + operands + ", float eps) -> (Tensor, Tensor)");
-  define_helper<backward_kernel>(
+  define_helper<gate_forward_kernel>(library, "_engram_gate_forward",
+                                     "(" + operands + ", float eps) -> (Tensor, Tensor)");
+  define_helper<gate_backward_kernel>(
       library, "_engram_gate_backward",
       "(Tensor grad_gates, Tensor slopes, " + operands + ") -> (Tensor, Tensor, Tensor)");
 }

@@ -16,23 +16,23 @@ namespace {
 
 using at::Tensor;
 
-constexpr const char* kOp = "ngram_hash";
+constexpr const char* kHashOp = "ngram_hash";
 
 void check_shape(const char* name, const Tensor& tensor, at::IntArrayRef shape) {
-  TORCH_CHECK_VALUE(tensor.sizes() == shape, kOp, ": expected ", name, " of shape ", shape,
+  TORCH_CHECK_VALUE(tensor.sizes() == shape, kHashOp, ": expected ", name, " of shape ", shape,
                     ", but got ", tensor.sizes());
 }
 
 void check_indices(const char* name, const Tensor& tensor, const Tensor& input_ids) {
-  check_same_device(kOp, name, tensor, input_ids);
-  TORCH_CHECK_TYPE(tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt, kOp,
+  check_same_device(kHashOp, name, tensor, input_ids);
+  TORCH_CHECK_TYPE(tensor.scalar_type() == at::kLong || tensor.scalar_type() == at::kInt, kHashOp,
                    ": expected ", name, " to be int32 or int64, but got ", tensor.scalar_type());
 }
 
 Tensor contiguous_constant(const char* name, const Tensor& tensor, at::IntArrayRef shape,
                            const Tensor& input_ids) {
-  check_same_device(kOp, name, tensor, input_ids);
-  TORCH_CHECK_TYPE(tensor.scalar_type() == at::kLong, kOp, ": expected ", name,
+  check_same_device(kHashOp, name, tensor, input_ids);
+  TORCH_CHECK_TYPE(tensor.scalar_type() == at::kLong, kHashOp, ": expected ", name,
                    " to be int64, but got ", tensor.scalar_type());
   check_shape(name, tensor, shape);
   return tensor.contiguous();
@@ -51,13 +51,13 @@ ngram::HashConstants checked_layout(const Tensor& primes, at::IntArrayRef orders
   const auto is_order = [](int64_t order) { return order >= 1 && order <= ngram::kMaxOrder; };
   const auto order_count = static_cast<int64_t>(orders.size());
   TORCH_CHECK_VALUE(is_order(order_count) && std::all_of(orders.begin(), orders.end(), is_order),
-                    kOp, ": expected 1 to ", ngram::kMaxOrder, " orders, each from 1 to ",
+                    kHashOp, ": expected 1 to ", ngram::kMaxOrder, " orders, each from 1 to ",
                     ngram::kMaxOrder, ", but got ", orders);
   TORCH_CHECK_VALUE(primes.dim() == 2 && primes.numel() > 0 && primes.size(1) % order_count == 0 &&
                         primes.numel() <= std::numeric_limits<int>::max(),
-                    kOp, ": expected primes of shape [layers, ", order_count, " * heads], but got ",
-                    primes.sizes());
-  TORCH_CHECK_VALUE(pad_id >= 0 && pad_id < vocab_size, kOp,
+                    kHashOp, ": expected primes of shape [layers, ", order_count,
+                    " * heads], but got ", primes.sizes());
+  TORCH_CHECK_VALUE(pad_id >= 0 && pad_id < vocab_size, kHashOp,
                     ": expected pad_id from 0 to below vocab_size, ", vocab_size, ", but got ",
                     pad_id);
 
@@ -75,7 +75,7 @@ ngram::HashConstants checked_layout(const Tensor& primes, at::IntArrayRef orders
 ngram::TokenBatch checked_batch(const Tensor& input_ids, const OptionalTensor& cu_seqlens,
                                 const OptionalTensor& mask, const OptionalTensor& history,
                                 int max_order) {
-  TORCH_CHECK_VALUE(input_ids.dim() == 2, kOp,
+  TORCH_CHECK_VALUE(input_ids.dim() == 2, kHashOp,
                     ": expected input_ids of shape [batch, seq], but got ", input_ids.sizes());
   check_indices("input_ids", input_ids, input_ids);
   ngram::TokenBatch batch{
@@ -83,17 +83,17 @@ ngram::TokenBatch checked_batch(const Tensor& input_ids, const OptionalTensor& c
 
   if (cu_seqlens) {
     check_indices("cu_seqlens", *cu_seqlens, input_ids);
-    TORCH_CHECK_VALUE(cu_seqlens->dim() == 1 && cu_seqlens->numel() > 0, kOp,
+    TORCH_CHECK_VALUE(cu_seqlens->dim() == 1 && cu_seqlens->numel() > 0, kHashOp,
                       ": expected cu_seqlens of shape [documents + 1], but got ",
                       cu_seqlens->sizes());
     batch.documents = cu_seqlens->numel() - 1;
     batch.cu_seqlens = view_of(*cu_seqlens);
   }
   if (mask) {
-    check_same_device(kOp, "mask", *mask, input_ids);
+    check_same_device(kHashOp, "mask", *mask, input_ids);
     const at::ScalarType type = mask->scalar_type();
     TORCH_CHECK_TYPE(
-        type == at::kBool || type == at::kByte || type == at::kInt || type == at::kLong, kOp,
+        type == at::kBool || type == at::kByte || type == at::kInt || type == at::kLong, kHashOp,
         ": expected mask to be bool, uint8, int32 or int64, but got ", type);
     check_shape("mask", *mask, input_ids.sizes());
     batch.mask = view_of(*mask);
@@ -147,8 +147,8 @@ HashProblem::HashProblem(const Tensor& input_ids, const Tensor& multipliers, con
 }
 
 void HashProblem::keep_only_layer(int64_t layer) {
-  TORCH_CHECK_INDEX(layer >= 0 && layer < constants.layers, kOp, ": expected a layer from 0 to ",
-                    constants.layers - 1, ", but got ", layer);
+  TORCH_CHECK_INDEX(layer >= 0 && layer < constants.layers, kHashOp,
+                    ": expected a layer from 0 to ", constants.layers - 1, ", but got ", layer);
   constants.layers = 1;
   constants.multipliers += layer * constants.max_order;
   constants.primes += layer * constants.width();

@@ -14,10 +14,10 @@ namespace {
 
 using at::Tensor;
 
-constexpr const char* kOp = "engram_mix";
+constexpr const char* kMixOp = "engram_mix";
 
 // `taps` and `documents` may be undefined.
-struct Operands {
+struct MixOperands {
   Tensor gates;
   Tensor value;
   Tensor taps;
@@ -28,31 +28,31 @@ struct Operands {
   void check() const {
     TORCH_CHECK(gates.dim() == 3 && value.dim() == 3 &&
                     gates.sym_sizes().slice(0, 2) == value.sym_sizes().slice(0, 2),
-                kOp,
+                kMixOp,
                 ": expected gates of shape [batch, seq, branches] and a value of shape "
                 "[batch, seq, d], but got ",
                 gates.sym_sizes(), " and ", value.sym_sizes());
-    TORCH_CHECK_TYPE(gates.is_floating_point() && value.is_floating_point(), kOp,
+    TORCH_CHECK_TYPE(gates.is_floating_point() && value.is_floating_point(), kMixOp,
                      ": expected floating-point gates and value, but got ", gates.scalar_type(),
                      " and ", value.scalar_type());
-    check_same_device(kOp, "gates", gates, value);
-    TORCH_CHECK_VALUE(dilation >= 1 && dilation <= kMaxRowWidth, kOp,
+    check_same_device(kMixOp, "gates", gates, value);
+    TORCH_CHECK_VALUE(dilation >= 1 && dilation <= kMaxRowWidth, kMixOp,
                       ": expected a dilation from 1 to ", kMaxRowWidth, ", but got ", dilation);
     if (taps.defined()) {
       TORCH_CHECK(
           taps.is_floating_point() && taps.dim() == 3 && taps.sym_size(0) == gates.sym_size(2) &&
               taps.sym_size(1) == value.sym_size(2) && taps.sym_size(2) >= 1,
-          kOp, ": expected floating-point taps of shape [", gates.sym_size(2), ", ",
+          kMixOp, ": expected floating-point taps of shape [", gates.sym_size(2), ", ",
           value.sym_size(2), ", kernel], but got ", taps.scalar_type(), " ", taps.sym_sizes());
-      check_same_device(kOp, "taps", taps, value);
+      check_same_device(kMixOp, "taps", taps, value);
     }
     if (documents.defined()) {
       const at::ScalarType type = documents.scalar_type();
       TORCH_CHECK((type == at::kInt || type == at::kLong) &&
                       documents.sym_sizes() == value.sym_sizes().slice(0, 2),
-                  kOp, ": expected int32 or int64 documents of shape ",
+                  kMixOp, ": expected int32 or int64 documents of shape ",
                   value.sym_sizes().slice(0, 2), ", but got ", type, " ", documents.sym_sizes());
-      check_same_device(kOp, "documents", documents, value);
+      check_same_device(kMixOp, "documents", documents, value);
     }
   }
 
@@ -81,12 +81,12 @@ struct Operands {
   }
 
   // A checked copy whose tensors the kernels can read.
-  [[nodiscard]] Operands readable() const {
+  [[nodiscard]] MixOperands readable() const {
     check();
-    check_on_kernel(kOp, value, columns().expect_int());
-    check_tensor(kOp, "gates", gates, gates.sizes(), at::kFloat, value);
-    if (taps.defined()) check_tensor(kOp, "taps", taps, taps.sizes(), at::kFloat, value);
-    TORCH_CHECK(has_few_taps(), kOp, ": its kernel takes up to ", ngram::kMaxTaps,
+    check_on_kernel(kMixOp, value, columns().expect_int());
+    check_tensor(kMixOp, "gates", gates, gates.sizes(), at::kFloat, value);
+    if (taps.defined()) check_tensor(kMixOp, "taps", taps, taps.sizes(), at::kFloat, value);
+    TORCH_CHECK(has_few_taps(), kMixOp, ": its kernel takes up to ", ngram::kMaxTaps,
                 " taps, but got ", taps.size(2));
     // Taps further apart than the whole length see nothing, however far.
     return {packed(gates),
@@ -117,12 +117,13 @@ struct Operands {
   }
 };
 
-std::tuple<Tensor, Tensor> forward_kernel(const Tensor& gates, const Tensor& value,
-                                          const OptionalTensor& taps,
-                                          const OptionalTensor& documents, int64_t dilation,
-                                          double eps) {
-  const Operands operands =
-      Operands{gates, value, or_undefined(taps), or_undefined(documents), dilation, eps}.readable();
+std::tuple<Tensor, Tensor> mix_forward_kernel(const Tensor& gates, const Tensor& value,
+                                              const OptionalTensor& taps,
+                                              const OptionalTensor& documents, int64_t dilation,
+                                              double eps) {
+  const MixOperands operands =
+      MixOperands{gates, value, or_undefined(taps), or_undefined(documents), dilation, eps}
+          .readable();
   const Tensor output = empty_on(value, operands.output_shape(), value.scalar_type());
   const Tensor mean_squares = empty_on(value, value.sizes().slice(0, 2), at::kFloat);
   on_gpu(value, [&](auto stream) {
@@ -131,17 +132,19 @@ std::tuple<Tensor, Tensor> forward_kernel(const Tensor& gates, const Tensor& val
   return {output, mean_squares};
 }
 
-std::tuple<Tensor, Tensor, Tensor> backward_kernel(const Tensor& grad_output,
-                                                   const Tensor& any_mean_squares,
-                                                   const Tensor& gates, const Tensor& value,
-                                                   const OptionalTensor& taps,
-                                                   const OptionalTensor& documents,
-                                                   int64_t dilation, double eps) {
-  const Operands operands =
-      Operands{gates, value, or_undefined(taps), or_undefined(documents), dilation, eps}.readable();
+std::tuple<Tensor, Tensor, Tensor> mix_backward_kernel(const Tensor& grad_output,
+                                                       const Tensor& any_mean_squares,
+                                                       const Tensor& gates, const Tensor& value,
+                                                       const OptionalTensor& taps,
+                                                       const OptionalTensor& documents,
+                                                       int64_t dilation, double eps) {
+  const MixOperands operands =
+      MixOperands{gates, value, or_undefined(taps), or_undefined(documents), dilation, eps}
+          .readable();
   const at::ScalarType type = value.scalar_type();
-  check_tensor(kOp, "grad_output", grad_output, operands.output_shape(), type, value);
-  check_tensor(kOp, "mean_squares", any_mean_squares, value.sizes().slice(0, 2), at::kFloat, value);
+  check_tensor(kMixOp, "grad_output", grad_output, operands.output_shape(), type, value);
+  check_tensor(kMixOp, "mean_squares", any_mean_squares, value.sizes().slice(0, 2), at::kFloat,
+               value);
   const Tensor dy = packed(grad_output);
   const Tensor mean_squares = any_mean_squares.contiguous();
   const ngram::Mix mix = operands.for_kernel(mean_squares);
@@ -166,7 +169,7 @@ struct Mix : torch::autograd::Function<Mix> {
   static Tensor forward(AutogradContext* context, const Tensor& gates, const Tensor& value,
                         const OptionalTensor& taps, const OptionalTensor& documents,
                         int64_t dilation, double eps) {
-    auto [output, mean_squares] = call_helper<forward_kernel>(
+    auto [output, mean_squares] = call_helper<mix_forward_kernel>(
         "hotops::_engram_mix_forward", gates, value, taps, documents, dilation, eps);
     context->save_for_backward(
         {gates, value, or_undefined(taps), or_undefined(documents), mean_squares});
@@ -182,12 +185,12 @@ struct Mix : torch::autograd::Function<Mix> {
     if (needs_aten_backward(gradients[0])) {
       const variable_list results = gradients_through_aten(
           [&](const variable_list& x) {
-            return Operands{x[0], x[1], x[2], saved[3], dilation, eps}.in_aten();
+            return MixOperands{x[0], x[1], x[2], saved[3], dilation, eps}.in_aten();
           },
           {saved[0], saved[1], saved[2]}, gradients[0]);
       return {results[0], results[1], results[2], {}, {}, {}};
     }
-    auto [grad_gates, grad_value, grad_taps] = call_helper<backward_kernel>(
+    auto [grad_gates, grad_value, grad_taps] = call_helper<mix_backward_kernel>(
         "hotops::_engram_mix_backward", gradients[0], saved[4], saved[0], saved[1],
         if_defined(saved[2]), if_defined(saved[3]), dilation, eps);
     return {grad_gates, grad_value, grad_taps, {}, {}, {}};
@@ -196,7 +199,8 @@ struct Mix : torch::autograd::Function<Mix> {
 
 Tensor engram_mix(const Tensor& gates, const Tensor& value, const OptionalTensor& taps,
                   const OptionalTensor& documents, int64_t dilation, double eps) {
-  const Operands operands{gates, value, or_undefined(taps), or_undefined(documents), dilation, eps};
+  const MixOperands operands{gates,    value, or_undefined(taps), or_undefined(documents),
+                             dilation, eps};
   operands.check();
   if (!kernels_cover({gates, value, operands.taps}) || !fits_kernel(value, operands.columns()) ||
       !operands.has_few_taps()) {
@@ -212,9 +216,9 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
   const std::string operands =
       "Tensor gates, Tensor value, Tensor? taps, Tensor? documents, int dilation, float eps) -> ";
   define_public<engram_mix>(library, "_engram_mix", "(" + operands + "Tensor");
-  define_helper<forward_kernel>(library, "_engram_mix_forward",
-                                "(" + operands + "(Tensor, Tensor)");
-  define_helper<backward_kernel>(
+  define_helper<mix_forward_kernel>(library, "_engram_mix_forward",
+                                    "(" + operands + "(Tensor, Tensor)");
+  define_helper<mix_backward_kernel>(
       library, "_engram_mix_backward",
       "(Tensor grad_output, Tensor mean_squares, " + operands + "(Tensor, Tensor, Tensor)");
 }

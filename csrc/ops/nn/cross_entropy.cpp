@@ -8,8 +8,6 @@
 namespace hotops::ops {
 namespace {
 
-constexpr const char* kOp = "cross_entropy";
-
 struct CrossEntropy : torch::autograd::Function<CrossEntropy> {
   static constexpr bool is_traceable = true;
 
@@ -51,7 +49,7 @@ struct OverwritingCrossEntropy : torch::autograd::Function<OverwritingCrossEntro
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    TORCH_CHECK(!at::GradMode::is_enabled(), kOp,
+    TORCH_CHECK(!at::GradMode::is_enabled(), kCrossEntropyOp,
                 ": create_graph=True needs the logits, but overwrite_logits has replaced them");
     const variable_list saved = context->get_saved_variables();
     return {cross_entropy_rescaled(saved[0], saved[1], gradients[0]), {}, {}, {}};
@@ -62,15 +60,15 @@ void check_shapes(const at::Tensor& classes_last, const at::Tensor& target,
                   const at::Tensor& weight) {
   const c10::SymIntArrayRef tokens = classes_last.sym_sizes().slice(0, classes_last.dim() - 1);
   const bool unbatched_in_a_list = tokens.empty() && target.dim() == 1 && target.sym_size(0) == 1;
-  TORCH_CHECK_VALUE(target.sym_sizes() == tokens || unbatched_in_a_list, kOp,
+  TORCH_CHECK_VALUE(target.sym_sizes() == tokens || unbatched_in_a_list, kCrossEntropyOp,
                     ": expected a target of shape ", tokens,
                     ", the input's without its class dim, but got ", target.sym_sizes());
-  check_same_device(kOp, "target", target, classes_last);
+  check_same_device(kCrossEntropyOp, "target", target, classes_last);
   if (!weight.defined()) return;
-  TORCH_CHECK(weight.dim() == 1 && weight.sym_size(0) == classes_last.sym_size(-1), kOp,
+  TORCH_CHECK(weight.dim() == 1 && weight.sym_size(0) == classes_last.sym_size(-1), kCrossEntropyOp,
               ": expected a weight for each of ", classes_last.sym_size(-1),
               " classes, but got shape ", weight.sym_sizes());
-  check_same_device(kOp, "weight", weight, classes_last);
+  check_same_device(kCrossEntropyOp, "weight", weight, classes_last);
 }
 
 // Parts of one tensor share a version counter, so a write to one fails the losses of the others.
@@ -96,13 +94,14 @@ at::Tensor cross_entropy(const at::Tensor& input, const at::Tensor& target,
                          const OptionalTensor& optional_weight, std::string_view reduction,
                          int64_t ignore_index, double label_smoothing, double z_loss,
                          std::optional<double> softcap) {
-  const LossOptions options =
-      LossOptions::parse(kOp, reduction, ignore_index, label_smoothing, z_loss, softcap);
+  const LossOptions options = LossOptions::parse(kCrossEntropyOp, reduction, ignore_index,
+                                                 label_smoothing, z_loss, softcap);
   const at::Tensor weight = or_undefined(optional_weight);
-  TORCH_CHECK(input.dim() >= 1, kOp, ": expected an input with a class dim, but got a scalar");
-  check_target_dtype(kOp, target);
+  TORCH_CHECK(input.dim() >= 1, kCrossEntropyOp,
+              ": expected an input with a class dim, but got a scalar");
+  check_target_dtype(kCrossEntropyOp, target);
   const bool soft = target.is_floating_point();
-  TORCH_CHECK(!soft || target.sym_sizes() == input.sym_sizes(), kOp,
+  TORCH_CHECK(!soft || target.sym_sizes() == input.sym_sizes(), kCrossEntropyOp,
               ": expected a floating-point target to hold probabilities of the input's shape, ",
               input.sym_sizes(), ", but got ", target.sym_sizes(), "; class indices are integers");
   const at::Tensor labels = soft ? target : target.to(at::kLong);
@@ -132,7 +131,7 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
   const std::string rest =
       " input, Tensor target, Tensor? weight=None, str reduction=\"mean\", int ignore_index=-100, "
       "float label_smoothing=0.0, float z_loss=0.0, float? softcap=None) -> Tensor";
-  define_public<cross_entropy<false>>(library, kOp, "(Tensor" + rest);
+  define_public<cross_entropy<false>>(library, kCrossEntropyOp, "(Tensor" + rest);
   define_public<cross_entropy<true>>(library, "cross_entropy_overwrite", "(Tensor(a!)" + rest);
 }
 

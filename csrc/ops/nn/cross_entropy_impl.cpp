@@ -12,12 +12,10 @@
 namespace hotops::ops {
 namespace {
 
-constexpr const char* kOp = "cross_entropy";
-
 void check_matrix(const at::Tensor& logits) {
-  check_kernel_dtype(kOp, "logits", logits.scalar_type());
-  TORCH_CHECK(logits.dim() == 2, kOp, ": expected logits of shape [rows, classes], but got ",
-              logits.sizes());
+  check_kernel_dtype(kCrossEntropyOp, "logits", logits.scalar_type());
+  TORCH_CHECK(logits.dim() == 2, kCrossEntropyOp,
+              ": expected logits of shape [rows, classes], but got ", logits.sizes());
 }
 
 at::Tensor kernel_sum(const at::Tensor& rows) {
@@ -39,8 +37,9 @@ struct Problem {
         weight(packed(or_undefined(raw_weight))),
         options(options) {
     check_matrix(logits);
-    check_tensor(kOp, "target", target, {logits.size(0)}, at::kLong, logits);
-    if (weight.defined()) check_tensor(kOp, "weight", weight, {logits.size(1)}, at::kFloat, logits);
+    check_tensor(kCrossEntropyOp, "target", target, {logits.size(0)}, at::kLong, logits);
+    if (weight.defined())
+      check_tensor(kCrossEntropyOp, "weight", weight, {logits.size(1)}, at::kFloat, logits);
   }
 
   [[nodiscard]] nn::CrossEntropy for_kernel() const {
@@ -72,11 +71,10 @@ struct Problem {
   LossOptions options;
 };
 
-std::tuple<at::Tensor, at::Tensor> forward_kernel(const at::Tensor& logits,
-                                                  const at::Tensor& target,
-                                                  const OptionalTensor& weight, int64_t reduction,
-                                                  int64_t ignore_index, double label_smoothing,
-                                                  double z_loss, double softcap) {
+std::tuple<at::Tensor, at::Tensor> cross_entropy_forward_kernel(
+    const at::Tensor& logits, const at::Tensor& target, const OptionalTensor& weight,
+    int64_t reduction, int64_t ignore_index, double label_smoothing, double z_loss,
+    double softcap) {
   const Problem problem(logits.contiguous(), target, weight,
                         {reduction, ignore_index, label_smoothing, z_loss, softcap});
   at::Tensor row_terms = empty_on(logits, {logits.size(0), kCrossEntropyRowTerms}, at::kFloat);
@@ -90,14 +88,15 @@ std::tuple<at::Tensor, at::Tensor> forward_kernel(const at::Tensor& logits,
   return {loss, row_terms};
 }
 
-at::Tensor backward_kernel(const at::Tensor& grad_loss, const at::Tensor& logits,
-                           const at::Tensor& target, const OptionalTensor& weight,
-                           const at::Tensor& row_terms, int64_t reduction, int64_t ignore_index,
-                           double label_smoothing, double z_loss, double softcap) {
+at::Tensor cross_entropy_backward_kernel(const at::Tensor& grad_loss, const at::Tensor& logits,
+                                         const at::Tensor& target, const OptionalTensor& weight,
+                                         const at::Tensor& row_terms, int64_t reduction,
+                                         int64_t ignore_index, double label_smoothing,
+                                         double z_loss, double softcap) {
   const Problem problem(packed(logits), target, weight,
                         {reduction, ignore_index, label_smoothing, z_loss, softcap});
-  check_tensor(kOp, "row_terms", row_terms, {logits.size(0), kCrossEntropyRowTerms}, at::kFloat,
-               logits);
+  check_tensor(kCrossEntropyOp, "row_terms", row_terms, {logits.size(0), kCrossEntropyRowTerms},
+               at::kFloat, logits);
   const at::Tensor upstream = checked_upstream(grad_loss, logits);
   if (logits.numel() == 0) return empty_on(logits, logits.sizes(), logits.scalar_type());
   if (!runs_on_kernel(logits)) {
@@ -141,7 +140,7 @@ std::tuple<at::Tensor, at::Tensor> overwriting_kernel(const at::Tensor& logits,
                                                       double softcap) {
   const Problem problem(logits, target, weight,
                         {reduction, ignore_index, label_smoothing, z_loss, softcap});
-  TORCH_CHECK(logits.is_contiguous(), kOp,
+  TORCH_CHECK(logits.is_contiguous(), kCrossEntropyOp,
               ": expected contiguous logits to overwrite, but got strides ", logits.strides());
   if (!runs_on_kernel(logits)) {
     const at::Tensor loss = problem.aten_loss();
@@ -158,7 +157,7 @@ std::tuple<at::Tensor, at::Tensor> overwriting_kernel(const at::Tensor& logits,
 void rescale_kernel(const at::Tensor& gradient, const at::Tensor& row_scales,
                     const at::Tensor& grad_loss) {
   check_matrix(gradient);
-  check_tensor(kOp, "row_scales", row_scales, {gradient.size(0)}, at::kFloat, gradient);
+  check_tensor(kCrossEntropyOp, "row_scales", row_scales, {gradient.size(0)}, at::kFloat, gradient);
   const at::Tensor upstream = checked_upstream(grad_loss, gradient);
   if (!runs_on_kernel(gradient) || !gradient.is_contiguous()) {
     gradient.mul_(row_scales.mul(upstream).unsqueeze(1));
@@ -177,15 +176,15 @@ std::tuple<at::Tensor, at::Tensor> cross_entropy_forward(const at::Tensor& logit
                                                          const at::Tensor& target,
                                                          const OptionalTensor& weight,
                                                          const LossOptions& options) {
-  return call_with_options<forward_kernel>("hotops::_cross_entropy_forward", options, logits,
-                                           target, weight);
+  return call_with_options<cross_entropy_forward_kernel>("hotops::_cross_entropy_forward", options,
+                                                         logits, target, weight);
 }
 
 at::Tensor cross_entropy_backward(const at::Tensor& grad_loss, const at::Tensor& logits,
                                   const at::Tensor& target, const OptionalTensor& weight,
                                   const at::Tensor& row_terms, const LossOptions& options) {
-  return call_with_options<backward_kernel>("hotops::_cross_entropy_backward", options, grad_loss,
-                                            logits, target, weight, row_terms);
+  return call_with_options<cross_entropy_backward_kernel>(
+      "hotops::_cross_entropy_backward", options, grad_loss, logits, target, weight, row_terms);
 }
 
 std::tuple<at::Tensor, at::Tensor> cross_entropy_forward_overwriting(const at::Tensor& logits,
@@ -235,7 +234,7 @@ nn::CrossEntropy kernel_problem(const at::Tensor& logits, const at::Tensor& targ
 
 at::Tensor checked_upstream(const at::Tensor& grad_loss, const at::Tensor& matrix) {
   const at::IntArrayRef shape = matrix.sizes().slice(0, grad_loss.dim() == 0 ? 0 : 1);
-  check_tensor(kOp, "grad_loss", grad_loss, shape, at::kFloat, matrix);
+  check_tensor(kCrossEntropyOp, "grad_loss", grad_loss, shape, at::kFloat, matrix);
   return grad_loss.expand({matrix.size(0)});
 }
 
@@ -243,10 +242,11 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
   const std::string options = kLossOptionsSchema;
   const std::string forward =
       " logits, Tensor target, Tensor? weight, " + options + ") -> (Tensor, Tensor)";
-  define_helper<forward_kernel>(library, "_cross_entropy_forward", "(Tensor" + forward);
+  define_helper<cross_entropy_forward_kernel>(library, "_cross_entropy_forward",
+                                              "(Tensor" + forward);
   define_helper<overwriting_kernel>(library, "_cross_entropy_forward_overwriting",
                                     "(Tensor(a!)" + forward);
-  define_helper<backward_kernel>(
+  define_helper<cross_entropy_backward_kernel>(
       library, "_cross_entropy_backward",
       "(Tensor grad_loss, Tensor logits, Tensor target, Tensor? weight, Tensor row_terms, " +
           options + ") -> Tensor");

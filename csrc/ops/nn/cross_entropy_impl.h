@@ -7,6 +7,8 @@
 
 namespace hotops::ops {
 
+inline constexpr const char* kCrossEntropyOp = "cross_entropy";
+
 // The loss, and what cross_entropy_backward needs of each row.
 std::tuple<at::Tensor, at::Tensor> cross_entropy_forward(const at::Tensor& logits,
                                                          const at::Tensor& target,

@@ -13,23 +13,23 @@
 namespace hotops::ops {
 namespace {
 
-constexpr const char* kOp = "dropout";
+constexpr const char* kDropoutOp = "dropout";
 
 void check_probability(double p) {
-  TORCH_CHECK_VALUE(p >= 0 && p <= 1, kOp, ": expected p between 0 and 1, but got ", p);
+  TORCH_CHECK_VALUE(p >= 0 && p <= 1, kDropoutOp, ": expected p between 0 and 1, but got ", p);
 }
 
 void check_seed(const at::Tensor& seed) {
-  TORCH_CHECK(seed.scalar_type() == at::kLong && seed.sym_numel() == 1, kOp,
+  TORCH_CHECK(seed.scalar_type() == at::kLong && seed.sym_numel() == 1, kDropoutOp,
               ": expected seed to be one int64, but got ", seed.scalar_type(), " ",
               seed.sym_sizes());
 }
 
-at::Tensor kernel(const at::Tensor& input, double p, const at::Tensor& seed) {
-  check_kernel_dtype(kOp, "input", input.scalar_type());
+at::Tensor dropout_kernel(const at::Tensor& input, double p, const at::Tensor& seed) {
+  check_kernel_dtype(kDropoutOp, "input", input.scalar_type());
   check_probability(p);
   check_seed(seed);
-  check_same_device(kOp, "seed", seed, input);
+  check_same_device(kDropoutOp, "seed", seed, input);
   const at::Tensor x = packed(input.is_cuda() ? input : input.to(at::kFloat));
   at::Tensor output = empty_on(x, x.sizes(), x.scalar_type());
   if (!x.is_cuda()) {
@@ -46,7 +46,7 @@ at::Tensor kernel(const at::Tensor& input, double p, const at::Tensor& seed) {
 }
 
 at::Tensor call_kernel(const at::Tensor& input, double p, const at::Tensor& seed) {
-  return call_helper<kernel>("hotops::_dropout", input, p, seed);
+  return call_helper<dropout_kernel>("hotops::_dropout", input, p, seed);
 }
 
 at::Tensor seeded_dropout(const at::Tensor& input, double p, const at::Tensor& seed);
@@ -89,8 +89,10 @@ at::Tensor dropout(const at::Tensor& input, double p, const OptionalTensor& seed
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
-  define_public<dropout>(library, kOp, "(Tensor input, float p, Tensor? seed=None) -> Tensor");
-  define_helper<kernel>(library, "_dropout", "(Tensor input, float p, Tensor seed) -> Tensor");
+  define_public<dropout>(library, kDropoutOp,
+                         "(Tensor input, float p, Tensor? seed=None) -> Tensor");
+  define_helper<dropout_kernel>(library, "_dropout",
+                                "(Tensor input, float p, Tensor seed) -> Tensor");
 }
 
 }  // namespace hotops::ops

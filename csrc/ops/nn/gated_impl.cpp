@@ -46,8 +46,8 @@ Tensor activated(const Tensor& x, std::string_view activation) {
   return activation == "silu" ? at::silu(x) : at::gelu(x, gelu_form(activation));
 }
 
-Gradients aten_backward(const Tensor& grad_output, const Tensor& any_gate, const Tensor& any_up,
-                        std::string_view activation, bool recompute) {
+Gradients aten_gated_backward(const Tensor& grad_output, const Tensor& any_gate,
+                              const Tensor& any_up, std::string_view activation, bool recompute) {
   const auto [x, up] =
       gate_and_up(any_gate.to(at::kFloat), as_type(any_up, at::kFloat), activation);
   const Tensor dy = grad_output.to(at::kFloat);
@@ -68,9 +68,9 @@ Gradients aten_backward(const Tensor& grad_output, const Tensor& any_gate, const
 }
 
 // Checked operands, as matrices with contiguous rows. It copies only those that can't be so viewed.
-class Operands {
+class GatedOperands {
  public:
-  Operands(const Tensor& any_gate, const Tensor& any_up, std::string_view activation)
+  GatedOperands(const Tensor& any_gate, const Tensor& any_up, std::string_view activation)
       : activation_(parse_activation(activation)) {
     std::tie(gate, up) = gate_and_up(any_gate, any_up, activation);
     check_kernel_dtype(op_name(activation), "gate", gate.scalar_type());
@@ -112,8 +112,9 @@ Tensor contiguous_like(const Tensor& tensor) {
   return tensor.defined() ? empty_on(tensor, tensor.sizes(), tensor.scalar_type()) : Tensor();
 }
 
-Tensor forward_kernel(const Tensor& gate, const OptionalTensor& up, std::string_view activation) {
-  Operands operands(gate, or_undefined(up), activation);
+Tensor gated_forward_kernel(const Tensor& gate, const OptionalTensor& up,
+                            std::string_view activation) {
+  GatedOperands operands(gate, or_undefined(up), activation);
   Tensor output = contiguous_like(operands.gate);
   if (!operands.on_kernel()) {
     return output.copy_(aten_gated(operands.gate.to(at::kFloat), operands.up, activation));
@@ -122,13 +123,14 @@ Tensor forward_kernel(const Tensor& gate, const OptionalTensor& up, std::string_
   return output;
 }
 
-Gradients backward_kernel(const Tensor& grad_output, const Tensor& gate, const OptionalTensor& up,
-                          std::string_view activation, bool recompute) {
-  Operands operands(gate, or_undefined(up), activation);
+Gradients gated_backward_kernel(const Tensor& grad_output, const Tensor& gate,
+                                const OptionalTensor& up, std::string_view activation,
+                                bool recompute) {
+  GatedOperands operands(gate, or_undefined(up), activation);
   check_tensor(op_name(activation), "grad_output", grad_output, operands.gate.sizes(),
                gate.scalar_type(), gate);
   if (!operands.on_kernel()) {
-    return aten_backward(grad_output, gate, or_undefined(up), activation, recompute);
+    return aten_gated_backward(grad_output, gate, or_undefined(up), activation, recompute);
   }
   const Tensor grad_gate = contiguous_like(gate);
   const Tensor grad_up = contiguous_like(or_undefined(up));
@@ -151,24 +153,26 @@ Tensor aten_gated(const Tensor& any_gate, const Tensor& any_up, std::string_view
 }
 
 Tensor gated_forward(const Tensor& gate, const Tensor& up, std::string_view activation) {
-  return call_helper<forward_kernel>("hotops::_gated_forward", gate, if_defined(up), activation);
+  return call_helper<gated_forward_kernel>("hotops::_gated_forward", gate, if_defined(up),
+                                           activation);
 }
 
 Gradients gated_backward(const Tensor& grad_output, const Tensor& gate, const Tensor& up,
                          std::string_view activation, bool recompute) {
   if (needs_aten_backward(grad_output)) {
-    return aten_backward(grad_output, gate, up, activation, recompute);
+    return aten_gated_backward(grad_output, gate, up, activation, recompute);
   }
-  return call_helper<backward_kernel>("hotops::_gated_backward", grad_output, gate, if_defined(up),
-                                      activation, recompute);
+  return call_helper<gated_backward_kernel>("hotops::_gated_backward", grad_output, gate,
+                                            if_defined(up), activation, recompute);
 }
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
-  define_helper<forward_kernel>(library, "_gated_forward",
-                                "(Tensor gate, Tensor? up, str activation) -> Tensor");
-  define_helper<backward_kernel>(library, "_gated_backward",
-                                 "(Tensor grad_output, Tensor gate, Tensor? up, str activation, "
-                                 "bool recompute) -> (Tensor, Tensor, Tensor)");
+  define_helper<gated_forward_kernel>(library, "_gated_forward",
+                                      "(Tensor gate, Tensor? up, str activation) -> Tensor");
+  define_helper<gated_backward_kernel>(
+      library, "_gated_backward",
+      "(Tensor grad_output, Tensor gate, Tensor? up, str activation, "
+      "bool recompute) -> (Tensor, Tensor, Tensor)");
 }
 
 }  // namespace hotops::ops

@@ -9,10 +9,10 @@
 namespace hotops::ops {
 namespace {
 
-constexpr const char* kOp = "gelu";
+constexpr const char* kGeluOp = "gelu";
 
 nn::Activation parse_form(std::string_view approximate) {
-  TORCH_CHECK(approximate == "none" || approximate == "tanh", kOp,
+  TORCH_CHECK(approximate == "none" || approximate == "tanh", kGeluOp,
               ": expected approximate to be 'none' or 'tanh', but got '", approximate, "'");
   return approximate == "none" ? nn::Activation::kGelu : nn::Activation::kGeluTanh;
 }
@@ -23,8 +23,8 @@ at::Tensor in_order_of(const at::Tensor& result, const at::Tensor& operand) {
   return at::empty_like(result).copy_(operand);
 }
 
-at::Tensor forward_kernel(const at::Tensor& input, std::string_view approximate) {
-  check_kernel_dtype(kOp, "input", input.scalar_type());
+at::Tensor gelu_forward_kernel(const at::Tensor& input, std::string_view approximate) {
+  check_kernel_dtype(kGeluOp, "input", input.scalar_type());
   const nn::Activation form = parse_form(approximate);
   at::Tensor output = at::empty_like(input);
   if (input.numel() == 0) return output;
@@ -36,10 +36,10 @@ at::Tensor forward_kernel(const at::Tensor& input, std::string_view approximate)
   return output;
 }
 
-at::Tensor backward_kernel(const at::Tensor& grad_output, const at::Tensor& input,
-                           std::string_view approximate) {
-  check_kernel_dtype(kOp, "input", input.scalar_type());
-  check_tensor(kOp, "grad_output", grad_output, input.sizes(), input.scalar_type(), input);
+at::Tensor gelu_backward_kernel(const at::Tensor& grad_output, const at::Tensor& input,
+                                std::string_view approximate) {
+  check_kernel_dtype(kGeluOp, "input", input.scalar_type());
+  check_tensor(kGeluOp, "grad_output", grad_output, input.sizes(), input.scalar_type(), input);
   const nn::Activation form = parse_form(approximate);
   at::Tensor grad_input = at::empty_like(input);
   if (input.numel() == 0) return grad_input;
@@ -60,7 +60,7 @@ struct Gelu : torch::autograd::Function<Gelu> {
                             std::string_view approximate) {
     context->save_for_backward({input});
     context->saved_data["approximate"] = std::string(approximate);
-    return call_helper<forward_kernel>("hotops::_gelu_forward", input, approximate);
+    return call_helper<gelu_forward_kernel>("hotops::_gelu_forward", input, approximate);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -69,9 +69,9 @@ struct Gelu : torch::autograd::Function<Gelu> {
     if (needs_aten_backward(gradients[0])) {
       return {at::gelu_backward(gradients[0], input, approximate), {}};
     }
-    return {
-        call_helper<backward_kernel>("hotops::_gelu_backward", gradients[0], input, approximate),
-        {}};
+    return {call_helper<gelu_backward_kernel>("hotops::_gelu_backward", gradients[0], input,
+                                              approximate),
+            {}};
   }
 };
 
@@ -83,11 +83,11 @@ at::Tensor gelu(const at::Tensor& input, std::string_view approximate) {
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
-  define_public<gelu>(library, kOp, "(Tensor input, str approximate=\"none\") -> Tensor");
-  define_helper<forward_kernel>(library, "_gelu_forward",
-                                "(Tensor input, str approximate) -> Tensor");
-  define_helper<backward_kernel>(library, "_gelu_backward",
-                                 "(Tensor grad_output, Tensor input, str approximate) -> Tensor");
+  define_public<gelu>(library, kGeluOp, "(Tensor input, str approximate=\"none\") -> Tensor");
+  define_helper<gelu_forward_kernel>(library, "_gelu_forward",
+                                     "(Tensor input, str approximate) -> Tensor");
+  define_helper<gelu_backward_kernel>(
+      library, "_gelu_backward", "(Tensor grad_output, Tensor input, str approximate) -> Tensor");
 }
 
 }  // namespace hotops::ops

@@ -10,15 +10,14 @@ namespace {
 
 using at::Tensor;
 
-constexpr const char* kOp = "linear_cross_entropy";
-
 Tensor aten_logits(const Tensor& input, const Tensor& weight, const Tensor& bias) {
   const at::ScalarType type = input.scalar_type();
   return linear_forward(input, weight.to(type), as_type(bias, type));
 }
 
-LinearGradients aten_backward(const Tensor& grad_loss, const LinearLossOperands& operands,
-                              const LossOptions& options) {
+LinearGradients aten_linear_loss_backward(const Tensor& grad_loss,
+                                          const LinearLossOperands& operands,
+                                          const LossOptions& options) {
   const WithoutAutocast guard;
   const auto& [input, weight, bias, target, class_weights] = operands;
   const Tensor logits = aten_logits(input, weight, or_undefined(bias));
@@ -71,7 +70,7 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
     const LossOptions options = LossOptions::saved(context);
     LinearGradients gradients;
     if (needs_aten_backward(grad_loss)) {
-      gradients = aten_backward(grad_loss, operands, options);
+      gradients = aten_linear_loss_backward(grad_loss, operands, options);
     } else if (row_terms.defined()) {
       auto& data = context->saved_data;
       const WantedGradients wanted{data["input"].toBool(), data["weight"].toBool(),
@@ -89,30 +88,30 @@ void check_arguments(const Tensor& input, const Tensor& linear_weight, const Ten
                      const Tensor& target, const Tensor& weight) {
   TORCH_CHECK(input.dim() >= 1 && linear_weight.dim() == 2 && linear_weight.sym_size(0) >= 1 &&
                   input.sym_size(-1) == linear_weight.sym_size(1),
-              kOp,
+              kLinearLossOp,
               ": expected an input of shape [..., features] and a linear_weight of shape "
               "[classes, features], but got ",
               input.sym_sizes(), " and ", linear_weight.sym_sizes());
-  TORCH_CHECK_TYPE(input.is_floating_point() && linear_weight.is_floating_point(), kOp,
+  TORCH_CHECK_TYPE(input.is_floating_point() && linear_weight.is_floating_point(), kLinearLossOp,
                    ": expected a floating-point input and linear_weight, but got ",
                    input.scalar_type(), " and ", linear_weight.scalar_type());
-  check_same_device(kOp, "linear_weight", linear_weight, input);
+  check_same_device(kLinearLossOp, "linear_weight", linear_weight, input);
   const c10::SymInt classes = linear_weight.sym_size(0);
   for (const auto& [name, vector] : {std::pair("linear_bias", bias), std::pair("weight", weight)}) {
     if (!vector.defined()) continue;
-    TORCH_CHECK(vector.dim() == 1 && vector.sym_size(0) == classes, kOp, ": expected a ", name,
-                " for each of ", classes, " classes, but got shape ", vector.sym_sizes());
-    check_same_device(kOp, name, vector, input);
+    TORCH_CHECK(vector.dim() == 1 && vector.sym_size(0) == classes, kLinearLossOp, ": expected a ",
+                name, " for each of ", classes, " classes, but got shape ", vector.sym_sizes());
+    check_same_device(kLinearLossOp, name, vector, input);
   }
 
-  check_target_dtype(kOp, target);
+  check_target_dtype(kLinearLossOp, target);
   at::SymDimVector shape(input.sym_sizes().slice(0, input.dim() - 1));
   if (target.is_floating_point()) shape.push_back(classes);
-  TORCH_CHECK_VALUE(target.sym_sizes() == c10::SymIntArrayRef(shape), kOp,
+  TORCH_CHECK_VALUE(target.sym_sizes() == c10::SymIntArrayRef(shape), kLinearLossOp,
                     ": expected a target of shape ", c10::SymIntArrayRef(shape), " to hold ",
                     target.is_floating_point() ? "probabilities" : "class indices", ", but got ",
                     target.sym_sizes());
-  check_same_device(kOp, "target", target, input);
+  check_same_device(kLinearLossOp, "target", target, input);
 }
 
 // Of a matrix of tokens, in float32 or wider.
@@ -140,9 +139,9 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& linear_weight, co
                             double label_smoothing, double z_loss, std::optional<double> softcap,
                             std::optional<at::ScalarType> out_dtype) {
   const LossOptions options =
-      LossOptions::parse(kOp, reduction, ignore_index, label_smoothing, z_loss, softcap);
+      LossOptions::parse(kLinearLossOp, reduction, ignore_index, label_smoothing, z_loss, softcap);
   check_arguments(input, linear_weight, or_undefined(linear_bias), target, or_undefined(weight));
-  TORCH_CHECK_TYPE(!out_dtype || at::isFloatingType(*out_dtype), kOp,
+  TORCH_CHECK_TYPE(!out_dtype || at::isFloatingType(*out_dtype), kLinearLossOp,
                    ": expected a floating-point out_dtype, but got ", *out_dtype);
   Tensor loss = loss_of_rows(as_rows(input).to(matmul_dtype(input)), linear_weight,
                              or_undefined(linear_bias), target, or_undefined(weight), options);
@@ -156,7 +155,7 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& linear_weight, co
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
   define_public<linear_cross_entropy>(
-      library, kOp,
+      library, kLinearLossOp,
       "(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, "
       "Tensor? weight=None, str reduction=\"mean\", int ignore_index=-100, "
       "float label_smoothing=0.0, float z_loss=0.0, float? softcap=None, "

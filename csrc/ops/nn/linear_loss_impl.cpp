@@ -11,23 +11,25 @@ namespace {
 
 using at::Tensor;
 
-constexpr const char* kOp = "linear_cross_entropy";
-
-void check_operands(const LinearLossOperands& operands, WantedGradients wanted) {
+void check_linear_loss_operands(const LinearLossOperands& operands, WantedGradients wanted) {
   const auto& [input, weight, bias, target, class_weights] = operands;
   TORCH_CHECK(input.dim() == 2 && weight.dim() == 2 && weight.size(0) >= 1 &&
                   weight.size(0) <= kMaxRowWidth,
-              kOp, ": expected two matrices and from 1 to ", kMaxRowWidth, " classes, but got ",
-              input.sizes(), " and ", weight.sizes());
+              kLinearLossOp, ": expected two matrices and from 1 to ", kMaxRowWidth,
+              " classes, but got ", input.sizes(), " and ", weight.sizes());
   const int64_t classes = weight.size(0);
-  check_kernel_dtype(kOp, "input", input.scalar_type());
-  check_kernel_dtype(kOp, "linear_weight", weight.scalar_type());
-  check_tensor(kOp, "linear_weight", weight, {classes, input.size(1)}, weight.scalar_type(), input);
-  check_tensor(kOp, "target", target, {input.size(0)}, at::kLong, input);
-  if (bias) check_kernel_dtype(kOp, "linear_bias", bias->scalar_type());
-  if (bias) check_tensor(kOp, "linear_bias", *bias, {classes}, bias->scalar_type(), input);
-  if (class_weights) check_tensor(kOp, "weight", *class_weights, {classes}, at::kFloat, input);
-  TORCH_CHECK(bias || !wanted[2], kOp, ": the gradient of an absent linear_bias was asked for");
+  check_kernel_dtype(kLinearLossOp, "input", input.scalar_type());
+  check_kernel_dtype(kLinearLossOp, "linear_weight", weight.scalar_type());
+  check_tensor(kLinearLossOp, "linear_weight", weight, {classes, input.size(1)},
+               weight.scalar_type(), input);
+  check_tensor(kLinearLossOp, "target", target, {input.size(0)}, at::kLong, input);
+  if (bias) check_kernel_dtype(kLinearLossOp, "linear_bias", bias->scalar_type());
+  if (bias)
+    check_tensor(kLinearLossOp, "linear_bias", *bias, {classes}, bias->scalar_type(), input);
+  if (class_weights)
+    check_tensor(kLinearLossOp, "weight", *class_weights, {classes}, at::kFloat, input);
+  TORCH_CHECK(bias || !wanted[2], kLinearLossOp,
+              ": the gradient of an absent linear_bias was asked for");
 }
 
 // The cross-entropy of each chunk's logits, as a part of the whole batch's.
@@ -126,14 +128,14 @@ class ChunkLoss {
   Tensor weight_sum_;
 };
 
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> forward_kernel(
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> linear_loss_forward_kernel(
     const Tensor& input, const Tensor& linear_weight, const OptionalTensor& linear_bias,
     const Tensor& target, const OptionalTensor& weight, WantedGradients wanted, int64_t reduction,
     int64_t ignore_index, double label_smoothing, double z_loss, double softcap) {
   const LinearLossOperands operands{input, linear_weight, linear_bias, target, weight};
-  check_operands(operands, wanted);
+  check_linear_loss_operands(operands, wanted);
   const bool differentiates = wanted != WantedGradients{};
-  TORCH_CHECK(!differentiates || input.scalar_type() != at::kHalf, kOp,
+  TORCH_CHECK(!differentiates || input.scalar_type() != at::kHalf, kLinearLossOp,
               ": float16 gradients must wait for the backward pass's loss scale");
   const ChunkLoss chunk_loss(operands, {reduction, ignore_index, label_smoothing, z_loss, softcap});
   const Tensor losses = empty_on(input, {input.size(0)}, at::kFloat);
@@ -148,15 +150,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> forward_kernel(
           grad_input, grad_weight, grad_bias};
 }
 
-std::tuple<Tensor, Tensor, Tensor> backward_kernel(
+std::tuple<Tensor, Tensor, Tensor> linear_loss_backward_kernel(
     const Tensor& grad_loss, const Tensor& row_terms, const Tensor& input,
     const Tensor& linear_weight, const OptionalTensor& linear_bias, const Tensor& target,
     const OptionalTensor& weight, WantedGradients wanted, int64_t reduction, int64_t ignore_index,
     double label_smoothing, double z_loss, double softcap) {
   const LinearLossOperands operands{input, linear_weight, linear_bias, target, weight};
-  check_operands(operands, wanted);
-  check_tensor(kOp, "row_terms", row_terms, {input.size(0), kCrossEntropyRowTerms}, at::kFloat,
-               input);
+  check_linear_loss_operands(operands, wanted);
+  check_tensor(kLinearLossOp, "row_terms", row_terms, {input.size(0), kCrossEntropyRowTerms},
+               at::kFloat, input);
   const Tensor upstream = checked_upstream(grad_loss, input);
   const Tensor terms = row_terms.contiguous();
   const ChunkLoss chunk_loss(operands, {reduction, ignore_index, label_smoothing, z_loss, softcap});
@@ -174,8 +176,9 @@ LinearLossResults linear_loss_forward(const LinearLossOperands& operands, Wanted
                                       const LossOptions& options) {
   const auto& [input, weight, bias, target, class_weights] = operands;
   const auto [loss, row_terms, grad_input, grad_weight, grad_bias] =
-      call_with_options<forward_kernel>("hotops::_linear_cross_entropy_forward", options, input,
-                                        weight, bias, target, class_weights, wanted);
+      call_with_options<linear_loss_forward_kernel>("hotops::_linear_cross_entropy_forward",
+                                                    options, input, weight, bias, target,
+                                                    class_weights, wanted);
   return {loss, row_terms, {grad_input, grad_weight, grad_bias}};
 }
 
@@ -183,7 +186,7 @@ LinearGradients linear_loss_backward(const Tensor& grad_loss, const Tensor& row_
                                      const LinearLossOperands& operands, WantedGradients wanted,
                                      const LossOptions& options) {
   const auto& [input, weight, bias, target, class_weights] = operands;
-  const auto [grad_input, grad_weight, grad_bias] = call_with_options<backward_kernel>(
+  const auto [grad_input, grad_weight, grad_bias] = call_with_options<linear_loss_backward_kernel>(
       "hotops::_linear_cross_entropy_backward", options, grad_loss, row_terms, input, weight, bias,
       target, class_weights, wanted);
   return {grad_input, grad_weight, grad_bias};
@@ -195,9 +198,10 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
           "Tensor input, Tensor linear_weight, Tensor? linear_bias, Tensor target, "
           "Tensor? weight, bool[3] wanted, ") +
       kLossOptionsSchema;
-  define_helper<forward_kernel>(library, "_linear_cross_entropy_forward",
-                                "(" + operands + ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
-  define_helper<backward_kernel>(
+  define_helper<linear_loss_forward_kernel>(
+      library, "_linear_cross_entropy_forward",
+      "(" + operands + ") -> (Tensor, Tensor, Tensor, Tensor, Tensor)");
+  define_helper<linear_loss_backward_kernel>(
       library, "_linear_cross_entropy_backward",
       "(Tensor grad_loss, Tensor row_terms, " + operands + ") -> (Tensor, Tensor, Tensor)");
 }

@@ -7,6 +7,8 @@
 
 namespace hotops::ops {
 
+inline constexpr const char* kLinearLossOp = "linear_cross_entropy";
+
 struct LinearLossOperands {
   at::Tensor input;  // [tokens, features], in the dtype of the matmuls
   at::Tensor linear_weight;

@@ -48,7 +48,7 @@ struct SourceNorm {
 
 // What the function reads, but gives no gradient. Compiled autograd wants one for every argument
 // that is a tensor.
-struct Operands {
+struct LinearsOperands {
   variable_list matrices;  // the weights as [outputs, inputs], in the dtype of the rows
   SourceNorm norm;
 };
@@ -57,7 +57,8 @@ struct Linears : torch::autograd::Function<Linears> {
   static constexpr bool is_traceable = true;
 
   static variable_list forward(AutogradContext* context, const Tensor& rows, at::TensorList weights,
-                               at::TensorList biases, bool transposed, const Operands& operands) {
+                               at::TensorList biases, bool transposed,
+                               const LinearsOperands& operands) {
     const auto& [matrices, norm] = operands;
     variable_list saved = matrices;
     saved.insert(saved.end(), {norm.input.defined() ? norm.input : rows, norm.weight});
@@ -152,7 +153,7 @@ variable_list linears(const Tensor& input, at::TensorList weights, at::TensorLis
     return outputs;
   }
   for (const Tensor& rows : Linears::apply(as_rows(as_matmul_operand(input)), weights, biases,
-                                           transposed, Operands{matrices, norm})) {
+                                           transposed, LinearsOperands{matrices, norm})) {
     outputs.push_back(with_leading_dims_of(input, rows));
   }
   return outputs;

@@ -17,20 +17,20 @@ namespace {
 
 using at::Tensor;
 
-constexpr const char* kOp = "norm";
+constexpr const char* kNormOp = "norm";
 
 // The input as a matrix whose rows are its last `dims` dimensions.
 struct Rows {
   Rows(const Tensor& input, int64_t dims, at::ScalarType out_dtype, at::ScalarType residual_dtype,
        const NormParameters& parameters) {
     const at::ScalarType type = input.scalar_type();
-    TORCH_CHECK_TYPE(is_norm_pair(type, out_dtype), kOp, ": no kernel takes ", type, " to ",
+    TORCH_CHECK_TYPE(is_norm_pair(type, out_dtype), kNormOp, ": no kernel takes ", type, " to ",
                      out_dtype);
     TORCH_CHECK_TYPE(
-        residual_dtype == type || (type == at::kFloat && is_kernel_dtype(residual_dtype)), kOp,
+        residual_dtype == type || (type == at::kFloat && is_kernel_dtype(residual_dtype)), kNormOp,
         ": no kernel adds ", residual_dtype, " to ", type);
-    TORCH_CHECK(dims >= 1 && dims <= input.dim(), kOp, ": expected dims from 1 to ", input.dim(),
-                ", but got ", dims);
+    TORCH_CHECK(dims >= 1 && dims <= input.dim(), kNormOp, ": expected dims from 1 to ",
+                input.dim(), ", but got ", dims);
     shape = input.sizes().slice(input.dim() - dims);
     const at::IntArrayRef leading = input.sizes().slice(0, input.dim() - dims);
     count = c10::multiply_integers(leading);
@@ -39,8 +39,8 @@ struct Rows {
     moments_shape.push_back(2);
     const auto& [weight, bias] = parameters;
     const at::ScalarType wanted = parameter_type(input, parameters);
-    if (weight.defined()) check_tensor(kOp, "weight", weight, shape, wanted, input);
-    if (bias.defined()) check_tensor(kOp, "bias", bias, shape, wanted, input);
+    if (weight.defined()) check_tensor(kNormOp, "weight", weight, shape, wanted, input);
+    if (bias.defined()) check_tensor(kNormOp, "bias", bias, shape, wanted, input);
     on_kernel = input.is_cuda() && input.numel() > 0 && width <= kMaxRowWidth;
   }
 
@@ -73,9 +73,9 @@ Tensor inverse_rms(const Tensor& x, const NormOptions& options) {
 }
 
 // The output, the mean and the rstd, of float32 tensors.
-std::tuple<Tensor, Tensor, Tensor> aten_forward(const Tensor& x, at::IntArrayRef shape,
-                                                const Tensor& gain, const Tensor& bias,
-                                                const NormOptions& options) {
+std::tuple<Tensor, Tensor, Tensor> aten_norm_forward(const Tensor& x, at::IntArrayRef shape,
+                                                     const Tensor& gain, const Tensor& bias,
+                                                     const NormOptions& options) {
   if (options.subtract_mean) return at::native_layer_norm(x, shape, gain, bias, options.eps);
   const Tensor scale = inverse_rms(x, options);
   Tensor output = x * scale;
@@ -84,26 +84,25 @@ std::tuple<Tensor, Tensor, Tensor> aten_forward(const Tensor& x, at::IntArrayRef
   return {output, at::zeros_like(scale), scale};
 }
 
-std::tuple<Tensor, Tensor, Tensor> forward_kernel(const Tensor& input,
-                                                  const OptionalTensor& optional_residual,
-                                                  const OptionalTensor& optional_weight,
-                                                  const OptionalTensor& optional_bias, int64_t dims,
-                                                  bool subtract_mean, double eps,
-                                                  double weight_offset, at::ScalarType out_dtype,
-                                                  bool keep_moments) {
+std::tuple<Tensor, Tensor, Tensor> norm_forward_kernel(
+    const Tensor& input, const OptionalTensor& optional_residual,
+    const OptionalTensor& optional_weight, const OptionalTensor& optional_bias, int64_t dims,
+    bool subtract_mean, double eps, double weight_offset, at::ScalarType out_dtype,
+    bool keep_moments) {
   const NormOptions options{dims, subtract_mean, eps, weight_offset};
   const Tensor weight = packed(or_undefined(optional_weight));
   const Tensor bias = packed(or_undefined(optional_bias));
   const Tensor residual = packed(or_undefined(optional_residual));
   const bool adds = residual.defined();
   const Rows rows(input, dims, out_dtype, (adds ? residual : input).scalar_type(), {weight, bias});
-  if (adds) check_tensor(kOp, "residual", residual, input.sizes(), residual.scalar_type(), input);
+  if (adds)
+    check_tensor(kNormOp, "residual", residual, input.sizes(), residual.scalar_type(), input);
   const Tensor x = packed(input);
   const Tensor sum = adds ? empty_on(x, x.sizes(), x.scalar_type()) : Tensor();
   if (!rows.on_kernel) {
     const auto [output, mean, rstd] =
-        aten_forward((adds ? sum.copy_(x).add_(residual) : x).to(at::kFloat), rows.shape,
-                     gain_of(weight, options), as_type(bias, at::kFloat), options);
+        aten_norm_forward((adds ? sum.copy_(x).add_(residual) : x).to(at::kFloat), rows.shape,
+                          gain_of(weight, options), as_type(bias, at::kFloat), options);
     const Tensor moments = at::stack({mean, rstd}, -1).view(rows.moments_shape);
     return {output.to(out_dtype), sum, keep_moments ? moments : Tensor()};
   }
@@ -150,9 +149,10 @@ std::tuple<Tensor, Tensor, Tensor> aten_rms_norm_backward(const Tensor& dy, cons
           bias.defined() ? dy.sum_to_size_symint(bias.sym_sizes()).clone() : Tensor()};
 }
 
-NormGradients aten_backward(const Tensor& grad_output, const Tensor& grad_sum, const Tensor& input,
-                            const NormParameters& parameters, const Tensor& moments,
-                            const NormOptions& options, at::ScalarType residual_dtype) {
+NormGradients aten_norm_backward(const Tensor& grad_output, const Tensor& grad_sum,
+                                 const Tensor& input, const NormParameters& parameters,
+                                 const Tensor& moments, const NormOptions& options,
+                                 at::ScalarType residual_dtype) {
   const auto& [weight, bias] = parameters;
   const Tensor dy = grad_output.to(at::kFloat).contiguous();
   const Tensor x = input.to(at::kFloat).contiguous();
@@ -168,7 +168,7 @@ NormGradients aten_backward(const Tensor& grad_output, const Tensor& grad_sum, c
           like(grad_weight, weight), like(grad_bias, bias)};
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(
+std::tuple<Tensor, Tensor, Tensor, Tensor> norm_backward_kernel(
     const Tensor& grad_output, const OptionalTensor& optional_grad_sum, const Tensor& input,
     const OptionalTensor& optional_weight, const OptionalTensor& optional_bias,
     const Tensor& moments, int64_t dims, bool subtract_mean, double eps, double weight_offset,
@@ -178,17 +178,18 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> backward_kernel(
   const Tensor bias = or_undefined(optional_bias);
   const Tensor grad_sum = packed(or_undefined(optional_grad_sum));
   const Rows rows(input, dims, grad_output.scalar_type(), residual_dtype, {weight, bias});
-  check_tensor(kOp, "grad_output", grad_output, input.sizes(), grad_output.scalar_type(), input);
-  check_tensor(kOp, "moments", moments, rows.moments_shape, at::kFloat, input);
+  check_tensor(kNormOp, "grad_output", grad_output, input.sizes(), grad_output.scalar_type(),
+               input);
+  check_tensor(kNormOp, "moments", moments, rows.moments_shape, at::kFloat, input);
   if (grad_sum.defined()) {
-    check_tensor(kOp, "grad_sum", grad_sum, input.sizes(), input.scalar_type(), input);
+    check_tensor(kNormOp, "grad_sum", grad_sum, input.sizes(), input.scalar_type(), input);
   }
   const auto as_tuple = [](const NormGradients& all) {
     return std::tuple(all.input, all.residual, all.weight, all.bias);
   };
   if (!rows.on_kernel && input.numel() > 0) {
-    return as_tuple(aten_backward(grad_output, grad_sum, input, {weight, bias}, moments, options,
-                                  residual_dtype));
+    return as_tuple(aten_norm_backward(grad_output, grad_sum, input, {weight, bias}, moments,
+                                       options, residual_dtype));
   }
 
   const auto gradient_of = [&](const Tensor& tensor) {
@@ -235,33 +236,34 @@ std::tuple<Tensor, Tensor, Tensor> norm_forward(const Tensor& input, const Tenso
                                                 const NormParameters& parameters,
                                                 const NormOptions& options,
                                                 at::ScalarType out_dtype, bool keep_moments) {
-  return call_helper<forward_kernel>("hotops::_norm_forward", input, if_defined(residual),
-                                     if_defined(parameters.weight), if_defined(parameters.bias),
-                                     options.dims, options.subtract_mean, options.eps,
-                                     options.weight_offset, out_dtype, keep_moments);
+  return call_helper<norm_forward_kernel>(
+      "hotops::_norm_forward", input, if_defined(residual), if_defined(parameters.weight),
+      if_defined(parameters.bias), options.dims, options.subtract_mean, options.eps,
+      options.weight_offset, out_dtype, keep_moments);
 }
 
 NormGradients norm_backward(const Tensor& grad_output, const Tensor& grad_sum, const Tensor& input,
                             const NormParameters& parameters, const Tensor& moments,
                             const NormOptions& options, at::ScalarType residual_dtype) {
   if (needs_aten_backward(grad_output) || !kernels_cover({grad_sum})) {
-    return aten_backward(grad_output, grad_sum, input, parameters, moments, options,
-                         residual_dtype);
+    return aten_norm_backward(grad_output, grad_sum, input, parameters, moments, options,
+                              residual_dtype);
   }
-  const auto [grad_input, grad_residual, grad_weight, grad_bias] = call_helper<backward_kernel>(
-      "hotops::_norm_backward", grad_output, if_defined(grad_sum), input,
-      if_defined(parameters.weight), if_defined(parameters.bias), moments, options.dims,
-      options.subtract_mean, options.eps, options.weight_offset, residual_dtype);
+  const auto [grad_input, grad_residual, grad_weight, grad_bias] =
+      call_helper<norm_backward_kernel>(
+          "hotops::_norm_backward", grad_output, if_defined(grad_sum), input,
+          if_defined(parameters.weight), if_defined(parameters.bias), moments, options.dims,
+          options.subtract_mean, options.eps, options.weight_offset, residual_dtype);
   return {grad_input, grad_residual, grad_weight, grad_bias};
 }
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
   const std::string options = "int dims, bool subtract_mean, float eps, float weight_offset, ";
-  define_helper<forward_kernel>(
+  define_helper<norm_forward_kernel>(
       library, "_norm_forward",
       "(Tensor input, Tensor? residual, Tensor? weight, Tensor? bias, " + options +
           "ScalarType out_dtype, bool keep_moments) -> (Tensor, Tensor, Tensor)");
-  define_helper<backward_kernel>(
+  define_helper<norm_backward_kernel>(
       library, "_norm_backward",
       "(Tensor grad_output, Tensor? grad_sum, Tensor input, Tensor? weight, Tensor? bias, "
       "Tensor moments, " +

@@ -14,21 +14,21 @@ namespace {
 using at::Tensor;
 using Pair = std::tuple<Tensor, Tensor>;
 
-constexpr const char* kOp = "apply_rotary";
+constexpr const char* kRotaryOp = "apply_rotary";
 // A token's values are counted in 32 bits.
 constexpr int64_t kMaxTokenValues = int64_t{1} << 30;
 
 // Returns the table as [batch or 1, 1, seq, width].
 Tensor checked_table(const char* name, const Tensor& table, const Tensor& q) {
-  TORCH_CHECK_TYPE(table.is_floating_point(), kOp, ": expected a floating-point ", name,
+  TORCH_CHECK_TYPE(table.is_floating_point(), kRotaryOp, ": expected a floating-point ", name,
                    ", but got ", table.scalar_type());
-  check_same_device(kOp, name, table, q);
+  check_same_device(kRotaryOp, name, table, q);
   Tensor full = table.dim() == 2 ? table.unsqueeze(0) : table;
   if (full.dim() == 3) full = full.unsqueeze(1);
   TORCH_CHECK(full.dim() == 4 && (full.sym_size(0) == q.sym_size(0) || full.sym_size(0) == 1) &&
                   full.sym_size(1) == 1 && full.sym_size(2) == q.sym_size(2) &&
                   full.sym_size(3) <= q.sym_size(3) && full.sym_size(3) % 2 == 0,
-              kOp, ": expected ", name,
+              kRotaryOp, ": expected ", name,
               " of shape [seq, width] or [batch, seq, width], with an even width of at most dim, "
               "but got ",
               table.sym_sizes(), " for a q of [batch, heads, seq, dim] = ", q.sym_sizes());
@@ -38,15 +38,15 @@ Tensor checked_table(const char* name, const Tensor& table, const Tensor& q) {
 Pair checked_tables(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin) {
   TORCH_CHECK(q.dim() == 4 && k.dim() == 4 && q.sym_size(0) == k.sym_size(0) &&
                   q.sym_sizes().slice(2) == k.sym_sizes().slice(2),
-              kOp,
+              kRotaryOp,
               ": expected q and k of shape [batch, heads, seq, dim] that differ in heads alone, "
               "but got ",
               q.sym_sizes(), " and ", k.sym_sizes());
-  TORCH_CHECK_TYPE(q.is_floating_point() && k.is_floating_point(), kOp,
+  TORCH_CHECK_TYPE(q.is_floating_point() && k.is_floating_point(), kRotaryOp,
                    ": expected floating-point q and k, but got ", q.scalar_type(), " and ",
                    k.scalar_type());
-  check_same_device(kOp, "k", k, q);
-  TORCH_CHECK(cos.sym_sizes() == sin.sym_sizes(), kOp,
+  check_same_device(kRotaryOp, "k", k, q);
+  TORCH_CHECK(cos.sym_sizes() == sin.sym_sizes(), kRotaryOp,
               ": expected cos and sin of one shape, but got ", cos.sym_sizes(), " and ",
               sin.sym_sizes());
   return {checked_table("cos", cos, q), checked_table("sin", sin, q)};
@@ -104,11 +104,11 @@ void launch_rotary(const Pair& inputs, const Pair& outputs, const Tensor& cos, c
   });
 }
 
-Pair kernel(const Tensor& q, const Tensor& k, const Tensor& any_cos, const Tensor& any_sin,
-            bool interleaved, bool transposed) {
+Pair rotary_kernel(const Tensor& q, const Tensor& k, const Tensor& any_cos, const Tensor& any_sin,
+                   bool interleaved, bool transposed) {
   auto [cos, sin] = checked_tables(q, k, any_cos, any_sin);
-  check_kernel_dtype(kOp, "q", q.scalar_type());
-  check_tensor(kOp, "k", k, k.sizes(), q.scalar_type(), q);
+  check_kernel_dtype(kRotaryOp, "q", q.scalar_type());
+  check_tensor(kRotaryOp, "k", k, k.sizes(), q.scalar_type(), q);
   const Tensor q_out = at::empty_like(q);
   const Tensor k_out = at::empty_like(k);
   if (q.numel() + k.numel() == 0) return {q_out, k_out};
@@ -147,7 +147,7 @@ struct Rotary : torch::autograd::Function<Rotary> {
     context->saved_data["interleaved"] = interleaved;
     context->saved_data["transposed"] = transposed;
     auto [q_out, k_out] =
-        call_helper<kernel>("hotops::_rotary", q, k, cos, sin, interleaved, transposed);
+        call_helper<rotary_kernel>("hotops::_rotary", q, k, cos, sin, interleaved, transposed);
     return {q_out, k_out};
   }
 
@@ -181,8 +181,9 @@ Pair apply_rotary(const Tensor& q, const Tensor& k, const Tensor& any_cos, const
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
   const std::string tensors = "(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved";
-  define_public<apply_rotary>(library, kOp, tensors + "=False) -> (Tensor, Tensor)");
-  define_helper<kernel>(library, "_rotary", tensors + ", bool transposed) -> (Tensor, Tensor)");
+  define_public<apply_rotary>(library, kRotaryOp, tensors + "=False) -> (Tensor, Tensor)");
+  define_helper<rotary_kernel>(library, "_rotary",
+                               tensors + ", bool transposed) -> (Tensor, Tensor)");
 }
 
 }  // namespace hotops::ops

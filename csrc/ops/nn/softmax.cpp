@@ -12,18 +12,19 @@
 namespace hotops::ops {
 namespace {
 
-constexpr const char* kOp = "softmax";
+constexpr const char* kSoftmaxOp = "softmax";
 
 bool is_kernel_pair(at::ScalarType input, at::ScalarType output) {
   return is_kernel_dtype(input) && (output == input || output == at::kFloat);
 }
 
 void check_causal(const at::Tensor& scores, int64_t dim) {
-  TORCH_CHECK(scores.dim() >= 2, kOp, ": is_causal expects scores of shape [..., queries, keys], ",
-              "but got ", scores.sym_sizes());
-  TORCH_CHECK(dim == scores.dim() - 1, kOp, ": is_causal expects the last dim, but got dim ", dim,
-              " of ", scores.dim());
-  TORCH_SYM_CHECK(scores.sym_size(-2).sym_le(scores.sym_size(-1)), kOp,
+  TORCH_CHECK(scores.dim() >= 2, kSoftmaxOp,
+              ": is_causal expects scores of shape [..., queries, keys], ", "but got ",
+              scores.sym_sizes());
+  TORCH_CHECK(dim == scores.dim() - 1, kSoftmaxOp, ": is_causal expects the last dim, but got dim ",
+              dim, " of ", scores.dim());
+  TORCH_SYM_CHECK(scores.sym_size(-2).sym_le(scores.sym_size(-1)), kSoftmaxOp,
                   ": is_causal expects no more queries than keys, but got ", scores.sym_sizes());
 }
 
@@ -35,16 +36,17 @@ at::Tensor mask_future(const at::Tensor& scores, double value) {
   return scores.masked_fill(future, value);
 }
 
-at::Tensor aten_forward(const at::Tensor& input, int64_t dim, at::ScalarType out_dtype,
-                        bool is_causal, double scale) {
+at::Tensor aten_softmax_forward(const at::Tensor& input, int64_t dim, at::ScalarType out_dtype,
+                                bool is_causal, double scale) {
   if (!is_causal && scale == 1) return at::softmax(input, dim, out_dtype);
   at::Tensor scores = input.to(c10::promoteTypes(input.scalar_type(), at::kFloat)) * scale;
   if (is_causal) scores = mask_future(scores, -std::numeric_limits<double>::infinity());
   return at::softmax(scores, dim).to(out_dtype);
 }
 
-at::Tensor aten_backward(const at::Tensor& grad_output, const at::Tensor& output, int64_t dim,
-                         at::ScalarType input_dtype, bool is_causal, double scale) {
+at::Tensor aten_softmax_backward(const at::Tensor& grad_output, const at::Tensor& output,
+                                 int64_t dim, at::ScalarType input_dtype, bool is_causal,
+                                 double scale) {
   const at::Tensor dy = is_causal ? mask_future(grad_output, 0) : grad_output;
   const at::Tensor gradient =
       at::_softmax_backward_data(dy.to(at::kFloat), output.to(at::kFloat), dim, at::kFloat);
@@ -55,8 +57,8 @@ at::Tensor aten_backward(const at::Tensor& grad_output, const at::Tensor& output
 std::optional<nn::SoftmaxShape> kernel_shape(const at::Tensor& tensor, int64_t dim,
                                              at::ScalarType input_dtype, at::ScalarType out_dtype,
                                              bool is_causal, double scale) {
-  TORCH_CHECK_TYPE(is_kernel_pair(input_dtype, out_dtype), kOp, ": no kernel takes ", input_dtype,
-                   " to ", out_dtype);
+  TORCH_CHECK_TYPE(is_kernel_pair(input_dtype, out_dtype), kSoftmaxOp, ": no kernel takes ",
+                   input_dtype, " to ", out_dtype);
   dim = at::maybe_wrap_dim(dim, tensor.dim());
   if (is_causal) check_causal(tensor, dim);
   const int64_t width = tensor.dim() == 0 ? 1 : tensor.size(dim);
@@ -68,12 +70,12 @@ std::optional<nn::SoftmaxShape> kernel_shape(const at::Tensor& tensor, int64_t d
                           is_causal ? tensor.size(-2) : 0, static_cast<float>(scale)};
 }
 
-at::Tensor forward_kernel(const at::Tensor& input, int64_t dim, at::ScalarType out_dtype,
-                          bool is_causal, double scale) {
+at::Tensor softmax_forward_kernel(const at::Tensor& input, int64_t dim, at::ScalarType out_dtype,
+                                  bool is_causal, double scale) {
   const auto shape = kernel_shape(input, dim, input.scalar_type(), out_dtype, is_causal, scale);
   const at::Tensor x = packed(input);
   if (!shape)
-    return aten_forward(x.to(at::kFloat), dim, at::kFloat, is_causal, scale).to(out_dtype);
+    return aten_softmax_forward(x.to(at::kFloat), dim, at::kFloat, is_causal, scale).to(out_dtype);
   at::Tensor output = empty_on(x, x.sizes(), out_dtype);
   Workspace workspace(x);
   on_gpu(x, [&](auto stream) {
@@ -82,13 +84,15 @@ at::Tensor forward_kernel(const at::Tensor& input, int64_t dim, at::ScalarType o
   return output;
 }
 
-at::Tensor backward_kernel(const at::Tensor& grad_output, const at::Tensor& output, int64_t dim,
-                           at::ScalarType input_dtype, bool is_causal, double scale) {
+at::Tensor softmax_backward_kernel(const at::Tensor& grad_output, const at::Tensor& output,
+                                   int64_t dim, at::ScalarType input_dtype, bool is_causal,
+                                   double scale) {
   const auto shape = kernel_shape(output, dim, input_dtype, output.scalar_type(), is_causal, scale);
-  check_tensor(kOp, "grad_output", grad_output, output.sizes(), output.scalar_type(), output);
+  check_tensor(kSoftmaxOp, "grad_output", grad_output, output.sizes(), output.scalar_type(),
+               output);
   const at::Tensor dy = packed(grad_output);
   const at::Tensor y = packed(output);
-  if (!shape) return aten_backward(dy, y, dim, input_dtype, is_causal, scale);
+  if (!shape) return aten_softmax_backward(dy, y, dim, input_dtype, is_causal, scale);
   at::Tensor grad_input = empty_on(y, y.sizes(), input_dtype);
   Workspace workspace(y);
   on_gpu(y, [&](auto stream) {
@@ -103,8 +107,8 @@ struct Softmax : torch::autograd::Function<Softmax> {
 
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, int64_t dim,
                             at::ScalarType out_dtype, bool is_causal, double scale) {
-    at::Tensor output = call_helper<forward_kernel>("hotops::_softmax_forward", input, dim,
-                                                    out_dtype, is_causal, scale);
+    at::Tensor output = call_helper<softmax_forward_kernel>("hotops::_softmax_forward", input, dim,
+                                                            out_dtype, is_causal, scale);
     context->save_for_backward({output});
     context->saved_data["dim"] = dim;
     context->saved_data["input_dtype"] = input.scalar_type();
@@ -121,9 +125,9 @@ struct Softmax : torch::autograd::Function<Softmax> {
     const double scale = context->saved_data["scale"].toDouble();
     const at::Tensor grad_input =
         needs_aten_backward(gradients[0])
-            ? aten_backward(gradients[0], output, dim, input_dtype, is_causal, scale)
-            : call_helper<backward_kernel>("hotops::_softmax_backward", gradients[0], output, dim,
-                                           input_dtype, is_causal, scale);
+            ? aten_softmax_backward(gradients[0], output, dim, input_dtype, is_causal, scale)
+            : call_helper<softmax_backward_kernel>("hotops::_softmax_backward", gradients[0],
+                                                   output, dim, input_dtype, is_causal, scale);
     return {grad_input, {}, {}, {}, {}};
   }
 };
@@ -134,26 +138,27 @@ at::Tensor softmax(const at::Tensor& input, int64_t dim, std::optional<at::Scala
   if (is_causal) check_causal(input, dim);
   const at::ScalarType out_dtype =
       dtype.value_or(autocast_widens(input) ? at::kFloat : input.scalar_type());
-  TORCH_CHECK_NOT_IMPLEMENTED(at::isFloatingType(out_dtype), kOp,
+  TORCH_CHECK_NOT_IMPLEMENTED(at::isFloatingType(out_dtype), kSoftmaxOp,
                               ": expected a floating-point input or dtype, but got ", out_dtype);
   // As in torch, dtype converts the input first. Widening is left to the kernel.
   const at::Tensor x = is_kernel_pair(input.scalar_type(), out_dtype) ? input : input.to(out_dtype);
-  if (!kernels_cover({x})) return aten_forward(x, dim, out_dtype, is_causal, scale);
+  if (!kernels_cover({x})) return aten_softmax_forward(x, dim, out_dtype, is_causal, scale);
   return Softmax::apply(x, dim, out_dtype, is_causal, scale);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
-  define_public<softmax>(library, kOp,
+  define_public<softmax>(library, kSoftmaxOp,
                          "(Tensor input, int dim, ScalarType? dtype=None, bool is_causal=False, "
                          "float scale=1.0) -> Tensor");
-  define_helper<forward_kernel>(
+  define_helper<softmax_forward_kernel>(
       library, "_softmax_forward",
       "(Tensor input, int dim, ScalarType out_dtype, bool is_causal, float scale) -> Tensor");
-  define_helper<backward_kernel>(library, "_softmax_backward",
-                                 "(Tensor grad_output, Tensor output, int dim, "
-                                 "ScalarType input_dtype, bool is_causal, float scale) -> Tensor");
+  define_helper<softmax_backward_kernel>(
+      library, "_softmax_backward",
+      "(Tensor grad_output, Tensor output, int dim, "
+      "ScalarType input_dtype, bool is_causal, float scale) -> Tensor");
 }
 
 }  // namespace hotops::ops

@@ -13,18 +13,18 @@ namespace {
 
 using at::Tensor;
 
-constexpr const char* kOp = "merge_rows";
+constexpr const char* kMergeOp = "merge_rows";
 // A plain bool would choose the overload that starts with the dim.
 constexpr std::optional<bool> kStable = true;
 
 void check_entries(const Tensor& rows, const Tensor& values, int64_t table_rows) {
-  TORCH_CHECK(values.dim() == 2 && values.size(1) <= kMaxRowWidth, kOp,
+  TORCH_CHECK(values.dim() == 2 && values.size(1) <= kMaxRowWidth, kMergeOp,
               ": expected values of shape [entries, dim], but got ", values.sizes());
-  check_kernel_dtype(kOp, "values", values.scalar_type());
-  check_tensor(kOp, "rows", rows, {values.size(0)}, at::kLong, values);
-  TORCH_CHECK_VALUE(table_rows >= 0, kOp, ": expected table_rows of 0 or more, but got ",
+  check_kernel_dtype(kMergeOp, "values", values.scalar_type());
+  check_tensor(kMergeOp, "rows", rows, {values.size(0)}, at::kLong, values);
+  TORCH_CHECK_VALUE(table_rows >= 0, kMergeOp, ": expected table_rows of 0 or more, but got ",
                     table_rows);
-  if (rows.is_cpu()) check_table_rows(kOp, rows.contiguous(), table_rows);
+  if (rows.is_cpu()) check_table_rows(kMergeOp, rows.contiguous(), table_rows);
 }
 
 std::tuple<Tensor, Tensor> merge_kernel(const Tensor& any_rows, const Tensor& any_values,

@@ -14,19 +14,19 @@ namespace {
 
 using at::Tensor;
 
-constexpr const char* kOp = "sparse_row_adam";
+constexpr const char* kRowAdamOp = "sparse_row_adam";
 
 const float* checked_scalar(const char* name, const OptionalTensor& scalar, const Tensor& table) {
   if (!scalar) return nullptr;
-  TORCH_CHECK(scalar->numel() == 1, kOp, ": expected ", name, " to be one value, but got shape ",
-              scalar->sizes());
-  check_tensor(kOp, name, *scalar, scalar->sizes(), at::kFloat, table);
+  TORCH_CHECK(scalar->numel() == 1, kRowAdamOp, ": expected ", name,
+              " to be one value, but got shape ", scalar->sizes());
+  check_tensor(kRowAdamOp, name, *scalar, scalar->sizes(), at::kFloat, table);
   return floats_of(*scalar);
 }
 
 void check_writable(const char* name, const Tensor& tensor, const Tensor& rows) {
-  TORCH_CHECK(tensor.is_contiguous(), kOp, ": expected a contiguous ", name, ", but got strides ",
-              tensor.strides());
+  TORCH_CHECK(tensor.is_contiguous(), kRowAdamOp, ": expected a contiguous ", name,
+              ", but got strides ", tensor.strides());
   at::assert_no_overlap(tensor, rows);
 }
 
@@ -45,19 +45,20 @@ void update_on_cpu(const optim::RowAdam& adam, at::ScalarType type) {
                });
 }
 
-void kernel(const Tensor& table, const Tensor& exp_avg, const Tensor& exp_avg_sq,
-            const Tensor& any_rows, const Tensor& any_sums, const Tensor& step, double lr,
-            const OptionalTensor& lr_scale, double beta1, double beta2, double eps, int64_t seed,
-            const OptionalTensor& grad_scale, const OptionalTensor& found_inf) {
-  TORCH_CHECK(table.dim() == 2 && table.size(1) <= kMaxRowWidth, kOp,
+void row_adam_kernel(const Tensor& table, const Tensor& exp_avg, const Tensor& exp_avg_sq,
+                     const Tensor& any_rows, const Tensor& any_sums, const Tensor& step, double lr,
+                     const OptionalTensor& lr_scale, double beta1, double beta2, double eps,
+                     int64_t seed, const OptionalTensor& grad_scale,
+                     const OptionalTensor& found_inf) {
+  TORCH_CHECK(table.dim() == 2 && table.size(1) <= kMaxRowWidth, kRowAdamOp,
               ": expected a table of shape [rows, dim], but got ", table.sizes());
-  check_kernel_dtype(kOp, "table", table.scalar_type());
+  check_kernel_dtype(kRowAdamOp, "table", table.scalar_type());
   const bool rowwise = exp_avg_sq.dim() == 1;
-  check_tensor(kOp, "exp_avg", exp_avg, table.sizes(), at::kFloat, table);
-  check_tensor(kOp, "exp_avg_sq", exp_avg_sq, table.sizes().slice(0, rowwise ? 1 : 2), at::kFloat,
-               table);
-  check_tensor(kOp, "rows", any_rows, {any_rows.numel()}, at::kLong, table);
-  check_tensor(kOp, "sums", any_sums, {any_rows.numel(), table.size(1)}, at::kFloat, table);
+  check_tensor(kRowAdamOp, "exp_avg", exp_avg, table.sizes(), at::kFloat, table);
+  check_tensor(kRowAdamOp, "exp_avg_sq", exp_avg_sq, table.sizes().slice(0, rowwise ? 1 : 2),
+               at::kFloat, table);
+  check_tensor(kRowAdamOp, "rows", any_rows, {any_rows.numel()}, at::kLong, table);
+  check_tensor(kRowAdamOp, "sums", any_sums, {any_rows.numel(), table.size(1)}, at::kFloat, table);
   const Tensor rows = any_rows.contiguous();
   check_writable("table", table, rows);
   check_writable("exp_avg", exp_avg, rows);
@@ -83,7 +84,7 @@ void kernel(const Tensor& table, const Tensor& exp_avg, const Tensor& exp_avg_sq
                             .found_infinity = checked_scalar("found_inf", found_inf, table)};
   if (sums.numel() == 0) return;
   if (!table.is_cuda()) {
-    check_table_rows(kOp, rows, table.size(0), optim::kMergedAway);
+    check_table_rows(kRowAdamOp, rows, table.size(0), optim::kMergedAway);
     return update_on_cpu(adam, table.scalar_type());
   }
   on_gpu(table, [&](auto stream) { optim::row_adam_cuda(adam, stream); });
@@ -92,7 +93,7 @@ void kernel(const Tensor& table, const Tensor& exp_avg, const Tensor& exp_avg_sq
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
-  define_helper<kernel>(
+  define_helper<row_adam_kernel>(
       library, "_sparse_row_adam",
       "(Tensor(a!) table, Tensor(b!) exp_avg, Tensor(c!) exp_avg_sq, Tensor rows, Tensor sums, "
       "Tensor step, float lr, Tensor? lr_scale, float beta1, float beta2, float eps, int seed, "

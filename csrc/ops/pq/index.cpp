@@ -11,7 +11,7 @@ namespace {
 
 using at::Tensor;
 
-constexpr const char* kOp = "pq_assign";
+constexpr const char* kIndexOp = "pq_assign";
 constexpr int64_t kSampledQueries = 1024;
 // Larger batches of the dense search gain nothing.
 constexpr int64_t kMaxScratchBytes = int64_t{256} << 20;
@@ -53,18 +53,19 @@ Tensor pq_tables(const Tensor& any_codewords) {
 
 PqIndex::PqIndex(const Tensor& codewords, const Tensor& centers, std::string method,
                  int64_t max_bytes)
-    : host_codewords_(checked_codewords(kOp, codewords).cpu().clone()),
+    : host_codewords_(checked_codewords(kIndexOp, codewords).cpu().clone()),
       shape_(codewords_view(host_codewords_)),
       method_(std::move(method)),
       max_bytes_(max_bytes) {
-  TORCH_CHECK_VALUE(method_ == "auto" || method_ == "tree" || method_ == "dense", kOp,
+  TORCH_CHECK_VALUE(method_ == "auto" || method_ == "tree" || method_ == "dense", kIndexOp,
                     ": expected method to be 'auto', 'tree' or 'dense', but got '", method_, "'");
-  TORCH_CHECK_VALUE(host_codewords_.isfinite().all().item<bool>(), kOp,
+  TORCH_CHECK_VALUE(host_codewords_.isfinite().all().item<bool>(), kIndexOp,
                     ": expected finite codewords, but they hold NaN or infinity");
-  check_same_device(kOp, "centers", centers, codewords);
+  check_same_device(kIndexOp, "centers", centers, codewords);
   host_centers_ =
-      checked_codes(kOp, "centers", centers.cpu(), shape_.m, shape_.k, host_codewords_).clone();
-  TORCH_CHECK_VALUE(centers.size(0) >= 1 && centers.size(0) <= pq::kMaxCenters, kOp,
+      checked_codes(kIndexOp, "centers", centers.cpu(), shape_.m, shape_.k, host_codewords_)
+          .clone();
+  TORCH_CHECK_VALUE(centers.size(0) >= 1 && centers.size(0) <= pq::kMaxCenters, kIndexOp,
                     ": expected 1 to ", pq::kMaxCenters, " centers, but got ", centers.size(0));
   tables_ = pq_tables(codewords);
 
@@ -77,7 +78,7 @@ PqIndex::PqIndex(const Tensor& codewords, const Tensor& centers, std::string met
 
 std::tuple<Tensor, Tensor> PqIndex::search(const Tensor& any_codes) {
   const std::lock_guard lock(mutex_);
-  const Tensor codes = checked_codes(kOp, "codes", any_codes, shape_.m, shape_.k, tables_);
+  const Tensor codes = checked_codes(kIndexOp, "codes", any_codes, shape_.m, shape_.k, tables_);
   Tensor labels = empty_on(codes, {codes.size(0)}, at::kInt);
   Tensor distances = empty_on(codes, {codes.size(0)}, at::kFloat);
   if (codes.size(0) == 0) return {labels, distances};
