@@ -4,7 +4,7 @@
 #include "core/ngram/mix.h"
 
 #include "core/common/subwarp_rows.cuh"
-#include "core/nn/gates.cuh"
+#include "core/nn/activations.cuh"
 
 namespace hotops::ngram {
 namespace {
@@ -152,15 +152,14 @@ class Walker {
     if constexpr (kBackward) {
       propagate(step, z, widen(token.upstream));
     } else {
-      write(step, generate<N>([&](int i) {
-              return token.gate * value[i] + z[i] * nn::SigmoidGate<T>::at(z[i]).value;
-            }));
+      write(step, generate<N>(
+                      [&](int i) { return token.gate * value[i] + nn::Silu<T>::at(z[i]).value; }));
     }
   }
 
   __device__ void propagate(int step, const Floats<N>& z, const Floats<N>& upstream) {
-    const Floats<N> grad_z = generate<N>(
-        [&](int i) { return upstream[i] * nn::SigmoidGate<T>::at(z[i]).activation_slope(z[i]); });
+    const Floats<N> grad_z =
+        generate<N>([&](int i) { return upstream[i] * nn::Silu<T>::at(z[i]).slope; });
     grad_normed_.push({});
 #pragma unroll
     for (int back = 0; back < kMaxTaps; ++back) {

@@ -2,25 +2,25 @@
 #include "core/nn/activation.h"
 
 #include "core/common/elementwise.cuh"
-#include "core/nn/gates.cuh"
+#include "core/nn/activations.cuh"
 
 namespace hotops::nn {
 namespace {
 
-template <class G>
+template <class A>
 struct Forward {
   template <int N>
   __device__ Floats<N> operator()(int64_t /*index*/, const Floats<N>& x) const {
-    return generate<N>([&](int i) { return x[i] * G::at(x[i]).value; });
+    return generate<N>([&](int i) { return A::at(x[i]).value; });
   }
 };
 
-template <class G>
+template <class A>
 struct Backward {
   template <int N>
   __device__ Floats<N> operator()(int64_t /*index*/, const Floats<N>& dy,
                                   const Floats<N>& x) const {
-    return generate<N>([&](int i) { return dy[i] * G::at(x[i]).activation_slope(x[i]); });
+    return generate<N>([&](int i) { return dy[i] * A::at(x[i]).slope; });
   }
 };
 
@@ -28,8 +28,8 @@ template <template <class> class Pass, class... Inputs>
 void launch_pass(Activation activation, int64_t count, Stream stream, Buffer output,
                  Inputs... inputs) {
   dispatch(output.type, [&]<class T>() {
-    dispatch_gate<T>(activation, [&]<class G>() {
-      launch_elementwise<T>(Pass<G>{}, count, stream, output, inputs...);
+    dispatch_activation<T>(activation, [&]<class A>() {
+      launch_elementwise<T>(Pass<A>{}, count, stream, output, inputs...);
     });
   });
 }

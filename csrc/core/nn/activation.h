@@ -5,7 +5,7 @@
 
 namespace hotops::nn {
 
-enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh };
+enum class Activation : uint8_t { kSilu, kGelu, kGeluTanh, kSquaredRelu };
 
 void activation_forward_cuda(ConstBuffer input, Buffer output, int64_t count, Activation activation,
                              Stream stream);

@@ -4,7 +4,7 @@
 
 #include "core/common/launch.cuh"
 #include "core/common/pack.cuh"
-#include "core/nn/gates.cuh"
+#include "core/nn/activations.cuh"
 
 namespace hotops::nn {
 namespace {
@@ -63,17 +63,17 @@ class Cells {
   bool is_pack_;
 };
 
-template <class T, class G>
+template <class T, class A>
 __global__ void __launch_bounds__(kThreads) gated_forward_kernel(Gated args, Grid grid) {
   constexpr int N = kPackSize<T>;
   Cells<T>(args, grid).visit([&](const auto& read, const auto& write) {
     const Floats<N> x = read(args.gate);
     const Floats<N> up = read(args.up);
-    write(args.output, generate<N>([&](int i) { return x[i] * G::at(x[i]).value * up[i]; }));
+    write(args.output, generate<N>([&](int i) { return A::at(x[i]).value * up[i]; }));
   });
 }
 
-template <class T, class G>
+template <class T, class A>
 __global__ void __launch_bounds__(kThreads)
     gated_backward_kernel(Gated args, GatedGradients gradients, Grid grid) {
   constexpr int N = kPackSize<T>;
@@ -83,9 +83,9 @@ __global__ void __launch_bounds__(kThreads)
     const Floats<N> dy = read(gradients.grad_output);
     Floats<N> active;
     write(gradients.grad_gate, generate<N>([&](int i) {
-            const Gate gate = G::at(x[i]);
-            active[i] = x[i] * gate.value;
-            return dy[i] * up[i] * gate.activation_slope(x[i]);
+            const auto [value, slope] = A::at(x[i]);
+            active[i] = value;
+            return dy[i] * up[i] * slope;
           }));
     write(gradients.grad_up, generate<N>([&](int i) { return dy[i] * active[i]; }));
     if (args.output.data == nullptr) return;
@@ -93,7 +93,7 @@ __global__ void __launch_bounds__(kThreads)
   });
 }
 
-// Calls launch.operator()<T, G>(shape, grid).
+// Calls launch.operator()<T, A>(shape, grid).
 template <class Launch, class... Matrices>
 void plan(const Gated& args, const Launch& launch, const Matrices&... more) {
   dispatch(args.type, [&]<class T>() {
@@ -106,8 +106,8 @@ void plan(const Gated& args, const Launch& launch, const Matrices&... more) {
                         (is_aligned(more) && ...)};
     const unsigned blocks =
         grid_extent(ceil_div<int64_t>(args.rows * grid.packs_per_row, kThreads));
-    dispatch_gate<T>(args.activation, [&]<class G>() {
-      launch.template operator()<T, G>(LaunchShape{blocks, kThreads}, grid);
+    dispatch_activation<T>(args.activation, [&]<class A>() {
+      launch.template operator()<T, A>(LaunchShape{blocks, kThreads}, grid);
     });
   });
 }
@@ -115,16 +115,16 @@ void plan(const Gated& args, const Launch& launch, const Matrices&... more) {
 }  // namespace
 
 void gated_forward_cuda(const Gated& args, Stream stream) {
-  plan(args, [&]<class T, class G>(const LaunchShape& shape, Grid grid) {
-    launch(gated_forward_kernel<T, G>, shape, stream, args, grid);
+  plan(args, [&]<class T, class A>(const LaunchShape& shape, Grid grid) {
+    launch(gated_forward_kernel<T, A>, shape, stream, args, grid);
   });
 }
 
 void gated_backward_cuda(const Gated& args, const GatedGradients& gradients, Stream stream) {
   plan(
       args,
-      [&]<class T, class G>(const LaunchShape& shape, Grid grid) {
-        launch(gated_backward_kernel<T, G>, shape, stream, args, gradients, grid);
+      [&]<class T, class A>(const LaunchShape& shape, Grid grid) {
+        launch(gated_backward_kernel<T, A>, shape, stream, args, gradients, grid);
       },
       gradients.grad_output, gradients.grad_gate, gradients.grad_up);
 }

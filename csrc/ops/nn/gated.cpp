@@ -96,6 +96,7 @@ Tensor gated_linear(const Tensor& gate, const OptionalTensor& up, const Tensor& 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
+  define_public<gated>(library, "_gated", "(Tensor gate, Tensor? up, str activation) -> Tensor");
   define_public<swiglu>(library, "swiglu", "(Tensor gate, Tensor? up=None) -> Tensor");
   define_public<geglu>(library, "geglu",
                        "(Tensor gate, Tensor? up=None, str approximate=\"none\") -> Tensor");

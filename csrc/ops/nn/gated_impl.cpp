@@ -1,13 +1,11 @@
 #include "ops/nn/gated_impl.h"
 
 #include <ATen/ops/cat.h>
-#include <ATen/ops/gelu.h>
-#include <ATen/ops/gelu_backward.h>
-#include <ATen/ops/silu.h>
 
 #include "core/nn/gated.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
+#include "ops/nn/activation.h"
 
 namespace hotops::ops {
 namespace {
@@ -17,19 +15,6 @@ using Gradients = std::tuple<Tensor, Tensor, Tensor>;
 
 const char* op_name(std::string_view activation) {
   return activation == "silu" ? "swiglu" : "geglu";
-}
-
-nn::Activation parse_activation(std::string_view name) {
-  if (name == "silu") return nn::Activation::kSilu;
-  if (name == "gelu") return nn::Activation::kGelu;
-  TORCH_CHECK_VALUE(name == "gelu_tanh",
-                    "expected activation to be 'silu', 'gelu' or 'gelu_tanh', but got '", name,
-                    "'");
-  return nn::Activation::kGeluTanh;
-}
-
-const char* gelu_form(std::string_view activation) {
-  return parse_activation(activation) == nn::Activation::kGelu ? "none" : "tanh";
 }
 
 std::pair<Tensor, Tensor> gate_and_up(const Tensor& gate, const Tensor& up,
@@ -42,23 +27,13 @@ std::pair<Tensor, Tensor> gate_and_up(const Tensor& gate, const Tensor& up,
   return {gate.narrow_symint(-1, 0, half), gate.narrow_symint(-1, half, half)};
 }
 
-Tensor activated(const Tensor& x, std::string_view activation) {
-  return activation == "silu" ? at::silu(x) : at::gelu(x, gelu_form(activation));
-}
-
 Gradients aten_gated_backward(const Tensor& grad_output, const Tensor& any_gate,
                               const Tensor& any_up, std::string_view activation, bool recompute) {
   const auto [x, up] =
       gate_and_up(any_gate.to(at::kFloat), as_type(any_up, at::kFloat), activation);
   const Tensor dy = grad_output.to(at::kFloat);
-  const Tensor active = activated(x, activation);
-  Tensor grad_gate = dy * up;
-  if (activation == "silu") {
-    // ATen's own backward op can't be differentiated.
-    grad_gate = grad_gate * (x.sigmoid() + active * (-x).sigmoid());
-  } else {
-    grad_gate = at::gelu_backward(grad_gate, x, gelu_form(activation));
-  }
+  const Tensor active = aten_activation(x, activation);
+  const Tensor grad_gate = aten_activation_backward(dy * up, x, activation);
   const auto result = [&](const Tensor& wide) {
     return wide.to(any_gate.scalar_type()).contiguous();
   };
@@ -149,7 +124,7 @@ Gradients gated_backward_kernel(const Tensor& grad_output, const Tensor& gate,
 
 Tensor aten_gated(const Tensor& any_gate, const Tensor& any_up, std::string_view activation) {
   const auto [gate, up] = gate_and_up(any_gate, any_up, activation);
-  return activated(gate, activation) * up;
+  return aten_activation(gate, activation) * up;
 }
 
 Tensor gated_forward(const Tensor& gate, const Tensor& up, std::string_view activation) {

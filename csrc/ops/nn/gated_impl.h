@@ -1,5 +1,5 @@
 // The helper ops under SwiGLU and GeGLU. An undefined `up` means that `gate` holds both, as the
-// halves of its last dim. `activation` is "silu", "gelu" or "gelu_tanh".
+// halves of its last dim. activation.h lists the activations.
 #pragma once
 
 #include "ops/common/buffers.h"

@@ -102,13 +102,13 @@ def _dropout(input: Tensor, p: float, seed: Tensor) -> Tensor:
     return input.new_empty(input.shape)
 
 
-@register_fake("hotops::_gelu_forward")
-def _gelu_forward(input: Tensor, approximate: str) -> Tensor:
+@register_fake("hotops::_activation_forward")
+def _activation_forward(input: Tensor, activation: str) -> Tensor:
     return torch.empty_like(input)
 
 
-@register_fake("hotops::_gelu_backward")
-def _gelu_backward(grad_output: Tensor, input: Tensor, approximate: str) -> Tensor:
+@register_fake("hotops::_activation_backward")
+def _activation_backward(grad_output: Tensor, input: Tensor, activation: str) -> Tensor:
     return torch.empty_like(input)
 
 

@@ -147,6 +147,17 @@ OPS = {
             lambda x: [_like(x, *x.shape)],
         ),
         Op(
+            "squared_relu",
+            lambda x: torch.ops.hotops._activation(x, "squared_relu"),
+            lambda x: x.relu() * x.relu(),
+        ),
+        Op(
+            "gated_squared_relu",
+            lambda x, up: torch.ops.hotops._gated(x, up, "squared_relu"),
+            lambda x, up: x.relu() * x.relu() * up,
+            lambda x: [_like(x, *x.shape)],
+        ),
+        Op(
             "gated_linear",
             lambda *inputs: torch.ops.hotops._gated_linear(*inputs, "gelu_tanh"),
             lambda x, up, w, b: F.linear(references.gated("gelu_tanh", x, up), w, b),

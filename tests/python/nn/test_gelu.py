@@ -42,6 +42,14 @@ def test_nan_propagates(device, op, dtype):
         assert result.isnan().tolist() == [False, True, False]
 
 
+@each_dtype
+def test_squared_relu_at_the_ends(device, dtype):
+    x = torch.tensor([-torch.inf, -2, 0, 3, torch.inf, torch.nan], device=device, dtype=dtype)
+    output, gradient = evaluate(OPS["squared_relu"].ours, [x], torch.ones_like(x))
+    torch.testing.assert_close(output, x.relu().square(), equal_nan=True)
+    torch.testing.assert_close(gradient, 2 * x.relu(), equal_nan=True)
+
+
 def test_channels_last(device):
     x = torch.randn(2, 3, 5, 7, device=device).to(memory_format=torch.channels_last)
     assert_matches(H.gelu, F.gelu, x)

@@ -1,4 +1,4 @@
-// An activation is x times a gate. Each is as accurate as a result of type T needs.
+// The activations and their derivatives. Each is as accurate as a result of type T needs.
 #pragma once
 
 #include "core/common/math.cuh"
@@ -6,17 +6,15 @@
 
 namespace hotops::nn {
 
-struct Gate {
+struct ValueAndSlope {
   float value;
   float slope;
-
-  __device__ float activation_slope(float x) const { return value + x * slope; }
 };
 
 // This form keeps its precision in both tails.
 template <class T>
 struct SigmoidGate {
-  __device__ static Gate at(float x) {
+  __device__ static ValueAndSlope at(float x) {
     const float decay = exp_for<T>(-fabsf(x));
     const float upper = reciprocal_for<T>(1.f + decay);
     const float lower = decay * upper;
@@ -27,7 +25,7 @@ struct SigmoidGate {
 // The normal distribution function.
 template <class T>
 struct ExactGate {
-  __device__ static Gate at(float x) {
+  __device__ static ValueAndSlope at(float x) {
     constexpr float kInverseSqrt2 = 0.7071067811865476f;
     constexpr float kInverseSqrt2Pi = 0.3989422804014327f;
     const float bell = exp_for<T>(-0.5f * x * x);
@@ -49,24 +47,45 @@ struct ExactGate {
 // (1 + tanh u) / 2, as the sigmoid of 2u.
 template <class T>
 struct TanhGate {
-  __device__ static Gate at(float x) {
+  __device__ static ValueAndSlope at(float x) {
     constexpr float kLinear = 2.f * 0.7978845608028654f;
     constexpr float kCubic = kLinear * 0.044715f;
-    const Gate sigmoid = SigmoidGate<T>::at(x * (kLinear + kCubic * x * x));
+    const ValueAndSlope sigmoid = SigmoidGate<T>::at(x * (kLinear + kCubic * x * x));
     return {sigmoid.value, sigmoid.slope * (kLinear + 3.f * kCubic * x * x)};
   }
 };
 
-// Calls body.operator()<G>() with the activation's gate.
+// SiLU and the GELUs are x times a gate.
+template <class Gate>
+struct SelfGated {
+  __device__ static ValueAndSlope at(float x) {
+    const ValueAndSlope gate = Gate::at(x);
+    return {x * gate.value, gate.value + x * gate.slope};
+  }
+};
+
+template <class T>
+using Silu = SelfGated<SigmoidGate<T>>;
+
+struct SquaredRelu {
+  __device__ static ValueAndSlope at(float x) {
+    const float positive = x < 0.f ? 0.f : x;  // Unlike fmaxf, this keeps a NaN.
+    return {positive * positive, 2.f * positive};
+  }
+};
+
+// Calls body.operator()<A>(), where A::at(x) computes the activation.
 template <class T, class Body>
-void dispatch_gate(Activation activation, const Body& body) {
+void dispatch_activation(Activation activation, const Body& body) {
   switch (activation) {
     case Activation::kSilu:
-      return body.template operator()<SigmoidGate<T>>();
+      return body.template operator()<Silu<T>>();
     case Activation::kGelu:
-      return body.template operator()<ExactGate<T>>();
+      return body.template operator()<SelfGated<ExactGate<T>>>();
     case Activation::kGeluTanh:
-      return body.template operator()<TanhGate<T>>();
+      return body.template operator()<SelfGated<TanhGate<T>>>();
+    case Activation::kSquaredRelu:
+      return body.template operator()<SquaredRelu>();
   }
 }
 
