@@ -1,5 +1,6 @@
 """Clipping, CombinedOptimizer and loss scaling, alone and around a whole Engram layer."""
 
+import collections
 import copy
 import math
 import pickle
@@ -331,3 +332,47 @@ def test_a_table_in_pinned_memory_trains_as_one_on_the_gpu(cuda):
     scaler.scale(engram_loss(on_host, *batches[0])).backward()
     with pytest.raises(RuntimeError, match="host memory"):
         scaler.step(optimizer)
+
+
+def test_combined_state_behaves_as_torchs():
+    def use(optimizer, first, second):
+        state, seen = optimizer.state, []
+        seen += [len(state), first in state, state.get(first), state.pop(first, None), len(state)]
+        seen += [dict(state[first]), len(state)]
+        first.grad, second.grad = torch.ones(3), torch.ones(3)
+        optimizer.step()
+        state[second]["exp_avg"] = torch.full((3,), 5.0)
+        state[first] = {}
+        state["note"] = {"epoch": 3}
+        optimizer.step()
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        seen += [optimizer.state["note"], first.tolist(), second.tolist()]
+        del optimizer.state[second]
+        optimizer.step()
+        seen += [float(optimizer.state[p]["step"]) for p in (first, second)]
+        optimizer.state.clear()
+        seen.append(optimizer.state_dict()["state"])
+        optimizer.step()
+        optimizer.state = collections.defaultdict(dict, {second: optimizer.state[second]})
+        optimizer.step()
+        return [*seen, first.tolist(), second.tolist(), float(optimizer.state[first]["step"])]
+
+    ours, theirs = ([torch.nn.Parameter(torch.ones(3)) for _ in range(2)] for _ in range(2))
+    combined = CombinedOptimizer([torch.optim.Adam([p], 0.1) for p in ours])
+    assert use(combined, *ours) == use(torch.optim.Adam(theirs, 0.1), *theirs)
+
+
+def test_combined_state_follows_a_replaced_parameter():
+    old, new, other = (torch.nn.Parameter(torch.ones(3)) for _ in range(3))
+    optimizer = CombinedOptimizer([torch.optim.Adam([other]), torch.optim.Adam([old])])
+    old.grad, new.grad = torch.ones(3), torch.ones(3)
+    optimizer.step()
+    optimizer.state[new] = optimizer.state.pop(old)
+    optimizer.param_groups[1]["params"][0] = new
+    optimizer.step()
+    assert optimizer.optimizers[1].state[new]["step"] == 2
+
+
+def test_pickles_from_the_first_release_find_the_optimizers():
+    assert pickle.loads(b"chotops.ngram._optimizer\nSparseRowAdam\n.") is SparseRowAdam
+    assert pickle.loads(b"chotops.ngram._combined\nCombinedOptimizer\n.") is CombinedOptimizer
