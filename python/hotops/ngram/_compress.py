@@ -1,5 +1,6 @@
 """Token compression: one id for all tokens that differ only in case, accents or white space."""
 
+import json
 import os
 from typing import Any, Literal
 
@@ -16,8 +17,7 @@ def compress_vocab(
 
     Args:
         tokenizer: A `hotops.Tokenizer`, a tokenizer of `tokenizers` or transformers, or the path of
-            any tokenizer.json. transformers may replace a file's decoder, so pass the path to
-            reproduce a released model's map.
+            any tokenizer.json.
         method: "dense" numbers the normalized tokens by first appearance, as DeepSeek does.
             "xxhash" hashes them, so that an id survives a grown or reordered vocabulary.
         bits: The width of an "xxhash" id. Give the hasher `id_bound=2**bits`.
@@ -27,18 +27,35 @@ def compress_vocab(
     if not isinstance(bits, int) or not 1 <= bits <= 63:
         raise ValueError(f"bits: expected an integer from 1 to 63, got {bits!r}")
 
-    def compress(json: str | bytes) -> torch.Tensor:
-        ids = _C.dense_token_map(json) if method == "dense" else _C.hashed_token_map(json, bits)
+    def compress(text: str | bytes) -> torch.Tensor:
+        ids = _C.dense_token_map(text) if method == "dense" else _C.hashed_token_map(text, bits)
         return torch.tensor(ids, dtype=torch.int64, device="cpu")
 
     if isinstance(tokenizer, str | os.PathLike):
         return _file.load(tokenizer, compress)
     if isinstance(tokenizer, Tokenizer):
         return compress(tokenizer._json)
-    json = _hugging_face.live_json(tokenizer)
-    if json is None:
+    text = _hugging_face.live_json(tokenizer)
+    if text is None:
         raise TypeError(
             "tokenizer: expected a hotops.Tokenizer, a Hugging Face tokenizer that has a "
             f"tokenizer.json, or that file's path; got {type(tokenizer).__name__}"
         )
-    return compress(json)
+    # A transformers class may replace the decoder of the file that it loads, as it does DeepSeek's.
+    # Released models made their maps with the file's.
+    if (path := _source_file(tokenizer)) is not None:
+        decoder = _file.load(path, json.loads).get("decoder")
+        text = json.dumps(json.loads(text) | {"decoder": decoder})
+    return compress(text)
+
+
+def _source_file(tokenizer: Any) -> str | None:
+    """The tokenizer.json that a transformers tokenizer was loaded from, if there was one."""
+    if not getattr(tokenizer, "name_or_path", ""):
+        return None
+    from transformers.utils import cached_file
+
+    try:
+        return cached_file(tokenizer.name_or_path, "tokenizer.json", local_files_only=True)
+    except OSError:  # It was converted from other files.
+        return None

@@ -86,6 +86,15 @@ def test_both_methods_from_every_kind_of_tokenizer(trained_path):
         assert compress_vocab(tokenizer, "xxhash").tolist() == hashed(keys, 24)
 
 
+def test_the_files_decoder_counts_where_transformers_replaces_it(trained_path):
+    from transformers import LlamaTokenizer
+
+    loaded = LlamaTokenizer.from_pretrained(trained_path.parent)
+    assert not isinstance(loaded.backend_tokenizer.decoder, decoders.ByteLevel)
+    keys = reference_keys(Oracle.from_str(trained_json()))
+    assert compress_vocab(loaded, "xxhash").tolist()[: len(keys)] == hashed(keys, 24)
+
+
 def test_every_code_point_and_awkward_white_space():
     everything = "".join(CHARACTERS).replace("\ufffd", "")
     awkward = random_texts(5000, 6, fragments=" \t\r\n\xa0\x85\x1c\u3000\ue000\u0301\ufffdAΣİ¨ﬁ한")
