@@ -35,6 +35,11 @@ def assert_async(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
+def mark_as_parameter(tensor: Any) -> None:
+    """Makes `isinstance(tensor, nn.Parameter)` true of a tensor subclass."""
+    tensor._is_param = True
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
@@ -61,6 +66,11 @@ def own_parameters(module: nn.Module) -> Mapping[str, Any]:
 
 def own_buffers(module: nn.Module) -> Mapping[str, Any]:
     return module._buffers
+
+
+def replace_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
+    """`buffers()` and `state_dict()` read the table by `items()`, and attribute access by index."""
+    module._buffers = buffers
 
 
 def submodules(module: nn.Module) -> Mapping[str, Any]:

@@ -17,12 +17,14 @@ from hotops._private_api import (
     own_parameters,
     submodules,
 )
+from hotops.ngram._averaging import unshared
 from hotops.ngram._checkpoints import TableSize, rows_needed
 from hotops.ngram._distributed._peers import AVERAGING, Peers, is_inside_ddp
 from hotops.ngram._distributed._sharded_lookup import check_on_host, fail_lookup, look_up_sharded
 from hotops.ngram._hasher import NGramHasher
-from hotops.ngram._pinned import empty_on_host, is_on_host
-from hotops.ngram._prefetch import Prefetch, is_inference
+from hotops.ngram._interception import unintercepted
+from hotops.ngram._pinned import empty_on_host, is_on_host, keep_on_host, record_read
+from hotops.ngram._prefetch import Prefetch, can_prefetch
 from hotops.ngram._transformers.pretrained import FinishesLoading
 from hotops.optim._row_shard import Shard
 
@@ -47,7 +49,8 @@ class NGramEmbedding(FinishesLoading):
     """
 
     _shard: Shard | None = None
-    # Set by prepare_distributed: an unsharded table's ranks, and a host table's hook for a lookup.
+    # Set by prepare_distributed: the ranks that train an unsharded table together, and the
+    # backward hook that averages a host table's gradient over them.
     _peers: Peers | None = None
     _after_backward: Callable[..., Any] | None = None
 
@@ -114,11 +117,11 @@ class NGramEmbedding(FinishesLoading):
         if self._shard is not None:
             self._shard.mark(self.weight)
             self.register_state_dict_post_hook(_spread_the_table)  # type: ignore[no-untyped-call]
+        self._pin()
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Draws the table from the standard normal distribution, as torch.nn.Embedding does."""
-        self._finish_reads()
         if self._shard is None:
             torch.nn.init.normal_(self.weight)
         else:
@@ -181,7 +184,10 @@ class NGramEmbedding(FinishesLoading):
         return torch.is_grad_enabled() and self.weight.requires_grad
 
     def _is_joint_call(self) -> bool:
-        """One rank may evaluate alone, and a dense table stays inside a compiled graph."""
+        """Whether all ranks make this call, and so can tell each other of a bad input.
+
+        One rank may evaluate alone, and the exchange would break a dense table's compiled graph.
+        """
         return self.training and self._needs_grad() and (self.sparse or not is_under_compile())
 
     def _look_up_jointly(self, arguments: Sequence[Any]) -> Tensor:
@@ -200,7 +206,7 @@ class NGramEmbedding(FinishesLoading):
         if self._shard is not None:
             fail_lookup(self.weight, self._shard, error)
         if self._peers is not None and self._is_joint_call():
-            # As a call, since FSDP2's hooks may gather the table before the ranks meet.
+            # Go through __call__, as the other ranks first run FSDP2's hook to gather the table.
             self(error)
 
     def _check_averaging(self) -> None:
@@ -228,42 +234,43 @@ class NGramEmbedding(FinishesLoading):
         )
         return rows
 
+    @unintercepted
     def _start_prefetch(self, arguments: Sequence[Any]) -> None:
         self._prefetch = None
         self._pin()
-        # Changes to these could not be noticed, so the call does its own lookup.
-        if self.weight.is_inference() or (
-            torch.cuda.is_current_stream_capturing() and any(map(is_inference, arguments))
-        ):
-            return
-        self._prefetch = Prefetch(self._look_up_unseen, self.weight, arguments)
+        if can_prefetch(self.weight, arguments):
+            self._prefetch = Prefetch(self._look_up_outside_checkpoint, self.weight, arguments)
+            record_read(self.weight, arguments[0])
 
+    @unintercepted
     def _look_up_on_host(self, arguments: Sequence[Any]) -> Tensor:
-        self._pin()
+        table = self.weight
+        if not table.is_meta:
+            keep_on_host(table)
         if (prefetch := self._prefetch) is not None:
             self._prefetch = None
-            if (rows := prefetch.result_for(self.weight, arguments)) is not None:
+            if (rows := prefetch.result_for(table, arguments)) is not None:
                 return rows
-        return self._look_up_unseen(arguments) if self._needs_grad() else self._look_up(arguments)
+        rows = (
+            self._look_up_outside_checkpoint(arguments)
+            if self._needs_grad()
+            else self._look_up(arguments)
+        )
+        record_read(table, arguments[0])
+        return rows
 
-    def _look_up_unseen(self, arguments: Sequence[Any]) -> Tensor:
-        """Hides what it saves from activation checkpointing, whose rerun has no prefetch."""
+    def _look_up_outside_checkpoint(self, arguments: Sequence[Any]) -> Tensor:
+        """Hides its saved tensors from activation checkpointing, whose rerun has no prefetch."""
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
             rows = self._look_up(arguments)
         if self._after_backward is not None and rows.grad_fn is not None:
             rows.grad_fn.register_hook(self._after_backward)
         return rows
 
-    def _finish_reads(self) -> None:
-        """Waits for kernels that read a host table, before the CPU overwrites or frees it."""
-        self._prefetch = None
-        if self.pin_memory and self.hasher.primes.is_cuda:
-            torch.cuda.synchronize(self.hasher.primes.device)
-
     def _pin(self) -> None:
-        """Puts a table back in pinned memory after a copy or a loader has replaced it."""
-        if self.pin_memory and not (table := self.weight).is_meta and not is_on_host(table):
-            table.data = empty_on_host(table.shape, table.dtype).copy_(table.detach())
+        """Makes `weight` a host table again after a copy, a cast or a loader has replaced it."""
+        if self.pin_memory and not (table := self.weight).is_meta:
+            keep_on_host(table)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NGramEmbedding":
         def staying_on_host(tensor: Tensor) -> Tensor:
@@ -277,11 +284,12 @@ class NGramEmbedding(FinishesLoading):
             table = empty_on_host(tensor.shape, target.dtype)
             return table if tensor.is_meta else table.copy_(tensor)
 
-        self._finish_reads()
+        self._prefetch = None
         if recurse:
             for child in self.children():
                 child._apply(fn)  # type: ignore[no-untyped-call]
         super()._apply(staying_on_host if self.pin_memory else fn, False)  # type: ignore[no-untyped-call]
+        self._pin()
         if self._shard is not None:
             self._shard.mark(self.weight)
         return self
@@ -305,12 +313,12 @@ class NGramEmbedding(FinishesLoading):
                 f"{prefix}weight has shape {list(table.shape)} in the checkpoint, "
                 f"but the module's head_dim is {self.head_dim}"
             )
-        # A reported error would not stop torch from loading the table or the hash alone.
+        # Raise now: after an entry in error_msgs, torch would still load the table or the hash.
         if conflicts:
             raise RuntimeError("cannot load this n-gram table:\n\t" + "\n\t".join(conflicts))
         if self._shard is not None and table is not None:
             state_dict[prefix + "weight"] = self._shard.block_of(prefix + "weight", table)
-        self._finish_reads()
+        self._prefetch = None
         super()._load_from_state_dict(state_dict, prefix, *arguments, **options)
         self._pin()
         if self._shard is not None:
@@ -353,4 +361,4 @@ def _copy_the_hash(
         return
     for name, buffer in embedding.hasher.named_buffers(prefix + "hasher"):
         if state_dict.get(name, buffer) is not buffer:  # It is the buffer under keep_vars.
-            state_dict[name] = state_dict[name].clone()
+            state_dict[name] = unshared(state_dict[name])

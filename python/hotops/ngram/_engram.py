@@ -9,7 +9,7 @@ from hotops._arguments import checked_int
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernels)
 from hotops.ngram._cache import EngramCache, Past
 from hotops.ngram._embedding import NGramEmbedding
-from hotops.ngram._released import rename_released
+from hotops.ngram._released import convert_released
 
 _REFERENCE_CONV_EPS = 1e-5
 
@@ -238,7 +238,8 @@ class Engram(nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        error_msgs.extend(rename_released(self, state_dict, prefix))
+        assign = local_metadata.get("assign_to_params_buffers", False)
+        convert_released(self, state_dict, prefix, assign=assign)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

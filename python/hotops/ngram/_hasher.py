@@ -3,6 +3,7 @@
 import json
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,19 @@ from torch.overrides import has_torch_function_variadic
 
 from hotops._arguments import MAX_INT64, checked_int
 from hotops._native import _C
-from hotops._private_api import own_buffers
+from hotops._private_api import own_buffers, replace_buffers
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernel)
+from hotops.ngram._averaging import GuardedBuffers, was_rounded
 from hotops.ngram._checkpoints import TableSize, find_conflicts
-from hotops.ngram._constants import choose_primes, deepseek_multipliers, qwen_multipliers
-from hotops.ngram._hash_settings import (
+from hotops.ngram._constants import (
     MAX_TABLE_SIZE,
     checked_constant,
     checked_distinct,
     checked_table_sizes,
     checked_token_map,
+    choose_primes,
+    deepseek_multipliers,
+    qwen_multipliers,
 )
 from hotops.ngram._transformers.pretrained import FinishesLoading
 
@@ -45,7 +49,8 @@ class NGramHasher(FinishesLoading):
         pad_id: The raw id that is read before a sequence's start. For "qwen" it is `eos_id`.
         seed: Seeds the multipliers.
         scheme: Whose formula to follow: "deepseek" or "qwen".
-        eos_id: For "qwen", the end-of-text id: no n-gram reaches back past one.
+        eos_id: For "qwen", the end-of-text id: no n-gram reaches back past one. Of a list, as a
+            model's config may give, only the first counts, as in transformers.
         id_bound: A bound above all compressed ids; by default, the largest plus one. The
             multipliers depend on it, so pass 2**bits with an xxhash map that may grow.
         multipliers, primes, offsets: A checkpoint's constants, in place of the derived ones.
@@ -73,13 +78,17 @@ class NGramHasher(FinishesLoading):
         pad_id: int = 0,
         seed: int = 0,
         scheme: str = "deepseek",
-        eos_id: int | None = None,
+        eos_id: int | Sequence[int] | None = None,
         id_bound: int | None = None,
         multipliers: Tensor | ArrayLike | None = None,
         primes: Tensor | ArrayLike | None = None,
         offsets: Tensor | ArrayLike | None = None,
     ) -> None:
         super().__init__()
+        if isinstance(eos_id, Sequence):
+            if not eos_id:
+                raise ValueError("expected eos_id to hold at least one id, but it is empty")
+            eos_id = eos_id[0]
         _check_scheme(scheme, token_map is not None, pad_id, eos_id)
         if token_map is not None:
             token_map = checked_token_map(token_map, vocab_size)
@@ -120,8 +129,9 @@ class NGramHasher(FinishesLoading):
             offsets = primes.cumsum(1) - primes
         offsets = checked_constant("offsets", offsets, shape, 0, MAX_INT64 // 2)
 
+        replace_buffers(self, GuardedBuffers({}))
         self.register_buffer("token_map", token_map)
-        # Kept outside torch, so that they outlive a start on the meta device.
+        # NumPy arrays, so that the values survive construction on the meta device.
         self._initial = {
             "multipliers": multipliers,
             "primes": primes,
@@ -143,6 +153,10 @@ class NGramHasher(FinishesLoading):
         for name, values in self._initial.items():
             self.get_buffer(name).copy_(torch.tensor(values, device="cpu"))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        replace_buffers(self, GuardedBuffers(own_buffers(self)))
+
     def forward(
         self,
         input_ids: Tensor,
@@ -161,7 +175,7 @@ class NGramHasher(FinishesLoading):
             history: The max(orders) - 1 raw ids before each row or document, oldest first.
         """
         arguments = self._op_arguments(input_ids, cu_seqlens, mask, history)
-        # A call is mostly overhead, so it avoids torch.ops where it can.
+        # Dispatch dominates a small call, so skip torch.ops when nothing is tracing.
         if not (
             is_compiling() or has_torch_function_variadic(input_ids, cu_seqlens, mask, history)
         ):
@@ -212,13 +226,18 @@ class NGramHasher(FinishesLoading):
             return converted if converted is constant or was_meta else converted.copy_(constant)
 
         was_meta = self.multipliers.is_meta
-        super()._apply(keeping_values, recurse)  # type: ignore[no-untyped-call]
+        with self._unguarded():
+            super()._apply(keeping_values, recurse)  # type: ignore[no-untyped-call]
         if was_meta:
             self.reset_parameters()
         return self
 
+    def _unguarded(self) -> AbstractContextManager[None]:
+        buffers = own_buffers(self)
+        return buffers.unguarded() if isinstance(buffers, GuardedBuffers) else nullcontext()
+
     def _settings(self) -> dict[str, object]:
-        """All that shapes the hash and that a checkpoint cannot replace."""
+        """The settings that a checkpoint must match, because loading cannot change them."""
         return {
             "scheme": self.scheme,
             "vocab_size": self.vocab_size,
@@ -230,7 +249,7 @@ class NGramHasher(FinishesLoading):
         }
 
     def _summary(self) -> dict[str, object]:
-        """What ranks compare, to know that they hash alike."""
+        """What ranks compare to check that they have the same hash."""
         return self._settings() | {
             f"the checksum of {name}": zlib.crc32(self._readable(name).cpu().numpy().tobytes())
             for name in self._initial
@@ -249,9 +268,13 @@ class NGramHasher(FinishesLoading):
         if conflicts := self._conflicts_with(state_dict, prefix):
             error_msgs.extend(conflicts)
             return
-        super()._load_from_state_dict(
-            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
-        )
+        saved = self._saved_constants(state_dict, prefix)
+        if was_rounded(saved):  # They are a rounded copy of the module's, so keep those.
+            for name, value in saved.items():
+                state_dict[prefix + name] = self._readable(name).to(value.device)
+        reports = missing_keys, unexpected_keys, error_msgs
+        with self._unguarded():
+            super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *reports)
 
     def _finish_loading(self, absent: list[str]) -> None:
         loaded = {name: buffer for name, buffer in self.named_buffers() if name not in absent}
@@ -262,12 +285,22 @@ class NGramHasher(FinishesLoading):
                 f"the checkpoint's hash lacks {absent}, or was made with other settings "
                 f"than the module's: {self.extra_repr()}"
             )
-        elif conflicts := self._conflicts_with(loaded, ""):
-            raise RuntimeError("cannot load this n-gram hash:\n\t" + "\n\t".join(conflicts))
+        else:
+            initial = {name: torch.tensor(self._initial[name], device="cpu") for name in loaded}
+            if conflicts := find_conflicts(loaded, "", initial, self._settings(), self._tables):
+                raise RuntimeError("cannot load this n-gram hash:\n\t" + "\n\t".join(conflicts))
+            if was_rounded(loaded):
+                for name, value in loaded.items():
+                    self.register_buffer(name, initial[name].to(value.device))
+
+    def _saved_constants(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
+        names = (name for name, _ in self.named_buffers() if prefix + name in state_dict)
+        return {name: state_dict[prefix + name] for name in names}
 
     def _conflicts_with(self, state_dict: dict[str, Any], prefix: str) -> list[str]:
-        buffers = dict(self.named_buffers())
-        return find_conflicts(state_dict, prefix, buffers, self._settings(), self._tables)
+        own = {name: self._readable(name) for name, _ in self.named_buffers()}
+        saved = self._saved_constants(state_dict, prefix)
+        return find_conflicts(saved, prefix, own, self._settings(), self._tables)
 
 
 def _check_scheme(scheme: str, has_token_map: bool, pad_id: int, eos_id: int | None) -> None:

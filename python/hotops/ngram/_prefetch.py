@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from hotops._private_api import tensor_version
+from hotops._private_api import assert_async, tensor_version
+from hotops.ngram._pinned import usage_of
 
 
 class Prefetch:
@@ -42,29 +42,35 @@ class Prefetch:
         if fingerprint != self._fingerprint:
             return None
         for argument, copy in zip(arguments, self._copies, strict=True):
-            # An inference tensor counts no writes, so only its values can tell.
-            if is_inference(argument) and not torch.equal(argument, copy):
+            # An inference tensor has no version counter, so compare its values.
+            if _is_inference(argument) and not torch.equal(argument, copy):
                 return None
+        # The counter also misses a write through `.data`, or by a kernel outside torch. Only the
+        # GPU can check for that without a wait.
+        for argument, copy in zip(_inputs(arguments), _inputs(self._copies), strict=True):
+            assert_async(
+                (argument == copy).all(),
+                "NGramEmbedding: an input was overwritten between prefetch() and the lookup",
+            )
         self._result.record_stream(stream)
         return self._result
 
 
-def is_inference(value: object) -> bool:
+def can_prefetch(table: Tensor, arguments: Sequence[Any]) -> bool:
+    """False if a change between the prefetch and the call could go unnoticed."""
+    if table.is_inference() or usage_of(table).arrays:
+        return False
+    return not (torch.cuda.is_current_stream_capturing() and any(map(_is_inference, arguments)))
+
+
+def _inputs(arguments: Sequence[Any]) -> list[Tensor]:
+    """The tensors among ngram_hash's arguments that come from the caller."""
+    input_ids, *_, cu_seqlens, mask, history, _ = arguments
+    return [tensor for tensor in (input_ids, cu_seqlens, mask, history) if tensor is not None]
+
+
+def _is_inference(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_inference()
-
-
-class _StepCounter:
-    """Fused optimizers write to a parameter without raising its version."""
-
-    def __init__(self) -> None:
-        self.steps = 0
-        register_optimizer_step_post_hook(self._count)
-
-    def _count(self, *_: object) -> None:
-        self.steps += 1
-
-
-_step_counter = functools.cache(_StepCounter)
 
 
 @functools.cache
@@ -75,7 +81,8 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 def _fingerprint(table: Tensor, arguments: Sequence[Any]) -> tuple[object, ...]:
     return (
         torch.cuda.is_current_stream_capturing(),
-        table.requires_grad and (torch.is_grad_enabled(), _step_counter().steps),
+        table.requires_grad and torch.is_grad_enabled(),
+        usage_of(table).writes,  # Fused optimizers and `.data` write without raising the version.
         *map(_identity, (table, *arguments)),
     )
 

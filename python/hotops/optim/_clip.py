@@ -64,7 +64,7 @@ def clip_grad_norm_(
 def _scaled(gradient: Tensor, factor: Tensor) -> Tensor:
     """A copy, because autograd lets the sparse gradients of a + b share their values."""
     values = torch.empty_like(sparse_values(gradient))
-    # Given a dimension, the factor keeps its precision beside 16-bit values.
+    # A 0-dim factor would be rounded to the dtype of 16-bit values, so give it one dim.
     torch.mul(sparse_values(gradient), factor.to(values.device)[None], out=values)
     return sparse_tensor(
         sparse_indices(gradient), values, gradient.shape, is_coalesced=gradient.is_coalesced()

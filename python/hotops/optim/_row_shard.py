@@ -12,7 +12,7 @@ _MARK = "_hotops_shard"
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """The blocks are those of DTensor's Shard(0): equal, until the rows run out."""
+    """Splits rows as DTensor's Shard(0) does: equal blocks, the last ones shorter or empty."""
 
     group: "dist.ProcessGroup"
     table_rows: int
@@ -30,7 +30,7 @@ class Shard:
         return min(self.block_rows, self.table_rows - self.first)
 
     def mark(self, table: Tensor) -> None:
-        """Tells the optimizer and the clipping, which see only the parameter."""
+        """Records the shard on the parameter, which is all that optimizers and clipping see."""
         setattr(table, _MARK, self)
 
     def spread(self, block: Tensor) -> Tensor:

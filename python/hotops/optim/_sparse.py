@@ -27,7 +27,7 @@ def sparse_tensor(
 
 
 def summed_by_row(rows: Tensor, values: Tensor, row_count: int) -> Tensor:
-    """[row_count, dim], with the same bits every run."""
+    """Adds each of `values` to its row of a [row_count, dim] tensor, in a fixed order."""
     sums: Tensor = (
         torch.ops.aten.embedding_dense_backward(values, rows, row_count, -1, False)
         if values.dtype == torch.float64

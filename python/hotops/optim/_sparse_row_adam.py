@@ -124,10 +124,8 @@ class SparseRowAdam(Optimizer):
             noise += f" {shard.first}"
         lr = group["lr"]
         lr_on_gpu = lr if isinstance(lr, Tensor) and not lr.is_cpu else None
-        found_inf = _scalar_beside(table, getattr(self, "found_inf", None))
+        found_inf = _scalar_for(table, getattr(self, "found_inf", None))
         rows, sums = torch.ops.hotops._merge_rows(*_rows_and_values(gradient), len(table))
-        if table.is_cpu and table.is_pinned():
-            torch.cuda.synchronize()  # A lookup or a prefetch may still be reading the table.
         state["step"] += 1 if found_inf is None else found_inf == 0
         torch.ops.hotops._sparse_row_adam(
             table,
@@ -137,11 +135,11 @@ class SparseRowAdam(Optimizer):
             sums,
             state["step"],
             float(lr) if lr_on_gpu is None else 1.0,
-            _scalar_beside(table, lr_on_gpu),
+            _scalar_for(table, lr_on_gpu),
             *map(float, group["betas"]),
             group["eps"],
             zlib.crc32(noise.encode()),
-            _scalar_beside(table, getattr(self, "grad_scale", None)),
+            _scalar_for(table, getattr(self, "grad_scale", None)),
             found_inf,
         )
         torch.autograd.graph.increment_version(table)
@@ -182,7 +180,7 @@ def _check_gradient(table: Tensor, gradient: Tensor, found_inf: Tensor | None) -
             "SparseRowAdam: a GradScaler would see an overflow of a sharded table on one rank "
             "only. Use bfloat16 autocast, which needs no scaler"
         )
-    # GradScaler reads its scale on the host without waiting for the copy from the GPU.
+    # GradScaler would read its scale on the host without waiting for the copy from the GPU.
     if table.is_cpu and found_inf is not None and not found_inf.is_cpu:
         raise RuntimeError(
             "SparseRowAdam: a GradScaler on the GPU can't scale a table in host memory. "
@@ -220,7 +218,7 @@ def _rows_and_values(gradient: Tensor) -> tuple[Tensor, Tensor]:
     return indices[0], values
 
 
-def _scalar_beside(table: Tensor, scalar: Tensor | None) -> Tensor | None:
+def _scalar_for(table: Tensor, scalar: Tensor | None) -> Tensor | None:
     if scalar is None:
         return None
     return scalar.to(table.device, torch.float32, non_blocking=not table.is_cpu).reshape(())

@@ -1,5 +1,6 @@
 """Engram loads and reproduces DeepSeek's reference layer and transformers' Qwen layer."""
 
+import copy
 import lzma
 
 import numpy as np
@@ -84,7 +85,7 @@ def test_deepseek_in_a_layer_of_another_shape(reference, token_map, options, nam
         deepseek_layer(token_map, **options).load_state_dict(group(reference, "param/"))
 
 
-def their_qwen_layer():
+def their_qwen_layer(eos_token_id=7):
     qwen = pytest.importorskip("transformers.models.qwen4_exp.modeling_qwen4_exp")
     config = qwen.Qwen4ExpTextConfig(
         vocab_size=50,
@@ -94,7 +95,7 @@ def their_qwen_layer():
         ngram_size=3,
         heads_per_ngram=2,
         ngram_vocab_size_base=101,
-        eos_token_id=7,
+        eos_token_id=eos_token_id,
         seed=5,
     )
     layer = qwen.Qwen4ExpTextPLELayer(config, 4, 1)
@@ -139,8 +140,48 @@ def test_qwen(device, padding):
     [({"seed": 6}, "multipliers"), ({"scheme": "deepseek", "eos_id": None}, "scheme")],
 )
 def test_qwen_with_another_hash(hashing, named):
+    layer = our_qwen_layer(**hashing)
+    before = copy.deepcopy(layer.state_dict())
     with pytest.raises(RuntimeError, match=named):
-        our_qwen_layer(**hashing).load_state_dict(their_qwen_layer().state_dict(), strict=False)
+        layer.load_state_dict(as_stored(their_qwen_layer()), strict=False)
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+def as_stored(layer, prefix=""):
+    """With the table in 12 uneven shards, and the keys sorted as text, as in a safetensors file."""
+    state = layer.state_dict(prefix=prefix)
+    table = prefix + "ple_embedding.ngram_embedding."
+    shards = state.pop(table + "weight").chunk(12)
+    state |= {f"{table}shard_{number}.weight": shard for number, shard in enumerate(shards)}
+    return dict(sorted(state.items()))
+
+
+@pytest.mark.parametrize("start", ["allocated", "meta"])
+def test_qwen_as_stored_inside_a_model(device, start):
+    theirs = their_qwen_layer([7, 3])
+    with torch.device("meta" if start == "meta" else "cpu"):
+        model = torch.nn.ModuleDict({"ple": our_qwen_layer(eos_id=[7, 3])})
+    state = as_stored(theirs, "ple.")
+    model.load_state_dict(state, assign=start == "meta")
+    assert state.keys() == as_stored(theirs, "ple.").keys()
+    hidden, ids = torch.randn(2, 40, 48), torch.randint(12, (2, 40))
+    output = model.to(device).ple(hidden.view(2, 40, 3, 16).to(device), ids.to(device))
+    assert_close(output.flatten(2), theirs(hidden, ids, None))
+
+
+@pytest.mark.parametrize(("lost", "named"), [(0, "shard_0"), (10, "shard_10"), (11, "11 shards")])
+def test_qwen_with_a_shard_missing(lost, named):
+    layer, state = our_qwen_layer(), as_stored(their_qwen_layer())
+    before = copy.deepcopy(layer.state_dict())
+    del state[f"ple_embedding.ngram_embedding.shard_{lost}.weight"]
+    with pytest.raises(RuntimeError, match=named):
+        layer.load_state_dict(state, strict=False)
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_empty_list_of_eos_ids_is_refused():
+    with pytest.raises(ValueError, match="eos_id"):
+        our_qwen_layer(eos_id=[])
 
 
 def test_our_own_checkpoint_brings_its_hash(device):

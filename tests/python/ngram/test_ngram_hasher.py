@@ -176,12 +176,12 @@ def test_loading_refuses_part_of_a_hash():
 @pytest.mark.parametrize(
     "name", ["multipliers", "primes", "offsets", "token_map", "_settings_json"]
 )
-def test_loading_names_a_tensor_that_was_cast(name):
+def test_loading_refuses_another_hash_that_was_cast(name):
     model, key = torch.nn.Sequential(make_hasher()), f"0.{name}"
     before = copy.deepcopy(model.state_dict())
     saved = torch.nn.Sequential(make_hasher(seed=1)).state_dict()
     saved[key] = saved[key].float()
-    with pytest.raises(RuntimeError, match=f"{key} is torch.float32 in the checkpoint, but"):
+    with pytest.raises(RuntimeError, match=r"a cast to floats has rounded.*0.multipliers"):
         model.load_state_dict(saved, strict=False)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
@@ -336,13 +336,6 @@ def test_a_hasher_from_the_meta_device_needs_no_checkpoint(device):
     ids = torch.randint(4, (2, 9), device=device)
     expected = NGramHasher(**settings).to(device)(ids)
     assert torch.equal(hasher.to_empty(device=device)(ids), expected)
-
-
-def test_loading_refuses_averaged_multipliers():
-    saved = NGramHasher(VOCAB).state_dict()
-    saved["multipliers"] = saved["multipliers"].float().long()
-    with pytest.raises(RuntimeError, match="averaging"):
-        NGramHasher(VOCAB).load_state_dict(saved)
 
 
 def test_an_argument_that_is_no_tensor_is_named():

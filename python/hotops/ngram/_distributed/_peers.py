@@ -16,20 +16,21 @@ from hotops._private_api import (
 )
 from hotops.optim._row_shard import shard_of
 
-# On a sparse table whose gradient is averaged: the hook's handle, or None if it is in host memory.
+# An attribute that marks a sparse table whose gradient is averaged. It holds the hook's handle, or
+# None for a table in host memory.
 AVERAGING = "_hotops_averaging"
 
 
 @dataclasses.dataclass(frozen=True)
 class Peers:
-    """Their status travels on `wire`."""
+    """A process group, and the device of the tensor in which its ranks report a failure."""
 
     group: "dist.ProcessGroup"
-    wire: torch.device
+    device: torch.device
 
     def all_or_none(self, look_up: Callable[[], Tensor]) -> Tensor:
         """The result of `look_up`, unless it raises on any rank. Every rank must call this."""
-        # Checkpointing's second run repeats a good call, and may end by an exception of its own.
+        # Activation checkpointing reruns a call that succeeded, and may stop it early by raising.
         if is_in_backward_pass():
             return look_up()
         try:
@@ -44,17 +45,18 @@ class Peers:
         return rows
 
     def _any(self, *, failed: bool) -> bool:
-        failures = torch.full((1,), failed, dtype=torch.int32, device=self.wire)
+        failures = torch.full((1,), failed, dtype=torch.int32, device=self.device)
         dist.all_reduce(failures, group=self.group)
         return bool(failures)
 
 
 def is_inside_ddp(table: Tensor) -> bool:
-    """Whether the DDP whose forward pass is running holds this table, unprepared."""
+    """Whether the running DDP forward pass holds this table without prepare_distributed."""
     wrapper = running_ddp()
     if wrapper is None:
         return False
     if is_ignored_in_ddp(table) or shard_of(table) is not None:
         return any(table is p for p in ddp_reduced_parameters(wrapper))
-    # DDP ignores by name, so also a prepared table's copy or replacement, which nothing averages.
+    # DDP ignores parameters by name, so it would also skip a prepared table's copy or replacement,
+    # whose gradient nothing averages.
     return any(table is p for p in wrapper.parameters())

@@ -1,4 +1,4 @@
-"""Readies tables for DDP and FSDP2, and averages a copied sparse one's gradient."""
+"""Prepares tables for DDP and FSDP2, and averages the gradient of a replicated sparse table."""
 
 import functools
 
@@ -86,7 +86,6 @@ def _replicate(name: str, embedding: NGramEmbedding, group: "dist.ProcessGroup")
         )
     if embedding.pin_memory and table.dtype == torch.float64:
         raise TypeError(f"prepare_distributed: {name} is in host memory, so it can't be float64")
-    embedding._finish_reads()
     for piece in torch.split(table.detach(), max(1, _BROADCAST_VALUES // embedding.head_dim)):
         moved = piece.to(device)
         dist.broadcast(moved, group=group, group_src=0)

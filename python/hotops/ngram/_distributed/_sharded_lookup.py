@@ -106,7 +106,7 @@ def _check_block(block: Tensor, shard: Shard) -> None:
 
 
 def check_on_host(arguments: Sequence[Any]) -> None:
-    """Raises what would be a device assertion, after which a rank could tell the others nothing."""
+    """Raises on the host for a bad input. After a device assertion, no rank could be told."""
     if arguments[0].is_cuda and _looks_wrong(*arguments):
         torch.ops.hotops.ngram_hash(*(a.cpu() if isinstance(a, Tensor) else a for a in arguments))
 
