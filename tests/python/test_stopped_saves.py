@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from hotops import Tokenizer
+from hotops._atomic import LOCK_NAME
 from hotops.compat import tokenizers
 from hotops.pq import PQEncoder, PQKMeans
 from trainer.run_folder import RunFolder
@@ -118,7 +119,7 @@ def test_a_kill_leaves_the_previous_files(kind):
     code, _ = save_with_room_for(len(before[name]) // 2, save, signal.SIG_DFL)
     assert code == -signal.SIGXFSZ
     assert {
-        key: value for key, value in contents().items() if not key.endswith(".partial")
+        key: value for key, value in contents().items() if not key.endswith((".partial", LOCK_NAME))
     } == before
     save(2)
     assert contents()[name] != before[name]

@@ -8,8 +8,8 @@ import torch
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
-# chelombus hands these to scikit-learn's KMeans. They are listed so that a misspelt option of
-# ours stays an error.
+# chelombus hands these to scikit-learn's KMeans. They are listed by name, so that any other
+# unknown option is still an error.
 KMEANS_OPTIONS = ("algorithm", "copy_x", "n_init", "random_state", "tol")
 
 

@@ -1,7 +1,6 @@
 """PQEncoder: vectors in, short codes out."""
 
 import hashlib
-import warnings
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,16 @@ from torch import Tensor
 from hotops._arguments import checked_bool, checked_int
 from hotops._atomic import FilePath
 from hotops._lockstep import Group, failing_together
+from hotops.pq import _clones
 from hotops.pq._chelombus import KMEANS_OPTIONS, chelombus_call
-from hotops.pq._codebook import MAX_CODEWORDS, MAX_SEED, checked_codewords
+from hotops.pq._codebook import MAX_CODEWORDS, MAX_SEED, checked_codewords, imported_codewords
 from hotops.pq._estimator import Estimator
 from hotops.pq._io import model_file
+from hotops.pq._io.checkpoint import locking
 from hotops.pq._io.model_file import Arrays, Fields
 from hotops.pq._io.output import Output
 from hotops.pq._io.source import Array, CodeSource, Data, Source
-from hotops.pq._modules import EncoderModule
+from hotops.pq._modules import EncoderModule, RescalingEncoderModule
 from hotops.pq._passes import decode, encode
 from hotops.pq._run import Device, plan_run
 from hotops.pq._shard import Shard
@@ -48,7 +49,10 @@ class PQEncoder(Estimator):
     """
 
     codebook_dtype = np.uint8
-    codewords: NDArray[np.float32]
+    codewords: NDArray[np.floating[Any]]
+    # Whether this is a clone or has one, and if so the fingerprint of its latest codes.
+    _is_cloned = False
+    _latest_codes: bytes | None = None
 
     def __init__(
         self,
@@ -73,7 +77,7 @@ class PQEncoder(Estimator):
     @classmethod
     def from_codewords(cls, codewords: Tensor | ArrayLike) -> "PQEncoder":
         """A trained encoder with a copy of `codewords`, of shape [m, k, piece width]."""
-        checked = checked_codewords(codewords)
+        checked = imported_codewords(codewords)
         encoder = cls(k=checked.shape[1], m=checked.shape[0])
         encoder._adopt(checked, None, fitted_on_integers=False)
         return encoder
@@ -97,7 +101,7 @@ class PQEncoder(Estimator):
     ) -> "PQEncoder":
         """Trains the codewords on all rows of `X`. `y` is ignored."""
         ranks = self._ranks(process_group)
-        with ranks.failing_together():
+        with ranks.failing_together(), locking(ranks, checkpoint) as path:
             settings = self._checked_settings()
             source = Source("X", X, rereads=True)
             if source.width % self.m != 0:
@@ -107,7 +111,7 @@ class PQEncoder(Estimator):
             run = plan_run(source, device, memory_budget, batch_size, verbose and ranks.leads)
             ranks.agree(estimator="PQEncoder", **settings, checkpointing=checkpoint is not None)
             shard = Shard(ranks, source, run.device)
-            codewords, iterations = train_encoder(source, shard, run, **settings, path=checkpoint)
+            codewords, iterations = train_encoder(source, shard, run, **settings, path=path)
             # An empty shard's dtype says nothing about the data.
             on_integers = all(ranks.exchange(source.holds_integers or source.count == 0))
         self._adopt(checked_codewords(codewords), iterations, on_integers)
@@ -128,7 +132,10 @@ class PQEncoder(Estimator):
         codewords = self._codeword_tensor()
         source = Source("X", X, rereads=False)
         run = plan_run(source, device, memory_budget, batch_size, verbose)
-        return encode(source, run, codewords.to(run.device), out)
+        codes = encode(source, run, codewords, out)
+        if self._is_cloned:
+            self._record_codes(_clones.fingerprint(codes))
+        return codes
 
     @chelombus_call("X", "verbose", "device", ignored=KMEANS_OPTIONS)
     def fit_transform(
@@ -146,7 +153,7 @@ class PQEncoder(Estimator):
         if not ranks.leads:
             options["verbose"] = False
         with failing_together(ranks.group):
-            if out is not None:  # a bad one fails before the fit
+            if out is not None:  # refuse a bad `out` before the long fit
                 Output(Source("X", X, rereads=True), out, torch.uint8, self.m)
         self.fit(X, checkpoint=checkpoint, process_group=process_group, **options)
         with failing_together(ranks.group):
@@ -165,7 +172,7 @@ class PQEncoder(Estimator):
         batch_size: int = 0,
         out: Array | None = None,
     ) -> Any:
-        """The vectors that `codes` stand for, in float32.
+        """The vectors that `codes` stand for, in the codewords' dtype.
 
         Args:
             binary: Gives int8: 1 where a value is at least 0.6, else 0.
@@ -176,11 +183,14 @@ class PQEncoder(Estimator):
         source = CodeSource(codes, m, k, rereads=False)
         run = plan_run(source, device, memory_budget, batch_size, verbose)
         rounded = self._fitted_on_integers if round is None else round
-        return decode(source, run, codewords.to(run.device), out, binary=binary, rounded=rounded)
+        return decode(source, run, codewords, out, binary=binary, rounded=rounded)
 
-    def as_module(self) -> EncoderModule:
+    def as_module(self) -> EncoderModule | RescalingEncoderModule:
         """A module from rows to codes, with a copy of the codewords. It also has `decode`."""
-        return EncoderModule(self._codeword_tensor())
+        codewords = self._codeword_tensor()
+        if codewords.dtype == torch.float64:
+            return RescalingEncoderModule(codewords)
+        return EncoderModule(codewords)
 
     def save(self, path: FilePath) -> None:
         """Replaces `path` in one step by a safetensors file of the trained encoder."""
@@ -192,13 +202,18 @@ class PQEncoder(Estimator):
         return model_file.load(path, "PQEncoder", cls._restored)
 
     def __sklearn_clone__(self) -> "PQEncoder":
-        if self.is_trained:
-            warnings.warn(
-                "the clone of a trained PQEncoder is untrained, and a cloned PQKMeans keeps the "
-                "original. If they share a pipeline, wrap the encoder in FrozenEstimator",
-                stacklevel=3,
-            )
-        return super().__sklearn_clone__()
+        clone = super().__sklearn_clone__()
+        self._is_cloned = clone._is_cloned = True
+        return clone
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pipeline with `memory=` unpickles the fitted encoder and its codes from the cache.
+        vars(self).update(state)
+        _clones.record(self, self._latest_codes)
+
+    def _record_codes(self, fingerprint: bytes | None) -> None:
+        self._latest_codes = fingerprint
+        _clones.record(self, fingerprint)
 
     def _checked_settings(self) -> dict[str, int]:
         return {
@@ -208,12 +223,11 @@ class PQEncoder(Estimator):
             "seed": checked_int("seed", self.seed, 0, MAX_SEED),
         }
 
-    def _adopt(
-        self, codewords: NDArray[np.float32], iterations: int | None, fitted_on_integers: bool
-    ) -> None:
-        self.codewords = codewords
+    def _adopt(self, codewords: Tensor, iterations: int | None, fitted_on_integers: bool) -> None:
+        self.codewords = codewords.numpy()
+        self._record_codes(None)
         # Tells a PQKMeans whether its centres are still codes of this encoder.
-        self._training = hashlib.sha256(codewords.tobytes()).digest()
+        self._training = hashlib.sha256(self.codewords.tobytes()).digest()
         self.D_subvector: int = codewords.shape[2]
         self.og_D: int = len(codewords) * self.D_subvector
         self.n_iter_ = iterations
@@ -224,7 +238,7 @@ class PQEncoder(Estimator):
         """A checked copy, made at each use because `codewords` may be changed in place."""
         if not self.is_trained:
             raise ValueError("the encoder must be trained first: call its fit")
-        return torch.from_numpy(checked_codewords(self.codewords))
+        return checked_codewords(self.codewords)
 
     def _stored(self) -> tuple[Fields, Arrays]:
         codewords = self._codeword_tensor().numpy()
@@ -241,7 +255,8 @@ class PQEncoder(Estimator):
     @classmethod
     def _restored(cls, fields: Fields, arrays: Arrays) -> "PQEncoder":
         encoder = cls(fields["k"], fields["m"], fields["iterations"], seed=fields["seed"])
-        codewords = checked_codewords(model_file.stored_array(arrays, "codewords", "float32"))
+        dtype = "float64" if arrays["codewords"].dtype == np.float64 else "float32"
+        codewords = checked_codewords(model_file.stored_array(arrays, "codewords", dtype))
         if codewords.shape[:2] != (encoder.m, encoder.k):
             raise ValueError(
                 f"expected codewords for m = {encoder.m} and k = {encoder.k}, "

@@ -11,7 +11,7 @@ SomeEstimator = TypeVar("SomeEstimator", bound="Estimator")
 
 
 class Estimator(ABC):
-    # Also what an unpickled estimator has.
+    # The default for an unpickled estimator, since pickles leave the group out.
     process_group: Group = None
 
     @property
@@ -19,7 +19,7 @@ class Estimator(ABC):
     def is_trained(self) -> bool: ...
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The constructor's arguments. An encoder's own aren't among them: clones share it."""
+        """The constructor's arguments, without those of a nested encoder."""
         return {name: getattr(self, name) for name in inspect.signature(type(self)).parameters}
 
     def set_params(self: SomeEstimator, **params: Any) -> SomeEstimator:

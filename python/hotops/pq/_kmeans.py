@@ -12,12 +12,14 @@ from torch import Tensor
 from hotops._arguments import checked_bool, checked_choice, checked_int, checked_share
 from hotops._atomic import FilePath
 from hotops._lockstep import Group, Lockstep
+from hotops.pq import _clones
 from hotops.pq._chelombus import chelombus_call
-from hotops.pq._codebook import MAX_CENTERS, MAX_SEED, checked_centers
+from hotops.pq._codebook import MAX_CENTERS, MAX_SEED, checked_centers, for_clustering
 from hotops.pq._encoder import PQEncoder
 from hotops.pq._estimator import Estimator
 from hotops.pq._history import STOP_REASONS, Iteration, checked_history, checked_inertia
 from hotops.pq._io import model_file
+from hotops.pq._io.checkpoint import locking
 from hotops.pq._io.model_file import Arrays, Fields
 from hotops.pq._io.output import Output
 from hotops.pq._io.source import Array, CodeSource, Data
@@ -25,7 +27,7 @@ from hotops.pq._modules import KMeansModule
 from hotops.pq._passes import METHODS, assignments, code_stream
 from hotops.pq._run import Device, plan_run
 from hotops.pq._shard import Shard
-from hotops.pq._train_kmeans import Settings, State, Trainer
+from hotops.pq._train_kmeans import Settings, Trainer
 
 
 class PQKMeans(Estimator):
@@ -104,13 +106,8 @@ class PQKMeans(Estimator):
         process_group: Group = None,
     ) -> "PQKMeans":
         """Finds the centres of `codes`. `y` is ignored."""
-        ranks = self._ranks(process_group)
-        with ranks.failing_together():
-            source = self._source(codes, rereads=True)
-            fit = self._fit(
-                ranks, source, None, device, memory_budget, batch_size, method, checkpoint
-            )
-        self._adopt_fit(*fit)
+        options = device, memory_budget, batch_size, method, checkpoint
+        self._fit(self._ranks(process_group), codes, *options, wants_labels=False, out=None)
         return self
 
     @chelombus_call("X", "device")
@@ -128,16 +125,8 @@ class PQKMeans(Estimator):
         process_group: Group = None,
     ) -> Any:
         """`fit`, then `predict`, in one pass less."""
-        ranks = self._ranks(process_group)
-        with ranks.failing_together():
-            source = self._source(codes, rereads=True)
-            output = Output(source, out, torch.int32)
-            fit = self._fit(
-                ranks, source, output, device, memory_budget, batch_size, method, checkpoint
-            )
-            labels = output.finish()
-        self._adopt_fit(*fit)
-        return labels
+        options = device, memory_budget, batch_size, method, checkpoint
+        return self._fit(self._ranks(process_group), codes, *options, wants_labels=True, out=out)
 
     @chelombus_call("X", "device")
     def predict(
@@ -153,15 +142,16 @@ class PQKMeans(Estimator):
     ) -> Any:
         """The int32 label of each code's nearest centre; the lowest, if several are as near.
 
-        With `return_distances`, the labels and their float32 squared distances; `out` is then a
-        pair too.
+        With `return_distances`, the labels and their squared distances, in the codewords' dtype;
+        `out` is then a pair too.
         """
         checked_choice("method", method, METHODS)
         codewords, centers = self._model_tensors()
-        source = self._source(codes, rereads=False)
+        m, k, _ = codewords.shape
+        source = CodeSource(codes, m, k, rereads=False)
         run = plan_run(source, device, memory_budget, batch_size, self.verbose)
 
-        dtypes = (torch.int32, torch.float32) if return_distances else (torch.int32,)
+        dtypes = (torch.int32, codewords.dtype) if return_distances else (torch.int32,)
         given = (None,) * len(dtypes) if out is None else out if isinstance(out, tuple) else (out,)
         if len(given) != len(dtypes):
             raise ValueError("expected out to be a pair with return_distances, else one array")
@@ -169,20 +159,32 @@ class PQKMeans(Estimator):
 
         row_download = max(output.row_download for output in outputs)
         stream = code_stream(source, run, len(centers), row_download)
-        for first_row, _, *results in assignments(
-            stream, codewords.to(run.device), centers.to(run.device), method, "Assigning"
+        rescaled, scale = for_clustering(codewords)
+        for first_row, _, labels, distances in assignments(
+            stream, rescaled.to(run.device), centers.to(run.device), method, "Assigning"
         ):
-            for output, result in zip(outputs, results, strict=False):
+            if return_distances and codewords.dtype == torch.float64:
+                distances = distances.double() / scale / scale
+            for output, result in zip(outputs, (labels, distances), strict=False):
                 output.put(first_row, result)
         finished = tuple(output.finish() for output in outputs)
         return finished if return_distances else finished[0]
 
     def as_module(self) -> KMeansModule:
         """A module from codes to labels, with a copy of the codewords and the centres."""
-        return KMeansModule(*self._model_tensors())
+        codewords, centers = self._model_tensors()
+        return KMeansModule(for_clustering(codewords)[0], centers)
 
     def save(self, path: FilePath) -> None:
         """Replaces `path` in one step by a safetensors file of the centres and the encoder."""
+        model_file.save(path, "PQKMeans", *self._stored())
+
+    @classmethod
+    def load(cls, path: FilePath) -> "PQKMeans":
+        """Reads what `save` wrote. It runs no pickle and needs no GPU."""
+        return model_file.load(path, "PQKMeans", cls._restored)
+
+    def _stored(self) -> tuple[Fields, Arrays]:
         centers = self._model_tensors()[1].numpy()
         encoder_fields, arrays = self.encoder._stored()
         arrays["centers"] = centers
@@ -200,12 +202,7 @@ class PQKMeans(Estimator):
             "verbose": bool(self.verbose),
         }
         fields = {"encoder": encoder_fields, "settings": settings, "fit": fit}
-        model_file.save(path, "PQKMeans", fields, arrays)
-
-    @classmethod
-    def load(cls, path: FilePath) -> "PQKMeans":
-        """Reads what `save` wrote. It runs no pickle and needs no GPU."""
-        return model_file.load(path, "PQKMeans", cls._restored)
+        return fields, arrays
 
     @classmethod
     def _restored(cls, fields: Fields, arrays: Arrays) -> "PQKMeans":
@@ -231,32 +228,43 @@ class PQKMeans(Estimator):
     def _fit(
         self,
         ranks: Lockstep,
-        source: CodeSource,
-        output: Output | None,
+        codes: Data,
         device: Device,
         memory_budget: int | None,
         batch_size: int,
         method: str,
         checkpoint: FilePath | None,
-    ) -> tuple[State, float, Tensor]:
-        settings = self._checked_settings()
-        checked_choice("method", method, METHODS)
-        run = plan_run(source, device, memory_budget, batch_size, self.verbose and ranks.leads)
-        codewords = self.encoder._codeword_tensor()
-        ranks.agree(
-            estimator="PQKMeans",
-            **vars(settings),
-            checkpointing=checkpoint is not None,
-            codewords=(*codewords.shape, hashlib.sha256(codewords.numpy().data).hexdigest()[:16]),
-        )
-        shard = Shard(ranks, source, run.device)
-        trainer = Trainer(source, shard, run, codewords.to(run.device), settings, method)
-        state = trainer.train(checkpoint)
-        return state, *trainer.measure(state.centers, output)
-
-    def _adopt_fit(self, state: State, inertia: float, sizes: Tensor) -> None:
+        *,
+        wants_labels: bool,
+        out: Array | None,
+    ) -> Array | None:
+        with ranks.failing_together(), locking(ranks, checkpoint) as path:
+            settings = self._checked_settings()
+            checked_choice("method", method, METHODS)
+            encoder = (self.encoder._is_cloned and _clones.maker_of(codes)) or self.encoder
+            codewords = encoder._codeword_tensor()
+            m, k, _ = codewords.shape
+            source = CodeSource(codes, m, k, rereads=True)
+            output = Output(source, out, torch.int32) if wants_labels else None
+            run = plan_run(source, device, memory_budget, batch_size, self.verbose and ranks.leads)
+            ranks.agree(
+                estimator="PQKMeans",
+                **vars(settings),
+                checkpointing=checkpoint is not None,
+                codewords=(
+                    *codewords.shape,
+                    hashlib.sha256(codewords.numpy().data).hexdigest()[:16],
+                ),
+            )
+            shard = Shard(ranks, source, run.device)
+            trainer = Trainer(source, shard, run, codewords, settings, method)
+            state = trainer.train(path)
+            inertia, sizes = trainer.measure(state.centers, output)
+            labels = None if output is None else output.finish()
+        self.encoder = encoder
         centers = state.centers.numpy(force=True)
         self._adopt(centers, inertia, sizes.numpy(force=True), state.history, state.stop_reason)
+        return labels
 
     def _adopt(
         self,
@@ -288,10 +296,6 @@ class PQKMeans(Estimator):
             checked_int("seed", self.seed, 0, MAX_SEED),
             checked_choice("empty_clusters", self.empty_clusters, ("keep", "reseed")),
         )
-
-    def _source(self, codes: Data, *, rereads: bool) -> CodeSource:
-        m, k, _ = self.encoder._codeword_tensor().shape
-        return CodeSource(codes, m, k, rereads=rereads)
 
     def _model_tensors(self) -> tuple[Tensor, Tensor]:
         """Checked copies of the codewords and the centres, which may be changed in place."""

@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from hotops.pq import _fake  # noqa: F401  (registers the fake kernels)
+from hotops.pq._codebook import for_encoding
 from hotops.pq._io.source import row_dtype
+from hotops.pq._passes import look_up
+from hotops.pq._rescaling import Rescaling
 
 
 class _CodewordModule(torch.nn.Module):
-    """Its codewords stay float32 when a model is cast, as rounding them would change codes."""
+    """Its buffers keep their dtype when a model is cast, as rounding them would change codes."""
 
     codewords: Tensor
 
@@ -37,6 +40,32 @@ class EncoderModule(_CodewordModule):
         """The float32 rows [n, width] that uint8 codes [n, m] stand for."""
         rows: Tensor = torch.ops.hotops.pq_decode(codes, self.codewords)
         return rows
+
+
+class RescalingEncoderModule(_CodewordModule):
+    """The module of an encoder with float64 codewords."""
+
+    rescaled_codewords: Tensor
+    offsets: Tensor
+    scales: Tensor
+
+    def __init__(self, codewords: Tensor) -> None:
+        super().__init__(codewords)
+        rescaled, rescaling = for_encoding(codewords, codewords.device)
+        assert rescaling is not None
+        self.register_buffer("rescaled_codewords", rescaled)
+        self.register_buffer("offsets", rescaling.offsets)
+        self.register_buffer("scales", rescaling.scales)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """The uint8 codes [n, m] of rows [n, width]."""
+        rescaled = Rescaling(self.offsets, self.scales).apply(rows)
+        codes: Tensor = torch.ops.hotops.pq_encode(rescaled, self.rescaled_codewords)
+        return codes
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """The float64 rows [n, width] that uint8 codes [n, m] stand for."""
+        return look_up(codes, self.codewords)
 
 
 class KMeansModule(_CodewordModule):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from hotops.pq._codebook import for_encoding
 from hotops.pq._io.output import Output
 from hotops.pq._io.source import Array, Source, UnusableRowError
 from hotops.pq._io.stream import Stream
@@ -24,8 +25,14 @@ def encode(source: Source, run: Run, codewords: Tensor, out: Array | None) -> Ar
             f"but got {source.width}"
         )
     output = Output(source, out, torch.uint8, m)
+    codewords, rescaling = for_encoding(codewords, run.device)
     stream = Stream(
-        source, run, row_work=k * source.width, row_scratch=12 * m, row_download=output.row_download
+        source,
+        run,
+        row_work=k * source.width,
+        row_scratch=12 * m,
+        row_download=output.row_download,
+        convert=None if rescaling is None else rescaling.apply,
     )
     bad_rows = Downloader(_raise_for_bad_row)
     for first_row, rows in stream.chunks("Encoding"):
@@ -41,7 +48,7 @@ def _raise_for_bad_row(first_row: int, row: Tensor) -> None:
     if row >= 0:
         raise UnusableRowError(
             first_row + int(row),
-            "NaN, infinity or a value so large that its squared distance overflows float32",
+            "NaN, infinity or a value whose squared distance to the codewords overflows",
         )
 
 
@@ -50,22 +57,34 @@ def decode(
 ) -> Array:
     m, _, piece_width = codewords.shape
     width = m * piece_width
-    dtype = torch.int8 if binary else torch.int64 if rounded else torch.float32
+    dtype = torch.int8 if binary else torch.int64 if rounded else codewords.dtype
     if binary:
         codewords = (codewords >= _BINARY_THRESHOLD).float()
     elif rounded:
+        if (largest := float(codewords.abs().amax())) >= 2**63:
+            raise ValueError(
+                f"int64 can't hold a codeword's value of {largest:.3g}: pass round=False"
+            )
         codewords = codewords.round()
+    codewords = codewords.to(run.device)
     output = Output(source, out, dtype, width)
     stream = Stream(
         source, run, row_work=width, row_scratch=28 * width, row_download=output.row_download
     )
     for first_row, codes in stream.chunks("Decoding"):
-        output.put(first_row, torch.ops.hotops.pq_decode(codes, codewords).to(dtype))
+        output.put(first_row, look_up(codes, codewords).to(dtype))
     return output.finish()
 
 
+def look_up(codes: Tensor, codewords: Tensor) -> Tensor:
+    """The rows that `codes` stand for, in the codewords' dtype."""
+    # The op only copies bits, so a float64 value can pass through it as two float32 values.
+    rows: Tensor = torch.ops.hotops.pq_decode(codes, codewords.view(torch.float32))
+    return rows.view(codewords.dtype)
+
+
 def code_stream(source: Source, run: Run, clusters: int, row_download: int) -> Stream:
-    # The scratch is that of drawing distinct codes, which needs more than a search.
+    # The scratch is sized for drawing distinct codes, which needs more than a search.
     return Stream(
         source,
         run,

@@ -15,7 +15,7 @@ _TAKEN_KEY = -1
 class RowDraw:
     """Keeps the `count` rows with the smallest random keys, in the order of their keys.
 
-    `taken` are rows that count towards `count` but aren't returned.
+    `taken` are rows that count towards `count` but aren't returned. Drawn rows get their dtype.
     """
 
     def __init__(self, shard: Shard, count: int, seed: int, draw: int, taken: Tensor) -> None:
@@ -36,7 +36,7 @@ class RowDraw:
             chosen = self._best(keys, rows, chosen)
         if len(chosen) > 0:
             self._keys.append(keys[chosen])
-            self._rows.append(self._stored(rows[chosen]))
+            self._rows.append(rows[chosen].to(self._rows[0].dtype))
             self._unmerged += len(chosen)
         if self._unmerged >= self._count:
             self._merge()
@@ -65,9 +65,6 @@ class RowDraw:
     def _eligible(self, rows: Tensor, candidates: Tensor) -> Tensor:
         return candidates
 
-    def _stored(self, rows: Tensor) -> Tensor:
-        return rows.float()
-
 
 class DistinctCodeDraw(RowDraw):
     """Draws codes that differ from each other and from `taken`."""
@@ -76,7 +73,7 @@ class DistinctCodeDraw(RowDraw):
         keys, codes = self._drawn()
         if self._shard.ranks.group is None:
             return codes
-        # Ranks may have drawn the same code, so the keys alone can't name the winners.
+        # Ranks may have drawn the same code, so their draws are merged to remove the repeats.
         is_taken = self._keys[0] == _TAKEN_KEY
         self._keys = [self._keys[0][is_taken], self._shard.concatenated(keys)[0]]
         self._rows = [self._rows[0][is_taken], self._shard.concatenated(codes)[0]]
@@ -84,9 +81,6 @@ class DistinctCodeDraw(RowDraw):
 
     def _eligible(self, rows: Tensor, candidates: Tensor) -> Tensor:
         return candidates[_first_occurrences(rows[candidates])]
-
-    def _stored(self, rows: Tensor) -> Tensor:
-        return rows
 
 
 def _first_occurrences(codes: Tensor) -> Tensor:

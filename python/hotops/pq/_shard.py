@@ -20,12 +20,12 @@ class Shard:
         self.start = 0
         self._source = source
         self._other_rows = 0
-        self._wire = device
+        self._backend_device = device
         if ranks.group is None:
             return
         ranks.agree(**{f"the width of {source.name}": source.width, "the device": device.type})
         if not carries(ranks.group, device.type):
-            self._wire = torch.device("cuda" if device.type == "cpu" else "cpu")
+            self._backend_device = torch.device("cuda" if device.type == "cpu" else "cpu")
         # Random keys need the rows' numbers in the very first pass.
         if source.count is None:
             for _ in source.slices(_COUNTING_ROWS):
@@ -52,7 +52,7 @@ class Shard:
             return part, 0
         bounds = [0, *itertools.accumulate(self.ranks.exchange(len(part)))]
         start = bounds[self.ranks.rank]
-        whole = part.new_empty((bounds[-1], *part.shape[1:]), device=self._wire)
+        whole = part.new_empty((bounds[-1], *part.shape[1:]), device=self._backend_device)
         whole[start : start + len(part)] = part
         # Unlike all_gather, broadcasts need no padding to the longest part.
         with self.ranks.collective():
@@ -62,7 +62,7 @@ class Shard:
         return whole.to(part.device), start
 
     def first_by_key(self, keys: Tensor, rows: Tensor, count: int) -> Tensor:
-        """For each list, the `count` float32 rows of all ranks that have the smallest keys.
+        """For each list, the `count` floating-point rows of all ranks that have the smallest keys.
 
         `keys` is [lists, candidates], ascending, and `rows` is [lists, candidates, width]. Only the
         winners' rows are sent.
@@ -81,7 +81,7 @@ class Shard:
     def _reduce(self, values: Tensor, operation: str) -> Tensor:
         if self.ranks.group is None:
             return values
-        sent = values.to(self._wire)
+        sent = values.to(self._backend_device)
         with self.ranks.collective():
             dist.all_reduce(sent, getattr(dist.ReduceOp, operation), self.ranks.group)
         return values.copy_(sent)

@@ -1,24 +1,18 @@
 """k-means in all subspaces at once, on integer sums that don't depend on their order."""
 
-import math
-
-import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from hotops._arguments import checked_bool
-from hotops._atomic import FilePath
-from hotops.pq._codebook import checked_codewords
-from hotops.pq._io.checkpoint import Checkpoint, checked_iterations_done
+from hotops.pq._codebook import as_codewords, as_rows, checked_codewords
+from hotops.pq._io.checkpoint import Checkpoint, LockedPath, checked_iterations_done
 from hotops.pq._io.model_file import Arrays, Fields, stored_array
-from hotops.pq._io.source import Source, UnusableRowError
+from hotops.pq._io.source import Source
 from hotops.pq._io.stream import Stream
 from hotops.pq._run import Run
-from hotops.pq._sampling import ENCODER_SAMPLE, RowDraw
+from hotops.pq._seeding import choose_start, draw_codewords
 from hotops.pq._shard import Shard
 
-_SAMPLE_ROWS = 65_536
 _REVIVAL_PIECES = 4096
 _ROW_BITS = 40
 
@@ -32,18 +26,18 @@ def train_encoder(
     k: int,
     iterations: int,
     seed: int,
-    path: FilePath | None,
+    path: LockedPath | None,
 ) -> tuple[Tensor, int]:
-    """The codewords, and how many iterations ran."""
-    stream = Stream(source, run, row_work=k * source.width, row_scratch=64 + 32 * m)
-    stream.keep_resident(reserved_bytes=4 * _SAMPLE_ROWS * source.width * 4)
-    codewords, scales = _start(stream, shard, m, k, seed)
+    """The codewords, in float64 if the data had to be rescaled, and how many iterations ran."""
+    stream, rescaling, codewords, scales, checksum = choose_start(
+        source, shard, run, m, k, seed, checksum=path is not None
+    )
 
     def restore(state: Fields, arrays: Arrays) -> tuple[Tensor, int, bool]:
         saved = checked_codewords(stored_array(arrays, "codewords", "float32", codewords.shape))
         done = checked_iterations_done(state["done"], iterations)
         return (
-            torch.from_numpy(saved).to(run.device),
+            saved.to(run.device, torch.float32),
             done,
             checked_bool("settled", state["settled"]),
         )
@@ -51,7 +45,9 @@ def train_encoder(
     done, settled, checkpoint = 0, False, None
     if path is not None:
         settings = {"m": m, "k": k, "seed": seed, "rows": shard.total_rows}
-        checkpoint = Checkpoint(shard.ranks, path, "PQEncoder", settings, codewords, scales)
+        inputs = [codewords, scales, *(rescaling or ())]
+        total = int(shard.add_up(checksum.view(1)))
+        checkpoint = Checkpoint(shard.ranks, path, "PQEncoder", settings, inputs, total)
         codewords, done, settled = checkpoint.load(restore) or (codewords, done, settled)
 
     while done < iterations and not settled:
@@ -61,54 +57,9 @@ def train_encoder(
         if checkpoint is not None:
             state = {"done": done, "settled": settled}
             checkpoint.save(state, {"codewords": codewords.contiguous().numpy(force=True)})
+    if rescaling is not None:
+        codewords = as_codewords(rescaling.undo(as_rows(codewords)), m)
     return codewords, done
-
-
-def _start(stream: Stream, shard: Shard, m: int, k: int, seed: int) -> tuple[Tensor, Tensor]:
-    """The k-means++ codewords, and each column's fixed-point scale."""
-    width = stream.source.width
-    # Below this no sum of squared differences overflows float32.
-    limit = math.sqrt(torch.finfo(torch.float32).max / width) / 4
-    low = torch.full((width,), math.inf, dtype=torch.float32, device=stream.run.device)
-    high = -low
-    sample = RowDraw(shard, _SAMPLE_ROWS, seed, ENCODER_SAMPLE, low.new_empty((0, width)))
-    for first_row, rows in stream.chunks("Sampling"):
-        low = torch.minimum(low, rows.amin(0).float())
-        high = torch.maximum(high, rows.amax(0).float())
-        if not torch.maximum(-low, high).amax() <= limit:
-            raise _unusable_row(first_row, rows, limit)
-        sample.offer(first_row, rows)
-    low, high = -shard.maximum(-low), shard.maximum(high)
-    count = shard.total_rows
-    if count < k:
-        raise ValueError(f"expected at least k = {k} rows to fit on, but got {count}")
-
-    pieces = sample.rows().reshape(-1, m, width // m).transpose(0, 1).contiguous()
-    none_live = pieces.new_zeros((m, k), dtype=torch.bool)
-    blank = pieces.new_zeros((m, k, width // m))
-    codewords = _seed(stream.run, pieces, blank, none_live, seed, 0)
-    # No residual exceeds its column's range, so `count` of them sum to less than 2^61.
-    _, range_bits = np.frexp((high.double() - low.double()).numpy(force=True))
-    scales = np.ldexp(1.0, 61 - count.bit_length() - range_bits)
-    return codewords, torch.from_numpy(scales).to(stream.run.device)
-
-
-def _seed(run: Run, pieces: Tensor, old: Tensor, live: Tensor, seed: int, iteration: int) -> Tensor:
-    """Draws the codewords that aren't live. A CPU goes in steps, so that it sees Ctrl-C."""
-    step = len(pieces) if pieces.is_cuda else torch.get_num_threads()
-    starts = range(0, len(pieces), step)
-    seeded = []
-    for first in tqdm(starts, "Choosing codewords", leave=False, disable=not run.verbose):
-        group = (tensor[first : first + step] for tensor in (pieces, old, live))
-        seeded.append(torch.ops.hotops._pq_seed(*group, seed, iteration, first))
-    return torch.cat(seeded)
-
-
-def _unusable_row(first_row: int, rows: Tensor, limit: float) -> UnusableRowError:
-    row, column = (~(rows.float().abs() <= limit)).nonzero()[0].tolist()
-    return UnusableRowError(
-        first_row + row, f"{rows[row, column].item()}, but expected a number within ±{limit:.1e}"
-    )
 
 
 def _iterate(
@@ -135,11 +86,11 @@ def _iterate(
     updated = (codewords.double() + shifts).float()
 
     live = counts[..., 0] > 0
-    (wanting,) = torch.where(~live.all(1) & (largest_errors > 0))
-    if len(wanting) > 0:
-        pieces = _worst_pieces(stream, shard, codewords, wanting)
-        updated[wanting] = _seed(
-            stream.run, pieces, updated[wanting], live[wanting], seed, iteration
+    (with_unused,) = torch.where(~live.all(1) & (largest_errors > 0))
+    if len(with_unused) > 0:
+        pieces = _worst_pieces(stream, shard, codewords, with_unused)
+        updated[with_unused] = draw_codewords(
+            stream.run, pieces, updated[with_unused], live[with_unused], seed, iteration
         )
     return updated
 
@@ -152,7 +103,7 @@ def _worst_pieces(stream: Stream, shard: Shard, codewords: Tensor, subspaces: Te
     places = torch.arange(len(subspaces), device=subspaces.device)[:, None]
     for first_row, rows in stream.chunks("Reviving codewords"):
         _, errors = torch.ops.hotops._pq_encode(rows, codewords)
-        # An error's bits sort as it does, and the row below them leaves no ties.
+        # Non-negative floats sort like their bits. The row index in the low bits breaks ties.
         new_keys = (errors.view(torch.int32).T[subspaces] >> 8).long()
         new_keys <<= _ROW_BITS
         start = shard.start + first_row

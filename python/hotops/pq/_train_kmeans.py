@@ -9,8 +9,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hotops._arguments import checked_choice
-from hotops._atomic import FilePath
-from hotops.pq._codebook import checked_centers
+from hotops.pq._codebook import checked_centers, for_clustering
 from hotops.pq._history import (
     ITERATION_LIMIT,
     OSCILLATION,
@@ -19,8 +18,8 @@ from hotops.pq._history import (
     Iteration,
     checked_history,
 )
-from hotops.pq._io.checkpoint import Checkpoint, checked_iterations_done
-from hotops.pq._io.checksum import Checksum
+from hotops.pq._io.checkpoint import Checkpoint, LockedPath, checked_iterations_done
+from hotops.pq._io.checksum import CodeChecksum
 from hotops.pq._io.model_file import Arrays, Fields
 from hotops.pq._io.output import Output, allocate
 from hotops.pq._io.source import Source
@@ -50,9 +49,10 @@ class State:
 
 
 class Inertia:
-    """A sum of distances in fixed point, the same in any order.
+    """A sum of distances in fixed point, which is the same in any order.
 
-    It has two words, as one far codeword would round all ordinary distances away in the first.
+    It uses two int64 words. With one, a single far codeword would make the scale so coarse that
+    ordinary distances round to zero.
     """
 
     def __init__(self, largest_distance: float, shard: Shard, device: torch.device) -> None:
@@ -85,7 +85,8 @@ class Trainer:
     ) -> None:
         self._shard = shard
         self._run = run
-        self._codewords = codewords
+        codewords, self._scale = for_clustering(codewords)
+        self._codewords = codewords = codewords.to(run.device)
         self._settings = settings
         self._method = method
         self._tables = torch.ops.hotops._pq_tables(codewords)
@@ -97,16 +98,18 @@ class Trainer:
         histogram_bytes = min(self._histogram_budget, settings.k * m * k * torch.int64.itemsize)
         self._stream.keep_resident(run.index_budget + histogram_bytes + self._tables.nbytes)
 
-    def train(self, path: FilePath | None) -> State:
+    def train(self, path: LockedPath | None) -> State:
         settings = self._settings
-        checksum = Checksum(self._run.device, skip=path is None)
+        checksum = CodeChecksum(self._run.device, skip=path is None)
         centers = self._starting_centers(checksum)
         state, checkpoint = State(centers, centers, [], ITERATION_LIMIT), None
         if path is not None:
             fixed = {**vars(settings), "rows": self._count}
             del fixed["iteration"]
-            evidence = self._codewords, self._shard.add_up(checksum.total.view(1))
-            checkpoint = Checkpoint(self._shard.ranks, path, "PQKMeans", fixed, *evidence)
+            inputs = [self._codewords, self._shard.add_up(checksum.total.view(1))]
+            if self._scale != 1:
+                inputs.append(torch.tensor(self._scale, dtype=torch.float64))
+            checkpoint = Checkpoint(self._shard.ranks, path, "PQKMeans", fixed, inputs)
             state = checkpoint.load(self._restored) or state
 
         while len(state.history) < settings.iteration and state.stop_reason == ITERATION_LIMIT:
@@ -134,20 +137,20 @@ class Trainer:
             sizes.index_add_(0, labels, torch.ones_like(labels, dtype=torch.int64))
             if output is not None:
                 output.put(first_row, labels)
-        return inertia.total(), self._shard.add_up(sizes)
+        return inertia.total() / self._scale / self._scale, self._shard.add_up(sizes)
 
     @property
     def _count(self) -> int:
         return self._shard.total_rows
 
-    def _starting_centers(self, checksum: Checksum) -> Tensor:
+    def _starting_centers(self, checksum: CodeChecksum) -> Tensor:
         k = self._settings.k
         none_taken = self._codewords.new_empty((0, len(self._codewords)), dtype=torch.uint8)
         distinct = self._draw(STARTING_CENTERS, none_taken, "Choosing centres", checksum)
         return distinct[torch.arange(k, device=distinct.device) % len(distinct)]
 
     def _draw(
-        self, draw: int, taken: Tensor, description: str, checksum: Checksum | None = None
+        self, draw: int, taken: Tensor, description: str, checksum: CodeChecksum | None = None
     ) -> Tensor:
         k = self._settings.k
         drawn = DistinctCodeDraw(self._shard, k, self._settings.seed, draw, taken)
@@ -186,7 +189,7 @@ class Trainer:
         histogram = centers.new_zeros((block, m, k), dtype=dtype)
         # The first block is counted during the search; the others need its labels again.
         kept_labels = None
-        checksum = Checksum(self._run.device, skip=self._stream.source.is_one_table)
+        checksum = CodeChecksum(self._run.device, skip=self._stream.source.is_one_table)
         if block < len(centers):
             on_host = allocate((self._stream.source.count or 0,), torch.int32, torch.device("cpu"))
             kept_labels = Output(self._stream.source, on_host, torch.int32)
@@ -212,13 +215,13 @@ class Trainer:
             self._shard.add_up(counts)
             updated.append(torch.ops.hotops._pq_update_centers(counts, self._tables, old))
             empty.append(counts[:, 0].amax(-1) == 0)
-        return torch.cat(updated), torch.cat(empty), inertia.total()
+        return torch.cat(updated), torch.cat(empty), inertia.total() / self._scale / self._scale
 
     def _recount(
-        self, host_labels: Tensor, first_center: int, histogram: Tensor, expected: Checksum
+        self, host_labels: Tensor, first_center: int, histogram: Tensor, expected: CodeChecksum
     ) -> None:
         histogram.zero_()
-        checksum = Checksum(self._run.device, skip=expected.skip)
+        checksum = CodeChecksum(self._run.device, skip=expected.skip)
         for first_row, codes in self._stream.chunks("Updating centres"):
             column = host_labels[first_row : first_row + len(codes), None]
             labels = self._stream.upload(column, torch.int32).flatten()

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from ranks import World, each_world
 
-from hotops.pq import PQEncoder, PQKMeans, _train_encoder
+from hotops.pq import PQEncoder, PQKMeans, _seeding, _train_encoder
 from hotops.pq._io.checkpoint import Checkpoint
 
 ROWS = 1500
@@ -66,10 +66,12 @@ def _forms(shard, device):
 def _fit_encoders(world):
     group = dist.group.WORLD
     revival = mock.Mock(wraps=_train_encoder._worst_pieces)
-    with mock.patch.multiple(
-        _train_encoder, _SAMPLE_ROWS=100, _REVIVAL_PIECES=8, _worst_pieces=revival
+    with (
+        mock.patch.object(_seeding, "_SAMPLE_ROWS", 100),
+        mock.patch.multiple(_train_encoder, _REVIVAL_PIECES=8, _worst_pieces=revival),
     ):
-        for rows, iterations in (_rows(), 0), (_rows(), 3), (_rare_pieces(), 4):
+        rescaled = (_rows() + np.int64(2**40), 2), (_rows() * 1e30, 1)
+        for rows, iterations in (_rows(), 0), (_rows(), 3), (_rare_pieces(), 4), *rescaled:
             expected = PQEncoder(16, 4, iterations, seed=5)
             codes = expected.fit_transform(rows, **QUIET)
             for turn, split in enumerate(_splits(world.size)):

@@ -159,7 +159,7 @@ def test_an_unusable_value_is_named_by_its_row(device, value):
         (lambda: PQEncoder.from_codewords(np.ones((2, 3))), ValueError, r"got \[2, 3\]"),
         (lambda: PQEncoder.from_codewords(np.ones((1, 300, 1))), ValueError, "from 1 to 256"),
         (lambda: PQEncoder.from_codewords([[[0], [np.nan]]]), ValueError, "codeword 1 of"),
-        (lambda: PQEncoder.from_codewords([[[0], [1e30]]]), ValueError, "overflow float32"),
+        (lambda: PQEncoder.from_codewords([[[0], [1e200]]]), ValueError, r"beyond ±1e\+140"),
     ],
 )
 def test_bad_arguments_are_named(call, error, message):

@@ -146,7 +146,7 @@ def test_other_files_are_named(path):
         ("version", 2, "version 1, but got 2"),
         ("fields", None, "'fields' is missing"),
         ("codewords", None, "'codewords' is missing"),
-        ("codewords", np.ones((4, 16, 3)), "dtype float32, but got float64"),
+        ("codewords", np.ones((4, 16, 3), np.float16), "dtype float32, but got float16"),
         ("codewords", np.ones((4, 15, 3), np.float32), "m = 4 and k = 16"),
         ("codewords", np.full((4, 16, 3), np.nan, np.float32), "NaN"),
         ("centers", np.ones((39, 4), np.uint8), r"\[40, 4\], but got \[39, 4\]"),

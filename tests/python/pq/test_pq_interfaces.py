@@ -15,6 +15,7 @@ from pq_samples import (
     small_kmeans,
 )
 from sklearn.base import clone, is_clusterer
+from sklearn.compose import make_column_transformer
 from sklearn.exceptions import NotFittedError
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import GridSearchCV
@@ -40,12 +41,60 @@ def test_a_pipeline_trains_both_steps():
 
 
 def test_a_clone_is_untrained_but_keeps_a_trained_encoder():
-    with pytest.warns(UserWarning, match="FrozenEstimator"):
-        assert not clone(small_encoder()).is_trained
+    assert not clone(small_encoder()).is_trained
     kmeans = small_kmeans(tol=0.01, seed=3).fit(small_codes())
     twin = clone(kmeans)
     assert not twin.is_trained and twin.encoder.is_trained
     assert_same_fit(twin.fit(small_codes()), kmeans)
+
+
+def assert_uses_one_encoder(pipeline, rows, m=4):
+    alone = PQEncoder(16, m, 3)
+    codes = alone.fit_transform(rows)
+    assert_same(pipeline[-1].encoder.codewords, alone.codewords)
+    assert_same_fit(pipeline[-1], PQKMeans(alone, 40).fit(codes))
+    assert_same(pipeline.predict(rows), pipeline[-1].predict(codes))
+
+
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_cloned_pipeline_uses_its_own_encoder(trained):
+    encoder = PQEncoder(16, 4, 3)
+    original = make_pipeline(encoder, PQKMeans(encoder, 40))
+    if trained:
+        original.fit(counts(seed=1))
+    twins = clone(original), clone(clone(original)).set_params(pqencoder__m=2)
+    for twin, m in zip(twins, (4, 2), strict=True):
+        assert_uses_one_encoder(twin.fit(counts()), counts(), m)
+        assert twin[1].encoder is twin[0]
+    if trained:
+        assert_uses_one_encoder(original, counts(seed=1))
+    assert original.fit(counts())[1].encoder is encoder
+
+
+def test_a_cached_pipeline_uses_the_cached_encoder(tmp_path):
+    for _ in range(2):
+        encoder = PQEncoder(16, 4, 3).fit(counts(seed=1))
+        pipeline = make_pipeline(encoder, PQKMeans(encoder, 40), memory=str(tmp_path))
+        assert_uses_one_encoder(pipeline.fit(counts()), counts())
+        assert pipeline[1].encoder is pipeline[0]
+    assert len(list(tmp_path.rglob("output.pkl"))) == 1
+
+
+def test_an_encoder_inside_a_column_transformer_is_found():
+    encoder = PQEncoder(16, 4, 3).fit(counts(seed=1))
+    pipeline = make_pipeline(make_column_transformer((encoder, slice(12))), PQKMeans(encoder, 40))
+    assert_uses_one_encoder(pipeline.fit(counts()), counts())
+
+
+def test_a_grid_search_over_the_encoder():
+    def score(pipeline, rows):
+        return -np.square(pipeline[0].inverse_transform(pipeline[0].transform(rows)) - rows).mean()
+
+    encoder = PQEncoder(16, 1, 3)
+    pipeline = make_pipeline(encoder, PQKMeans(encoder, 40))
+    search = GridSearchCV(pipeline, {"pqencoder__m": [4, 2]}, scoring=score, cv=2)
+    assert_uses_one_encoder(search.fit(counts()).best_estimator_, counts())
+    assert not encoder.is_trained
 
 
 def test_a_grid_search_over_k():

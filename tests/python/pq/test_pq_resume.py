@@ -1,6 +1,7 @@
 """Ctrl-C and checkpoints."""
 
 import _thread
+import copy
 import threading
 
 import numpy as np
@@ -16,7 +17,7 @@ from pq_samples import (
     with_centers,
 )
 
-from hotops.pq import PQEncoder, PQKMeans
+from hotops.pq import PQEncoder, PQKMeans, _seeding
 
 
 class Passes:
@@ -145,12 +146,46 @@ def test_the_encoder_refuses_a_checkpoint_of_other_rows(checkpoint):
         PQEncoder(16, 4, 2).fit(counts(seed=1), checkpoint=checkpoint)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_encoder_notices_changes_outside_its_sample(device, checkpoint, monkeypatch, dtype):
+    monkeypatch.setattr(_seeding, "_SAMPLE_ROWS", 16)
+    rows = np.random.default_rng(0).standard_normal((2000, 4)).astype(dtype)
+    PQEncoder(4, 2, 1).fit(rows, checkpoint=checkpoint, device="cpu")
+    for place, values in [
+        ((1234, 3), np.nextafter(rows[1234, 3], dtype(9))),
+        (np.s_[1999, :2], -rows[1999, :2]),
+        (np.s_[5:7, 0], -rows[5:7, 0]),
+        (np.s_[7], rows[7, ::-1]),
+        (np.s_[8:10], rows[[9, 8]]),
+    ]:
+        changed = rows.copy()
+        changed[place] = values
+        with pytest.raises(ValueError, match="other data"):
+            PQEncoder(4, 2, 2).fit(changed, checkpoint=checkpoint, device=device)
+    same = np.array_split(np.asfortranarray(rows, np.float64), 3)
+    resumed = PQEncoder(4, 2, 2).fit(same, checkpoint=checkpoint, device=device, batch_size=300)
+    assert_same(resumed.codewords, PQEncoder(4, 2, 2).fit(rows).codewords)
+
+
+def test_two_fits_cannot_share_a_checkpoint(checkpoint):
+    for estimator, table in [(PQEncoder(16, 4, 1), counts()), (small_kmeans(), small_codes())]:
+
+        def read_while_another_starts(estimator=estimator, table=table):
+            with pytest.raises(FileExistsError, match="another job"):
+                copy.copy(estimator).fit(table, checkpoint=checkpoint)
+            return [table]
+
+        estimator.fit(read_while_another_starts, checkpoint=checkpoint)
+        assert list(checkpoint.parent.iterdir()) == [checkpoint]
+        checkpoint.unlink()
+
+
 def test_a_checkpoint_that_cannot_be_written_fails_before_any_iteration(tmp_path):
     for estimator, table in [(PQEncoder(16, 4), counts()), (small_kmeans(), small_codes())]:
         source = Passes(table, "cpu")
         with pytest.raises(FileNotFoundError, match="missing does not exist"):
             estimator.fit(source, device="cpu", checkpoint=tmp_path / "missing" / "checkpoint")
-        assert source.count == 1
+        assert source.count == 0
 
 
 def test_a_checkpoint_notices_one_changed_code(tmp_path):

@@ -1,6 +1,9 @@
 """Batches, threads, memory budgets and very many rows."""
 
+from unittest import mock
+
 import numpy as np
+import pq_oracle
 import pytest
 import torch
 from pq_samples import (
@@ -84,9 +87,31 @@ def test_results_are_written_while_the_source_is_read(device):
             written.append(int((out[:, 0] != 255).sum()))
             yield chunk
 
-    small_encoder().transform(chunks(), out=out, device=device)
+    small_encoder().transform(chunks(), out=out, device=device, batch_size=100)
     assert_same(out, small_codes())
     assert all(rows >= 100 * (index - 1) for index, rows in enumerate(written))
+
+
+@pytest.mark.parametrize("kind", ["array", "tensor"])
+def test_small_chunks_take_as_few_steps_as_one_table(device, kind):
+    table = counts() if kind == "array" else torch.from_numpy(counts()).to(device)
+    chunks = [table[start : start + 7] for start in range(0, len(table), 7)]
+    with mock.patch.object(torch.ops.hotops, "_pq_encode", wraps=torch.ops.hotops._pq_encode) as op:
+        codes = small_encoder().transform(iter(chunks), device=device, batch_size=700)
+    assert [len(call.args[0]) for call in op.call_args_list] == [700, 700, 600]
+    assert_same(codes, small_codes())
+
+
+def test_small_chunks_of_mixed_kinds_keep_their_values_and_order(device):
+    rows = counts().astype(np.float32)
+    rows[1::2] += 0.5
+    chunks = [
+        [row.astype(np.uint8), row, torch.from_numpy(row), row.astype(">f8")][index % 4]
+        for index, row in enumerate(np.split(rows[:40], 40))
+    ]
+    chunks += [rows[40:50], rows[50:1900], rows[1900:]]
+    codes = small_encoder().transform(chunks, device=device, batch_size=500)
+    assert_same(codes, pq_oracle.encode(rows, small_encoder().codewords)[0])
 
 
 def test_data_larger_than_the_budget_stays_within_it(cuda):

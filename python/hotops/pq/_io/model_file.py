@@ -22,18 +22,22 @@ _COMPRESSED_STARTS = (b"x\x01", b"x^", b"x\x9c", b"x\xda", b"\x1f\x8b", b"BZh", 
 _JOBLIB_STARTS = (*_PICKLE_STARTS, *_COMPRESSED_STARTS, b"]\x00\x00", b'\x04"M\x18')
 
 
-def save(path: FilePath, kind: str, fields: Fields, arrays: Arrays) -> None:
+def serialized(kind: str, fields: Fields, arrays: Arrays) -> bytes:
     header = json.dumps({"version": _VERSION, "kind": kind, "fields": fields})
+    return safetensors.numpy.save(arrays, {_HEADER_KEY: header})
+
+
+def save(path: FilePath, kind: str, fields: Fields, arrays: Arrays) -> None:
     with replacing(path) as partial:
-        partial.write_bytes(safetensors.numpy.save(arrays, {_HEADER_KEY: header}))
+        partial.write_bytes(serialized(kind, fields, arrays))
 
 
 def load(path: FilePath, kind: str, build: Callable[[Fields, Arrays], Loaded]) -> Loaded:
-    """Builds an object from the file, and puts its path in any complaint about it."""
+    """Builds an object from the file, and puts its path in any error about it."""
     with open(path, "rb") as file:
         start = file.read(9)
     try:
-        # A safetensors file has a length, which may look like anything, and then a brace.
+        # safetensors starts with an 8-byte length, which could match by chance, and then "{".
         if start.startswith(_JOBLIB_STARTS) and not start.endswith(b"\0{"):
             raise ValueError(
                 "this is a joblib or pickle file, which hotops never loads as it can run code. "

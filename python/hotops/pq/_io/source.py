@@ -23,6 +23,9 @@ _KERNEL_DTYPES = (
     torch.float64,
 )
 _WIDENED_DTYPES = {torch.bool: torch.uint8, torch.int8: torch.int16}
+# Smaller chunks are joined. For larger ones, the copy would cost more than the steps that it saves.
+_SMALL_CHUNK_BYTES = 1 << 20
+_JOINED_BYTES = 16 << 20
 
 
 class UnusableRowError(ValueError):
@@ -78,36 +81,51 @@ class Source:
         self.width: int = first.shape[1]
         self.device = no_rows.device
         self.is_numpy = not isinstance(first, Tensor)
-        self.holds_integers = not no_rows.is_floating_point()
+        self.dtypes = {no_rows.dtype}  # of the chunks read so far
         self.row_bytes = self.width * self.kernel_dtype(no_rows.dtype).itemsize
+
+    @property
+    def holds_integers(self) -> bool:
+        return not any(dtype.is_floating_point for dtype in self.dtypes)
 
     def slices(self, most_rows: int) -> Iterator[tuple[int, Tensor]]:
         """Each slice with the index of its first row. A slice is valid until the next is read."""
-        chunks, self._started = self._started or self._open(), None
+        chunks = self._checked_chunks()
+        if not self.is_one_table:
+            chunks = _joined(chunks, most_rows)
         first_row = 0
-        for chunk in map(self._checked_table, chunks):
-            if chunk.shape[1] != self.width:
-                raise ValueError(
-                    f"expected every chunk of {self.name} to have {self.width} columns, "
-                    f"but the one at row {first_row} has {chunk.shape[1]}"
-                )
-            if self.count is not None and first_row + len(chunk) > self.count:
-                raise self._changed("more")
+        for chunk in chunks:
             for start in range(0, len(chunk), most_rows):
                 rows = _as_tensor(chunk[start : start + most_rows])
                 self._inspect(first_row + start, rows)
                 yield first_row + start, rows
             first_row += len(chunk)
-        if self.count not in (None, first_row):
-            raise self._changed(str(first_row))
-        self.count = first_row
 
     def kernel_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which the kernels read a slice of `dtype`."""
         return row_dtype(dtype)
 
+    def _checked_chunks(self) -> Iterator[Array]:
+        chunks, self._started = self._started or self._open(), None
+        count = 0
+        for chunk in map(self._checked_table, chunks):
+            rows, width = chunk.shape
+            if width != self.width:
+                raise ValueError(
+                    f"expected every chunk of {self.name} to have {self.width} columns, "
+                    f"but the one at row {count} has {width}"
+                )
+            count += rows
+            if self.count is not None and count > self.count:
+                raise self._changed("more")
+            if rows > 0:
+                yield chunk
+        if self.count not in (None, count):
+            raise self._changed(str(count))
+        self.count = count
+
     def _inspect(self, first_row: int, rows: Tensor) -> None:
-        self.holds_integers &= not rows.is_floating_point()
+        self.dtypes.add(rows.dtype)
 
     def _changed(self, now: str) -> ValueError:
         return ValueError(
@@ -167,6 +185,37 @@ class CodeSource(Source):
 
 def row_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype in _KERNEL_DTYPES else _WIDENED_DTYPES.get(dtype, torch.float32)
+
+
+def _joined(chunks: Iterable[Array], most_rows: int) -> Iterator[Array]:
+    """Joins consecutive small chunks, since each step has a fixed cost. Large ones pass uncopied.
+
+    A chunk is copied before the next is read, because its source may reuse its memory.
+    """
+    buffer: Any = None
+    buffer_kind, capacity, filled = None, 0, 0
+    for chunk in chunks:
+        rows = chunk.shape[0]
+        is_small = chunk.nbytes <= _SMALL_CHUNK_BYTES and 2 * rows <= most_rows
+        kind = chunk.device if isinstance(chunk, Tensor) else None, chunk.dtype
+        if filled > 0 and not (is_small and kind == buffer_kind and filled + rows <= capacity):
+            yield buffer[:filled]
+            filled = 0
+        if not is_small:
+            yield chunk
+            continue
+        if filled == 0:
+            capacity = min(most_rows, _JOINED_BYTES * rows // chunk.nbytes)
+            shape = capacity, chunk.shape[1]
+            if isinstance(chunk, Tensor):
+                buffer = chunk.new_empty(shape)
+            else:
+                buffer = np.empty(shape, chunk.dtype)
+            buffer_kind = kind
+        buffer[filled : filled + rows] = chunk
+        filled += rows
+    if filled > 0:
+        yield buffer[:filled]
 
 
 def _is_one_table(data: object) -> bool:

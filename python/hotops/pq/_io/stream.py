@@ -1,6 +1,6 @@
 """Passes over a source, in chunks on the computing device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,8 +10,10 @@ from hotops.pq._io.source import Source
 from hotops.pq._io.transfer import STAGING_BYTES, Uploader
 from hotops.pq._run import Run
 
-# One being computed, one being sent, and one that the allocator has yet to take back.
+# One chunk is being computed, one is being uploaded, and one is not yet freed.
 _CHUNKS_IN_FLIGHT = 3
+# What `convert` needs for each value: an upload in the source's dtype, and float64 temporaries.
+_CONVERSION_BYTES = 48
 # The work limits keep a chunk near a second at worst, as Ctrl-C is seen only between chunks.
 _GPU_ROWS, _GPU_BYTES, _GPU_WORK = 1 << 24, 256 << 20, 1 << 43
 _CPU_ROWS, _CPU_BYTES, _CPU_THREAD_WORK = 1 << 18, 32 << 20, 1 << 32
@@ -24,17 +26,29 @@ class Stream:
         row_work: The most table look-ups or multiplications that one row costs.
         row_scratch: The bytes of temporaries that one row needs.
         row_download: The bytes of one row's largest result that goes to the host.
+        convert: Turns a chunk on the device, still in the source's own dtype, into the chunk to
+            yield. Without it, chunks are cast to a dtype that the kernels read.
     """
 
     def __init__(
-        self, source: Source, run: Run, *, row_work: int, row_scratch: int, row_download: int = 0
+        self,
+        source: Source,
+        run: Run,
+        *,
+        row_work: int,
+        row_scratch: int,
+        row_download: int = 0,
+        convert: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.source = source
         self.run = run
         self.upload = Uploader(run.device)
         self._resident: list[tuple[int, Tensor]] = []
         self._resident_budget = 0
+        self._convert = convert
 
+        if convert is not None:
+            row_scratch += _CONVERSION_BYTES * source.width
         row_cost = _CHUNKS_IN_FLIGHT * source.row_bytes + row_scratch
         if run.chunk_budget < row_cost:
             raise ValueError(f"a memory_budget of {run.budget} bytes is too small for one row")
@@ -80,7 +94,10 @@ class Stream:
         room, self._resident_budget = self._resident_budget, 0
         kept = []
         for first_row, rows in self.source.slices(self._chunk_rows):
-            chunk = self.upload(rows, self.source.kernel_dtype(rows.dtype))
+            if self._convert is None:
+                chunk = self.upload(rows, self.source.kernel_dtype(rows.dtype))
+            else:
+                chunk = self._convert(self.upload(rows, rows.dtype))
             room -= chunk.nbytes
             if room >= 0:
                 kept.append((first_row, chunk))

@@ -57,7 +57,7 @@ class Uploader:
 
 
 class Downloader:
-    """Hands each result to `deliver` on the host; a GPU's one step late, so that nothing waits."""
+    """Passes results to `deliver` on the host. GPU results come one step late, to avoid a wait."""
 
     def __init__(self, deliver: Callable[[int, Tensor], None]) -> None:
         self._deliver = deliver
@@ -70,7 +70,7 @@ class Downloader:
         side = _side_stream(result.device, "to the host")
         side.wait_stream(torch.cuda.current_stream(result.device))
         with torch.cuda.stream(side):
-            # torch's pinned allocator caches, so the same two buffers take turns.
+            # torch's pinned allocator caches, so this reuses the same two buffers.
             staged = torch.empty(result.shape, dtype=result.dtype, device="cpu", pin_memory=True)
             staged.copy_(result, non_blocking=True)
         result.record_stream(side)
