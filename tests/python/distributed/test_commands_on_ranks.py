@@ -18,6 +18,7 @@ from ranks import World, each_world
 
 import hotops
 from hotops import __main__
+from hotops._atomic import LOCK_NAME
 from hotops._cli import tokenize as tokenize_command
 from hotops.data import _corpus as corpus_reader
 from hotops.data import _ranks, _tokenize
@@ -139,7 +140,8 @@ def test_a_killed_cluster_job_resumes_under_torchrun(folder):
     before = set(folder.iterdir())
     with pytest.raises(AssertionError, match=r"exit codes .*-9"):
         World(3).run(_die_in_the_third_iteration, folder, line)
-    assert set(folder.iterdir()) - before == {folder / "checkpoint"}
+    left = {path.name for path in set(folder.iterdir()) - before}
+    assert {name for name in left if not name.endswith(LOCK_NAME)} == {"checkpoint"}
     printed, progress = _torchrun(folder, line)
     assert progress.count("Iteration 3/4") == 1 and "Iteration 2/4" not in progress
     _assert_clustered_as_alone(folder, printed)
@@ -151,7 +153,7 @@ def _fail_to_cluster(world, folder):
     for row in 500, 501:
         _assert_refused(folder, line.replace("b.npy", f"{row}.npy"), f"{row}.npy: row {row} holds")
     _assert_refused(folder, f"{line} --seed {dist.get_rank()}", "disagree on seed")
-    _assert_refused(folder, f"{line} --model missing/model", "does not exist")
+    _assert_refused(folder, line.replace("ranks.model", "missing/model"), "does not exist")
     with mock.patch.object(os, "fsync", side_effect=OSError("full")):
         _assert_refused(folder, line, "full")
 

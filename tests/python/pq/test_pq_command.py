@@ -1,6 +1,9 @@
 """python -m hotops cluster."""
 
+import os
+import resource
 import runpy
+import signal
 import sys
 from pathlib import Path
 
@@ -11,7 +14,15 @@ from pq_samples import assert_same, assert_same_fit, counts
 from hotops.pq import PQEncoder, PQKMeans
 from hotops.pq._io.checkpoint import Checkpoint
 
-SMALL = "-k 40 -m 4 --codewords 16 --encoder-iterations 3 --iterations 4"
+DEFAULTS = [
+    "--labels labels.npy",
+    "--model model",
+    "-k 40",
+    "-m 4",
+    "--codewords 16",
+    "--encoder-iterations 3",
+    "--iterations 4",
+]
 
 
 @pytest.fixture
@@ -21,7 +32,8 @@ def cluster(tmp_path, monkeypatch):
     np.save("rows.npy", counts())
 
     def run(arguments):
-        line = f"hotops cluster --labels labels.npy --model model {SMALL} {arguments}"
+        others = (option for option in DEFAULTS if option.split()[0] not in arguments.split())
+        line = f"hotops cluster {' '.join(others)} {arguments}"
         monkeypatch.setattr(sys, "argv", line.split())
         runpy.run_module("hotops", run_name="__main__")
 
@@ -70,6 +82,105 @@ def test_several_files_are_one_table(cluster, device):
     assert_wrote(counts()[::4])
 
 
+def test_more_files_than_may_be_open_at_once(cluster):
+    for number, part in enumerate(np.split(counts(), 400)):
+        np.save(f"{number}.npy", part)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 50, limits[1]))
+    try:
+        cluster(" ".join(f"{number}.npy" for number in range(400)) + " --device cpu")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert_wrote(counts())
+
+
+def test_a_large_offset_merges_no_rows(cluster, device):
+    groups = np.arange(2000) % 8
+    np.save("rows.npy", 1_700_000_000 + groups[:, None] * np.arange(12))
+    cluster(f"rows.npy -k 8 --device {device}")
+    labels = np.load("labels.npy")
+    assert len(set(labels)) == 8
+    assert_same(labels, labels[groups])
+
+
+def test_a_file_that_changes_during_the_job_is_named(cluster, monkeypatch):
+    transform = PQEncoder.transform
+
+    def change_and_transform(*arguments, **options):
+        np.save("rows.npy", counts(seed=1))
+        return transform(*arguments, **options)
+
+    os.utime("rows.npy", (0, 0))
+    monkeypatch.setattr(PQEncoder, "transform", change_and_transform)
+    with pytest.raises(SystemExit, match=r"rows\.npy: the file changed"):
+        cluster("rows.npy")
+    assert files() == ["rows.npy"]
+
+
+def test_labels_never_stand_beside_another_runs_model(cluster, monkeypatch):
+    def stored():
+        return [path.read_bytes() if path.exists() else None for path in outputs]
+
+    def watched(change):
+        def call(*arguments, **options):
+            change(*arguments, **options)
+            states.append(stored())
+
+        return call
+
+    outputs, states = (Path("labels.npy"), Path("model")), []
+    cluster("rows.npy")
+    outputs[0].chmod(0o600)
+    old = stored()
+    for name in "replace", "unlink":
+        monkeypatch.setattr(Path, name, watched(getattr(Path, name)))
+    cluster("rows.npy --seed 1")
+    new = stored()
+    assert new[0] != old[0] and new in states
+    assert all(state in (old, [None, old[1]], [None, new[1]], new) for state in states)
+    assert outputs[0].stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_request_to_stop_lets_the_last_renames_finish(cluster, monkeypatch, number):
+    replace, handler = Path.replace, signal.getsignal(number)
+
+    def stop_and_replace(*arguments):
+        signal.raise_signal(number)
+        return replace(*arguments)
+
+    cluster("rows.npy --seed 1")
+    monkeypatch.setattr(Path, "replace", stop_and_replace)
+    cluster("rows.npy")
+    assert_wrote(counts())
+    assert signal.getsignal(number) == handler
+
+
+@pytest.mark.parametrize("shared", ["--labels", "--model", "--checkpoint"])
+def test_two_jobs_cannot_share_an_output(cluster, monkeypatch, shared):
+    fit = PQEncoder.fit
+    first = {"--labels": "labels.npy", "--model": "model", "--checkpoint": "checkpoint"}
+    second = {option: name if option == shared else f"2{name}" for option, name in first.items()}
+
+    def start_another_and_fit(*arguments, **options):
+        monkeypatch.setattr(PQEncoder, "fit", fit)
+        with pytest.raises(SystemExit, match=f"{first[shared]}: another job"):
+            cluster("rows.npy " + " ".join(map(" ".join, second.items())))
+        return fit(*arguments, **options)
+
+    monkeypatch.setattr(PQEncoder, "fit", start_another_and_fit)
+    cluster("rows.npy --checkpoint checkpoint")
+    assert_wrote(counts())
+    assert files() == ["checkpoint", "labels.npy", "model", "rows.npy"]
+
+
+def test_an_option_with_two_values_is_refused(cluster, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cluster("rows.npy -k 5 --clusters 6")
+    assert "expected one value, got 5 and 6" in capsys.readouterr().err
+    assert files() == ["rows.npy"]
+
+
 def test_ctrl_c_leaves_only_a_checkpoint_to_resume_from(cluster, monkeypatch, capsys):
     save = Checkpoint.save
 
@@ -99,6 +210,8 @@ def test_ctrl_c_leaves_only_a_checkpoint_to_resume_from(cluster, monkeypatch, ca
         ("rows.npy --model labels.npy", "a file of its own"),
         ("rows.npy --model missing/model", "the folder .*missing does not exist"),
         ("rows.npy --model .", "this is a folder"),
+        ("rows.npy --iterations 0 --checkpoint file", "--checkpoint has no effect"),
+        ("rows.npy --iterations 0 --tol 0.001", "--tol has no effect"),
         ("rows.npy --device tpu --encoder-rows 100", "but got 'tpu'$"),
     ],
 )
