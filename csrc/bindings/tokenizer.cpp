@@ -12,6 +12,7 @@ namespace hotops::bindings {
 namespace {
 
 namespace py = pybind11;
+using py::literals::operator""_a;
 using tokenizer::EncodeOptions;
 using tokenizer::PackedIds;
 using tokenizer::Text;
@@ -97,10 +98,40 @@ py::dict vocab(const Tokenizer& self, bool with_added) {
 }
 
 py::dict cache_stats(const Tokenizer& self) {
-  using py::literals::operator""_a;
   const auto [words, misses, entries, bytes, scratches] = self.cache_stats();
   return py::dict("words"_a = words, "misses"_a = misses, "entries"_a = entries, "bytes"_a = bytes,
                   "scratches"_a = scratches);
+}
+
+// The keys of these two are the arguments of `tokenizers`' enable_truncation and enable_padding.
+py::dict as_dict(const tokenizer::Truncation& truncation) {
+  constexpr std::array kStrategies{"longest_first", "only_first", "only_second"};
+  return py::dict("max_length"_a = truncation.length, "stride"_a = truncation.stride,
+                  "strategy"_a = kStrategies[static_cast<size_t>(truncation.strategy)],
+                  "direction"_a = truncation.drops_left ? "left" : "right");
+}
+
+py::dict as_dict(const tokenizer::Padding& padding) {
+  return py::dict("direction"_a = padding.on_left ? "left" : "right", "pad_id"_a = padding.id,
+                  "pad_type_id"_a = padding.type_id, "pad_token"_a = padding.token,
+                  "length"_a = padding.length, "pad_to_multiple_of"_a = padding.multiple);
+}
+
+py::tuple parse_post_processor(std::string_view json) {
+  const tokenizer::PostProcessor parsed = tokenizer::parse_post_processor(json);
+  return py::make_tuple(parsed.trims, parsed.truncation ? as_dict(*parsed.truncation) : py::dict(),
+                        parsed.padding ? as_dict(*parsed.padding) : py::dict());
+}
+
+py::list parse_template(std::string_view json, bool is_pair, bool with_special) {
+  py::list slots;
+  for (const tokenizer::Slot& slot : tokenizer::parse_template(json, is_pair, with_special)) {
+    slots.append(slot.is_special() ? py::dict("id"_a = slot.id, "token"_a = slot.token,
+                                              "type_id"_a = slot.type_id)
+                                   : py::dict("index"_a = slot.text, "type_id"_a = slot.type_id,
+                                              "overflow_type_id"_a = slot.overflow_type_id));
+  }
+  return slots;
 }
 
 }  // namespace
@@ -133,6 +164,8 @@ void bind_tokenizer(py::module_& module) {
       .def("id_to_token",
            [](const Tokenizer& self, int64_t id) { return self.detokenizer().token_of(id); });
 
+  module.def("parse_post_processor", &parse_post_processor);
+  module.def("parse_template", &parse_template);
   module.def(
       "dense_token_map",
       [](std::string_view json) {

@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import type_check_only
+from typing import Any, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
@@ -78,6 +78,13 @@ class Tokenizer(metaclass=_Pybind11Type):
     # The keys are words, misses, entries, bytes and scratches; summed over the idle scratches.
     def cache_stats(self) -> dict[str, int]: ...
     def drop_scratches(self) -> None: ...
+
+# For each step that trims offsets, whether it keeps a prefix space. Then the arguments of
+# `enable_truncation` and `enable_padding`, which are empty if the file has none.
+def parse_post_processor(json: str, /) -> tuple[list[bool], dict[str, Any], dict[str, Any]]: ...
+
+# The fields of each slot of an encoded row: a special token, or a text.
+def parse_template(json: str, is_pair: bool, add_special: bool, /) -> list[dict[str, Any]]: ...
 
 class BpeTrainer(metaclass=_Pybind11Type):
     # Not for use from several threads at once.

@@ -27,12 +27,6 @@ class Truncation:
         checked_choice("strategy", self.strategy, STRATEGIES)
         checked_choice("direction", self.direction, SIDES)
 
-    @classmethod
-    def from_json(cls, spec: dict[str, Any]) -> "Truncation":
-        strategy = {_camel_case(name): name for name in STRATEGIES}[spec["strategy"]]
-        direction = spec.get("direction", "Right").lower()
-        return cls(spec["max_length"], spec["stride"], strategy, direction)
-
     def to_json(self) -> dict[str, Any]:
         return {
             "direction": _camel_case(self.direction),
@@ -42,7 +36,7 @@ class Truncation:
         }
 
     def kept(self, lengths: NDArray[np.int64], special_count: int) -> NDArray[np.int64]:
-        """What remains of `lengths`: a row for the texts, and maybe one for their pairs."""
+        """The lengths after truncation. `lengths` has one row, or two for a batch of pairs."""
         room = min(int(self.max_length) - special_count, 2**62)
         excess = np.maximum(lengths.sum(axis=0) - room, 0)
         # As in `tokenizers`, a limit that the special tokens alone exceed cuts nothing.
@@ -94,17 +88,6 @@ class Padding:
         checked_int("pad_type_id", self.pad_type_id, high=2**32 - 1)
         checked_int("length", self.length or 0)
         checked_int("pad_to_multiple_of", self.pad_to_multiple_of or 0)
-
-    @classmethod
-    def from_json(cls, spec: dict[str, Any]) -> "Padding":
-        return cls(
-            spec["direction"].lower(),
-            spec["pad_id"],
-            spec["pad_type_id"],
-            spec["pad_token"],
-            None if "BatchLongest" in spec["strategy"] else spec["strategy"]["Fixed"],
-            spec.get("pad_to_multiple_of"),
-        )
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -44,6 +44,11 @@ def template(names):
             {"type": "Sequence", "processors": [template("AAA"), template("A")]},
             "post_processor.processors[1]: it must get one or two sequences",
         ),
+        (
+            ["post_processor"],
+            template("x") | {"special_tokens": {"x": {"ids": [1, 2], "tokens": ["x"]}}},
+            "special_tokens.x.tokens: expected one token for each id",
+        ),
         (["truncation"], {"max_length": 5}, "truncation.strategy: expected a string, got null"),
         (["padding"], {"pad_id": 0, "strategy": {"Fixed": 2**40}}, "Fixed: the limit is 16777216"),
         (["decoder"], {"pattern": {"Regex": "("}, "content": ""}, "decoder.pattern"),

@@ -24,7 +24,17 @@ Json parse(std::string_view json, ModelReader& model) {
 struct AddedEntry {
   AddedToken token;
   bool is_normalized;
+  // Our addition to the format: other spellings of the token, as tiktoken's o200k_harmony has.
+  std::vector<std::string> aliases;
 };
+
+std::vector<std::string> read_aliases(const JsonField& list) {
+  std::vector<std::string> aliases;
+  for (size_t i = 0; !list.is_null() && i < list.array().size(); ++i) {
+    aliases.push_back(list[i].string());
+  }
+  return aliases;
+}
 
 // As in Hugging Face's tokenizers, a token that the model lacks gets the next free id, whatever id
 // the file gives it. A later entry for an id replaces an earlier one.
@@ -61,7 +71,7 @@ std::map<TokenId, AddedEntry> read_added_tokens(Json& document, size_t model_tok
     if (token.content != content) detokenizer.normalized_tokens.add(token.content, id);
     // As in tokenizers, an id keeps the normalized text of an earlier entry that it replaces.
     if (is_normalized) token.content = detokenizer.token_of(id).value_or(content);
-    entries[id] = {std::move(token), is_normalized};
+    entries[id] = {std::move(token), is_normalized, read_aliases(entry["aliases"])};
   }
   return entries;
 }
@@ -79,6 +89,7 @@ void read_tokens(Json& document, ModelReader& model, Pipeline& pipeline) {
   std::vector<AddedToken> raw;
   std::vector<AddedToken> normalized;
   for (auto& [id, entry] : read_added_tokens(document, model.token_count(), pipeline)) {
+    for (const std::string& alias : entry.aliases) raw.emplace_back(entry.token).content = alias;
     (entry.is_normalized ? normalized : raw).push_back(std::move(entry.token));
   }
   pipeline.raw_tokens = AddedTokens(std::move(raw));
@@ -129,6 +140,16 @@ Detokenizer read_detokenizer(std::string_view json) {
   Pipeline pipeline;
   read_tokens(document, model, pipeline);
   return std::move(pipeline.detokenizer);
+}
+
+PostProcessor parse_post_processor(std::string_view json) {
+  ModelReader model;
+  return read_post_processor(JsonField(parse(json, model)));
+}
+
+Template parse_template(std::string_view json, bool is_pair, bool with_special) {
+  ModelReader model;
+  return read_template(JsonField(parse(json, model)), is_pair, with_special);
 }
 
 }  // namespace hotops::tokenizer

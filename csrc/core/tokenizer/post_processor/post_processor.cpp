@@ -13,7 +13,7 @@ void truncate(Buffer<TokenId>& ids, size_t first, const Truncation& truncation, 
   if (truncation.length < reserved) return;
   const size_t length = truncation.length - reserved;
   if (ids.size() - first <= length) return;
-  if (truncation.only_second && length > 0) {
+  if (truncation.strategy == Truncation::Strategy::kOnlySecond && length > 0) {
     throw std::invalid_argument(
         "the text is too long, and the file truncates only a pair's second");
   }
@@ -28,9 +28,9 @@ void PostProcessor::apply(Buffer<TokenId>& ids, bool with_special, bool truncate
                           FunctionRef<void()> encode) const {
   std::optional<size_t> first;
   size_t count = 0;
-  for (const TokenId id : templates[with_special ? 1 : 0]) {
-    if (id != kNoToken) {
-      ids.push_back(id);
+  for (const Slot& slot : templates[with_special ? 1 : 0]) {
+    if (slot.is_special()) {
+      ids.push_back(slot.id);
     } else if (first) {
       TokenId* out = ids.make_room(count);
       ids.commit(std::copy_n(ids.data() + *first, count, out));
@@ -48,7 +48,7 @@ void Padding::apply(PackedIds& packed) const {
   for (size_t i = 1; !length && i < packed.offsets.size(); ++i) {
     target = std::max<size_t>(target, packed.offsets[i] - packed.offsets[i - 1]);
   }
-  target = ceil_div(target, multiple) * multiple;
+  if (multiple.value_or(0) > 0) target = ceil_div(target, *multiple) * *multiple;
 
   Buffer<TokenId> padded;
   size_t begin = 0;

@@ -4,34 +4,53 @@
 
 #include <array>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "core/tokenizer/packed_ids.h"
 
 namespace hotops::tokenizer {
 
-// The layout of the output: the ids of special tokens, and kNoToken where the text's ids go.
-using Template = std::vector<TokenId>;
+// One place in an encoded row: a special token, or all the tokens of one text.
+struct Slot {
+  TokenId id = kNoToken;  // kNoToken for a text.
+  std::string token = "";
+  int text = 0;  // 0 for the first text of a pair, and 1 for the second.
+  uint32_t type_id = 0;
+  // In Hugging Face's tokenizers, a template doesn't change the type of the windows that overflow.
+  uint32_t overflow_type_id = 0;
+
+  bool is_special() const { return id != kNoToken; }
+};
+
+using Template = std::vector<Slot>;
 
 struct Truncation {
+  enum class Strategy { kLongestFirst, kOnlyFirst, kOnlySecond };
+
   size_t length;
+  size_t stride;  // How many tokens the windows that overflow share.
+  Strategy strategy;
   bool drops_left;
-  bool only_second;  // The OnlySecond strategy: a single text that is too long is an error.
 };
 
 struct Padding {
   std::optional<size_t> length;  // If unset, the length of the batch's longest text.
-  size_t multiple;
+  std::optional<size_t> multiple;
   TokenId id;
+  uint32_t type_id;
+  std::string token;
   bool on_left;
 
   void apply(PackedIds& packed) const;
 };
 
 struct PostProcessor {
-  // Indexed by whether special tokens are added.
-  std::array<Template, 2> templates{{{kNoToken}, {kNoToken}}};
+  // The templates of a single text, indexed by whether special tokens are added.
+  std::array<Template, 2> templates{Template(1), Template(1)};
   size_t reserved = 0;  // How many special tokens are added. Truncation leaves room for them.
+  // One entry for each step that trims white space from offsets: whether it keeps a prefix space.
+  std::vector<bool> trims;
   std::optional<Truncation> truncation;
   std::optional<Padding> padding;
 
