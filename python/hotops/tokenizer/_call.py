@@ -1,16 +1,16 @@
-"""The options of the transformers-style call, settled against the model's and the file's."""
+"""Resolves the options of `Tokenizer.__call__`: its arguments override the model's defaults."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hotops._arguments import checked_choice, checked_int
+from hotops._arguments import checked_bool, checked_choice, checked_int
 from hotops._native import _C
 from hotops.tokenizer._inputs import SIDES, checked_batch, thread_count
 from hotops.tokenizer._lengths import STRATEGIES, Padding, Truncation
+from hotops.tokenizer._post_processor import PostProcessor
 from hotops.tokenizer._settings import Settings
 
 _USUAL_PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|padding|>")
@@ -24,6 +24,64 @@ class CallDefaults:
     padding_side: str | None = None
     truncation_side: str | None = None
     max_length: int | None = None
+    # Whether the model is known to have no length limit.
+    is_unlimited: bool = False
+    pad_type_id: int = 0
+    # The keys that the model takes; None if nothing describes the model.
+    model_input_names: tuple[str, ...] | None = None
+    split_special_tokens: bool = False
+    # A special token that the engine would find even with `split_special_tokens`.
+    unsplittable_token: str | None = None
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "CallDefaults":
+        """Takes the keys of transformers' tokenizer_config.json."""
+        pad_token, limit = config.get("pad_token"), config.get("model_max_length")
+        if isinstance(pad_token, dict):
+            pad_token = pad_token.get("content")
+        if limit is not None and not (isinstance(limit, int | float) and limit >= 0):
+            raise ValueError(f"model_max_length: expected a number of 0 or more, got {limit!r:.80}")
+        # transformers writes 1e30 for a model without a limit.
+        max_length = None if limit is None or limit >= 2**62 else int(limit)
+        names, split = config.get("model_input_names"), config.get("split_special_tokens")
+        if not isinstance(names, list | tuple):
+            raise ValueError(f"model_input_names: expected a list, got {names!r:.80}")
+        padding_side, truncation_side = (
+            checked_choice(name, config.get(name), (*SIDES, None))
+            for name in ("padding_side", "truncation_side")
+        )
+        return cls(
+            pad_token=pad_token,
+            padding_side=padding_side,
+            truncation_side=truncation_side,
+            max_length=max_length,
+            is_unlimited=max_length is None,
+            model_input_names=tuple(names),
+            split_special_tokens=bool(
+                checked_choice("split_special_tokens", split, (True, False, None))
+            ),
+        )
+
+    def splits_special(self, given: bool | None) -> bool:
+        """The value of `split_special_tokens` for a call that passes `given`."""
+        if given is None:
+            return self.split_special_tokens
+        if checked_bool("split_special_tokens", given) and self.unsplittable_token:
+            raise ValueError(
+                f"split_special_tokens: {self.unsplittable_token!r} can't be read as ordinary "
+                "text, because the pattern keeps it as one word and whole words are looked up"
+            )
+        return bool(given)
+
+    def returns_attention_mask(self) -> bool:
+        return self.model_input_names is None or "attention_mask" in self.model_input_names
+
+    def returns_type_ids(self, processor: PostProcessor, is_pair: bool) -> bool:
+        """Whether the model takes them or, if that isn't known, the template assigns them."""
+        if self.model_input_names is not None:
+            return "token_type_ids" in self.model_input_names
+        has_types = any(slot.type_id for slot in processor.layout(is_pair, add_special=True))
+        return has_types and processor.special_count(is_pair) > 0
 
 
 def text_columns(texts: Any, text_pair: Any) -> list[tuple[str | bytes, ...]]:
@@ -75,8 +133,9 @@ def call_truncation(
         return None
     max_length = _max_length(settings, defaults, max_length)
     if max_length is None:
-        warnings.warn("truncation: no max_length is given or known, so none is done", stacklevel=3)
-        return None
+        if defaults.is_unlimited:
+            return None
+        raise ValueError("truncation: needs max_length, as this tokenizer doesn't know its model's")
     of_file = settings.truncation.direction if settings.truncation else "right"
     return Truncation(
         checked_int("max_length", max_length, special_count),
@@ -110,7 +169,7 @@ def call_padding(
     return Padding(
         checked_choice("padding_side", side or defaults.padding_side or of_file.direction, SIDES),
         _pad_id(engine, settings, defaults.pad_token if pad_token is None else pad_token),
-        of_file.pad_type_id,
+        defaults.pad_type_id or of_file.pad_type_id,
         length=length,
         pad_to_multiple_of=multiple,
     )

@@ -13,7 +13,7 @@ _MAX_BYTES = 1 << 30
 
 
 def load(path: str | os.PathLike[str], parse: Callable[[bytes], Loaded]) -> Loaded:
-    """Parses the file's bytes, and puts its path in any complaint about it."""
+    """Parses the file's bytes, and adds its path to any ValueError."""
     try:
         return parse(_read(path).removeprefix(codecs.BOM_UTF8))
     except RecursionError:
@@ -28,7 +28,7 @@ def save(path: str | os.PathLike[str], json: bytes) -> None:
 
 
 def _read(path: str | os.PathLike[str]) -> bytes:
-    """A model's weights, named by mistake, are refused unread."""
+    """Checks the size first, in case the path names a model's weights by mistake."""
     with open(path, "rb") as file:
         if (size := os.fstat(file.fileno()).st_size) <= _MAX_BYTES:
             content = file.read(size or _MAX_BYTES + 1)  # A pipe has no size.

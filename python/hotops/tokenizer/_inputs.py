@@ -15,11 +15,19 @@ Item = TypeVar("Item")
 SIDES = ("left", "right")
 
 
+def is_table(value: object) -> bool:
+    """Whether it is a mapping or a data frame. Iterating over one gives names, not its texts."""
+    return isinstance(value, Mapping) or hasattr(type(value), "columns")
+
+
 def checked_texts(name: str, texts: Iterable[Item]) -> Iterable[Item]:
     if isinstance(texts, str | bytes):
         raise TypeError(f"{name}: expected a list of texts, got one text; pass [text]")
-    if isinstance(texts, Mapping):
-        raise TypeError(f'{name}: expected a list of texts, got a mapping; pass batch["text"]')
+    if is_table(texts):
+        raise TypeError(
+            f"{name}: expected a list of texts, got a {type(texts).__name__}; "
+            'pass its column of texts, such as table["text"]'
+        )
     if not isinstance(texts, Iterable):
         raise TypeError(f"{name}: expected a list of texts, got {type(texts).__name__}")
     return texts

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 
 from hotops._private_api import register_fake_class
+from hotops.tokenizer._call import CallDefaults
 
 
 @dataclass(eq=False)
 class _FakeEngine:
-    """Stands in for the C++ tokenizer while torch traces a graph."""
+    """The fake object that torch.compile traces with, in place of the C++ tokenizer."""
 
     cache_bytes: int
 
@@ -37,8 +38,11 @@ torch.library.register_fake("hotops::tokenize", _fake_tokenize)
 
 
 class TokenizerModule(torch.nn.Module):
-    def __init__(self, json: bytes, cache_bytes: int) -> None:
+    _defaults = CallDefaults()
+
+    def __init__(self, json: bytes, cache_bytes: int, defaults: CallDefaults) -> None:
         super().__init__()
+        self._defaults = defaults
         self._engine = torch.classes.hotops._Tokenizer(json, cache_bytes)
 
     def forward(
@@ -46,9 +50,10 @@ class TokenizerModule(torch.nn.Module):
         text: torch.Tensor,
         offsets: torch.Tensor,
         add_special_tokens: bool = True,
-        split_special_tokens: bool = False,
+        split_special_tokens: bool | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Encodes the UTF-8 in each `text[offsets[i] : offsets[i + 1]]`, as `encode_packed`."""
+        split_special_tokens = self._defaults.splits_special(split_special_tokens)
         ids, id_offsets = torch.ops.hotops.tokenize(
             self._engine, text, offsets, add_special_tokens, split_special_tokens
         )

@@ -1,7 +1,7 @@
 """Lays a batch's packed ids out as a model's input, without a Python loop over tokens.
 
-Every row is the same list of slots: padding, special tokens and texts. A table says how many
-tokens each slot has in each row, and every output repeats one value a slot by that table.
+Every row has the same list of slots: padding, special tokens and texts. A table holds the number of
+tokens in each slot of each row. Each output is one `np.repeat` of the slots' values by that table.
 """
 
 from collections.abc import Callable, Sequence
@@ -40,7 +40,7 @@ class Rows:
         truncation: Truncation | None,
         padding: Padding | None,
     ) -> None:
-        """`lengths` has a row for the texts and maybe one for their pairs."""
+        """`lengths` has one row, or two for a batch of pairs."""
         special_count = sum(isinstance(slot, SpecialSlot) for slot in layout)
         self._lengths = lengths
         self._kept = truncation.kept(lengths, special_count) if truncation else lengths

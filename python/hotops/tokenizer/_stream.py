@@ -15,15 +15,15 @@ from hotops.tokenizer._settings import Settings
 
 _REPLACEMENT = "\ufffd"
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# A decoder looks back by one token, or by the three that began a character.
+# How many tokens are kept as context. A decoder needs one, or the three that began a character.
 _CONTEXT = 8
 
 
 class DecodeStream:
     """Turns each new id into the text that it adds. `Tokenizer.decode_stream` makes one.
 
-    A token's text depends on its neighbours, so each is decoded behind the last few. The work for
-    one id is bounded, however long the stream and whatever its bytes.
+    A token's text depends on its neighbours, so each is decoded together with the last few. The
+    work for one id is bounded, however long the stream is.
     """
 
     def __init__(self, engine: _C.Tokenizer, settings: Settings, skip_special_tokens: bool) -> None:
@@ -50,6 +50,9 @@ class DecodeStream:
         rest = _REPLACEMENT if self._utf8.getstate()[0] else self._replace_held(len(self._held))
         self._restart()
         return rest
+
+    def _is_inside_character(self) -> bool:
+        return bool(self._held or self._utf8.getstate()[0])
 
     def _restart(self) -> None:
         # Groups of ids that are only decoded together, and the text already given out for them.
@@ -87,7 +90,10 @@ class DecodeStream:
         return text
 
     def _replace_held(self, count: int) -> str:
-        """One invalid byte would spoil its whole run, so the bytes of U+FFFD stand in for it."""
+        """Replaces `count` held bytes by the byte tokens of U+FFFD.
+
+        Given an invalid byte, the decoder would replace the valid characters next to it too.
+        """
         if count == 0:
             return ""
         del self._held[:count], self._held_bytes[:count]
@@ -97,12 +103,14 @@ class DecodeStream:
 
     def _append(self, ids: Sequence[int]) -> str:
         self._window.append(ids)
-        before, self._text = self._text, self._decode_window()
-        same = len(before)
-        # A decoder that rewrites across tokens may change text that is already out.
-        while not self._text.startswith(before[:same]):
-            same -= 1
-        new = self._text[same:]
+        text = self._decode_window()
+        if not text.startswith(self._text):
+            self._window.pop()
+            raise ValueError(
+                f"the decoder changes text that the stream has already returned, {self._text!r}, "
+                f"to {text!r}; use decode with this tokenizer"
+            )
+        new, self._text = text[len(self._text) :], text
         if len(self._window) == 2 * _CONTEXT:
             del self._window[:_CONTEXT]
             self._text = self._decode_window()

@@ -4,7 +4,6 @@ import base64
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,16 +37,17 @@ def tiktoken_json(
     )
 
 
-def warn_of_whole_words(engine: _C.Tokenizer, special_tokens: Mapping[int, str]) -> None:
-    """The model holds the special tokens too, so looking a whole word up can find one."""
-    for id, name in special_tokens.items():
-        if id in engine.encode(name, 1, False, True):
-            warnings.warn(
-                f"special_tokens: the pattern keeps {name!r} as one word, which gets id {id} even "
-                "with split_special_tokens",
-                stacklevel=3,
-            )
+def unsplittable_token(engine: _C.Tokenizer, special_tokens: Mapping[int, str]) -> str | None:
+    """A special token that gets its id even with `split_special_tokens`, if there is one.
+
+    The model's vocabulary holds the special tokens too, so looking up a whole word can find one.
+    """
+    found = (
+        name for id, name in special_tokens.items() if id in engine.encode(name, 1, False, True)
+    )
+    token = next(found, None)
     engine.drop_scratches()
+    return token
 
 
 def _parse_ranks(content: bytes) -> dict[bytes, int]:
@@ -104,7 +104,7 @@ def _to_json(ranks: Mapping[bytes, int], pattern: str, special_tokens: Mapping[s
         "added_tokens": added_tokens,
         "pre_tokenizer": pre_tokenizer(pattern, ranks, unreachable),
         "decoder": byte_level,
-        # tiktoken looks a whole word up before merging, which only unreachable tokens can show.
+        # tiktoken looks a whole word up before merging, which matters only for unreachable tokens.
         "model": {
             "type": "BPE",
             "ignore_merges": bool(unreachable),
@@ -116,10 +116,10 @@ def _to_json(ranks: Mapping[bytes, int], pattern: str, special_tokens: Mapping[s
 
 
 def _last_merge(token: bytes, ranks: Mapping[bytes, int]) -> int:
-    """Where the two parts meet that tiktoken joins into the token; 0 if it never gets there.
+    """The position between the two parts whose merge makes the token; 0 if merging never does.
 
-    The merges inside a span don't depend on what is around it, so this one pair makes the token
-    wherever it is made.
+    The merges inside a span don't depend on the text around it, so this pair is the only one that
+    ever makes the token.
     """
     edges = list(range(len(token) + 1))
     joined = [ranks.get(token[i : i + 2], _NO_RANK) for i in range(len(token) - 1)]
@@ -141,17 +141,14 @@ def _add_special_tokens(
 ) -> list[dict[str, Any]]:
     """A tokenizer.json keeps an added token's id across a gap only if the model has it too."""
     ordinary_ids = set(vocab.values())
-    names: dict[int, str] = {}
-    for name, id in special_tokens.items():
-        if id in names:
-            warnings.warn(
-                f"special_tokens: {name!r} shares id {id} with {names[id]!r}. An id has one "
-                f"spelling, so {name!r} will be read as ordinary text",
-                stacklevel=5,
-            )
-        elif name in vocab or id in ordinary_ids:
-            raise ValueError(f"special_tokens: {name!r} or its id {id} is also an ordinary token's")
-        else:
-            names[id], vocab[name] = name, id
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return [{"id": id, "content": names[id], **flags, "special": True} for id in sorted(names)]
+    entries: dict[int, dict[str, Any]] = {}
+    for name, id in special_tokens.items():
+        if name in vocab or id in ordinary_ids:
+            raise ValueError(f"special_tokens: {name!r} or its id {id} is also an ordinary token's")
+        if id in entries:
+            entries[id].setdefault("aliases", []).append(name)
+        else:
+            vocab[name] = id
+            entries[id] = {"id": id, "content": name, **flags, "special": True}
+    return [entries[id] for id in sorted(entries)]

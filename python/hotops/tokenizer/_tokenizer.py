@@ -1,6 +1,7 @@
-"""The Python face of the C++ tokenizer."""
+"""`hotops.Tokenizer`, the Python interface of the C++ tokenizer."""
 
 import codecs
+import json as json_module
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,10 +15,11 @@ from hotops.tokenizer import _call, _file, _hugging_face, _train
 from hotops.tokenizer._inputs import Ids, checked_batch, checked_ids, thread_count
 from hotops.tokenizer._module import TokenizerModule
 from hotops.tokenizer._post_processor import Offsets
+from hotops.tokenizer._pretrained import PretrainedConfig
 from hotops.tokenizer._rows import Batch, Rows
 from hotops.tokenizer._settings import Settings
 from hotops.tokenizer._stream import DecodeStream
-from hotops.tokenizer._tiktoken import tiktoken_json, warn_of_whole_words
+from hotops.tokenizer._tiktoken import tiktoken_json, unsplittable_token
 
 DEFAULT_CACHE_BYTES = 32 << 20
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -68,19 +70,23 @@ class Tokenizer:
     ) -> "Tokenizer":
         """Loads the tokenizer.json of a folder, or of a Hub repository through huggingface_hub.
 
-        The pad token, sides and length limit in its tokenizer_config.json become the defaults of
-        the call. The ids are the file's, even where transformers would rebuild the pipeline.
+        tokenizer_config.json and the files beside it apply as in transformers: they add tokens and
+        set the defaults of a call. An option there that can't be honoured raises a ValueError.
         """
-        options = {
-            "subfolder": subfolder,
-            "revision": revision,
-            "token": token,
-            "cache_dir": cache_dir,
-            "local_files_only": local_files_only,
-        }
-        path = _hugging_face.pretrained_json(name_or_folder, **options)
-        tokenizer = cls.from_file(path, cache_bytes=cache_bytes)
-        tokenizer._defaults = _hugging_face.pretrained_defaults(name_or_folder, **options)
+        config = PretrainedConfig(
+            name_or_folder,
+            subfolder=subfolder,
+            revision=revision,
+            token=token,
+            cache_dir=cache_dir,
+            local_files_only=local_files_only,
+        )
+        tokenizer = cls.from_file(config.tokenizer_path, cache_bytes=cache_bytes)
+        changes, defaults = config.apply(tokenizer._engine, tokenizer._settings)
+        if changes:
+            spec = json_module.loads(tokenizer._json) | changes
+            tokenizer = cls(json_module.dumps(spec, ensure_ascii=False), cache_bytes=cache_bytes)
+        tokenizer._defaults = defaults
         return tokenizer
 
     @classmethod
@@ -94,6 +100,7 @@ class Tokenizer:
                 "tokenizer: expected a Hugging Face tokenizer that has a tokenizer.json, "
                 f"got {type(tokenizer).__name__}"
             )
+        _hugging_face.refuse_sampling(tokenizer)
         copy = cls(json, cache_bytes=cache_bytes)
         copy._defaults = _hugging_face.live_defaults(tokenizer)
         return copy
@@ -113,7 +120,8 @@ class Tokenizer:
         `split_special_tokens` those of its `encode_ordinary`.
         """
         tokenizer = cls(tiktoken_json(encoding, pattern, special_tokens), cache_bytes=cache_bytes)
-        warn_of_whole_words(tokenizer._engine, tokenizer._settings.special_tokens)
+        token = unsplittable_token(tokenizer._engine, tokenizer._settings.special_tokens)
+        tokenizer._defaults = _call.CallDefaults(unsplittable_token=token)
         return tokenizer
 
     @classmethod
@@ -150,14 +158,16 @@ class Tokenizer:
         *,
         num_threads: int | None = None,
         add_special_tokens: bool = True,
-        split_special_tokens: bool = False,
+        split_special_tokens: bool | None = None,
     ) -> list[int]:
         """The text's ids. `split_special_tokens` reads special tokens in it as ordinary text.
 
         Only a huge text is worth spreading over `num_threads` threads.
         """
         threads = thread_count(num_threads)
-        return self._engine.encode(text, threads, *_flags(add_special_tokens, split_special_tokens))
+        return self._engine.encode(
+            text, threads, *self._flags(add_special_tokens, split_special_tokens)
+        )
 
     def encode_batch(
         self,
@@ -165,13 +175,13 @@ class Tokenizer:
         *,
         num_threads: int | None = None,
         add_special_tokens: bool = True,
-        split_special_tokens: bool = False,
+        split_special_tokens: bool | None = None,
     ) -> list[list[int]]:
         """Each text's ids, computed on `num_threads` threads (by default torch's count)."""
         return self._engine.encode_lists(
             checked_batch("texts", texts),
             thread_count(num_threads),
-            *_flags(add_special_tokens, split_special_tokens),
+            *self._flags(add_special_tokens, split_special_tokens),
             True,
         )
 
@@ -181,7 +191,7 @@ class Tokenizer:
         *,
         num_threads: int | None = None,
         add_special_tokens: bool = True,
-        split_special_tokens: bool = False,
+        split_special_tokens: bool | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """As `encode_batch`, but faster: all ids in one int32 tensor, and their int64 offsets.
 
@@ -190,7 +200,7 @@ class Tokenizer:
         ids, offsets = self._engine.encode_packed(
             checked_batch("texts", texts),
             thread_count(num_threads),
-            *_flags(add_special_tokens, split_special_tokens),
+            *self._flags(add_special_tokens, split_special_tokens),
             True,
         )
         return torch.from_numpy(ids), torch.from_numpy(offsets)
@@ -209,11 +219,11 @@ class Tokenizer:
         padding_side: str | None = None,
         truncation_side: str | None = None,
         return_tensors: Literal["pt", "np"] | None = None,
-        return_attention_mask: bool = True,
-        return_token_type_ids: bool = False,
+        return_attention_mask: bool | None = None,
+        return_token_type_ids: bool | None = None,
         return_special_tokens_mask: bool = False,
         return_offsets_mapping: bool = False,
-        split_special_tokens: bool = False,
+        split_special_tokens: bool | None = None,
         num_threads: int | None = None,
     ) -> Batch:
         """A model's input for one text or a batch, with transformers' arguments and keys.
@@ -222,7 +232,7 @@ class Tokenizer:
         for a tokenizer that names none.
         """
         checked_choice("return_tensors", return_tensors, (None, "pt", "np"))
-        _flags(add_special_tokens, split_special_tokens)
+        _, split_special = self._flags(add_special_tokens, split_special_tokens)
         columns = _call.text_columns(texts, text_pair)
         is_pair = len(columns) == 2
         engine, settings, defaults = self._engine, self._settings, self._defaults
@@ -238,13 +248,17 @@ class Tokenizer:
             pad_to_multiple_of,
         )  # fmt: skip
 
-        ids, lengths = _call.plain_ids(engine, columns, num_threads, split_special_tokens)
+        ids, lengths = _call.plain_ids(engine, columns, num_threads, split_special)
         rows = Rows(lengths, processor.layout(is_pair, add_special_tokens), cut, pad)
 
         def offsets_of(column: int, row: int, kept: slice) -> Offsets:
-            _, tokens, offsets, _ = engine.trace(columns[column][row], split_special_tokens)
+            _, tokens, offsets, _ = engine.trace(columns[column][row], split_special)
             return processor.trim(tokens[kept], offsets[kept]) if processor.trim else offsets[kept]
 
+        if return_token_type_ids is None:
+            return_token_type_ids = defaults.returns_type_ids(processor, is_pair)
+        if return_attention_mask is None:
+            return_attention_mask = defaults.returns_attention_mask()
         flat = {"input_ids": rows.input_ids(ids)}
         if return_token_type_ids:
             flat["token_type_ids"] = rows.token_type_ids()
@@ -274,8 +288,8 @@ class Tokenizer:
     def cache_stats(self) -> dict[str, int]:
         """The word caches' counts, summed over those that no call is using.
 
-        `words` were looked up and `misses` of them not found; `entries` are held, in `bytes`.
-        There are as many `scratches` as threads have encoded at once.
+        `words` counts lookups, and `misses` those that failed. `entries` counts the cached words,
+        and `bytes` their memory. `scratches` is the most threads that have encoded at once.
         """
         return self._engine.cache_stats()
 
@@ -283,6 +297,11 @@ class Tokenizer:
     def vocab_size(self) -> int:
         """The highest id plus one, added tokens included."""
         return self._engine.vocab_size()
+
+    @property
+    def split_special_tokens(self) -> bool:
+        """The default of the argument of that name: False, unless the model's settings say so."""
+        return self._defaults.split_special_tokens
 
     def token_to_id(self, token: str) -> int | None:
         """The id of a token as the vocabulary spells it, or None."""
@@ -301,7 +320,7 @@ class Tokenizer:
 
     def as_module(self) -> torch.nn.Module:
         """A module from (uint8 text, int64 offsets) to what `encode_packed` returns."""
-        return TokenizerModule(self._json, self._cache_bytes)
+        return TokenizerModule(self._json, self._cache_bytes, self._defaults)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"json": self._json, "cache_bytes": self._cache_bytes, "defaults": self._defaults}
@@ -315,14 +334,11 @@ class Tokenizer:
 
     @property
     def _settings(self) -> Settings:
-        """Parsed on first use, which `encode` and `decode` never are."""
+        """Parsed on first use, because `encode` and `decode` don't need them."""
         if self._parsed is None:
             self._parsed = Settings(self._engine.settings())
         return self._parsed
 
-
-def _flags(add_special_tokens: bool, split_special_tokens: bool) -> tuple[bool, bool]:
-    return (
-        checked_bool("add_special_tokens", add_special_tokens),
-        checked_bool("split_special_tokens", split_special_tokens),
-    )
+    def _flags(self, add_special: bool, split_special: bool | None) -> tuple[bool, bool]:
+        add_special = checked_bool("add_special_tokens", add_special)
+        return add_special, self._defaults.splits_special(split_special)

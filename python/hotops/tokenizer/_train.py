@@ -1,6 +1,8 @@
 """Feeds a stream of texts to the C++ BPE trainer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from tqdm import tqdm
 
@@ -10,6 +12,10 @@ from hotops.tokenizer._inputs import checked_texts, thread_count
 
 _BATCH_CHARACTERS = 16 << 20
 _BATCH_TEXTS = 1 << 16
+_LONGEST_PATH = 4096
+_CORPUS_FILE_NAME = re.compile(
+    r"\S+\.(txt|text|md|raw|jsonl?|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zst)", re.IGNORECASE
+)
 
 
 def train_json(
@@ -30,7 +36,9 @@ def train_json(
         thread_count(num_threads),
     )
     with tqdm(desc="Counting words", unit=" texts", leave=False, disable=not verbose) as counting:
-        for batch in _batches(texts):
+        for index, batch in enumerate(_batches(texts)):
+            if index == 0:
+                _refuse_file_names(batch)
             trainer.add(batch)
             counting.update(len(batch))
     with tqdm(
@@ -39,9 +47,28 @@ def train_json(
         return trainer.finish(lambda merges: merging.update(merges - merging.n))
 
 
+def _refuse_file_names(texts: Sequence[object]) -> None:
+    """The `train` of `tokenizers` takes a list of files, so this is an easy mistake."""
+    if texts and all(map(_is_file_name, texts)):
+        raise ValueError(
+            f"texts: expected the texts themselves, got file names such as {texts[0]!r}; pass "
+            '(line for name in names for line in open(name, encoding="utf-8"))'
+        )
+
+
+def _is_file_name(text: object) -> bool:
+    """Whether it names a file or folder that exists, or looks like a corpus file or a pattern."""
+    if not isinstance(text, str | bytes) or len(text) > _LONGEST_PATH:
+        return isinstance(text, os.PathLike)
+    name = os.fsdecode(text)
+    is_word = any(map(str.isalnum, name))  # "." and "/" exist everywhere.
+    return is_word and bool(_CORPUS_FILE_NAME.fullmatch(name) or os.path.exists(name))
+
+
 def _encoded(special_tokens: Sequence[str]) -> list[bytes]:
-    # A set is refused because its order, and so the ids, would change from run to run.
-    if not isinstance(special_tokens, str | set | frozenset):
+    # A set is refused because its order, and so the ids, would change from run to run, and a
+    # mapping because its keys may be names such as "eos_token".
+    if not isinstance(special_tokens, str | set | frozenset | Mapping):
         tokens = list(special_tokens)
         if all(isinstance(token, str) for token in tokens):
             # The trainer refuses a surrogate, and names the token.

@@ -158,6 +158,56 @@ def test_edits_of_the_backend_take_effect(folder):
     assert_same(load_both(folder), script)
 
 
+def test_edits_through_a_kept_reference_take_effect(folder):
+    def script(tokenizer):
+        backend = tokenizer.backend_tokenizer
+        assigned = backend.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=False)
+        fetched = backend.pre_tokenizer
+        results = [tokenizer(TEXTS).input_ids]
+        for part, option in ((assigned, "lowercase"), (fetched, "add_prefix_space")):
+            setattr(part, option, True)
+            results.append(tokenizer(TEXTS).input_ids)
+            assert results[-1] != results[-2]
+        return results
+
+    assert_same(load_both(folder), script)
+
+
+def test_options_reach_a_thread_that_has_encoded(folder):
+    def script(tokenizer):
+        backend, texts, results = tokenizer.backend_tokenizer, ["a [SEP] b c d e f"], []
+        with ThreadPoolExecutor(1) as worker:
+            for edit in (
+                lambda: backend.enable_truncation(4),
+                backend.no_truncation,
+                lambda: backend.enable_padding(length=40),
+                lambda: setattr(backend, "encode_special_tokens", True),
+                lambda: worker.submit(tokenizer, texts, max_length=5).result(),
+                lambda: tokenizer(texts),
+            ):
+                edit()
+                results.append(worker.submit(backend.encode_batch, texts).result()[0].ids)
+                results.append(backend.encode_batch(texts)[0].ids)
+        return results
+
+    assert_same(load_both(folder), script)
+
+
+def test_unigram_sampling_is_refused(tmp_path):
+    model = tokenizers.models.Unigram([("<unk>", 0.0), ("a", -1.0), ("aa", -1.5)], 0)
+    ours, oracle = load_both(write_folder(tmp_path, tokenizers.Tokenizer(model).to_str()))
+    kept = ours.backend_tokenizer.model
+    assert ours.encode("aaaa") == oracle.encode("aaaa")
+    kept.alpha = oracle.backend_tokenizer.model.alpha = 0.5
+    for live in (ours, oracle, oracle.backend_tokenizer):
+        with pytest.raises(ValueError, match="Unigram sampling"):
+            hotops.Tokenizer.from_huggingface(live)
+    with pytest.raises(ValueError, match="Unigram sampling"):
+        ours.encode("aaaa")
+    kept.alpha = None
+    assert ours.encode("aaaa") == [2, 2]
+
+
 def test_what_the_engine_lacks_fails_at_load(tmp_path):
     spec = json.loads(small_json())
     spec["model"]["dropout"] = 0.1

@@ -244,6 +244,29 @@ def test_decode_stream(skip):
     assert pieces(compat) == pieces(tokenizers)
 
 
+def test_decode_stream_primed_at_every_place():
+    text = "a สวัสดี 🫨🫨 é\ufffd b"
+
+    def pieces(library):
+        tokenizer = library.Tokenizer.from_str(small_json())
+        ids = tokenizer.encode(text, add_special_tokens=False).ids
+        streams = [library.decoders.DecodeStream(ids[:cut]) for cut in range(len(ids))]
+        return [[each.step(tokenizer, id) for id in ids[cut:]] for cut, each in enumerate(streams)]
+
+    assert pieces(compat) == pieces(tokenizers)
+
+
+def test_async_calls_take_the_options_of_their_moment():
+    async def lengths(library):
+        tokenizer, calls = library.Tokenizer.from_str(small_json()), []
+        for limit in (4, 8):
+            tokenizer.enable_truncation(limit)
+            calls.append(tokenizer.async_encode(PROSE[:200]))
+        return list(map(len, await asyncio.gather(*calls)))
+
+    assert asyncio.run(lengths(compat)) == asyncio.run(lengths(tokenizers)) == [4, 8]
+
+
 def test_what_is_not_supported_fails():
     tokenizer = compat.Tokenizer.from_str(small_json())
     with pytest.raises(AttributeError):

@@ -9,6 +9,8 @@ from functools import partial
 
 import datasets
 import numpy as np
+import pandas
+import pyarrow
 import pytest
 import tokenizers
 import torch
@@ -18,6 +20,7 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerFast
 
 import hotops
+from hotops.compat import tokenizers as compat
 
 TEXTS = random_texts(200, 30, fragments=WORDS)
 ALL_OUTPUTS = dict.fromkeys(
@@ -159,11 +162,45 @@ def test_pad_token_of_the_call():
         assert tokenizer(["a", ""], padding=True, pad_token=pad_token).input_ids[1] == [end]
 
 
-def test_truncation_without_a_limit_warns():
-    tokenizer = hotops.Tokenizer(small_json())
-    with pytest.warns(UserWarning, match="no max_length") as caught:
-        assert tokenizer(TEXTS, truncation=True) == tokenizer(TEXTS)
-    assert caught[0].filename == __file__
+def test_truncation_without_a_limit():
+    ours, oracle = with_transformers(small_json())
+    with pytest.raises(ValueError, match="truncation: needs max_length"):
+        ours(TEXTS, truncation=True)
+    unlimited = hotops.Tokenizer.from_huggingface(oracle)
+    assert unlimited(TEXTS, truncation=True) == dict(oracle(TEXTS, truncation=True))
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_type_ids_come_when_the_template_assigns_them(processor):
+    ours = hotops.Tokenizer(small_json(processor))
+    oracle = tokenizers.Tokenizer.from_str(small_json(processor))
+    is_typed = processor in ("bert", "template", "swapped", "sequence")
+    expected = oracle.encode("a b", "c").type_ids if is_typed else None
+    assert ours("a b", "c").get("token_type_ids") == expected
+    assert "token_type_ids" not in ours("a b", "c", return_token_type_ids=False)
+    assert ("token_type_ids" in ours("a b")) == (processor == "swapped")
+
+
+@pytest.mark.parametrize(
+    "make", [dict, pandas.DataFrame, pyarrow.table, datasets.Dataset.from_dict]
+)
+def test_a_table_is_not_a_list_of_texts(make):
+    table = make({"text": ["a", "b"], "title": ["c", "d"]})
+    ours, drop_in = hotops.Tokenizer(small_json()), compat.Tokenizer.from_str(small_json())
+    for call in (
+        ours,
+        partial(ours, ["a", "b"]),
+        ours.encode_batch,
+        ours.encode_packed,
+        partial(hotops.Tokenizer.train, vocab_size=300),
+        drop_in.encode_batch,
+        drop_in.add_tokens,
+        lambda table: drop_in.encode_batch([table]),
+        partial(drop_in.encode, is_pretokenized=True),
+    ):
+        with pytest.raises(TypeError, match="expected"):
+            call(table)
+    assert ours.encode_batch(pandas.Series(["a", "b"])) == ours.encode_batch(["a", "b"])
 
 
 @pytest.mark.parametrize(
@@ -178,7 +215,7 @@ def test_truncation_without_a_limit_warns():
         (["a", ["b"]], {}, TypeError, "text_pair: expected one text"),
         (["a"], {"padding": "yes"}, ValueError, "padding to be one of"),
         (["a"], {"padding": "max_length"}, ValueError, "needs max_length"),
-        (["a"], {"padding": True, "padding_side": "up"}, ValueError, "padding_side: expected"),
+        (["a"], {"padding": True, "padding_side": "up"}, ValueError, "padding_side to be"),
         (["a"], {"padding": True, "pad_token": "<no>"}, ValueError, "not in the vocabulary"),
         (["a"], {"padding": True, "pad_to_multiple_of": -8}, ValueError, "pad_to_multiple_of"),
         (["a"], {"truncation": "yes"}, ValueError, "truncation to be one of"),

@@ -1,12 +1,19 @@
 """Loading from a folder, a Hub name, or a tokenizer of Hugging Face's."""
 
 import codecs
+import hashlib
 import json
 import pickle
 import sys
+import threading
+import time
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import tokenizers
+import torch
+from huggingface_hub import constants
 from huggingface_hub.errors import LocalEntryNotFoundError
 from interface_samples import WORDS, small_json
 from tokenizer_samples import assert_same_ids, random_texts
@@ -14,6 +21,7 @@ from transformers import PreTrainedTokenizerFast
 
 import hotops
 from hotops.compat import tokenizers as compat
+from hotops.integrations.transformers import AutoTokenizer
 
 TEXTS = random_texts(50, 30, fragments=WORDS)
 CONFIG = {
@@ -72,6 +80,73 @@ def test_hub_name(tmp_path, oracle):
         hotops.Tokenizer.from_pretrained("someone/model", **options)
 
 
+@pytest.fixture
+def hub(tmp_path, monkeypatch, oracle):
+    """A Hub on the loopback interface. It answers 503 for the names in the set that it yields."""
+    folder, failing = tmp_path / "served", set()
+    oracle.save_pretrained(folder)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = folder / self.path.rsplit("/", 1)[1]
+            status = 503 if path.name in failing else 200 if path.is_file() else 404
+            body = path.read_bytes() if status == 200 else b""
+            self.send_response(status)
+            # Mirrors of the Hub leave this header out.
+            if status == 404 and "mirror" not in self.path:
+                self.send_header("X-Error-Code", "EntryNotFound")
+            self.send_header("ETag", hashlib.sha256(body).hexdigest())
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        def do_HEAD(self):
+            self.do_GET()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(time, "sleep", lambda seconds: None)  # The client waits to retry.
+        yield failing
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "name", ["tokenizer_config.json", "config.json", "special_tokens_map.json", "added_tokens.json"]
+)
+def test_a_hub_outage_is_not_a_missing_file(tmp_path, oracle, hub, name):
+    load = partial(
+        hotops.Tokenizer.from_pretrained, "someone/model", cache_dir=tmp_path / "cache", token=False
+    )
+    hub.add(name)
+    with pytest.raises(OSError, match=f"could not get {name}"):
+        load()
+    with pytest.raises(OSError, match="could not get tokenizer"):
+        load(local_files_only=True)
+    hub.clear()
+    assert_same_defaults(load(), oracle)
+    # Once the cache has the files, and knows which are missing, an outage does no harm.
+    hub.add(name)
+    assert_same_defaults(load(), oracle)
+    assert_same_defaults(load(local_files_only=True), oracle)
+
+
+def test_a_mirrors_plain_404_is_a_missing_file(tmp_path, oracle, hub):
+    ours = hotops.Tokenizer.from_pretrained("mirror/model", cache_dir=tmp_path, token=False)
+    assert_same_defaults(ours, oracle)
+
+
+def test_a_hub_outage_stops_our_auto_tokenizer(tmp_path, hub):
+    hub.add("tokenizer_config.json")
+    with pytest.raises(OSError, match=r"could not get tokenizer_config\.json"):
+        AutoTokenizer.from_pretrained("someone/model", cache_dir=tmp_path, token=False)
+
+
 def test_hub_name_without_the_client(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(ImportError, match="pip install huggingface-hub"):
@@ -100,12 +175,16 @@ def test_bad_folders(tmp_path):
         ("padding_side", "LEFT"),
         ("truncation_side", ""),
         ("pad_token", ["<pad>"]),
+        ("split_special_tokens", "false"),
+        ("model_input_names", "input_ids"),
+        ("added_tokens_decoder", ["<pad>"]),
+        ("extra_special_tokens", "<pad>"),
     ],
 )
 def test_bad_configuration(tmp_path, key, value):
     (tmp_path / "tokenizer.json").write_text(small_json(), "utf-8")
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({key: value}))
-    with pytest.raises(ValueError, match=f"configuration, {key}: expected"):
+    with pytest.raises(ValueError, match=f"configuration, .*{key}"):
         hotops.Tokenizer.from_pretrained(tmp_path)
 
 
@@ -126,6 +205,28 @@ def test_from_transformers_forgets_its_last_call(oracle):
     ours = hotops.Tokenizer.from_huggingface(oracle)
     assert ours.encode_batch(TEXTS) == oracle(TEXTS).input_ids
     assert_same_defaults(ours, oracle)
+
+
+def test_split_special_tokens_is_the_default_of_every_call(tmp_path, oracle):
+    text = "a[SEP]b"
+    whole, oracle.split_special_tokens = oracle.encode(text), True
+    split = oracle.encode(text)
+    assert split != whole
+    (tmp_path / "tokenizer.json").write_text(small_json(), "utf-8")
+    (tmp_path / "tokenizer_config.json").write_text('{"split_special_tokens": true}')
+    for loaded in (
+        hotops.Tokenizer.from_pretrained(tmp_path),
+        hotops.Tokenizer.from_huggingface(oracle),
+        hotops.Tokenizer.from_huggingface(oracle.backend_tokenizer),
+    ):
+        ours = pickle.loads(pickle.dumps(loaded))
+        packed = torch.tensor(list(text.encode()), dtype=torch.uint8), torch.tensor([0, len(text)])
+        assert ours.split_special_tokens
+        assert ours.encode(text) == ours(text).input_ids == ours.encode_batch([text])[0] == split
+        assert ours.encode_packed([text])[0].tolist() == split
+        assert ours.as_module()(*packed)[0].tolist() == split
+        assert compat.Tokenizer(ours).encode(text).ids == split
+        assert ours.encode(text, split_special_tokens=False) == whole
 
 
 def test_from_something_else():

@@ -106,6 +106,14 @@ def test_pieces_join_to_the_decoded_text(data_dir, name):
     assert "\ufffd" not in "".join(pieces(tokenizer, tokenizer.encode("🙂🙂")))
 
 
+def test_a_decoder_that_rewrites_returned_text_is_refused():
+    decoder = decoders.Sequence([decoders.Fuse(), decoders.Replace("ab", "c")])
+    stream = of_tokens(["a", "b"], decoder)[0].decode_stream()
+    assert stream.step(0) == "a"
+    with pytest.raises(ValueError, match="already returned, 'a', to 'c'"):
+        stream.step(1)
+
+
 def test_steps_take_scalars_and_sequences():
     stream = byte_level().decode_stream()
     steps = [np.int32(97), torch.tensor(97), torch.tensor([97]), [97, 98], np.array([98]), []]

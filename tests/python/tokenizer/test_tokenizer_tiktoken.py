@@ -113,19 +113,24 @@ def test_ranks_that_no_trainer_made():
         assert_same(hotops.Tokenizer.from_tiktoken(oracle), oracle, texts)
 
 
-def test_a_special_token_that_is_one_word_warns():
+def test_a_special_token_that_is_one_word_cannot_be_split():
     ranks = {bytes([byte]): byte for byte in range(256)} | {b"abc": 256}
-    with pytest.warns(UserWarning, match="keeps 'END' as one word"):
-        hotops.Tokenizer.from_tiktoken(encoding_of(ranks, special_tokens={"END": 300}))
+    oracle = encoding_of(ranks, special_tokens={"END": 300})
+    ours = hotops.Tokenizer.from_tiktoken(oracle)
+    assert ours.encode("abc END") == oracle.encode("abc END", allowed_special="all")
+    with pytest.raises(ValueError, match="'END' can't be read as ordinary text"):
+        ours.encode("END", split_special_tokens=True)
 
 
-def test_special_tokens_that_share_an_id(monkeypatch):
+def test_special_tokens_that_share_an_id(monkeypatch, tmp_path):
     oracle = published(monkeypatch, "o200k_harmony", ranks_of(trained_json()))
-    with pytest.warns(UserWarning, match="shares id 200018") as caught:
-        ours = hotops.Tokenizer.from_tiktoken(oracle)
-    assert caught[0].filename == __file__
-    text = "<|start|>a<|endofprompt|><|reserved_201000|>"
+    hotops.Tokenizer.from_tiktoken(oracle).save(tmp_path / "tokenizer.json")
+    ours = hotops.Tokenizer.from_file(tmp_path / "tokenizer.json")
+    text = "<|start|>a<|endofprompt|> <|reserved_200018|><|reserved_201000|>"
     assert ours.encode(text) == oracle.encode(text, allowed_special="all")
+    assert ours.encode(text, split_special_tokens=True) == oracle.encode_ordinary(text)
+    loaded = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    assert loaded.encode("<|endofprompt|>").ids == [200018]
 
 
 def test_tokenizers_loads_what_is_saved(monkeypatch, tmp_path):

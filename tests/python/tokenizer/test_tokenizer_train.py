@@ -152,3 +152,20 @@ def test_names_a_bad_argument(monkeypatch, arguments, error, message):
     monkeypatch.setattr(_train, "_BATCH_TEXTS", 2)
     with pytest.raises(error, match=message):
         Tokenizer.train(**{"texts": ["abc"], "vocab_size": 300} | arguments)
+
+
+def test_file_names_are_not_texts(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my corpus").write_text("some text")
+    for names in (
+        ["my corpus"],
+        [b"my corpus", "missing.txt"],
+        ["data/*.jsonl.gz"],
+        [str(tmp_path)],
+        tmp_path.iterdir(),
+    ):
+        with pytest.raises(ValueError, match="got file names"):
+            Tokenizer.train(names, 300)
+    assert Tokenizer.train(["my corpus", "see notes.txt"], 260).vocab_size == 260
+    with pytest.raises(TypeError, match="special_tokens: expected a list"):
+        Tokenizer.train(["text"], 300, special_tokens={"eos_token": "</s>"})

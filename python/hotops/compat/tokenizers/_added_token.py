@@ -6,7 +6,7 @@ FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class AddedToken:
-    """As `tokenizers.AddedToken`. Unless it is told, a token is `normalized` if not `special`."""
+    """As `tokenizers.AddedToken`. By default, a token is `normalized` if not `special`."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class AddedToken:
 
 
 def token_fields(token: Any, *, make_special: bool) -> dict[str, Any]:
-    """The file's entry, but for its id, for a string or either library's `AddedToken`."""
+    """The tokenizer.json entry, without its id, of a string or either library's `AddedToken`."""
     if isinstance(token, str):
         token = AddedToken(token)
     if not all(hasattr(token, name) for name in FIELDS):

@@ -11,7 +11,7 @@ import numpy as np
 from hotops._native import _C
 from hotops.compat.tokenizers._encoding import Encoding, overflow_order, windows
 from hotops.compat.tokenizers._runs import WHOLE, Run, Text
-from hotops.tokenizer._inputs import checked_batch, thread_count
+from hotops.tokenizer._inputs import checked_batch, is_table, thread_count
 from hotops.tokenizer._lengths import Padding, Truncation
 from hotops.tokenizer._post_processor import PostProcessor, SpecialSlot, TextSlot
 
@@ -21,7 +21,7 @@ Row: TypeAlias = Sequence[Text | Encoding]
 
 @dataclass(frozen=True)
 class Encoder:
-    """One call's options. Its encodings keep it, so a later change of the tokenizer misses them."""
+    """One call's options. Encodings keep them, so later edits of the tokenizer have no effect."""
 
     engine: _C.Tokenizer
     processor: PostProcessor
@@ -30,7 +30,14 @@ class Encoder:
     split_special: bool
     add_special: bool
 
-    def encode(self, inputs: Iterable[Any], is_pretokenized: bool) -> list[Encoding]:
+    def encode(self, sequence: Any, pair: Any, is_pretokenized: bool) -> Encoding:
+        # In a batch, a list of two texts would be a pair.
+        if not is_pretokenized and not isinstance(sequence, str):
+            raise TypeError(f"sequence: expected a str, got {type(sequence).__name__}")
+        input = sequence if pair is None else (sequence, pair)
+        return self.encode_batch([input], is_pretokenized)[0]
+
+    def encode_batch(self, inputs: Iterable[Any], is_pretokenized: bool) -> list[Encoding]:
         """An input is a sequence or a pair of them, and a sequence is a text or a list of words."""
         rows = [_sequences(each, is_pretokenized) for each in checked_batch("input", inputs)]
         sequences = tuple(chain.from_iterable(rows))
@@ -107,7 +114,7 @@ class Encoder:
         parts: Sequence[slice] | Mapping[int, slice] = (WHOLE, WHOLE),
         firsts: Sequence[slice] | None = None,
     ) -> list[Run]:
-        """`firsts` is given for a row of overflow, to tell which of its `parts` overflowed."""
+        """`firsts` holds the first windows, if this row is one that overflows."""
         processor, runs = self.processor, []
         trim = processor.trim
         for slot in processor.layout(len(row) == 2, self.add_special):
@@ -138,7 +145,7 @@ def _special_run(id: int, token: str, type_id: int) -> Run:
 def _sequences(input: Any, is_pretokenized: bool) -> tuple[Any, ...]:
     if not is_pretokenized and isinstance(input, str):
         return (input,)
-    if not isinstance(input, str | bytes) and isinstance(input, Iterable):
+    if not isinstance(input, str | bytes) and isinstance(input, Iterable) and not is_table(input):
         items = tuple(input)
         are_texts = all(issubclass(kind, str) for kind in set(map(type, items)))
         if are_texts and is_pretokenized:

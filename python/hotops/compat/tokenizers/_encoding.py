@@ -1,4 +1,4 @@
-"""An encoded text, whose ids are there at once and whose other columns are made when asked for."""
+"""An encoded text. Its ids are stored, and its other columns are computed lazily."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
@@ -197,7 +197,7 @@ class Encoding:
         )
 
     def _take_overflow(self) -> Callable[[], list["Encoding"]]:
-        """The way to the overflow as it is now, for a change that must stay lazy."""
+        """Drops the cached `overflowing`, and returns a function that gives its current value."""
         found = self.__dict__.pop("overflowing", None)
         return self._find_overflow if found is None else partial(list, found)
 
@@ -219,7 +219,7 @@ def windows(length: int, kept: int, stride: int, direction: str) -> Iterator[sli
 
 
 def overflow_order(choices: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
-    """Every way to pick one window of each sequence but the first ones, in `tokenizers`' order."""
+    """All combinations of the sequences' windows except the first, in `tokenizers`' order."""
     kept: tuple[Any, ...] = ()
     order: list[tuple[Any, ...]] = []
     for each in choices:

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from typing import Any
 
 from hotops.compat.tokenizers._encoder import Encoder
@@ -29,18 +29,14 @@ class EncodingMethods(ABC):
         is_pretokenized: bool = False,
         add_special_tokens: bool = True,
     ) -> Encoding:
-        # In a batch, a list of two texts would be a pair.
-        if not is_pretokenized and not isinstance(sequence, str):
-            raise TypeError(f"sequence: expected a str, got {type(sequence).__name__}")
-        input = sequence if pair is None else (sequence, pair)
-        return self.encode_batch([input], is_pretokenized, add_special_tokens)[0]
+        return self._encoder(add_special_tokens).encode(sequence, pair, is_pretokenized)
 
     def encode_batch(
         self, input: Iterable[Any], is_pretokenized: bool = False, add_special_tokens: bool = True
     ) -> list[Encoding]:
-        return self._encoder(add_special_tokens).encode(input, is_pretokenized)
+        return self._encoder(add_special_tokens).encode_batch(input, is_pretokenized)
 
-    # Offsets cost nothing until they are read, so there is nothing to leave out.
+    # The fast variant skips offsets, which are computed lazily here anyway.
     encode_batch_fast = encode_batch
 
     def post_process(
@@ -55,13 +51,28 @@ class EncodingMethods(ABC):
     def decode_batch(self, sequences: Iterable[Ids], skip_special_tokens: bool = True) -> list[str]:
         return self._core().decode_batch(sequences, skip_special_tokens=skip_special_tokens)
 
-    async def async_encode(self, *args: Any, **kwargs: Any) -> Encoding:
-        return await asyncio.to_thread(self.encode, *args, **kwargs)
+    # These take the options as they are at the call, not when the result is awaited.
 
-    async def async_encode_batch(self, *args: Any, **kwargs: Any) -> list[Encoding]:
-        return await asyncio.to_thread(self.encode_batch, *args, **kwargs)
+    def async_encode(
+        self,
+        sequence: Any,
+        pair: Any = None,
+        is_pretokenized: bool = False,
+        add_special_tokens: bool = True,
+    ) -> Coroutine[None, None, Encoding]:
+        encoder = self._encoder(add_special_tokens)
+        return asyncio.to_thread(encoder.encode, sequence, pair, is_pretokenized)
+
+    def async_encode_batch(
+        self, input: Iterable[Any], is_pretokenized: bool = False, add_special_tokens: bool = True
+    ) -> Coroutine[None, None, list[Encoding]]:
+        encoder = self._encoder(add_special_tokens)
+        return asyncio.to_thread(encoder.encode_batch, input, is_pretokenized)
 
     async_encode_batch_fast = async_encode_batch
 
-    async def async_decode_batch(self, *args: Any, **kwargs: Any) -> list[str]:
-        return await asyncio.to_thread(self.decode_batch, *args, **kwargs)
+    def async_decode_batch(
+        self, sequences: Iterable[Ids], skip_special_tokens: bool = True
+    ) -> Coroutine[None, None, list[str]]:
+        decode = self._core().decode_batch
+        return asyncio.to_thread(decode, sequences, skip_special_tokens=skip_special_tokens)

@@ -1,4 +1,4 @@
-"""Stretches of tokens whose ids are there at once, and whose other columns are found when read.
+"""Runs of tokens. Their ids are stored, and their tokens, offsets and words are computed lazily.
 
 A batch makes a few of these for every row, and the garbage collector's work on them can outweigh
 the encoding of a short text. So they hold no closures, and share what they can.
@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from hotops._native import _C
 from hotops.tokenizer._post_processor import Offsets
 
-# From the tokens and their offsets to new offsets.
+# Maps tokens and their offsets to new offsets.
 Move: TypeAlias = Callable[[list[str], Offsets], Offsets]
 
 WHOLE = slice(0, None)
@@ -39,7 +39,7 @@ class Known:
 
 @dataclass
 class Run:
-    """Tokens with the same labels: a `part` of `origin`, which has these ids. Never changed."""
+    """An immutable slice, `part`, of `origin`, whose tokens share a type id and mask values."""
 
     ids: list[int]
     origin: Details
@@ -72,7 +72,7 @@ class Run:
         return replace(self, ids=self.ids[part], origin=self, part=part, move=move, **labels)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """With the details in place of the tokenizer that would find them."""
+        """Computes the lazy columns, so that the pickle doesn't need the tokenizer."""
         known = Known(self.tokens, self.offsets, self.words)
         labels = self.type_id, self.sequence, None, self.special, self.attention
         return Run, (self.ids, known, WHOLE, *labels)

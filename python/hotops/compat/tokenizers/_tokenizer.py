@@ -10,7 +10,7 @@ from hotops.compat.tokenizers._added_token import FIELDS, AddedToken, token_fiel
 from hotops.compat.tokenizers._encoder import Encoder
 from hotops.compat.tokenizers._methods import EncodingMethods
 from hotops.tokenizer import Tokenizer as Core
-from hotops.tokenizer import _file, _hugging_face
+from hotops.tokenizer import _file, _hub
 from hotops.tokenizer._inputs import checked_batch
 from hotops.tokenizer._lengths import Padding, Truncation
 
@@ -43,7 +43,7 @@ class Tokenizer(EncodingMethods):
         self._added = {token["content"]: token for token in core._settings.added_tokens}
         self._truncation = core._settings.truncation
         self._padding = core._settings.padding
-        self.encode_special_tokens = False
+        self.encode_special_tokens = core.split_special_tokens
 
     @staticmethod
     def from_file(path: str | os.PathLike[str]) -> "Tokenizer":
@@ -61,7 +61,7 @@ class Tokenizer(EncodingMethods):
     def from_pretrained(
         identifier: str, revision: str = "main", token: str | None = None
     ) -> "Tokenizer":
-        path = _hugging_face.pretrained_json(identifier, revision=revision, token=token)
+        path = _hub.find_tokenizer(identifier, revision=revision, token=token)
         return Tokenizer.from_file(path)
 
     def to_str(self, pretty: bool = False) -> str:
@@ -164,8 +164,9 @@ class Tokenizer(EncodingMethods):
     def _core(self) -> Core:
         """The engine is immutable, so added tokens mean a new one, built when it is next needed."""
         if self._is_stale:
-            self._loaded = Core(self.to_str(), cache_bytes=self._loaded._cache_bytes)
-            self._is_stale = False
+            rebuilt = Core(self.to_str(), cache_bytes=self._loaded._cache_bytes)
+            rebuilt._defaults = self._loaded._defaults
+            self._loaded, self._is_stale = rebuilt, False
         return self._loaded
 
     def _encoder(self, add_special: bool) -> Encoder:
@@ -175,7 +176,7 @@ class Tokenizer(EncodingMethods):
             core._settings.post_processor,
             self._truncation,
             self._padding,
-            self.encode_special_tokens,
+            core._defaults.splits_special(bool(self.encode_special_tokens)),
             add_special,
         )
 
