@@ -1,5 +1,6 @@
 """Engram: gates the rows of an n-gram table into the residual stream."""
 
+import uuid
 from typing import Any
 
 import torch
@@ -7,11 +8,24 @@ from torch import Tensor, nn
 
 from hotops._arguments import checked_int
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernels)
-from hotops.ngram._cache import EngramCache, Past
+from hotops.ngram._cache import EngramCache, LayerState, Tokens
 from hotops.ngram._embedding import NGramEmbedding
+from hotops.ngram._layout import Contiguous, Layout
 from hotops.ngram._released import convert_released
 
 _REFERENCE_CONV_EPS = 1e-5
+
+
+class Context:
+    """What `attach` gives a layer in place of a mask and a cache. The layer advances `state`.
+
+    It is not a dataclass, since wrappers such as FSDP look inside those and rebuild them.
+    """
+
+    def __init__(self, layout: Layout, cu_seqlens: Tensor | None, state: LayerState | None) -> None:
+        self.layout = layout
+        self.cu_seqlens = cu_seqlens
+        self.state = state
 
 
 class Engram(nn.Module):
@@ -62,6 +76,8 @@ class Engram(nn.Module):
         self.dilation = max(embedding.hasher.orders)
         self.norm_eps = norm_eps
         self.weight_offset = weight_offset
+        # This layer's key in a cache, then the keys of the layers that it was copied from.
+        self._cache_keys: tuple[str, ...] = (uuid.uuid4().hex,)
 
         def parameter(*taps: int) -> nn.Parameter:
             shape = (self.branches, self.hidden_size, *taps)
@@ -94,6 +110,7 @@ class Engram(nn.Module):
         cu_seqlens: Tensor | None = None,
         mask: Tensor | None = None,
         cache: EngramCache | None = None,
+        _context: Context | None = None,
     ) -> Tensor:
         """Returns what to add to `hidden`, in its shape and the projections' dtype.
 
@@ -108,62 +125,71 @@ class Engram(nn.Module):
         """
         try:
             self._check_inputs(hidden, input_ids, mask, cache)
-            past = None if cache is None else cache._pasts.get(id(self))
-            if past is not None and cu_seqlens is not None:
-                raise ValueError("expected no cu_seqlens once the cache holds earlier positions")
+            context = _context
+            if context is None:
+                tokens, context = self._own_context(input_ids, cu_seqlens, mask, cache)
         except Exception as error:
             self.embedding._fail_the_others(error)
             raise
         query = hidden if hidden.dim() == 4 else hidden.unsqueeze(2)
-        mask = None if mask is None else mask.bool()
-        if past is not None:
-            return self._resume(query, input_ids, mask, past).view_as(hidden)
-
-        gain, taps = self._folded()
-        rows = self._rows(input_ids, cu_seqlens, mask)
-        if cu_seqlens is not None:
-            positions = torch.arange(input_ids.numel(), device=input_ids.device)
-            documents = torch.searchsorted(cu_seqlens.contiguous(), positions, right=True)
-            covered = (documents < len(cu_seqlens)).view_as(input_ids)  # The rest is padding.
-            mask = covered if mask is None else mask & covered
-        gates = self._gates(query, rows, mask, gain)
-        value = self.value_proj(rows)
-        if cu_seqlens is None:
-            output = self._mix(gates, value, taps, None)
-        else:
-            output = self._mix(_one_row(gates), _one_row(value), taps, documents[None])
-            if cache is not None:
-                documents = documents.view_as(input_ids)
-                last = documents == documents[:, -1:]
-                mask = last if mask is None else mask & last
-                gates = torch.where(last.unsqueeze(2), gates, 0)
-        if cache is not None:
-            # Copies, since a decoding loop may write its next token into the same tensor.
-            cache._pasts[id(self)] = Past(input_ids, mask, gates).mapped(torch.clone)
+        output, state = self._run(query, context)
+        if _context is not None:
+            _context.state = state
+        elif cache is not None:
+            if cu_seqlens is not None:
+                tokens, state = _last_documents(tokens, state, cu_seqlens)
+            if context.state is None:
+                # A decoding loop may write its next token into the tensor that it gave us.
+                tokens = tokens.mapped(torch.clone)
+            cache._write(self._cache_keys, tokens, state)
         return output.view_as(hidden)
 
     def extra_repr(self) -> str:
         names = ("hidden_size", "branches", "conv_kernel", "norm_eps", "weight_offset")
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
-    def _resume(self, query: Tensor, input_ids: Tensor, mask: Tensor | None, past: Past) -> Tensor:
-        """Runs over the new positions and the few before them that their taps and n-grams reach."""
-        if torch.is_grad_enabled():
-            gain, taps = self._folded()
-        else:
-            gain, taps = past.folded = past.folded or self._folded()
-        length = past.input_ids.shape[1]
-        reach = max(self.conv_kernel, 1) * self.dilation - 1
-        start = max(length - reach, 0)
-        all_ids, all_mask = past.followed_by(input_ids, mask)
-        rows = self._rows(
-            all_ids[:, start:], None, None if all_mask is None else all_mask[:, start:]
-        )
-        new = slice(length - start, None)
-        all_gates = torch.cat([past.gates, self._gates(query, rows[:, new], mask, gain)], 1)
-        output = self._mix(all_gates[:, start:], self.value_proj(rows), taps, None)
-        past.input_ids, past.mask, past.gates = all_ids, all_mask, all_gates
-        return output[:, new]
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._cache_keys = (uuid.uuid4().hex, *state.get("_cache_keys", ()))
+
+    def _own_context(
+        self,
+        input_ids: Tensor,
+        cu_seqlens: Tensor | None,
+        mask: Tensor | None,
+        cache: EngramCache | None,
+    ) -> tuple[Tokens, Context]:
+        """All positions, cached and new, and how to run over them."""
+        tokens = Tokens(input_ids, None if mask is None else mask.bool())
+        past, state = 0, None
+        if cache is not None and (entry := cache._read(self._cache_keys, input_ids)) is not None:
+            if cu_seqlens is not None:
+                raise ValueError("expected no cu_seqlens once the cache holds earlier positions")
+            cached, state = entry
+            past, tokens = cached.length, cached.followed_by(tokens)
+        taps = max(self.conv_kernel, 1)
+        layout = Contiguous(tokens.input_ids, tokens.mask, past, self.dilation, taps)
+        return tokens, Context(layout, cu_seqlens, state)
+
+    def _run(self, query: Tensor, context: Context) -> tuple[Tensor, LayerState]:
+        """The output for the new positions, and the state with them added."""
+        layout, cu_seqlens, state = context.layout, context.cu_seqlens, context.state
+        needs_grad = torch.is_grad_enabled()
+        folded = (None if needs_grad or state is None else state.folded) or self._folded()
+        gain, taps = folded
+        rows = self._rows(layout, cu_seqlens)
+        mask, documents = layout.new_mask, None
+        if cu_seqlens is not None:
+            documents = _documents(cu_seqlens, layout.input_ids)
+            # What follows the last document is padding.
+            covered = layout.to_new_positions(documents < len(cu_seqlens))
+            mask = covered if mask is None else mask & covered
+        gates = self._gates(query, layout.to_new_positions(rows), mask, gain)
+        if state is not None:
+            gates = torch.cat([state.gates, gates], 1)
+        value = self.value_proj(rows)
+        output = self._mix(layout.to_slots(gates), value, taps, documents, layout.dilation)
+        return layout.to_new_positions(output), LayerState(gates, None if needs_grad else folded)
 
     def _folded(self) -> tuple[Tensor, Tensor | None]:
         """The query's gain times the key's, and the taps times their norm's gain."""
@@ -177,9 +203,12 @@ class Engram(nn.Module):
             return gate_gain, None
         return gate_gain, self.conv_weight * gain(self.conv_norm).unsqueeze(2)
 
-    def _rows(self, input_ids: Tensor, cu_seqlens: Tensor | None, mask: Tensor | None) -> Tensor:
-        rows: Tensor = self.embedding(input_ids, cu_seqlens=cu_seqlens, mask=mask)
-        # The table may have a dtype of its own. Under autocast, both products share one cast.
+    def _rows(self, layout: Layout, cu_seqlens: Tensor | None) -> Tensor:
+        rows: Tensor = self.embedding(
+            layout.input_ids, cu_seqlens=cu_seqlens, mask=layout.mask, history=layout.history
+        )
+        rows = layout.as_sequences(rows)
+        # The table may have a dtype of its own. Under autocast, both matmuls share one cast.
         device_type = rows.device.type
         if device_type != "meta" and torch.is_autocast_enabled(device_type):
             return rows.to(torch.get_autocast_dtype(device_type))
@@ -189,21 +218,30 @@ class Engram(nn.Module):
         key = self.key_proj(rows).view(query.shape)
         is_fused = key.is_cuda and key.dtype != torch.float64
         if mask is not None and torch.is_grad_enabled() and not is_fused:
-            # A NaN in the padding, times a zero gradient, would reach the weights. The kernel
-            # sees to that itself.
+            # A NaN in the padding, times a zero gradient, would reach the weights. The fused
+            # kernel avoids that by skipping positions whose gradient is zero.
             query = torch.where(mask[:, :, None, None], query, 0)
         eps = self.norm_eps or torch.finfo(gain.dtype).eps
         gates: Tensor = torch.ops.hotops._engram_gate.default(query, key, gain, eps)
         return gates if mask is None else torch.where(mask.unsqueeze(2), gates, 0)
 
     def _mix(
-        self, gates: Tensor, value: Tensor, taps: Tensor | None, documents: Tensor | None
+        self,
+        gates: Tensor,
+        value: Tensor,
+        taps: Tensor | None,
+        documents: Tensor | None,
+        dilation: int,
     ) -> Tensor:
+        """Gates the value and adds its convolution: [sequences, width, branches, hidden_size]."""
+        shape = (*gates.shape, self.hidden_size)
+        if documents is not None:  # A document may run on from one row into the next.
+            gates, value, documents = _one_row(gates), _one_row(value), _one_row(documents)
         eps = self.norm_eps or _REFERENCE_CONV_EPS
         output: Tensor = torch.ops.hotops._engram_mix.default(
-            gates, value, taps, documents, self.dilation, eps
+            gates, value, taps, documents, dilation, eps
         )
-        return output
+        return output if documents is None else output.view(shape)
 
     def _check_inputs(
         self, hidden: Tensor, input_ids: Tensor, mask: Tensor | None, cache: EngramCache | None
@@ -247,3 +285,19 @@ class Engram(nn.Module):
 
 def _one_row(tensor: Tensor) -> Tensor:
     return tensor.flatten(0, 1).unsqueeze(0)
+
+
+def _documents(cu_seqlens: Tensor, input_ids: Tensor) -> Tensor:
+    """Each position's document, counted from 1. After the last one, len(cu_seqlens)."""
+    positions = torch.arange(input_ids.numel(), device=input_ids.device)
+    return torch.searchsorted(cu_seqlens.contiguous(), positions, right=True).view_as(input_ids)
+
+
+def _last_documents(
+    tokens: Tokens, state: LayerState, cu_seqlens: Tensor
+) -> tuple[Tokens, LayerState]:
+    """Masks all but each row's last document, which the next piece continues."""
+    documents = _documents(cu_seqlens, tokens.input_ids)
+    kept = tokens.mask_or_ones() & (documents == documents[:, -1:]) & (documents < len(cu_seqlens))
+    state = state.mapped(lambda gates: torch.where(kept.unsqueeze(2), gates, 0))
+    return Tokens(tokens.input_ids, kept), state

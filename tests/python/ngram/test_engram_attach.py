@@ -1,16 +1,29 @@
-"""attach: training, saving, reloading and generating with transformers' models."""
+"""attach: training and generating with transformers' models."""
 
 import copy
-import json
 import pickle
+import warnings
 
 import pytest
 import torch
 import transformers
 from accelerate.state import AcceleratorState
+from attached_models import (
+    CACHE,
+    LLAMA,
+    assert_close,
+    assert_same_generation,
+    each_family,
+    generate,
+    left_padded,
+    loss_and_gradients,
+    main_families,
+    plain_model,
+    small_hasher,
+    tokens,
+    with_memory,
+)
 from engram_oracle import VOCAB, randomize
-from safetensors.torch import load_file, save_file
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 import hotops
 from hotops.ngram import (
@@ -21,76 +34,6 @@ from hotops.ngram import (
     from_pretrained,
     prepare_trainer,
 )
-
-LLAMA = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}
-FAMILIES = {
-    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
-    "llama": LLAMA,
-    "qwen3": LLAMA,
-    "mistral": {**LLAMA, "sliding_window": 5},
-    "gemma2": {**LLAMA, "sliding_window": 5},
-    "phi3": {"intermediate_size": 48},
-    "gpt_neox": {"intermediate_size": 48},
-    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "dropout": 0.0},
-    "gptj": {"rotary_dim": 8},
-    "falcon": {},
-    "bloom": {},
-}
-each_family = pytest.mark.parametrize("family", FAMILIES)
-main_families = pytest.mark.parametrize("family", ["gpt2", "llama"])
-# What transformers calls its cache depends on its version.
-CACHE = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
-
-
-RECURRENT = {"recurrent_gemma": {**LLAMA, "lru_width": 32}, "rwkv": {"intermediate_size": 48}}
-
-
-def plain_model(family, device="cpu"):
-    config = transformers.AutoConfig.for_model(
-        family,
-        vocab_size=VOCAB,
-        hidden_size=32,
-        num_hidden_layers=3,
-        num_attention_heads=2,
-        pad_token_id=0,
-        bos_token_id=None,
-        eos_token_id=None,
-        **(FAMILIES | RECURRENT)[family],
-    )
-    return transformers.AutoModelForCausalLM.from_config(config).to(device).eval()
-
-
-def small_hasher(**options):
-    return NGramHasher(VOCAB, **{"heads": 2, "table_size": 31, "layer_ids": (0, 2), **options})
-
-
-def with_memory(family, device="cpu", hasher=None, **options):
-    """As if trained: every part of the new layers affects the output."""
-    model = plain_model(family)
-    for engram in attach(model, hasher or small_hasher(), 4, **options):
-        randomize(engram)
-    return model.to(device)
-
-
-def tokens(batch, length, device="cpu"):
-    return torch.randint(1, VOCAB, (batch, length)).to(device)
-
-
-def left_padded(device):
-    ids = tokens(3, 9, device)
-    ids[0, :4], ids[2, :8] = 0, 0
-    return {"input_ids": ids, "attention_mask": (ids != 0).long()}
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
-
-
-def loss_and_gradients(model, *batches):
-    model.train().zero_grad()
-    loss = sum(model(**batch, labels=batch["input_ids"]).loss for batch in batches)
-    loss.backward()
-    return {"loss": loss.detach(), **{name: p.grad for name, p in model.named_parameters()}}
 
 
 @each_family
@@ -174,26 +117,40 @@ def test_with_patch(device, family, patch_first):
     assert torch.equal(model(**batch).logits, expected.eval()(**batch).logits)
 
 
-def test_a_training_step_compiles():
+def training_batch(kind, device):
+    batch, positions = left_padded(device), torch.arange(9, device=device)
+    if kind == "padded":
+        return {**batch, "position_ids": positions[None]}
+    mask = (positions // 5 == positions[:, None] // 5).tril()[None, None]
+    batch["attention_mask"] = mask if kind == "4-D mask" else None
+    return {**batch, "position_ids": positions[None] % 5, "use_cache": False}
+
+
+@pytest.mark.parametrize("kind", ["padded", "packed", "4-D mask"])
+def test_training_adds_no_wait_for_the_gpu(cuda, kind):
+    def count_waits(model):
+        batch = training_batch(kind, cuda)
+        loss_and_gradients(model, batch)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                loss_and_gradients(model, batch)
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    assert count_waits(with_memory("llama", cuda)) <= count_waits(plain_model("llama", cuda))
+
+
+@pytest.mark.parametrize("kind", ["padded", "packed", "4-D mask"])
+def test_a_training_step_compiles(kind):
     torch.compiler.reset()
-    model, batch = with_memory("llama", hasher=small_hasher(layer_ids=[1])), left_padded("cpu")
-    batch["position_ids"] = torch.arange(9)[None]
+    model = with_memory("llama", hasher=small_hasher(layer_ids=[1]))
+    batch = training_batch(kind, "cpu")
     expected = loss_and_gradients(model, batch)
     model.compile(fullgraph=True, backend="eager")
     assert_close(loss_and_gradients(model, batch), expected)
-
-
-def generate(model, batch, **options):
-    options = {"max_new_tokens": 12, "output_logits": True, **options}
-    return model.generate(**batch, do_sample=False, return_dict_in_generate=True, **options)
-
-
-def assert_same_generation(model, batch, shared=None, **cached):
-    actual = generate(model, batch, **(shared or {}), **cached)
-    expected = generate(model, batch, **(shared or {}), use_cache=False)
-    assert torch.equal(actual.sequences, expected.sequences)
-    assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
-    return actual
 
 
 @each_family
@@ -282,10 +239,9 @@ def test_refuses_a_cache_that_it_cannot_follow():
         with_memory("llama")(tokens(1, 1), cache=object(), use_cache=False)  # As generate_batch.
 
 
-def test_float32_layers_keep_small_updates_in_a_bfloat16_model():
-    model, batch = plain_model("llama").bfloat16(), {"input_ids": tokens(8, 32)}
-    with pytest.warns(UserWarning, match="dense 16-bit table"):
-        engram = attach(model, small_hasher(), 4)[0].float()
+def test_small_updates_survive_in_a_bfloat16_model(device):
+    model, batch = plain_model("llama", device).bfloat16(), {"input_ids": tokens(8, 32, device)}
+    engram = attach(model, small_hasher(), 4)[0]
     start = copy.deepcopy(engram)
     optimizer = torch.optim.Adam(model.parameters(), 5e-5)
     for _ in range(5):
@@ -293,6 +249,87 @@ def test_float32_layers_keep_small_updates_in_a_bfloat16_model():
         optimizer.step()
     for name in "embedding.weight", "key_norm":
         assert (engram.get_parameter(name) != start.get_parameter(name)).float().mean() > 0.9
+    assert model(**batch).logits.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("has_token_map", [False, True])
+def test_every_id_of_a_padded_or_resized_vocabulary(device, tmp_path, has_token_map):
+    known = VOCAB - 8
+    vocabulary = {"token_map": torch.arange(known) // 2} if has_token_map else {"vocab_size": known}
+    model = with_memory("llama", device, NGramHasher(**vocabulary, heads=4, table_size=1000))
+    old_ids = tokens(2, 9, device) % known
+    before = model(old_ids).logits
+    assert model(torch.arange(VOCAB, device=device)[None]).logits.isfinite().all()
+    model.resize_token_embeddings(4 * VOCAB, mean_resizing=False)
+    assert_close(model(old_ids).logits[..., :VOCAB], before)
+    ids = torch.arange(4 * VOCAB, device=device)[None]
+    model.save_pretrained(tmp_path)
+    assert_close(from_pretrained(tmp_path).to(device)(ids).logits, model(ids).logits)
+
+    hasher = model.model.layers[0].engram.embedding.hasher
+    codes = [(i // 2 if i < known else -i) if has_token_map else i for i in range(4 * VOCAB)]
+    first, second = hasher.multipliers[0, :2].tolist()
+    bigrams = [
+        (code * first ^ previous * second) % 2**64 % hasher.primes[0, 0].item()
+        for previous, code in zip([0, *codes], codes, strict=False)
+    ]
+    assert hasher(ids)[0, :, 0, 0].tolist() == bigrams
+
+
+@pytest.mark.parametrize("family", ["gemma3n_text", "deepseek_v4"])
+def test_several_residual_branches(device, tmp_path, family):
+    model, ids = plain_model(family, device), tokens(3, 6, device)
+    before = model(ids).logits
+    engrams = attach(model, small_hasher(), 4)
+    assert [engram.branches for engram in engrams] == [2, 2]
+    assert_close(model(ids).logits, before)
+    randomize(engrams[0])
+    assert not torch.allclose(model(ids).logits, before)
+    assert_same_generation(model, {"input_ids": ids}, {"max_new_tokens": 3})
+    model.save_pretrained(tmp_path)
+    assert_close(from_pretrained(tmp_path).to(device)(ids).logits, model(ids).logits)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "llava"])
+def test_a_multimodal_model(device, tmp_path, family):
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 3}
+    config = transformers.AutoConfig.for_model(
+        family,
+        text_config={
+            **sizes,
+            **LLAMA,
+            "vocab_size": VOCAB,
+            "bos_token_id": None,
+            "eos_token_id": None,
+        },
+        vision_config={**sizes, "intermediate_size": 8, "image_size": 8, "patch_size": 4},
+        image_token_index=0,
+        **({"mm_tokens_per_image": 4} if family == "gemma3" else {}),
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config).to(device).eval()
+    ids = tokens(2, 9, device)
+    ids[:, 2:6] = 0
+    batch = {"input_ids": ids, "pixel_values": torch.randn(2, 3, 8, 8).to(device)}
+    batch["attention_mask"] = torch.ones_like(ids)
+    before = model(**batch).logits
+    engrams = attach(model, small_hasher(), 4)
+    assert torch.equal(model(**batch).logits, before)
+    randomize(engrams[0])
+    text = tokens(2, 9, device)
+    assert_close(model(text).logits, model.lm_head(model.model.language_model(text)[0]))
+    generated = generate(model, batch, max_new_tokens=3, suppress_tokens=[0])
+    whole = model(generated.sequences, pixel_values=batch["pixel_values"]).logits
+    assert_close(torch.stack(generated.logits, 1), whole[:, 8:-1])
+    model.save_pretrained(tmp_path)
+    assert_close(from_pretrained(tmp_path).to(device)(**batch).logits, model(**batch).logits)
+
+
+def test_refuses_an_old_transformers(monkeypatch, tmp_path):
+    model = plain_model("llama")
+    monkeypatch.setattr("transformers.__version__", "5.3.0")
+    for call in lambda: attach(model, small_hasher()), lambda: from_pretrained(tmp_path):
+        with pytest.raises(ImportError, match=r"5\.4 or newer, but 5\.3\.0"):
+            call()
 
 
 def test_refuses_what_it_cannot_hash():
@@ -322,137 +359,12 @@ def test_bad_arguments_change_nothing():
         attach(model, small_hasher(layer_ids=[1]))
 
 
-def test_trains_and_saves_beside_lora(tmp_path):
-    import peft
-
-    model, batch = plain_model("llama"), left_padded("cpu")
-    attach(model, small_hasher(), 4)
-    base = copy.deepcopy(model)
-    config = peft.LoraConfig(task_type="CAUSAL_LM", modules_to_save=["engram"])
-    model = peft.get_peft_model(model, config)
-    optimizer = torch.optim.Adam(model.parameters(), 0.1)
-    for _ in range(3):
-        gradients = loss_and_gradients(model, batch)
-        optimizer.step()
-    assert gradients[
-        "base_model.model.model.layers.2.engram.modules_to_save.default.key_norm"
-    ].any()
-    model.save_pretrained(tmp_path)
-    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
-    assert_close(loaded(**batch).logits, model.eval()(**batch).logits)
-    assert_same_generation(loaded, batch)
-
-
 def test_copies_are_independent():
     model, ids = with_memory("llama"), tokens(2, 9)
     expected = model(ids).logits
     copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     randomize(model)
     assert all(torch.equal(each(ids).logits, expected) for each in copies)
-
-
-HASHERS = {
-    "token map": {"token_map": torch.arange(VOCAB) % 17 * 1000, "seed": 4, "id_bound": 2**24},
-    "qwen": {"scheme": "qwen", "eos_id": 5, "orders": (1, 4), "table_size": (11, 53)},
-}
-
-
-@pytest.mark.parametrize(
-    ("family", "hashing", "options"),
-    [
-        ("gpt2", "token map", {}),
-        ("llama", "token map", {"sparse": True, "conv_kernel": None}),
-        ("llama", "qwen", {"bias": False, "norm_eps": 1e-2, "conv_kernel": 2}),
-        ("gpt_neox", "qwen", {}),
-        ("opt", "qwen", {}),
-    ],
-)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_saves_and_reloads(device, tmp_path, family, hashing, options, dtype):
-    model = with_memory(family, device, small_hasher(**HASHERS[hashing]), **options)
-    for parameter in model.parameters():  # Rotary frequencies stay float32, as in a loaded model.
-        parameter.data = parameter.data.to(dtype)
-    loaded, ids = model, tokens(2, 15, device)
-    for folder in tmp_path / "first", tmp_path / "again":
-        loaded.save_pretrained(folder, max_shard_size="20KB")
-        loaded = from_pretrained(folder, device_map=device)
-        assert type(loaded) is type(model) and repr(loaded) == repr(model)
-        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
-        assert_close(loaded(ids, labels=ids).loss, model(ids, labels=ids).loss)
-
-
-def test_the_stored_format(tmp_path):
-    with_memory("llama", hasher=small_hasher(layer_ids=[1])).save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "config.json").read_text())["hotops_engram"] == {
-        "format_version": 1,
-        "has_token_map": False,
-        "hasher": {
-            "vocab_size": 50,
-            "orders": [2, 3],
-            "heads": 2,
-            "layer_ids": [1],
-            "pad_id": 0,
-            "scheme": "deepseek",
-            "eos_id": None,
-            "primes": [[31, 37, 41, 43]],
-            "offsets": [[0, 31, 68, 109]],
-        },
-        "layer": {
-            "head_dim": 4,
-            "sparse": False,
-            "pin_memory": False,
-            "conv_kernel": 4,
-            "bias": True,
-            "norm_eps": None,
-        },
-    }
-    prefix, weights = "model.layers.1.engram.", load_file(tmp_path / "model.safetensors")
-    assert {key.removeprefix(prefix) for key in weights if "engram" in key} == {
-        *("query_norm", "key_norm", "conv_norm", "conv_weight", "embedding.weight"),
-        *("key_proj.weight", "key_proj.bias", "value_proj.weight", "value_proj.bias"),
-        *(f"embedding.hasher.{x}" for x in ("multipliers", "primes", "offsets", "_settings_json")),
-    }
-    assert from_pretrained(tmp_path, sparse=True).model.layers[1].engram.embedding.sparse
-
-
-def test_never_loads_without_the_layers(tmp_path):
-    model = with_memory("llama")
-    model.save_pretrained(tmp_path)
-    for loader in transformers.AutoModelForCausalLM, type(model):
-        with pytest.raises(ValueError, match=r"hotops\.ngram\.from_pretrained"):
-            loader.from_pretrained(tmp_path)
-
-    weights = load_file(tmp_path / "model.safetensors")
-    weights = {key: value for key, value in weights.items() if "2.engram" not in key}
-    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    with pytest.raises(ValueError, match=r"lack .*layers\.2\.engram"):
-        from_pretrained(tmp_path)
-
-    model.config.hotops_engram["format_version"] = 2
-    model.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="format version 1, but got 2"):
-        from_pretrained(tmp_path)
-
-    plain_model("llama").save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="describes Engram layers"):
-        from_pretrained(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("part", "change", "named"),
-    [
-        ("hasher", {"pad_id": 2}, "pad_id"),
-        ("hasher", {"orders": [3, 2]}, "orders"),
-        ("layer", {"conv_kernel": 0}, "conv_weight"),
-        ("layer", {"bias": False}, "key_proj.bias"),
-    ],
-)
-def test_a_config_that_contradicts_the_weights(tmp_path, part, change, named):
-    model = with_memory("llama")
-    model.config.hotops_engram[part].update(change)
-    model.save_pretrained(tmp_path)
-    with pytest.raises((ValueError, RuntimeError), match=named):
-        from_pretrained(tmp_path)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import pickle
 
 import pytest
 import torch
@@ -274,6 +275,44 @@ def test_a_failed_step_leaves_the_cache_alone():
         with pytest.raises(ValueError, match="count to be from 0 to 5"):
             cache.rewind(count)
     assert_close(layer(hidden[:, 5:], ids[:, 5:], cache=cache), layer(hidden, ids)[:, 5:])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@torch.no_grad()
+def test_layers_and_their_cache_are_copied_together(device, duplicate):
+    first, cache = random_layer(device), EngramCache()
+    layers = [first, copy.deepcopy(first)]
+    hidden, ids = random_inputs(first, 2, 9)
+    inputs = hidden, -hidden
+    for layer, each in zip(layers, inputs, strict=True):
+        layer(each[:, :6], ids[:, :6], cache=cache)
+    layers, cache = duplicate(duplicate((layers, cache)))
+    for layer, each in zip(layers, inputs, strict=True):
+        assert_close(layer(each[:, 6:], ids[:, 6:], cache=cache), layer(each, ids)[:, 6:])
+    assert cache.length == 9
+
+
+@torch.no_grad()
+def test_refuses_a_cache_that_other_layers_filled():
+    layer, cache = random_layer("cpu"), EngramCache()
+    hidden, ids = random_inputs(layer, 2, 6)
+    layer(hidden[:, :3], ids[:, :3], cache=cache)
+    for other, given in (copy.deepcopy(layer), cache), (random_layer("cpu"), copy.deepcopy(cache)):
+        with pytest.raises(ValueError, match="has not seen"):
+            other(hidden[:, 3:], ids[:, 3:], cache=given)
+
+
+def test_rewinding_a_step_that_failed_between_two_layers():
+    layers, cache = [random_layer("cpu"), random_layer("cpu")], EngramCache()
+    hidden, ids = random_inputs(layers[0], 2, 6)
+    for layer in layers:
+        layer(hidden[:, :4], ids[:, :4], cache=cache)
+    layers[0](hidden[:, 4:], ids[:, 4:], cache=cache)
+    with pytest.raises(ValueError, match=r"rewind\(0\)"):
+        layers[0](hidden[:, 4:], ids[:, 4:], cache=cache)
+    cache.rewind(0)
+    for layer in layers:
+        assert_close(layer(hidden[:, 4:], ids[:, 4:], cache=cache), layer(hidden, ids)[:, 4:])
 
 
 def test_bad_arguments():

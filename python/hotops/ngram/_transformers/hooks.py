@@ -1,4 +1,4 @@
-"""Carries a call's ids, mask and cache from a transformers decoder stack to its Engram layers."""
+"""The hooks that carry a call's ids, mask and cache from a model to its Engram layers."""
 
 import functools
 import inspect
@@ -10,35 +10,278 @@ import torch
 from torch import Tensor, nn
 
 from hotops._private_api import (
+    attention_implementation,
     checkpoint_function,
     disable_dynamo,
     set_checkpoint_function,
     submodules,
 )
-from hotops.ngram._cache import EngramCache
-from hotops.ngram._transformers.linked_cache import (
-    LayerCache,
-    find_cache,
-    given_cache,
-    link,
-    linked_cache,
-)
+from hotops.ngram._engram import Context
+from hotops.ngram._layout import Tree
+from hotops.ngram._transformers import packing
+from hotops.ngram._transformers.history import History, Window, extend
+from hotops.ngram._transformers.linked_cache import find_cache, given_cache, link, linked_history
+from hotops.ngram._transformers.masks import widest
+from hotops.ngram._transformers.vocabulary import ModelHasher
 
 # A call travels among the keyword arguments, which checkpointing keeps for its second run.
 _KEYWORD = "hotops_engram_call"
-# It is also kept here while it lasts, for older stacks that don't hand those on to their layers.
+# `call` holds it as well, for stacks that don't hand their keyword arguments on to their layers.
+# `outer` holds the arguments of a multimodal model that is about to call its stack.
 _running = threading.local()
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class _Call:
-    """No dataclass, since wrappers such as FSDP look inside those and rebuild them."""
+    """One call of the stack. Not a dataclass, since wrappers such as FSDP rebuild those."""
 
-    def __init__(self, input_ids: Tensor, options: dict[str, Any], attention_cache: Any) -> None:
-        self.input_ids = input_ids
-        self.options = options
-        self.attention_cache = attention_cache
+    def __init__(
+        self, arguments: dict[str, Any], cache: Any, records: bool, config: Any, window: Window
+    ) -> None:
+        input_ids = arguments["input_ids"]
+        self.input_ids: Tensor = input_ids
+        self.cache = cache
+        self.implementation = attention_implementation(config)
+        self.past = linked_history(cache) if records and cache is not None else None
+        history, self.layout = extend(self.past, input_ids, arguments["attention_mask"], window)
+        if records and self.past is None:
+            # A decoding loop may write its next token into the tensor that it gave us.
+            history.tokens = history.tokens.mapped(torch.clone)
+        # What the layers add their states to, if a cache is to keep them.
+        self.history: History | None = history if records else None
+        # The stack's arguments, if they may mark packed documents. Only a decoder layer's own mask
+        # shows whether attention honours the marks, so the first layer turns them into cu_seqlens.
+        self.cu_seqlens: Tensor | None = None
+        self.packing_arguments: dict[str, Any] | None = None
+        is_marked = any(arguments.get(name) is not None for name in packing.MARKS)
+        may_be_packed = self.past is None and not isinstance(self.layout, Tree)
+        if is_marked and may_be_packed and input_ids.shape[1] > 1:
+            self.packing_arguments = arguments
+
+
+# A growing cache can't live in the buffers of a CUDA graph, which each replay overwrites.
+@disable_dynamo
+def _recorded_call(arguments: dict[str, Any], cache: Any, config: Any, window: Window) -> _Call:
+    return _Call(arguments, cache, True, config, window)
+
+
+class _Signature:
+    """Names a module's positional arguments."""
+
+    def __init__(self, module: nn.Module) -> None:
+        parameters = inspect.signature(module.forward).parameters
+        self._names = tuple(parameters)
+        self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**dict(zip(self._names, args, strict=False)), **kwargs}
+
+
+class OuterHooks:
+    """On a multimodal model, which embeds the ids itself and gives its stack only the result."""
+
+    def __init__(self, model: nn.Module, is_outermost: bool) -> None:
+        self._signature = _Signature(model)
+        self._is_outermost = is_outermost
+
+    def before(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments = self._signature.bind(args, kwargs)
+        if self._is_outermost or arguments.get("input_ids") is not None:
+            _running.outer = arguments
+
+    def after(self, model: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        _running.outer = None
+
+
+class StackHooks:
+    """On the module that calls the decoder layers."""
+
+    def __init__(self, stack: nn.Module, window: Window, id_count: int) -> None:
+        self._signature = _Signature(stack)
+        self._window = window
+        self._id_count = id_count
+        self.widen_hashers(stack)
+
+    def before(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        arguments = _with_ids_and_mask(self._signature.bind(args, kwargs))
+        if getattr(stack.config, "vocab_size", 0) > self._id_count:
+            self.widen_hashers(stack)
+        cache = given_cache(arguments)
+        is_checkpointing = _is_checkpointing(stack)
+        if not is_checkpointing and (cache is not None or _will_make_cache(stack, arguments)):
+            call = _recorded_call(arguments, cache, stack.config, self._window)
+        else:
+            call = _Call(arguments, None, False, stack.config, self._window)
+        _running.call = call
+        if is_checkpointing and not torch.compiler.is_compiling():
+            _wrap_checkpoints(stack)
+        return args, {**kwargs, _KEYWORD: call} if self._signature.takes_any_keyword else kwargs
+
+    def after(self, stack: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        call, _running.call = getattr(_running, "call", None), None
+        if call is None or output is None or call.history is None:
+            return
+        # A layer that is run again for its backward pass must not add to the history again.
+        history, call.history = call.history, None
+        given, call.cache = call.cache, None
+        returned = find_cache(output.values() if isinstance(output, dict) else output)
+        # Some stacks fill the cache that they are given, and return none.
+        cache = given if returned is None else returned
+        if cache is not None:
+            link(cache, history, was_given=cache is given)
+
+    def widen_hashers(self, stack: Any) -> None:
+        """Lets them take every id of the model, which `resize_token_embeddings` can add to."""
+        self._id_count = max(self._id_count, getattr(stack.config, "vocab_size", 0))
+        for module in stack.modules():
+            if isinstance(module, ModelHasher):
+                module.model_vocab_size = self._id_count
+
+
+class LayerHook:
+    """On a decoder layer: adds the output of its Engram layer to its input."""
+
+    def __init__(self, block: nn.Module, layer_id: int, branch_dim: int) -> None:
+        self._signature = _Signature(block)
+        self._layer_id = layer_id
+        self._branch_dim = branch_dim
+        self._has_attention = any(hasattr(module, "is_causal") for module in block.modules())
+
+    def __call__(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        kwargs = dict(kwargs)
+        call = kwargs.pop(_KEYWORD, None) or getattr(_running, "call", None)
+        if call is None:
+            raise RuntimeError(
+                f"a {type(block).__name__} with an Engram layer was called without the input_ids "
+                "that its model provides. Call the whole model"
+            )
+        add = LayerHook._add if call.history is None else _add_outside_the_graph
+        hidden = add(self, block.engram, call, args, kwargs)
+        if args:
+            return (hidden, *args[1:]), kwargs
+        return args, {**kwargs, "hidden_states": hidden}
+
+    def _add(
+        self, engram: Any, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor:
+        # With a device map, the decoder layer moves its inputs only after this hook.
+        device = engram.embedding.hasher.primes.device
+        hidden: Tensor = (args[0] if args else kwargs["hidden_states"]).to(device)
+        key = self._layer_id, 0
+        while call.history is not None and key in call.history.layers:
+            key = self._layer_id, key[1] + 1
+        if call.past is not None and key not in call.past.layers:
+            raise ValueError(
+                f"the cache was filled without the Engram layer at decoder layer {self._layer_id}"
+            )
+        state = None if call.past is None else call.past.layers[key]
+        bounds = self._cu_seqlens(call, args, kwargs)
+        context = Context(
+            call.layout.to(device), None if bounds is None else bounds.to(device), state
+        )
+        if hidden.dim() == 4:
+            branches = hidden.movedim(self._branch_dim, 2)
+        else:
+            branches = hidden.unflatten(2, (engram.branches, -1))  # type: ignore[no-untyped-call]
+        memory = _run_in_dtype_of(branches, engram, call.input_ids, context)
+        if call.history is not None and context.state is not None:
+            call.history.layers[key] = context.state
+        memory = memory.movedim(2, self._branch_dim) if hidden.dim() == 4 else memory.flatten(2)
+        return hidden + memory.to(hidden.dtype)
+
+    def _cu_seqlens(
+        self, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Tensor | None:
+        arguments = call.packing_arguments
+        if arguments is None:
+            return call.cu_seqlens
+        own = self._signature.bind(args, kwargs)
+        mask = widest(own.get("attention_mask", own.get("causal_mask")))
+        is_4d = len(getattr(mask, "shape", ())) == 4
+        if "position_ids" in own and arguments.get("position_ids") is not None and not is_4d:
+            # Multimodal RoPE has several sets of positions. Attention goes by the layer's set.
+            arguments = {**arguments, "position_ids": own["position_ids"]}
+        if self._has_attention or is_4d:
+            documents = packing.documents_in_attention(
+                call.implementation, arguments, mask, call.layout.new_mask
+            )
+        else:
+            documents = packing.documents_without_attention(arguments, call.history is not None)
+        bounds = None if documents is None else call.layout.document_bounds(documents)
+        if not torch.compiler.is_compiling():  # It allows no side effects under checkpointing.
+            call.cu_seqlens, call.packing_arguments = bounds, None
+        return bounds
+
+
+_add_outside_the_graph = disable_dynamo(LayerHook._add)
+
+
+def _run_in_dtype_of(hidden: Tensor, engram: Any, input_ids: Tensor, context: Context) -> Tensor:
+    """In a 16-bit model, a float32 layer's matmuls are 16-bit too, as under autocast."""
+    device_type = hidden.device.type
+    is_mixed = hidden.dtype.itemsize == 2 and engram.query_norm.dtype == torch.float32
+    memory: Tensor
+    if is_mixed and device_type != "meta" and not torch.is_autocast_enabled(device_type):
+        with torch.autocast(device_type, hidden.dtype, cache_enabled=False):
+            memory = engram(hidden, input_ids, _context=context)
+    else:
+        memory = engram(hidden, input_ids, _context=context)
+    return memory
+
+
+def _with_ids_and_mask(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The stack's arguments with 2-D `input_ids`, which may come from the model around it."""
+    input_ids, mask = arguments.get("input_ids"), arguments.get("attention_mask")
+    outer = getattr(_running, "outer", None)
+    if input_ids is None and outer is not None:
+        _running.outer = None
+        input_ids, outer_mask = outer.get("input_ids"), outer.get("attention_mask")
+        embeddings = arguments.get("inputs_embeds")
+        if input_ids is not None and embeddings is not None:
+            _check_one_id_each(input_ids, embeddings)
+        # A 4-D mask that the model made from a padding mask says no more, and costs more to read.
+        if _is_padding_mask(outer_mask) and (mask is None or not _is_padding_mask(mask)):
+            mask = outer_mask
+    if input_ids is None:
+        raise ValueError("this model's Engram layers need input_ids, not inputs_embeds")
+    if isinstance(mask, Tensor) and mask.dim() == input_ids.dim():
+        mask = mask.flatten(0, -2)
+    return {**arguments, "input_ids": input_ids.flatten(0, -2), "attention_mask": mask}
+
+
+def _is_padding_mask(mask: Any) -> bool:
+    return mask is None or (isinstance(mask, Tensor) and mask.dim() == 2)
+
+
+def _check_one_id_each(input_ids: Tensor, embeddings: Tensor) -> None:
+    if embeddings.shape[:2] != input_ids.shape:
+        raise ValueError(
+            "this model's Engram layers need an id for each position, but its decoder got "
+            f"{list(embeddings.shape[:2])} positions for input_ids of shape {list(input_ids.shape)}"
+        )
+
+
+def _will_make_cache(stack: Any, arguments: dict[str, Any]) -> bool:
+    """False under the compiler, where recording for a cache would break a training step's graph."""
+    use_cache = arguments.get("use_cache")
+    if use_cache is None:
+        use_cache = getattr(stack.config, "use_cache", False)
+    return bool(use_cache) and not torch.compiler.is_compiling()
+
+
+def _is_checkpointing(stack: nn.Module) -> bool:
+    enabled = getattr(stack, "gradient_checkpointing", False)
+    return enabled and stack.training and torch.is_grad_enabled()
+
+
+def _wrap_checkpoints(stack: nn.Module) -> None:
+    """Runs at each call, since enabling checkpointing sets the layers' functions anew."""
+    blocks: list[Any] = [block for child in stack.children() for block in child.children()]
+    for block in blocks:
+        checkpoint = checkpoint_function(block)
+        if "engram" in submodules(block) and checkpoint and not isinstance(checkpoint, _Checkpoint):
+            set_checkpoint_function(block, _Checkpoint(checkpoint))
 
 
 class _Checkpoint:
@@ -49,147 +292,13 @@ class _Checkpoint:
 
     def __call__(self, layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
-            layer = functools.partial(_during, getattr(_running, "call", None), layer)
+            layer = functools.partial(_run_during, getattr(_running, "call", None), layer)
         return self._checkpoint(layer, *args, **kwargs)
 
 
-def _during(call: _Call | None, layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    outer, _running.call = getattr(_running, "call", None), call
+def _run_during(call: _Call | None, layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    previous, _running.call = getattr(_running, "call", None), call
     try:
         return layer(*args, **kwargs)
     finally:
-        _running.call = outer
-
-
-class StackHooks:
-    def __init__(self, signature: inspect.Signature) -> None:
-        kinds = {name: parameter.kind for name, parameter in signature.parameters.items()}
-        self._names = tuple(kinds)
-        self._takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds.values()
-
-    def before(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-        given = {**dict(zip(self._names, args, strict=False)), **kwargs}
-        input_ids = given.get("input_ids")
-        if input_ids is None:
-            raise ValueError("this model's Engram layers need input_ids, not inputs_embeds")
-        input_ids = input_ids.flatten(0, -2)
-        attention_cache = given_cache(given)
-        cache = _cache_for(stack, attention_cache, given.get("use_cache"))
-        past = 0 if cache is None else cache.length
-        mask = _padding_mask(given.get("attention_mask"), input_ids, past)
-        positions = None if past else given.get("position_ids")
-        cu_seqlens = _packing(positions, input_ids, mask)
-        options = {"mask": mask, "cu_seqlens": cu_seqlens, "cache": cache}
-        call = _Call(input_ids, options, attention_cache)
-        _running.call = call
-        if _is_checkpointing(stack) and not torch.compiler.is_compiling():
-            _wrap_checkpoints(stack)
-        return args, {**kwargs, _KEYWORD: call} if self._takes_any_keyword else kwargs
-
-    def after(self, stack: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        call, _running.call = getattr(_running, "call", None), None
-        if call is None or output is None or call.options["cache"] is None:
-            return
-        # A layer that is run again for its backward pass must not add to the cache again.
-        cache, call.options["cache"] = call.options["cache"], None
-        given, call.attention_cache = call.attention_cache, None
-        returned = find_cache(output.values() if isinstance(output, dict) else output)
-        # Some stacks fill the cache that they are given, and return none.
-        attention_cache = given if returned is None else returned
-        if attention_cache is not None:
-            link(attention_cache, cache, was_given=attention_cache is given)
-
-
-def add_memory(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    kwargs = dict(kwargs)
-    call = kwargs.pop(_KEYWORD, None) or getattr(_running, "call", None)
-    if call is None:
-        raise RuntimeError(
-            f"a {type(block).__name__} with an Engram layer was called without the input_ids that "
-            "its model provides. Call the whole model"
-        )
-    hidden = args[0] if args else kwargs["hidden_states"]
-    # A growing cache can't live in the buffers of a CUDA graph, which each replay overwrites.
-    add = _add if call.options["cache"] is None else _add_outside_the_graph
-    hidden = add(block.engram, hidden, call)
-    return ((hidden, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": hidden})
-
-
-def _add(engram: Any, hidden: Tensor, call: _Call) -> Tensor:
-    # With a device map, the block moves its inputs only after this.
-    device = engram.embedding.hasher.primes.device
-    options: dict[str, Any] = {
-        name: value.to(device) if isinstance(value, Tensor) else value
-        for name, value in call.options.items()
-    }
-    if (cache := call.options["cache"]) is not None:
-        options["cache"] = LayerCache(cache, engram.embedding.layer_id)
-    hidden = hidden.to(device)
-    memory: Tensor = engram(hidden, call.input_ids.to(device), **options)
-    return hidden + memory.to(hidden.dtype)
-
-
-_add_outside_the_graph = disable_dynamo(_add)
-
-
-def _is_checkpointing(stack: nn.Module) -> bool:
-    enabled = getattr(stack, "gradient_checkpointing", False)
-    return enabled and stack.training and torch.is_grad_enabled()
-
-
-def _wrap_checkpoints(stack: nn.Module) -> None:
-    """At each call, since enabling checkpointing sets these functions anew."""
-    blocks: list[Any] = [block for child in stack.children() for block in child.children()]
-    for block in blocks:
-        checkpoint = checkpoint_function(block)
-        if "engram" in submodules(block) and checkpoint and not isinstance(checkpoint, _Checkpoint):
-            set_checkpoint_function(block, _Checkpoint(checkpoint))
-
-
-def _cache_for(stack: Any, attention_cache: Any, use_cache: bool | None) -> EngramCache | None:
-    if _is_checkpointing(stack):
-        return None
-    if attention_cache is not None:
-        return linked_cache(attention_cache)
-    # The stack may be about to make a cache. Following it would break a compiled training step.
-    if use_cache is None:
-        use_cache = getattr(stack.config, "use_cache", False)
-    return EngramCache() if use_cache and not torch.compiler.is_compiling() else None
-
-
-def _padding_mask(attention_mask: Any, input_ids: Tensor, past: int) -> Tensor | None:
-    """Which of the new positions are tokens."""
-    if isinstance(attention_mask, dict):  # One for each kind of layer, with a static cache.
-        attention_mask = next((mask for mask in attention_mask.values() if mask is not None), None)
-    if attention_mask is None:
-        return None
-    if not isinstance(attention_mask, Tensor):
-        raise TypeError(
-            "this model's Engram layers need attention_mask to be a tensor, "
-            f"but got {type(attention_mask).__name__}"
-        )
-    batch, length = input_ids.shape
-    first = min(past, attention_mask.shape[-1] - length)
-    if attention_mask.dim() < 4:
-        return attention_mask.flatten(0, -2)[:, first : first + length].bool()
-    # Only padding does not attend to itself.
-    own = attention_mask[:, 0].diagonal(first, -2, -1).expand(batch, length)
-    return own == 0 if own.is_floating_point() else own.bool()
-
-
-def _packing(position_ids: Tensor | None, input_ids: Tensor, mask: Tensor | None) -> Tensor | None:
-    """cu_seqlens, with a new document wherever a token's position fails to grow.
-
-    Empty documents fill it up to a fixed size, so that nothing waits for the GPU.
-    """
-    if position_ids is None:
-        return None
-    positions = position_ids.flatten(0, -2) if position_ids.dim() > 1 else position_ids[None]
-    # Multimodal rotary positions come in several sets, of which the first counts the tokens.
-    positions = positions[: len(input_ids)].expand_as(input_ids)
-    restarts = positions[:, 1:] <= positions[:, :-1]
-    if mask is not None:
-        restarts = restarts & mask[:, 1:]
-    documents = nn.functional.pad(restarts, (1, 0), value=True).flatten().cumsum(0)
-    numbers = torch.arange(1, input_ids.numel() + 2, device=documents.device)
-    return torch.searchsorted(documents, numbers)
+        _running.call = previous

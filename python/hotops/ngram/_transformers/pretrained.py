@@ -9,7 +9,7 @@ from hotops._private_api import HF_INITIALIZED, own_buffers, own_parameters
 
 
 class FinishesLoading(torch.nn.Module):
-    """from_pretrained skips load_state_dict, and knows how to initialize only its own modules.
+    """from_pretrained skips load_state_dict, and can initialize only transformers' modules.
 
     It builds on the meta device, assigns each loaded tensor with a mark, assigns uninitialized
     memory for the others, and then marks each module. That last step calls `_finish_loading`.
