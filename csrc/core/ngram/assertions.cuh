@@ -13,7 +13,7 @@ inline __device__ __noinline__ void reject_id() {
   __trap();
 }
 
-// The whole grid shares the work.
+// Checks cu_seqlens, with its entries spread over the whole grid.
 inline __device__ void check_boundaries(const TokenBatch& batch) {
   const int threads = blockDim.x * blockDim.y;
   const int64_t first = int64_t{blockIdx.x} * threads + threadIdx.y * blockDim.x + threadIdx.x;

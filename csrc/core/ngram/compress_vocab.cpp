@@ -45,7 +45,8 @@ std::string token_key(const tokenizer::Detokenizer& detokenizer, int64_t id) {
   }
   std::u32string key = fold(text);
   if (key != U" ") trim(key);
-  // DeepSeek shields a lone space from trimming as U+E000, so a real one turns into a space too.
+  // DeepSeek protects a lone space from trimming by writing it as U+E000 and then changing it back,
+  // so a real U+E000 also becomes a space.
   std::replace(key.begin(), key.end(), U'\uE000', U' ');
   return key.empty() ? text : tokenizer::to_utf8(key);
 }

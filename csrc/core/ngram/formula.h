@@ -14,8 +14,8 @@ namespace hotops::ngram {
 template <int kSpan>
 using Window = std::array<uint64_t, kSpan>;
 
-// Whether entry `index` of cu_seqlens is right. Only a single row may end in padding that no
-// document covers: with more rows, a short cu_seqlens was probably meant for each of them.
+// Whether entry `index` of cu_seqlens is valid. Only a batch of one row may end in padding outside
+// all documents. With more rows, a short cu_seqlens was probably meant for each row.
 HOTOPS_HOST_DEVICE bool is_valid_boundary(const TokenBatch& batch, int64_t index) {
   const int64_t boundary = batch.cu_seqlens(0, index);
   if (index == 0 ? boundary != 0 : boundary < batch.cu_seqlens(0, index - 1)) return false;
@@ -55,7 +55,7 @@ HOTOPS_HOST_DEVICE Window<kSpan> read_window(const HashConstants& constants,
     visible = sequence < batch.documents;
   }
 
-  // No load waits for the id before it.
+  // Load all ids before mapping any, so that the loads can overlap.
   std::array<int64_t, kSpan> ids{};
   for (int back = 0; back < kSpan; ++back) {
     if (back >= constants.max_order) continue;

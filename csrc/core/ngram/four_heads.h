@@ -1,4 +1,5 @@
-// Four heads' remainders at once, in float64: SIMD has no wide enough integer product.
+// Computes mix % prime for four heads at once. It uses float64, because SIMD has no integer
+// multiplication that is wide enough.
 #pragma once
 
 #include <bit>
@@ -8,7 +9,7 @@
 
 namespace hotops::ngram {
 
-// A mix in three pieces, each of which times a prime is exact in float64.
+// A mix split into three 21-bit limbs, so that a limb times a prime is exact in float64.
 struct Limbs {
   static constexpr int kBits = 21;
 
@@ -55,7 +56,7 @@ class FourHeads {
   using Doubles [[gnu::vector_size(kCount * sizeof(double)), gnu::aligned(8)]] = double;
   using Integers [[gnu::vector_size(kCount * sizeof(uint64_t)), gnu::aligned(8)]] = uint64_t;
 
-  // Adding it rounds to an integer, and leaves that in the low bits.
+  // Adding 2^52 rounds a double to an integer, which then sits in the low mantissa bits.
   static constexpr double kIntegerBias = 0x1p52;
 
   Doubles primes_;

@@ -1,5 +1,5 @@
-// The forward pass reads the hidden state and the key once, and keeps three numbers a row. With
-// those the backward pass needs no reduction: two reads and two writes.
+// Engram's gate. The forward pass reads the hidden state and the key once, and saves three floats a
+// row. With those the backward pass needs no row reduction: two reads and two writes.
 #include "core/ngram/gate.h"
 
 #include "core/common/subwarp_rows.cuh"
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kSubwarpBlock)
                  slope * score / (key_square * width)};
 }
 
-// A thread keeps its columns, and so their gain's gradient, through many tokens.
+// A thread handles the same columns for many tokens, and sums their gain's gradient in registers.
 template <class Hidden, class Key, int N>
 __global__ void __launch_bounds__(kSubwarpBlock)
     gate_backward_kernel(Gate gate, GateGradients gradients) {
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kSubwarpBlock)
     Floats<N> k = load<N>(static_cast<const Key*>(gate.key.data) + at);
     const float upstream = gradients.grad_gates[token * gate.branches + branch];
     GateSlopes slopes = gradients.slopes[token * gate.branches + branch];
-    // A masked position may hold anything.
+    // A masked position may hold NaN, which a zero gradient would not cancel.
     if (upstream == 0.f) {
       h = k = {};
       slopes = {};

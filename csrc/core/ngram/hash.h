@@ -10,7 +10,7 @@ namespace hotops::ngram {
 
 inline constexpr int kMaxOrder = 8;
 
-// A strided view of int64, int32 or one-byte values. Without data, it is an absent argument.
+// A strided view of int64, int32 or one-byte values. An omitted argument has no data.
 struct IntegerMatrix {
   const void* data = nullptr;
   int element_bytes = sizeof(int64_t);

@@ -11,7 +11,7 @@
 namespace hotops::ngram {
 namespace {
 
-// Enough work to repay starting a thread.
+// The least work that is worth starting a thread for.
 constexpr int64_t kTableRowsPerTask = int64_t{1} << 17;
 constexpr int64_t kTile = 64;
 
@@ -42,7 +42,7 @@ std::vector<Head> read_heads(const HashConstants& constants) {
                           std::to_string(vocab_size - 1) + ", but got " + std::to_string(id));
 }
 
-// For each group of heads, as many of its first ones as go four at a time.
+// Packs the heads of each layer and order into SIMD sets of four. The rest use scalar code.
 std::vector<FourHeads> read_fours(const HashConstants& constants) {
   std::vector<FourHeads> fours;
   const int64_t* primes = constants.primes;
@@ -55,7 +55,7 @@ std::vector<FourHeads> read_fours(const HashConstants& constants) {
   return fours;
 }
 
-// Calls body(window) for each position. Within a sequence, a window follows from the last one.
+// Calls body(window) for each position. Within a sequence, the window slides by one id.
 template <int kSpan, class Body>
 void for_each_window(const HashConstants constants, const TokenBatch batch, int64_t position,
                      int64_t end, const Body& body) {
@@ -97,7 +97,7 @@ void hash_positions(const HashConstants& constants, const TokenBatch& batch, int
 
   const int width = constants.width();
   const int in_fours = static_cast<int>(fours.size() / groups.size()) * FourHeads::kCount;
-  // A tile goes through one short loop after another, so that their latencies overlap.
+  // Each stage is its own short loop over a tile of positions, so that their latencies overlap.
   const auto hash_tile = [&](int64_t begin, int count) {
     std::array<Window<kSpan>, kTile> windows;
     Window<kSpan>* next = windows.data();

@@ -1,9 +1,9 @@
 // The n-gram hash of all layers, orders and heads in one launch.
 //
-// A position reads one id and writes 8 bytes for each head, so the stores set the pace. A block
-// takes one position a thread and puts their mixes in shared memory. Then each thread keeps the
-// constants of one pack of neighbouring heads in registers and walks down the positions, so that a
-// warp's stores are contiguous.
+// A position reads one id and writes 8 bytes for each head, so the kernel is bound by its stores.
+// First each thread computes one position's mixes into shared memory. Then each thread holds the
+// constants of a pack of neighbouring heads in registers and loops over the positions, so that a
+// warp's stores are coalesced.
 #include <algorithm>
 #include <numeric>
 
@@ -16,7 +16,7 @@ namespace hotops::ngram {
 namespace {
 
 constexpr int kMaxThreads = 256;
-// Leaves a block a thread to set up each of its heads.
+// With up to two heads in a pack, this gives each head a thread to load its constants.
 constexpr int kMaxLanes = kMaxThreads / 2;
 constexpr int kMaxGroups = 16;
 constexpr int kLineBytes = 128;
@@ -26,8 +26,8 @@ struct alignas(kPack * sizeof(int64_t)) RowPack {
   int64_t rows[kPack];
 };
 
-// A block writes one slice of its positions' rows. A group is the heads of one layer and order,
-// which share a mix.
+// A block writes one slice of the output columns for its positions. A group is the heads of one
+// layer and order, which share a mix.
 struct Slicing {
   unsigned slices;
   int groups;  // the most that a slice touches
@@ -53,8 +53,8 @@ __device__ __forceinline__ void store_rows(const uint64_t* mixes, int groups, in
   }
 }
 
-// Threads are (pack of heads, position). A tile's slices are neighbouring blocks, so that the cache
-// lines that they share are whole before they go to memory.
+// threadIdx.x picks a pack of heads, and threadIdx.y a position. The slices of a tile of positions
+// go to neighbouring blocks, so that shared cache lines are complete before they are written back.
 template <int kSpan, int kPack>
 __global__ void __launch_bounds__(kMaxThreads)
     hash_kernel(const __grid_constant__ HashConstants constants,
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     window = read_window<kSpan>(constants, batch, row_length, first + thread,
                                 [](int64_t) { reject_id(); });
   }
-  // These cost true divisions, so the block finds each once, and in different warps.
+  // These need integer divisions, so the block computes each once, in different warps.
   const auto group_of = [&](int column) { return (first_pack * kPack + column) / constants.heads; };
   if (thread < lanes * kPack) {
     shared_columns[thread] = {checked_head(constants, first_pack * kPack + thread),
@@ -122,7 +122,7 @@ template <int kPack>
 void launch_hash(const HashConstants& constants, const TokenBatch& batch, int64_t* table_rows,
                  Stream stream) {
   const int packs = constants.width() / kPack;
-  // A slice may start inside a group, and so touch one more than it could fill.
+  // A slice may start in the middle of a group, and so span one extra group.
   const int most_lanes =
       std::min<int64_t>(kMaxLanes, int64_t{kMaxGroups - 1} * constants.heads / kPack);
   const unsigned slices = ceil_div<int64_t>(packs, most_lanes);

@@ -1,6 +1,8 @@
-// A thread keeps a few columns' taps in registers and walks a chain of tokens, with the last
-// normalised values in a sliding window. Forward: one write of the output. Backward: that walk
-// turns the output's gradient into the norm's, and a second kernel reduces both for each token.
+// Engram's gated value and causal convolution. A thread holds the taps of a few columns in
+// registers and loops over a chain of tokens, keeping the last normalized values in a sliding
+// window. The forward pass writes the output once. In the backward pass the same loop computes the
+// gradient of the norm's output, and a second kernel reduces that and the output's gradient for
+// each token.
 #include "core/ngram/mix.h"
 
 #include "core/common/subwarp_rows.cuh"
@@ -11,11 +13,11 @@ namespace {
 
 constexpr int kPack = 4;
 constexpr int kHalo = kMaxTaps - 1;
-// Steps whose loads fly together.
+// How many tokens are loaded before any is used, to hide memory latency.
 constexpr int kBatchSteps = 4;
 
-// The norm of u is the gate times this times the value.
-__device__ float inverse_rms(const Mix& mix, float gate, float mean_square) {
+// The rstd of u = gate * value, so that rms_norm(u) = gate * rstd * value.
+__device__ float rstd_of(const Mix& mix, float gate, float mean_square) {
   return rsqrtf(gate * gate * mean_square + mix.epsilon);
 }
 
@@ -51,11 +53,11 @@ __device__ __forceinline__ void add_product(Floats<N>& total, const Floats<N>& a
   total = generate<N>([&](int i) { return total[i] + a[i] * b[i]; });
 }
 
-// A thread's columns, on one chain after another.
+// Runs the convolution on one thread's columns, one chain of tokens at a time.
 template <class T, int N, bool kBackward>
 class Walker {
  public:
-  // `output` gets the layer's output, or the gradient of the norm's.
+  // `output` gets the layer's output or, in the backward pass, the gradient of rms_norm(u).
   __device__ Walker(const Mix& mix, int column, const T* grad_output, T* output)
       : mix_(mix),
         columns_(mix.branches * mix.width),
@@ -80,7 +82,7 @@ class Walker {
     const int64_t remaining = ceil_div(mix_.length - start, mix_.dilation);
     first_token_ = sequence * mix_.length + start;
     own_steps_ = min(remaining, int64_t{Mix::kChainTokens});
-    // A token's gradient is whole once the later tokens that read it have passed.
+    // A token's gradient is complete only after the kHalo later tokens that read it.
     const int end = own_steps_ + (kBackward ? kHalo : 0);
     const int end_of_tokens = min(remaining, int64_t{end});
     normed_ = {};
@@ -143,7 +145,7 @@ class Walker {
     const Floats<N> value = widen(token.value);
     const float scale = token.gate == 0.f || mix_.tap_count == 0
                             ? 0.f
-                            : token.gate * inverse_rms(mix_, token.gate, token.mean_square);
+                            : token.gate * rstd_of(mix_, token.gate, token.mean_square);
     normed_.push(generate<N>([&](int i) { return scale * value[i]; }));
     Floats<N> z{};
 #pragma unroll
@@ -205,7 +207,7 @@ __global__ void __launch_bounds__(kSubwarpBlock)
   }
 }
 
-// A block takes a token. It reads both gradients twice, the second time from the cache.
+// One block for each token. It reads both gradients twice, the second time from the cache.
 template <class T, int N>
 __global__ void __launch_bounds__(kSubwarpBlock)
     token_gradients_kernel(const __grid_constant__ Mix mix, MixGradients gradients) {
@@ -215,9 +217,9 @@ __global__ void __launch_bounds__(kSubwarpBlock)
   const float mean_square = mix.mean_squares[token];
   const bool convolves = mix.tap_count > 0;
   const auto scale_of = [&](float gate) {
-    return convolves ? inverse_rms(mix, gate, mean_square) : 0.f;
+    return convolves ? rstd_of(mix, gate, mean_square) : 0.f;
   };
-  // Of the output and of the norm.
+  // The gradients of the output and of rms_norm(u).
   const auto upstream = [&](int branch, int column) {
     const int64_t at = (first_row + branch) * mix.width + column;
     return std::pair(

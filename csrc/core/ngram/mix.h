@@ -23,7 +23,7 @@ struct Mix {
   float epsilon;
   float* mean_squares;  // [batch, length], of the value. The forward pass writes them.
 
-  // The threads walk the tokens in chains of this many, a dilation apart.
+  // A thread processes a chain of this many tokens, each one dilation after the last.
   static constexpr int kChainTokens = 64;
 
   HOTOPS_HOST_DEVICE int64_t chains_per_residue() const {

@@ -1,5 +1,6 @@
-// The group of a run's first entry sums the run. A common n-gram or padding makes runs of many
-// thousands, so the tiles that lie wholly inside one are summed first, in parallel.
+// Sorts the entries by row, and sums each run of equal rows with the thread group of its first
+// entry. A common n-gram or padding makes runs of many thousands, so the tiles that lie wholly
+// inside one run are summed first, in parallel.
 #include "core/optim/merge.h"
 
 #include <cassert>
@@ -13,7 +14,7 @@ namespace {
 constexpr int kTile = 64;
 constexpr int kPack = 4;
 constexpr int kInFlight = 4;
-// Most runs are one entry, found by a chain of dependent loads, so many groups must be resident.
+// Most runs have one entry and are bound by the latency of dependent loads, so keep occupancy high.
 constexpr int kMinBlocks = 8;
 
 struct SortedMerge : Merge {
@@ -26,7 +27,7 @@ __global__ void places_kernel(int64_t count, int64_t* places) {
   if (entry < count) places[entry] = entry;
 }
 
-// A stable sort on no more bits than a row has, which ATen's can't be told.
+// A stable radix sort on only the bits that a row index uses. ATen's sort has no such option.
 SortedMerge sorted(const Merge& merge, const AllocateFloats& allocate, Stream stream) {
   constexpr int kThreads = 256;
   auto* const places = reinterpret_cast<int64_t*>(allocate(6 * merge.count));
@@ -45,7 +46,7 @@ SortedMerge sorted(const Merge& merge, const AllocateFloats& allocate, Stream st
   return result;
 }
 
-// The sum of read(i) for i from begin to end, in that order.
+// Adds read(i) to `sum` for i from begin to end, in that order.
 template <int N, class Read>
 __device__ void add_range(Floats<N>& sum, int64_t begin, int64_t end, const Read& read) {
 #pragma unroll kInFlight
@@ -63,7 +64,7 @@ __device__ void add_entries(Floats<N>& sum, const SortedMerge& merge, int64_t be
             [&](int64_t entry) { return load<N>(values + merge.order[entry] * merge.width); });
 }
 
-// Doubling steps keep the search for a short run short.
+// An exponential search, which is quick for short runs.
 __device__ int64_t end_of_run(const SortedMerge& merge, int64_t first) {
   const auto is_inside = [&](int64_t entry) {
     return entry < merge.count && merge.sorted_rows[entry] == merge.sorted_rows[first];

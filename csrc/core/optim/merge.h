@@ -6,7 +6,7 @@
 
 namespace hotops::optim {
 
-// In place of the row of each entry but the first of its run.
+// Replaces the row index of an entry that has been added to an earlier one.
 inline constexpr int64_t kMergedAway = -1;
 
 struct Merge {

@@ -16,7 +16,7 @@ __global__ void __launch_bounds__(kSubwarpBlock)
   const int64_t entry = subwarp_row();
   const int64_t row = entry < adam.count ? adam.rows[entry] : kMergedAway;
   assert(row >= kMergedAway && row < adam.table_rows && "sparse_row_adam: a row is out of range");
-  // A group without a row stays for its warp's reduction.
+  // A group without a row must not return early, as its warp's reduction needs every lane.
   const int width = row == kMergedAway ? 0 : adam.width;
   const AdamStep step(adam);
   const auto gradient_at = [&](int column) {
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kSubwarpBlock)
     float squares = 0.f;
     for_each_column<N>(
         width, [&](int column) { squares += dot(gradient_at(column), gradient_at(column)); });
-    // One thread reads the old moment for all, so that none can see the new one.
+    // One thread reads the old moment and shares it, so that no thread reads the updated one.
     const Floats<2> totals = RowReducer(1).reduce<Sum>(
         Floats<2>{squares, keeps_moment ? adam.second_moments[row] : 0.f});
     row_moment = step.second_moment(totals[1], totals[0] / static_cast<float>(adam.width));

@@ -35,11 +35,11 @@ struct RowAdam {
   }
 };
 
-// Up or down to a value of `type`, with chances that make it right on average.
+// Stochastic rounding: up or down to a value of `type`, so that the expected value is exact.
 HOTOPS_HOST_DEVICE float round_stochastically(float value, DType type, uint32_t random_bits) {
   if (type == DType::kFloat32 || !std::isfinite(value)) return value;
   const bool is_half = type == DType::kFloat16;
-  // The floor for bfloat16 keeps the spacing a normal float.
+  // bfloat16's lower bound keeps the spacing between values from becoming subnormal.
   const int exponent = ilogbf(fmaxf(fabsf(value), is_half ? 0x1p-14F : 0x1p-118F));
   const int spacing = exponent - (is_half ? 10 : 7);
   const float steps = ldexpf(value, -spacing);
@@ -51,7 +51,7 @@ HOTOPS_HOST_DEVICE float round_stochastically(float value, DType type, uint32_t 
 // One step's arithmetic, for both devices.
 class AdamStep {
  public:
-  // One Philox call rounds this many neighbours.
+  // One Philox call gives the noise for this many neighbouring values.
   static constexpr int kGroup = 4;
 
   HOTOPS_HOST_DEVICE explicit AdamStep(const RowAdam& adam)

@@ -90,7 +90,7 @@ struct Embedding : torch::autograd::Function<Embedding> {
     const at::Device device = data["device"].toDevice();
     const bool sparse = data["sparse"].toBool();
     const Tensor rows = context->get_saved_variables()[0].to(device);
-    // A sparse gradient keeps these, and a loss scaler changes them in place: it needs its own.
+    // Copy the values for a sparse gradient, which keeps them: GradScaler unscales them in place.
     const Tensor values = gradients[0]
                               .reshape_symint({rows.sym_size(0), head_dim})
                               .to(device, gradients[0].scalar_type(), false, sparse);

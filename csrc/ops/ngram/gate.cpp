@@ -35,7 +35,7 @@ Tensor aten_gate(const Tensor& hidden, const Tensor& key, const Tensor& gain, do
     const Tensor x = any.to(wide);
     return x * (x.square().mean(-1, /*keepdim=*/true) + eps).rsqrt();
   };
-  // The gain's own ones give the square root of a width that may be symbolic.
+  // The width may be symbolic, so get it as a tensor by summing ones.
   const Tensor width = gain.new_ones_symint(gain.sym_sizes(), gain.options().dtype(wide)).sum(-1);
   const Tensor score = (normed(hidden) * normed(key) * gain.to(wide)).sum(-1) * width.rsqrt();
   return (score.abs().clamp_min(ngram::kSmallestScore).sqrt() * score.sign()).sigmoid();

@@ -45,7 +45,7 @@ ngram::IntegerMatrix view_of(const Tensor& tensor) {
           .column_stride = tensor.stride(-1)};
 }
 
-// All but the arrays.
+// Checks and fills in every field but the pointers.
 ngram::HashConstants checked_layout(const Tensor& primes, at::IntArrayRef orders,
                                     int64_t vocab_size, int64_t pad_id) {
   const auto is_order = [](int64_t order) { return order >= 1 && order <= ngram::kMaxOrder; };

@@ -16,8 +16,8 @@ inline void check_on_kernel(const char* op, const at::Tensor& input, int64_t col
               kMaxRowWidth, " values a token, but got ", input.sizes(), " on ", input.device());
 }
 
-// Room for the partial gradients of a [branches, width, ...] parameter: one for each of `tasks`, or
-// as many as keep a GPU busy.
+// Allocates partial gradients for a [branches, width, ...] parameter: one for each of `tasks`, up
+// to the number that fills a GPU.
 inline at::Tensor empty_partials(const at::Tensor& parameter, int64_t tasks) {
   constexpr int64_t kBusyColumns = 1 << 22;
   constexpr int64_t kMost = 1 << 12;

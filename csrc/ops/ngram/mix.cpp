@@ -88,7 +88,7 @@ struct MixOperands {
     if (taps.defined()) check_tensor(kMixOp, "taps", taps, taps.sizes(), at::kFloat, value);
     TORCH_CHECK(has_few_taps(), kMixOp, ": its kernel takes up to ", ngram::kMaxTaps,
                 " taps, but got ", taps.size(2));
-    // Taps further apart than the whole length see nothing, however far.
+    // Any dilation beyond the length gives the same result, so clamp it.
     return {packed(gates),
             packed(value),
             packed(taps),

@@ -14,7 +14,7 @@ namespace {
 using at::Tensor;
 
 constexpr const char* kMergeOp = "merge_rows";
-// A plain bool would choose the overload that starts with the dim.
+// With a plain bool, sort() would take `stable` for its `dim` argument.
 constexpr std::optional<bool> kStable = true;
 
 void check_entries(const Tensor& rows, const Tensor& values, int64_t table_rows) {
