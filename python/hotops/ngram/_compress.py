@@ -53,7 +53,7 @@ def _source_file(tokenizer: Any) -> str | None:
     """The tokenizer.json that a transformers tokenizer was loaded from, if there was one."""
     if not getattr(tokenizer, "name_or_path", ""):
         return None
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     try:
         return cached_file(tokenizer.name_or_path, "tokenizer.json", local_files_only=True)

@@ -148,7 +148,7 @@ def keep_on_host(table: nn.Parameter) -> None:
         table.data = empty_on_host(table.shape, table.dtype).copy_(table.detach())
     if type(table) is nn.Parameter:
         # In place, because an optimizer or a tied module may already hold the parameter.
-        table.__class__ = _HostTensor
+        table.__class__ = _HostTensor  # type: ignore[assignment]
         mark_as_parameter(table)
         _watch_optimizers()
 

@@ -53,7 +53,7 @@ class CombinedOptimizer(Optimizer):
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     @property
-    def state(self) -> "_CombinedState":  # type: ignore[override]
+    def state(self) -> Any:
         return self._state
 
     @state.setter
