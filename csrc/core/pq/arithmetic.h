@@ -1,4 +1,4 @@
-// The arithmetic on which CPU and GPU agree to the bit: every product and every sum is rounded.
+// Arithmetic that gives the same bits on CPU and GPU: every multiply and every add is rounded.
 #pragma once
 
 #include <cmath>
@@ -12,7 +12,7 @@ namespace hotops::pq {
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-// A product that is never fused into the sum that follows it. Host code is built without fusing.
+// A multiplication that is never fused into an FMA. Host code is compiled without FMA contraction.
 HOTOPS_HOST_DEVICE float product(float a, float b) {
 #ifdef __CUDA_ARCH__
   return __fmul_rn(a, b);
@@ -31,7 +31,7 @@ HOTOPS_HOST_DEVICE double product(double a, double b) {
 
 HOTOPS_HOST_DEVICE float squared_difference(float a, float b) { return product(a - b, a - b); }
 
-// Distances are never negative, so their bits sort as they do.
+// Distances are never negative, so comparing their bits as integers gives the same order.
 HOTOPS_HOST_DEVICE uint32_t bits_of(float value) {
   uint32_t bits = 0;
   memcpy(&bits, &value, sizeof(bits));

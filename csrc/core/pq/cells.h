@@ -1,4 +1,4 @@
-// The steps that do a little independent work for each cell of a matrix, on either device.
+// Elementwise steps: functors that run once for each cell of a matrix, on either device.
 #pragma once
 
 #include <algorithm>
@@ -10,8 +10,8 @@
 
 namespace hotops::pq {
 
-// Calls step(row, column, worker) on every cell. A worker is below `workers`; on the CPU, only one
-// thread uses it at a time.
+// Calls step(row, column, worker) on every cell. `worker`, which is below `workers`, picks a copy
+// of the step's accumulators. On the CPU, only one thread uses a copy at a time.
 template <class Step>
 void for_each_cell_cpu(const Step& step, int64_t rows, int columns, int workers) {
   constexpr int64_t kCellsWorthAThread = 1 << 15;

@@ -1,4 +1,4 @@
-// A thread keeps one column and walks down the rows, so it divides once and not at every cell.
+// Each thread handles one column of several rows, so it needs only one integer division.
 #include "core/common/launch.cuh"
 #include "core/pq/cells.h"
 

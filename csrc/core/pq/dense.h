@@ -1,18 +1,18 @@
-// The search for data that doesn't prune: every query meets every centre.
+// Brute-force search, for data on which the tree prunes little: each query against every centre.
 #pragma once
 
 #include "core/pq/search.h"
 
 namespace hotops::pq {
 
-// tables: [m, k, k], by code on both sides.
+// tables: [m, k, k], indexed by subspace and two codes.
 void search_dense_cpu(const float* tables, int k, const Codes& centers, const Search& search,
                       int threads);
 
-// On the GPU, tensor cores score decoded float16 vectors and keep each group's best score. Only
-// the groups that the rounding errors can't rule out are then compared exactly.
+// On the GPU, tensor cores score decoded float16 vectors and keep the best score of each group of
+// centres. Only groups that could hold the nearest centre, given the rounding, are checked exactly.
 inline constexpr int kGroupSlots = 64;
-// Vectors are stored in whole blocks of this many, and padded to whole steps of this width.
+// The vector count is padded to whole blocks, and the width to whole steps (an mma's k dimension).
 inline constexpr int kVectorBlock = kSlotMultiple;
 inline constexpr int kStepWidth = 16;
 // The largest magnitude in HalfCodewords.
@@ -27,10 +27,10 @@ struct HalfCodewords : Shape {
   HOTOPS_HOST_DEVICE int steps() const { return ceil_div(columns(), kStepWidth); }
 };
 
-// Decoded codes, in the order in which the tensor cores take them.
+// Decoded codes, in the layout of mma fragments.
 struct HalfVectors {
   uint16_t* values;  // [vectors, steps * kStepWidth]
-  float* norms;      // [vectors, 2]: of a query, the first; a pair of centres stores theirs twice
+  float* norms;      // [vectors, 2]: a query uses the first; centres a, b are stored a, b, a, b
 };
 
 struct DenseCenters {
@@ -64,7 +64,7 @@ HOTOPS_HOST_DEVICE double score_limit(const HalfCodewords& codewords, double que
 
 void decode_centers_cuda(const DenseCenters& centers, const Codes& slot_codes, Stream stream);
 
-// Fills the scratch.
+// Decodes the queries and writes their approximate scores to `scratch`.
 void score_groups_cuda(const DenseCenters& centers, const DenseScratch& scratch,
                        const Codes& queries, Stream stream);
 

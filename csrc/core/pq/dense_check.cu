@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kQueryWarps* kWarpSize)
 
   const float limit = __double2float_ru(
       score_limit(centers.codewords, scratch.queries.norms[2 * index], from_bits(query.best())));
-  // Only the few lanes that saw a score within the limit have their groups read again.
+  // Reread the scores only of the few lanes whose minimum is within the limit.
   for (unsigned lanes = __ballot_sync(~0u, own_least <= limit); lanes != 0; lanes &= lanes - 1) {
     for (int first = __ffs(lanes) - 1; first < groups; first += kWarpSize * kWarpSize) {
       const int group = first + threadIdx.x * kWarpSize;

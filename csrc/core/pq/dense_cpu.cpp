@@ -1,5 +1,5 @@
-// A lane is a query. With the queries' table rows interleaved, a look-up for all of them is one
-// vector load.
+// Brute-force search with one query in each SIMD lane. The queries' table rows are interleaved, so
+// one vector load does a look-up for all of them.
 #include <algorithm>
 #include <vector>
 
@@ -24,7 +24,7 @@ struct alignas(kBatch * sizeof(float)) Entries {
 void find_nearest(const Entries* entries, int k, const Codes& centers,
                   LaneMinima (&nearest)[kVectors]) {
   for (int64_t first = 0; first < centers.count; first += kCenters) {
-    // A repeat of the last centre never wins.
+    // Pad by repeating the last centre. A repeat only ties, so it is never chosen.
     const uint8_t* codes[kCenters];
     for (int c = 0; c < kCenters; ++c) codes[c] = centers[std::min(first + c, centers.count - 1)];
     FloatLanes sums[kCenters][kVectors] = {};

@@ -1,8 +1,8 @@
 // The approximate half of the dense search: decode to float16, and score on the tensor cores.
 //
-// Vectors are stored as the registers of mma instructions, so a warp loads its operands with
-// coalesced 16-byte reads and needs neither shared memory nor barriers. Scores are pooled in
-// registers: 4 bytes reach memory for each query and group of 64 centres.
+// Vectors are stored in the layout of mma fragments, so a warp loads its operands with coalesced
+// 16-byte reads and needs neither shared memory nor barriers. The minimum over each group of 64
+// centres is taken in registers, so only 4 bytes are written for each query and group.
 #include "core/common/launch.cuh"
 #include "core/common/pack.cuh"
 #include "core/pq/dense.h"
@@ -21,14 +21,14 @@ using Operand = uint4[kFragments];
 // Storage is [tile, step, fragment, lane] of uint4.
 constexpr int kOperandSize = kFragments * kWarpSize;
 
-// Which slot of a block is at `place` in its storage. A lane sees two of each eight columns, and
-// this order makes all that it sees in a block one group.
+// The slot that is stored at `place` in a block of centres. A lane holds two of every eight columns
+// of an mma's result. In this order they all belong to one group, whose minimum needs no shuffle.
 __device__ int slot_at(int place) {
   return place % 8 / 2 * kGroupSlots + place / 8 * 2 + place % 2;
 }
 static_assert(kQuad * kGroupSlots == kVectorBlock);
 
-// A block takes a tile, and a thread one uint4 of each step. Queries are stored times -2.
+// One block decodes a tile, and each thread one uint4 of each step. Queries are multiplied by -2.
 template <bool kCenters>
 __global__ void decode_kernel(HalfCodewords codewords, Codes codes, HalfVectors vectors) {
   const auto code_at = [&](int in_tile) {
@@ -40,7 +40,7 @@ __global__ void decode_kernel(HalfCodewords codewords, Codes codes, HalfVectors 
     const uint8_t* code = code_at(threadIdx.x);
     float norm = 0.f;
     for (int s = 0; s < codewords.m; ++s) norm += codewords.norms[s * codewords.k + code[s]];
-    // Stored as a, b, a, b, two centres' norms are an mma's starting sums.
+    // Two centres' norms are stored as a, b, a, b, so one load initialises an mma's accumulator.
     float* norms = vectors.norms + 2 * (int64_t{blockIdx.x} * kTile + threadIdx.x);
     if (kCenters) norms -= threadIdx.x % 2, norms[2] = norm;
     norms[0] = norm;
@@ -76,7 +76,7 @@ __global__ void decode_kernel(HalfCodewords codewords, Codes codes, HalfVectors 
 
 using Sums = Floats<4>;  // two centres, for each of two queries
 
-// sums + 16 queries times 8 centres, over one step.
+// One mma: adds the dot products of 16 queries with 8 centres, over one step, to `sums`.
 __device__ __forceinline__ Sums multiply_add(const uint4& queries, uint32_t low, uint32_t high,
                                              Sums sums) {
 #if __CUDA_ARCH__ >= 800
@@ -100,14 +100,14 @@ __device__ __forceinline__ void load_operand(Operand& operand, const uint4* stor
   for (int f = 0; f < kFragments; ++f) operand[f] = __ldg(storage + f * kWarpSize);
 }
 
-// Warps with the same y share queries, and those with the same z centres, through the L1 cache.
+// Warps with the same y share queries in the L1 cache. Warps with the same z share centres.
 constexpr int kCenterWarps = 2;
 constexpr int kScoreThreads = kWarpSize * kTilesPerBlock * kCenterWarps;
 
 // A warp's work: one tile of queries against `blocks_per_warp` blocks of centres.
-class Share {
+class WarpWork {
  public:
-  __device__ Share(const DenseCenters& centers, const DenseScratch& scratch, int blocks_per_warp)
+  __device__ WarpWork(const DenseCenters& centers, const DenseScratch& scratch, int blocks_per_warp)
       : first_block((blockIdx.y * kCenterWarps + threadIdx.z) * blocks_per_warp),
         end_block(min(first_block + blocks_per_warp, centers.leaves.slots() / kVectorBlock)),
         groups_(centers.groups()) {
@@ -125,13 +125,13 @@ class Share {
               lane % kQuad;
   }
 
-  // Of the next 8 centres.
+  // The squared norms of the next 8 centres, as an mma's initial accumulator.
   __device__ Sums next_norms() {
     norms_ += kQuad;
     return same_bits<Sums>(__ldg(norms_ - kQuad));
   }
 
-  __device__ void pool(int fragment, const Sums& sums) {
+  __device__ void keep_minima(int fragment, const Sums& sums) {
     least_[2 * fragment] = fminf(least_[2 * fragment], fminf(sums[0], sums[1]));
     least_[2 * fragment + 1] = fminf(least_[2 * fragment + 1], fminf(sums[2], sums[3]));
   }
@@ -155,20 +155,20 @@ class Share {
   Floats<2 * kFragments> least_ = filled<2 * kFragments>(kInfinity);
 };
 
-// Short vectors: the queries stay in registers, and 16 centres at a time pass them.
+// Short vectors: the queries stay in registers, and the centres are loaded 16 at a time.
 constexpr int kMaxHeldSteps = 4;
 
 template <int kSteps>
 __global__ void __launch_bounds__(kScoreThreads, 2)
     score_short_kernel(DenseCenters centers, DenseScratch scratch, int blocks_per_warp) {
-  Share share(centers, scratch, blocks_per_warp);
+  WarpWork work(centers, scratch, blocks_per_warp);
   Operand queries[kSteps];
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    load_operand(queries[step], share.query_operands + step * kOperandSize);
+    load_operand(queries[step], work.query_operands + step * kOperandSize);
   }
-  const uint4* operands = share.center_operands;
-  for (int block = share.first_block; block < share.end_block; ++block) {
+  const uint4* operands = work.center_operands;
+  for (int block = work.first_block; block < work.end_block; ++block) {
 #pragma unroll 1
     for (int tile = 0; tile < kTilesPerBlock; ++tile, operands += kSteps * kOperandSize) {
 #pragma unroll
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(kScoreThreads, 2)
         }
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          const Sums norms = share.next_norms();
+          const Sums norms = work.next_norms();
           Sums sums[kFragments];
 #pragma unroll
           for (int step = 0; step < kSteps; ++step) {
@@ -192,28 +192,28 @@ __global__ void __launch_bounds__(kScoreThreads, 2)
             }
           }
 #pragma unroll
-          for (int q = 0; q < kFragments; ++q) share.pool(q, sums[q]);
+          for (int q = 0; q < kFragments; ++q) work.keep_minima(q, sums[q]);
         }
       }
     }
-    share.finish_block();
+    work.finish_block();
   }
 }
 
-// Long vectors: the sums of two tiles stay in registers, and the next step is always on its way.
+// Long vectors: a tile's accumulators stay in registers, and the operands are double-buffered.
 __global__ void __launch_bounds__(kScoreThreads, 1)
     score_long_kernel(DenseCenters centers, DenseScratch scratch, int blocks_per_warp) {
-  Share share(centers, scratch, blocks_per_warp);
+  WarpWork work(centers, scratch, blocks_per_warp);
   const int steps = centers.codewords.steps();
-  const uint4* operands = share.center_operands;
-  for (int block = share.first_block; block < share.end_block; ++block) {
+  const uint4* operands = work.center_operands;
+  for (int block = work.first_block; block < work.end_block; ++block) {
 #pragma unroll 1
     for (int tile = 0; tile < kTilesPerBlock; ++tile, operands += int64_t{steps} * kOperandSize) {
       Operand queries[2];
       Operand columns[2];
       Sums sums[kFragments][2 * kFragments];
       const auto fetch = [&](int step, int buffer) {
-        load_operand(queries[buffer], share.query_operands + step * kOperandSize);
+        load_operand(queries[buffer], work.query_operands + step * kOperandSize);
         load_operand(columns[buffer], operands + step * kOperandSize);
       };
       const auto multiply = [&](int buffer) {
@@ -231,7 +231,7 @@ __global__ void __launch_bounds__(kScoreThreads, 1)
       fetch(0, 0);
 #pragma unroll
       for (int c = 0; c < 2 * kFragments; ++c) {
-        const Sums norms = share.next_norms();
+        const Sums norms = work.next_norms();
 #pragma unroll
         for (int q = 0; q < kFragments; ++q) sums[q][c] = norms;
       }
@@ -246,10 +246,10 @@ __global__ void __launch_bounds__(kScoreThreads, 1)
 #pragma unroll
       for (int c = 0; c < 2 * kFragments; ++c) {
 #pragma unroll
-        for (int q = 0; q < kFragments; ++q) share.pool(q, sums[q][c]);
+        for (int q = 0; q < kFragments; ++q) work.keep_minima(q, sums[q][c]);
       }
     }
-    share.finish_block();
+    work.finish_block();
   }
 }
 
@@ -275,14 +275,14 @@ void score_groups_cuda(const DenseCenters& centers, const DenseScratch& scratch,
   launch(decode_kernel<false>, {grid_extent(query_blocks * kTilesPerBlock), kOperandSize}, stream,
          centers.codewords, queries, scratch.queries);
 
-  // Enough steps to outweigh a warp's start, in shares that leave no warp idle.
+  // Give each warp enough steps to amortise its start-up, and split the centres evenly.
   constexpr int kStepsPerWarp = 48;
   const int center_blocks = centers.leaves.slots() / kVectorBlock;
   const int most_blocks = ceil_div(kStepsPerWarp, kTilesPerBlock * centers.codewords.steps());
-  const int shares = ceil_div(center_blocks, kCenterWarps * most_blocks);
+  const int splits = ceil_div(center_blocks, kCenterWarps * most_blocks);
   launch(score_kernel(centers.codewords.steps()),
-         {dim3(grid_extent(query_blocks), shares), dim3(kWarpSize, kTilesPerBlock, kCenterWarps)},
-         stream, centers, scratch, ceil_div(center_blocks, kCenterWarps * shares));
+         {dim3(grid_extent(query_blocks), splits), dim3(kWarpSize, kTilesPerBlock, kCenterWarps)},
+         stream, centers, scratch, ceil_div(center_blocks, kCenterWarps * splits));
 }
 
 }  // namespace hotops::pq

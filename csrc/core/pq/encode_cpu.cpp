@@ -1,4 +1,4 @@
-// A lane is a row, so the arg-min needs no reduction across lanes.
+// Each SIMD lane holds one row, so the arg-min needs no reduction across lanes.
 #include <algorithm>
 #include <vector>
 

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kRows = 4;
-// Wider pieces read the rest from global memory, so that several blocks share a multiprocessor.
+// The most columns to keep in shared memory, to preserve occupancy. The rest stay in global memory.
 constexpr int kMaxStagedWidth = 48;
 
 using Column = Floats<kRows>;  // one value of each of a thread's pieces

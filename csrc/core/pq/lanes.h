@@ -1,4 +1,4 @@
-// Short vectors for the CPU. Pass them by reference: their ABI depends on the instruction set.
+// SIMD vectors for the CPU. Pass them by reference: their ABI depends on the instruction set.
 #pragma once
 
 #include <cstdint>

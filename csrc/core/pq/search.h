@@ -19,7 +19,7 @@ HOTOPS_HOST_DEVICE uint64_t segment_of(const void* address) {
   return uint64_t{reinterpret_cast<uintptr_t>(address)} >> 32;
 }
 
-// The GPU's tree search is faster if its tables are.
+// If the tables lie in one segment, the GPU's tree search can use faster 32-bit addresses.
 inline bool in_one_segment(const float* tables, int64_t count) {
   return segment_of(tables) == segment_of(tables + count - 1);
 }
@@ -29,8 +29,8 @@ struct Leaves {
   int m;
   int k;
   int centers;
-  // A row for each subspace and code of a query, which starts with its distance to each rank.
-  // Similar codewords have near ranks, so the look-ups for a leaf fall in few cache lines.
+  // One row for each subspace and code, starting with its distances to all codewords in rank order.
+  // Ranks renumber the codewords so that similar ones are close, and a leaf reads few cache lines.
   float* tables;
   int row_stride;
   const uint32_t* ranks;  // [leaf, word, kFanOut]: four subspaces in a word
@@ -60,7 +60,7 @@ struct Search {
   }
 };
 
-// The host's copy of what Leaves points to, but for the tables.
+// The host's copy of the arrays that Leaves points to, except the tables.
 struct LeafLayout {
   std::vector<int32_t> codeword_order;  // [m, k]: the code of each rank
   std::vector<int32_t> labels;

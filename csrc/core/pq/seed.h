@@ -1,5 +1,5 @@
 // Greedy k-means++: each new codeword is the best of a few pieces, drawn in proportion to their
-// distance from the codewords so far. The weights are integers, so their sums have no order.
+// distance from the codewords so far. Integer weights make the sums independent of their order.
 #pragma once
 
 #include "core/common/philox.h"
@@ -21,12 +21,12 @@ struct Seeding {
   const bool* live;     // [m, k]: the codewords to keep
   uint64_t seed;
   uint32_t round;
-  int first_subspace;  // for the draws, when a call takes only some of the subspaces
+  int first_subspace;  // keys the random draws when a call seeds only some of the subspaces
   float* codewords;    // [m, k, width]
   float* nearest;      // [m, count]: scratch
   float* trials;       // [m, width, kSeedTrials]: scratch
 
-  // A number below `total`, which must be positive.
+  // A random number below `total`, which must be positive.
   HOTOPS_HOST_DEVICE uint64_t draw(int subspace, int code, int trial, uint64_t total) const {
     // The top bit keeps these draws apart from those of rows.
     const uint64_t series = uint64_t{1} << 63 | uint64_t{round} << 32 | (first_subspace + subspace);
@@ -53,7 +53,7 @@ class SeedWeights {
 
 static_assert(kMaxSeedPieces / kSeedLanes <= 128, "a lane's weights must sum within 32 bits");
 
-// The piece of `lane` in whose weight `target` falls, counting from the lane's start.
+// The first piece of `lane` at which the lane's cumulative weight exceeds `target`.
 HOTOPS_HOST_DEVICE int piece_in_lane(const float* nearest, SeedWeights weights, int lane,
                                      uint64_t target) {
   int piece = lane;

@@ -25,14 +25,14 @@ class SubspaceSeeder {
     float* codewords = seeding_.codewords + int64_t{subspace_} * k * width_;
     std::fill_n(nearest_, count_, kFarAway);
     for (int code = 0; code < k; ++code) {
-      if (live[code]) admit(codewords + int64_t{code} * width_);
+      if (live[code]) add_codeword(codewords + int64_t{code} * width_);
     }
     for (int code = 0; code < k; ++code) {
       if (live[code]) continue;
       float* codeword = codewords + int64_t{code} * width_;
       const int piece = choose_piece(code);
       for (int i = 0; i < width_; ++i) codeword[i] = pieces_[int64_t{i} * count_ + piece];
-      admit(codeword);
+      add_codeword(codeword);
     }
   }
 
@@ -41,7 +41,7 @@ class SubspaceSeeder {
 
   int tile_size(int first) const { return std::min(kSeedLanes, count_ - first); }
 
-  // What a tile's distances would be if `point` were a codeword too.
+  // Each piece's distance to its nearest codeword, if `point` were added to the codewords.
   void nearest_with(const float* point, int64_t stride, int first, Tile& distances) const {
     const int size = tile_size(first);
     distances.fill(0.f);
@@ -53,7 +53,7 @@ class SubspaceSeeder {
     for (int p = 0; p < size; ++p) distances[p] = std::min(nearest_[first + p], distances[p]);
   }
 
-  void admit(const float* codeword) {
+  void add_codeword(const float* codeword) {
     Tile distances;
     for (int first = 0; first < count_; first += kSeedLanes) {
       nearest_with(codeword, 1, first, distances);

@@ -38,7 +38,7 @@ class SubspaceSeeder {
     float* codewords = seeding_.codewords + int64_t{blockIdx.x} * k * width_;
     for (int p = threadIdx.x; p < count_; p += kSeedLanes) nearest_[p] = kFarAway;
     for (int code = 0; code < k; ++code) {
-      if (live[code]) admit(codewords + int64_t{code} * width_);
+      if (live[code]) add_codeword(codewords + int64_t{code} * width_);
     }
     for (int code = 0; code < k; ++code) {
       if (live[code]) continue;
@@ -46,7 +46,7 @@ class SubspaceSeeder {
       const int piece = choose_piece(code);
       for (int i = threadIdx.x; i < width_; i += kSeedLanes) codeword[i] = value(piece, i);
       __syncthreads();
-      admit(codeword);
+      add_codeword(codeword);
     }
   }
 
@@ -55,8 +55,8 @@ class SubspaceSeeder {
     return __ldg(pieces_ + int64_t{i} * count_ + piece);
   }
 
-  // Calls body(piece, distances) for this thread's pieces, with what the piece's distance would be
-  // if each point were a codeword too. points: [width, kPoints]
+  // Calls body(piece, distances) for this thread's pieces. distances[t] is the piece's distance to
+  // its nearest codeword if point t were added. points: [width, kPoints]
   template <int kPoints, int kPieces, class Body>
   __device__ void for_each_nearest_with(const float* points, const Body& body) const {
     for (int first = threadIdx.x; first < count_; first += kPieces * kSeedLanes) {
@@ -81,7 +81,7 @@ class SubspaceSeeder {
     }
   }
 
-  __device__ void admit(const float* codeword) {
+  __device__ void add_codeword(const float* codeword) {
     largest_ = 0.f;
     for_each_nearest_with<1, 4 * kBatch>(codeword, [&](int piece, Floats<1> distance) {
       nearest_[piece] = distance[0];

@@ -1,5 +1,5 @@
-// Balanced splits, each along the principal axis of one subspace. The tree's bounds treat the
-// subspaces apart, so an axis across several would leave them loose.
+// Balanced splits, each along the principal axis of one subspace. The tree bounds each subspace
+// separately, so an axis that mixed several subspaces would give loose bounds.
 #include "core/pq/spatial_order.h"
 
 #include <algorithm>
@@ -34,7 +34,7 @@ float dot(const Sample& a, const Sample& b) {
   return sum;
 }
 
-// Sorts as the value does. Overflow may make a NaN, which a comparison of floats could not sort.
+// An integer key in the value's order. Overflow can give NaN, which would break a sort of floats.
 uint64_t sortable(float value) {
   const uint32_t bits = bits_of(value);
   return bits >> 31 != 0 ? ~bits : bits | 1u << 31;
@@ -80,8 +80,8 @@ class Splitter {
     }
   }
 
-  // Returns the sample's absolute deviation along the axis. Variance would chase outliers, which a
-  // split at the middle does not set apart.
+  // Returns the sample's absolute deviation along the axis. Variance would favour axes with
+  // outliers, which a split at the median does not separate.
   float find_axis(float* axis) const {
     const int width = codewords_.width;
     for (int i = 0; i < width; ++i) axis[i] = dot(columns_[i], columns_[i]);
@@ -123,7 +123,7 @@ class Splitter {
   Sample ones_{};
 };
 
-// The first part holds whole subtrees.
+// The split point: near the middle, and such that the first part holds only full subtrees.
 size_t middle_of(size_t size, size_t leaf_size) {
   size_t subtree = leaf_size;
   while (subtree * kFanOut < size) subtree *= kFanOut;

@@ -1,6 +1,6 @@
 // The pruned search. For each child, subspace and code, a node holds the smallest table entry over
-// the child's centres. Rounded addition is monotone, so the sum of m of those bounds the distance
-// to every one of them exactly.
+// the child's centres. Rounded addition is monotone, so the sum of m such entries is a true lower
+// bound on the distance to each of those centres.
 #pragma once
 
 #include <algorithm>
@@ -12,14 +12,14 @@ namespace hotops::pq {
 inline constexpr int kTreeLevels = 3;
 static_assert(int64_t{kFanOut} * kFanOut * kFanOut * kFanOut >= kMaxCenters);
 
-// The upper half of a float32, so rounded down. A missing child has a NaN, which sorts last.
+// A float32 truncated to its upper 16 bits. A missing child has NaN, which sorts last.
 using Bound = uint16_t;
 inline constexpr Bound kMissingChild = 0x7fc0;
 
 HOTOPS_HOST_DEVICE Bound bound_below(float distance) { return bits_of(distance) >> 16; }
 HOTOPS_HOST_DEVICE float value_of(Bound bound) { return from_bits(uint32_t{bound} << 16); }
 
-// One integer that sorts children by their bound, rounded down a little more, and names them.
+// A child's sort key is its bound, with the lowest bits replaced by the child's index.
 inline constexpr uint32_t kChildMask = kFanOut - 1;
 inline constexpr uint32_t kVisited = ~0u;
 
@@ -49,8 +49,8 @@ struct TreeLayout {
   }
 
   int levels = 0;
-  int children[kTreeLevels] = {};     // of all the level's nodes
-  int first_bound[kTreeLevels] = {};  // in a row, read as bounds
+  int children[kTreeLevels] = {};     // the total over the level's nodes
+  int first_bound[kTreeLevels] = {};  // offset in a table row, counted in Bounds
   int row_stride = 0;
 };
 
@@ -75,7 +75,7 @@ struct Tree : TreeLayout {
 
 // What the bounds are made from.
 struct TreeSource {
-  const float* tables;  // [m, k, k], by code on both sides
+  const float* tables;  // [m, k, k], indexed by subspace and two codes
   Codes slot_codes;     // the centre in each slot
 };
 

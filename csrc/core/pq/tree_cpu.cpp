@@ -114,11 +114,11 @@ class Walk {
 
   Keys child_keys(int first_bound) {
     ++visits;
-    // A word holds two bounds. Keys name their child, so their order is free.
+    // A 32-bit word holds two bounds. Each key includes its child's index, so any order will do.
     constexpr int kHalves = kFanOut / (2 * kLanes);
     FloatLanes sums[kHalves][2] = {};
     for (int subspace = 0; subspace < m(); ++subspace) {
-      // `auto` would drop the alias's alignment.
+      // `auto` would drop the alignment attribute of BitLanes.
       const BitLanes* pairs = reinterpret_cast<const BitLanes*>(rows_[subspace] + first_bound / 2);
       for (int half = 0; half < kHalves; ++half) {
         sums[half][0] += reinterpret_cast<FloatLanes>(pairs[half] << 16);

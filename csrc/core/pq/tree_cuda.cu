@@ -8,7 +8,7 @@
 namespace hotops::pq {
 namespace {
 
-// A block takes a node and a subspace, and a thread one code.
+// One block for each node and subspace, and one thread for each code.
 __global__ void bounds_kernel(const __grid_constant__ Tree tree, TreeSource source, int level) {
   const int k = tree.leaves.k;
   const int node = blockIdx.x / tree.leaves.m;
@@ -88,17 +88,19 @@ struct Walk {
 
 // 32-bit indices save a tenth of the instructions.
 constexpr int64_t kQueriesPerLaunch = int64_t{1} << 30;
-// More resident warps hide more latency, until their table rows overflow the L1 cache.
-constexpr int kLargestCrowdedM = 6;
+// Higher occupancy hides latency, but above this m the warps' table rows overflow the L1 cache.
+constexpr int kMaxFullOccupancyM = 6;
 #if __CUDA_ARCH__ == 900
-constexpr int kCrowdedBlocks = 32;
+constexpr int kFullOccupancyBlocks = 32;
 #else
-constexpr int kCrowdedBlocks = 16;
+constexpr int kFullOccupancyBlocks = 16;
 #endif
 
-constexpr int min_blocks(int m) { return m > 0 && m <= kLargestCrowdedM ? kCrowdedBlocks : 16; }
-// A multiprocessor holds at most 32 blocks, so blocks of one warp keep the crowd down.
-constexpr int warps_in_block(int m) { return m > kLargestCrowdedM ? 1 : kQueryWarps; }
+constexpr int min_blocks(int m) {
+  return m > 0 && m <= kMaxFullOccupancyM ? kFullOccupancyBlocks : 16;
+}
+// A multiprocessor holds at most 32 blocks, so one-warp blocks limit the occupancy.
+constexpr int warps_in_block(int m) { return m > kMaxFullOccupancyM ? 1 : kQueryWarps; }
 
 template <int kM>
 __global__ void __launch_bounds__(kQueryWarps* kWarpSize, min_blocks(kM))
@@ -138,13 +140,13 @@ void fill_bounds_cuda(const Tree& tree, const TreeSource& source, Stream stream)
 
 void search_tree_cuda(const Tree& tree, const Search& search, Stream stream) {
   search.for_each_part(kQueriesPerLaunch, [&](const Search& part) {
-    // Several queries a warp even out their costs, once there are enough to fill the device.
+    // With enough queries to fill the device, give each warp several to balance the load.
     const int64_t count = part.queries.count;
     const int queries_per_warp = std::clamp<int64_t>(count >> 16, 1, 16);
     const Leaves& leaves = tree.leaves;
-    const bool is_near =
+    const bool fits_segment =
         in_one_segment(leaves.tables, int64_t{leaves.m} * leaves.k * leaves.row_stride);
-    with_constant_m(is_near ? leaves.m : 0, [&](auto m) {
+    with_constant_m(fits_segment ? leaves.m : 0, [&](auto m) {
       const LaunchShape shape =
           query_launch_shape(ceil_div<int64_t>(count, queries_per_warp), warps_in_block(m));
       launch(search_kernel<decltype(m)::value>, shape, stream, tree, part, queries_per_warp);

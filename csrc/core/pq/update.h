@@ -14,7 +14,7 @@ struct CenterUpdate {
   const float* tables;     // [m, k, k]
   uint8_t* centers;        // [count, m]: those without members are left as they are
 
-  // `coordinate` counts along `centers`.
+  // `coordinate` is a flat index into `centers`.
   HOTOPS_HOST_DEVICE const float* table_of(int64_t coordinate) const {
     return tables + coordinate % m * k * k;
   }

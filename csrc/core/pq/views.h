@@ -72,7 +72,7 @@ struct Rows {
     const uint32_t magnitude = half & 0x7fff;
     const uint32_t sign = (half & 0x8000) << 16;
     if (magnitude >= 0x7c00) return from_bits(sign | magnitude << 13 | bits_of(kInfinity));
-    // The product corrects the exponent's bias, and normalises subnormal values.
+    // Multiplying corrects the exponent's bias, and normalises subnormal values.
     return from_bits(sign | magnitude << 13) * 0x1p112f;
   }
 };

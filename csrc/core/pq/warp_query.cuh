@@ -19,12 +19,12 @@ __device__ __forceinline__ uint32_t warp_min(uint32_t value) {
 #endif
 }
 
-// With a constant kM the query stays in registers, as the lower halves of its rows' addresses: the
-// tables must lie in one segment. With 0 it is read again at every visit.
+// If kM > 0, registers hold the low 32 address bits of the query's table rows, so the tables must
+// lie in one segment. If kM is 0, m is a run-time value and the query is reread at every visit.
 template <int kM>
 class WarpQuery {
  public:
-  // A leaf whose ranks are on their way, if kM is constant.
+  // A leaf's index and, if kM > 0, its prefetched ranks.
   struct Leaf {
     uint32_t index;
     uint32_t ranks[kM > 0 ? Leaves::words(kM) : 1];
@@ -32,7 +32,7 @@ class WarpQuery {
 
   __device__ WarpQuery(const Leaves& leaves, const uint8_t* code)
       : leaves_(leaves), code_(code), ranks_(leaves.ranks + threadIdx.x) {
-    // These hide how a value was made, or the compiler would make it again at each use.
+    // The empty asm statements stop the compiler from recomputing these values at each use.
     asm("" : "+l"(ranks_));
 #pragma unroll
     for (int subspace = 0; subspace < kM; ++subspace) {
@@ -76,8 +76,8 @@ class WarpQuery {
 
   __device__ void write(const Search& search, int64_t index) const {
     const uint32_t label = warp_min(label_of(own_slot_));
-    // Every lane writes the same: a branch on threadIdx would cost each reduction a check for
-    // divergence.
+    // All lanes write the same values. A branch on threadIdx would make the compiler add a
+    // divergence check to each warp reduction.
     search.labels[index] = static_cast<int32_t>(label);
     search.distances[index] = from_bits(best_);
   }
@@ -108,7 +108,7 @@ class WarpQuery {
   }
 
   __device__ float distance_in(const Leaf& leaf) const {
-    float sum = -0.f;  // which the compiler may drop from the first addition
+    float sum = -0.f;  // unlike +0, this lets the compiler drop the first addition
 #pragma unroll kUnrolledWords
     for (int word = 0; word < Leaves::words(m()); ++word) {
       const uint32_t four = kM > 0 ? leaf.ranks[word] : read_ranks(leaf.index, word);
@@ -133,7 +133,7 @@ class WarpQuery {
   const uint32_t* ranks_;  // this lane's
   uint32_t rows_[kM > 0 ? kM : 1];
   uint32_t best_ = bits_of(kInfinity);
-  uint32_t own_slot_ = kNoSlot;  // a centre of this lane's at the best distance
+  uint32_t own_slot_ = kNoSlot;  // this lane's centre at the best distance, if it has one
 };
 
 // Warps are independent. A small block leaves few of them idle behind its slowest query.

@@ -18,8 +18,8 @@ constexpr int64_t kMaxSubspaces = 1 << 15;
 
 void check_range(const char* op, const char* name, int64_t value, int64_t lowest, int64_t highest);
 
-// Both return the tensor, contiguous. They also serve the index, whose calls pass no dispatcher
-// that would resolve a lazy negation.
+// Both return a contiguous tensor. They resolve a lazy negation themselves, because PqIndex calls
+// them without going through the dispatcher.
 at::Tensor checked_codewords(const char* op, const at::Tensor& codewords);
 at::Tensor checked_codes(const char* op, const char* name, const at::Tensor& codes, int64_t m,
                          int64_t k, const at::Tensor& neighbour);

@@ -164,7 +164,7 @@ void PqIndex::search_tree(const pq::Search& search) {
 
 pq::DenseCenters PqIndex::dense_centers() {
   if (!half_codewords_.defined()) {
-    // Small lengths make small rounding errors, and distances don't depend on the origin.
+    // Centring changes no distance, and shorter vectors have smaller rounding errors in float16.
     const Tensor wide = host_codewords_.to(at::kDouble);
     const Tensor centered = wide.sub(wide.mean(1, /*keepdim=*/true));
     const auto largest = centered.abs().max().item<double>();
@@ -204,7 +204,7 @@ void PqIndex::search_dense(const pq::Search& search) {
   const int64_t query_bytes = decoded_bytes(shape_) + slots / pq::kGroupSlots * 4;
   const int64_t blocks = std::min(room / (query_bytes * pq::kVectorBlock),
                                   ceil_div<int64_t>(search.queries.count, pq::kVectorBlock));
-  // The check after the scores would visit a small index whole anyway.
+  // With few centres, the exact check would visit all of them anyway, so skip the scores.
   if (blocks < 1 || host_centers_.size(0) <= 2 * pq::kGroupSlots) {
     return on_gpu(tables_, [&](auto stream) { pq::scan_leaves_cuda(leaves(), search, stream); });
   }

@@ -1,4 +1,4 @@
-// Finds the nearest of a fixed set of centres. It copies what it needs, so it can't go stale.
+// Finds the nearest of a fixed set of centres. It copies its inputs, which may then be changed.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -16,8 +16,8 @@ at::Tensor pq_tables(const at::Tensor& codewords);
 
 class PqIndex : public torch::CustomClassHolder {
  public:
-  // `method` is "auto", "tree" or "dense". `max_bytes` limits the bounds, or else the decoded
-  // vectors and their scores.
+  // `method` is "auto", "tree" or "dense". `max_bytes` limits the tree's bounds, or the dense
+  // search's decoded vectors and scores.
   PqIndex(const at::Tensor& codewords, const at::Tensor& centers, std::string method,
           int64_t max_bytes);
 

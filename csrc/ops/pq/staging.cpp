@@ -1,5 +1,5 @@
-// Fills a pinned buffer that only the GPU will read. Stores that bypass the cache don't first read
-// the lines that they replace.
+// Fills a pinned buffer that only the GPU will read. Non-temporal stores save memory bandwidth,
+// because they don't first read the cache lines that they overwrite.
 #include <ATen/TensorIterator.h>
 #include <torch/library.h>
 
@@ -13,7 +13,7 @@
 namespace hotops::ops {
 namespace {
 
-void copy_past_cache(char* target, const char* source, int64_t bytes) {
+void copy_non_temporal(char* target, const char* source, int64_t bytes) {
   int64_t done = 0;
 #ifdef __x86_64__
   constexpr int64_t kVector = sizeof(__m128i);
@@ -45,7 +45,7 @@ void stage(const at::Tensor& target, const at::Tensor& source) {
       .add_const_input(flat_source)
       .build()
       .for_each([&](char** data, const int64_t* /*strides*/, int64_t count, int64_t /*rows*/) {
-        copy_past_cache(data[0], data[1], count * item_bytes);
+        copy_non_temporal(data[0], data[1], count * item_bytes);
       });
 }
 
