@@ -40,6 +40,11 @@ def mark_as_parameter(tensor: Any) -> None:
     tensor._is_param = True
 
 
+def is_registered_op(function: object) -> bool:
+    """Whether it comes from `torch.ops`."""
+    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from hotops._private_api import mark_as_parameter
+from hotops._private_api import is_registered_op, mark_as_parameter
 from hotops.ngram._interception import (
     SET_DATA,
     InterceptingTensor,
@@ -118,7 +118,6 @@ class _HostTensor(InterceptingTensor):
 def _may_write(function: Callable[..., Any], name: str, options: Mapping[str, Any]) -> bool:
     if name.endswith("_") and not name.endswith("__"):
         return name != "requires_grad_"
-    # Neither a custom op's name nor a collective's tells whether it writes.
     module = getattr(function, "__module__", None) or ""
     return (
         name in _EXPORTS
@@ -126,7 +125,9 @@ def _may_write(function: Callable[..., Any], name: str, options: Mapping[str, An
         or function == SET_DATA
         or isinstance(options.get("out"), Tensor | tuple)
         or bool(options.get("inplace"))
-        or module.startswith(("torch._ops", "torch.distributed"))
+        # Neither a custom op's name nor a collective's tells whether it writes.
+        or is_registered_op(function)
+        or module.startswith("torch.distributed")
     )
 
 
