@@ -192,6 +192,8 @@ def is_fsdp_managed(module: nn.Module) -> bool:
 
 # The attribute that `from_pretrained` sets on each tensor that it loads, and then on each module.
 HF_INITIALIZED = "_is_hf_initialized"
+# Where `ForCausalLMLoss` and the `fixed_cross_entropy` that it calls are defined.
+HF_LOSS_MODULE = "transformers.loss.loss_utils"
 
 
 def attention_implementation(config: Any) -> str | None:
@@ -199,9 +201,29 @@ def attention_implementation(config: Any) -> str | None:
     return name
 
 
-def has_assigned_loss(model: nn.Module) -> bool:
-    """Whether `model.loss_function` has been assigned to."""
-    return hasattr(model, "_loss_function")
+def loss_function_getter() -> Callable[[Any], Any]:
+    """Makes a function that returns `model.loss_function`, and that torch.compile can trace.
+
+    For a model without a loss type, such as GPT-2, the property logs a warning and so breaks the
+    graph. While compiling, this looks up what the property would return.
+    """
+    from transformers import modeling_utils
+
+    getter = getattr(modeling_utils.PreTrainedModel.loss_function, "fget", None)
+    is_stock = getattr(getter, "__globals__", None) is vars(modeling_utils)
+    stock_property = modeling_utils.PreTrainedModel.loss_function if is_stock else None
+
+    def loss_function(model: Any) -> Any:
+        if (
+            torch.compiler.is_compiling()
+            and model.loss_type is None
+            and type(model).loss_function is stock_property
+            and not hasattr(model, "_loss_function")
+        ):
+            return modeling_utils.LOSS_MAPPING["ForCausalLM"]  # type: ignore[attr-defined]
+        return model.loss_function
+
+    return loss_function
 
 
 def checkpoint_function(layer: nn.Module) -> Any:

@@ -1,5 +1,6 @@
 """transformers' activation classes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,10 +28,10 @@ class GELU(Recipe):
     approximate: str
     summary = "hotops's kernel"
 
-    def members(self, original: ModuleClass) -> dict[str, Any]:
+    def forward(self, original: ModuleClass) -> Callable[..., Any]:
         def forward(module: nn.Module, input: Tensor) -> Any:
             if not is_ordinary(input):
                 return original.forward(module, input)
             return functional.gelu(input, self.approximate)
 
-        return {"forward": forward}
+        return forward

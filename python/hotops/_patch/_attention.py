@@ -1,6 +1,7 @@
 """Attention keeps transformers' own code, in a copy that finds our rotary embedding."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from hotops._patch._linears import call_together
-from hotops._patch._rebound import rebound_forward, watch_forward
-from hotops._patch._recipe import ModuleClass, Recipe, bare_forward, home_of, is_stock
+from hotops._patch._rebound import rebound_forward, used_globals
+from hotops._patch._recipe import ModuleClass, Recipe, bare_forward
 from hotops._patch._stand_in import StandIn
+from hotops._patch._stock import Function, home_of, is_unchanged
 from hotops._private_api import attention_implementation, submodules
 from hotops.nn import functional
 from hotops.nn._fast_path import is_eager_training, is_ordinary
 
 _ROTARY = "apply_rotary_pos_emb"
-_ROTARY_PARTS = (_ROTARY, "rotate_half")
 _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 
 
@@ -28,9 +29,12 @@ class RotaryAttention(Recipe):
     def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
         if _ROTARY not in bare_forward(original).__code__.co_names:
             return f"its forward does not call {_ROTARY}"
-        return _replaced_rotary(original)
+        return None
 
-    def members(self, original: ModuleClass) -> dict[str, Any]:
+    def inlined(self, original: ModuleClass) -> list[Function]:
+        return [Function(original.__module__, name) for name in (_ROTARY, "rotate_half")]
+
+    def forward(self, original: ModuleClass) -> Callable[..., Any]:
         source = sys.modules[original.__module__]
         theirs = getattr(source, _ROTARY)
 
@@ -42,19 +46,17 @@ class RotaryAttention(Recipe):
             return functional.apply_rotary(q, k, cos, sin)
 
         copy = rebound_forward(original, {_ROTARY: rotate})
-        is_unchanged = watch_forward(original, _ROTARY_PARTS)
-        # Unpickling gets here without asking for an objection.
-        is_usable = _replaced_rotary(original) is None
+        copied_globals = used_globals(original)
 
         def forward(attention: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if not (is_usable and is_unchanged()):
+            if not is_unchanged(copied_globals):
                 return original.forward(attention, *args, **kwargs)
             hidden = kwargs.get("hidden_states")
             if hidden is not None and is_eager_training(hidden) and _only_reads(attention, source):
                 attention = _projected(attention, hidden)
             return copy(attention, *args, **kwargs)
 
-        return {"forward": forward}
+        return forward
 
 
 def _only_reads(attention: Any, source: Any) -> bool:
@@ -78,11 +80,3 @@ def _projected(attention: Any, hidden: Tensor) -> Any:
     for name, layer, result in zip(_PROJECTIONS, layers, results, strict=True):
         setattr(stand_in, name, partial(answer, layer, result))
     return stand_in
-
-
-def _replaced_rotary(original: ModuleClass) -> str | None:
-    namespace = vars(sys.modules[original.__module__])
-    for name in _ROTARY_PARTS:
-        if name in namespace and not is_stock(namespace[name], original.__module__):
-            return f"other code has replaced {name}"
-    return None

@@ -1,5 +1,6 @@
 """Causal language models run transformers' own forward, with our head and loss standing in."""
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,8 @@ from hotops._patch._head import can_fuse, fused_loss
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names
 from hotops._patch._skipped_logits import SKIPPED_LOGITS
 from hotops._patch._stand_in import StandIn
-from hotops._private_api import has_assigned_loss
+from hotops._patch._stock import Function
+from hotops._private_api import HF_LOSS_MODULE, loss_function_getter
 from hotops.nn import functional
 from hotops.nn._fast_path import is_ordinary
 
@@ -25,22 +27,27 @@ class CausalLM(Recipe):
     keep_logits: bool = False
     summary = "hotops's loss"
 
-    def members(self, original: ModuleClass) -> dict[str, Any]:
-        from transformers.loss.loss_utils import ForCausalLMLoss
+    def inlined(self, original: ModuleClass) -> list[Function]:
+        return [
+            Function(HF_LOSS_MODULE, "ForCausalLMLoss"),
+            Function(HF_LOSS_MODULE, "fixed_cross_entropy"),
+            Function(HF_LOSS_MODULE, "nn.functional.cross_entropy", "torch.nn.functional"),
+        ]
 
+    def forward(self, original: ModuleClass) -> Callable[..., Any]:
+        stock_loss = importlib.import_module(HF_LOSS_MODULE).ForCausalLMLoss
+        loss_of_model = loss_function_getter()
         labels_at = positional_names(original).index("labels")
-
-        def has_usual_loss(model: Any) -> bool:
-            # Without a loss type, as in GPT-2, the property logs a warning, which breaks the graph.
-            if torch.compiler.is_compiling() and model.loss_type is None:
-                return not has_assigned_loss(model)
-            return model.loss_function is ForCausalLMLoss
 
         def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             labels = args[labels_at] if len(args) > labels_at else kwargs.get("labels")
             # Not `self`: accelerate holds on to this function, through later patches and unpatches.
             recipe = recipe_of(model)
-            if labels is not None and isinstance(recipe, CausalLM) and has_usual_loss(model):
+            if (
+                labels is not None
+                and isinstance(recipe, CausalLM)
+                and loss_of_model(model) is stock_loss
+            ):
                 trains = model.training and torch.is_grad_enabled()
                 if trains and not recipe.keep_logits and can_fuse(model.lm_head):
                     model = _WithoutLogits(model, recipe.softcaps)
@@ -48,7 +55,7 @@ class CausalLM(Recipe):
                     model = _WithLogits(model)
             return original.forward(model, *args, **kwargs)
 
-        return {"forward": forward}
+        return forward
 
 
 class _Uncapped(StandIn):

@@ -1,16 +1,19 @@
 """Changes the class of one module, and changes it back."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
 from hotops._patch._recipe import ModuleClass, Recipe, bare_forward
+from hotops._patch._stock import Binding, is_stock, is_unchanged, snapshot
 
 # These give a module a subclass of their own, which must stay on top of ours.
 _TORCH_WRAPPERS = ("torch.distributed.", "torch.nn.utils.parametrize")
 
-_subclasses: dict[tuple[ModuleClass, Recipe], ModuleClass] = {}
+# By original class, recipe and the ids of the functions that the subclass stands in for.
+_subclasses: dict[tuple[ModuleClass, Recipe, tuple[int, ...]], ModuleClass] = {}
 
 
 def qualified_name(cls: type) -> str:
@@ -20,6 +23,23 @@ def qualified_name(cls: type) -> str:
 
 def recipe_of(module: nn.Module) -> Recipe | None:
     return getattr(type(module), "_hotops_recipe", None)
+
+
+def active_recipe(module: nn.Module) -> Recipe | None:
+    """The module's recipe, unless a call would run code that has replaced part of it."""
+    cls: Any = type(module)
+    bindings = getattr(cls, "_hotops_bindings", None)
+    if bindings is None or cls.forward is not cls._hotops_forward or not is_unchanged(bindings):
+        return None
+    recipe: Recipe = cls._hotops_recipe
+    return recipe
+
+
+def replaced_function(original: ModuleClass, recipe: Recipe) -> str | None:
+    """Names a function that the recipe would bypass, but that other code has replaced."""
+    if not is_stock(original.forward, "forward", original.__module__):
+        return "the forward of its class"
+    return next((each.path for each in recipe.inlined(original) if not each.is_stock()), None)
 
 
 def original_class(module: nn.Module) -> ModuleClass:
@@ -62,28 +82,54 @@ def _rewrap(current: ModuleClass, cls: ModuleClass) -> ModuleClass:
 
 
 def _subclass(original: ModuleClass, recipe: Recipe) -> ModuleClass:
-    if (original, recipe) not in _subclasses:
-        _subclasses[original, recipe] = _derive(original, recipe)
-    return _subclasses[original, recipe]
+    bindings = None
+    if replaced_function(original, recipe) is None:  # Unpickling gets here even if one is.
+        bindings = ((original, "forward", original.forward), *snapshot(recipe.inlined(original)))
+    key = original, recipe, tuple(id(value) for _, _, value in bindings or ())
+    if key not in _subclasses:
+        _subclasses[key] = _derive(original, recipe, bindings)
+    return _subclasses[key]
 
 
-def _derive(original: ModuleClass, recipe: Recipe) -> ModuleClass:
+def _guarded_forward(
+    original: ModuleClass, recipe: Recipe, bindings: tuple[Binding, ...] | None
+) -> Callable[..., Any]:
+    ours = original.forward if bindings is None else recipe.forward(original)
+
+    def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if bindings is not None and is_unchanged(bindings):
+            return ours(module, *args, **kwargs)
+        return original.forward(module, *args, **kwargs)
+
+    # The compiler caches by code object, and allows each only a few compilations.
+    forward.__code__ = forward.__code__.replace()
+    return forward
+
+
+def _derive(
+    original: ModuleClass, recipe: Recipe, bindings: tuple[Binding, ...] | None
+) -> ModuleClass:
     base = recipe.base(original)
-    members = recipe.members(original)
+    forward: Any = _guarded_forward(original, recipe, bindings)
     # Trainer and generate read the signature. `functools.wraps` would also set `__wrapped__`,
     # which accelerate follows to its end when it unwraps a model.
-    members["forward"].__signature__ = inspect.signature(base.forward)
-    members["forward"].__doc__ = base.forward.__doc__
+    forward.__signature__ = inspect.signature(base.forward)
+    forward.__doc__ = base.forward.__doc__
     # transformers knows classes by name and module: for `architectures`, `_no_split_modules`
     # and the recording of hidden states.
-    members.update(
-        __module__=base.__module__,
-        __doc__=base.__doc__,
-        __reduce_ex__=_reduce,
-        _hotops_original=original,
-        _hotops_recipe=recipe,
-    )
-    return type(base.__name__, (base,), members)
+    members = {
+        "forward": forward,
+        "__module__": base.__module__,
+        "__doc__": base.__doc__,
+        "__reduce_ex__": _reduce,
+        "_hotops_original": original,
+        "_hotops_recipe": recipe,
+        "_hotops_bindings": bindings,
+    }
+    cls: Any = type(base.__name__, (base,), members)
+    cls._hotops_forward = cls.forward  # transformers wraps a layer's forward as the class is made.
+    subclass: ModuleClass = cls
+    return subclass
 
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:

@@ -10,48 +10,37 @@ from typing import Any
 
 from torch import nn
 
-from hotops._patch._rebound import rebound_forward, watch_forward
-from hotops._patch._recipe import ModuleClass, Recipe, bare_forward, is_stock
+from hotops._patch._rebound import rebound_forward, used_globals
+from hotops._patch._recipe import ModuleClass, Recipe, bare_forward
+from hotops._patch._stock import Function, is_unchanged
 
 _MASK_MAKERS = ("create_causal_mask", "create_sliding_window_causal_mask")
 _MASKS_HOME = "transformers.masking_utils"
-_POSITION_ARGUMENTS = ("position_ids", "cache_position")
 
 
 @dataclass(frozen=True)
 class Decoder(Recipe):
     summary = "skips a needless check for packed sequences"
 
-    def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
-        return _replaced_mask_maker(original)
+    def inlined(self, original: ModuleClass) -> list[Function]:
+        return [Function(original.__module__, name, _MASKS_HOME) for name in _mask_makers(original)]
 
-    def members(self, original: ModuleClass) -> dict[str, Any]:
+    def forward(self, original: ModuleClass) -> Callable[..., Any]:
         makers = {name: _unpacked(maker) for name, maker in _mask_makers(original).items()}
-        copy, is_unchanged = rebound_forward(original, makers), watch_forward(original)
-        # Unpickling gets here without asking for an objection.
-        is_usable = _replaced_mask_maker(original) is None
+        copy, copied_globals = rebound_forward(original, makers), used_globals(original)
 
         def forward(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            makes_positions = len(args) <= 1 and all(
-                kwargs.get(name) is None for name in _POSITION_ARGUMENTS
-            )
-            if makes_positions and is_usable and is_unchanged():
+            makes_positions = len(args) <= 1 and kwargs.get("position_ids") is None
+            if makes_positions and is_unchanged(copied_globals):
                 return copy(model, *args, **kwargs)
             return original.forward(model, *args, **kwargs)
 
-        return {"forward": forward}
+        return forward
 
 
 def _mask_makers(original: ModuleClass) -> dict[str, Any]:
     source, used = sys.modules[original.__module__], bare_forward(original).__code__.co_names
     return {name: getattr(source, name) for name in _MASK_MAKERS if name in used}
-
-
-def _replaced_mask_maker(original: ModuleClass) -> str | None:
-    for name, maker in _mask_makers(original).items():
-        if not is_stock(maker, _MASKS_HOME):
-            return f"other code has replaced {name}"
-    return None
 
 
 def _unpacked(make_mask: Callable[..., Any]) -> Callable[..., Any]:

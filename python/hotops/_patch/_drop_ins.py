@@ -1,5 +1,6 @@
 """torch's own modules, which become their subclasses in hotops.nn."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,7 +8,18 @@ from torch import Tensor, nn
 
 import hotops.nn
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names
+from hotops._patch._stock import Function, torch_function
 from hotops.nn._fast_path import is_ordinary
+
+# The function of torch.nn.functional that each module calls.
+_FUNCTIONS = {
+    "CrossEntropyLoss": "cross_entropy",
+    "Dropout": "dropout",
+    "GELU": "gelu",
+    "LayerNorm": "layer_norm",
+    "RMSNorm": "rms_norm",
+    "Softmax": "softmax",
+}
 
 
 @dataclass(frozen=True)
@@ -18,7 +30,10 @@ class DropIn(Recipe):
         drop_in: ModuleClass = getattr(hotops.nn, original.__name__)
         return drop_in
 
-    def members(self, original: ModuleClass) -> dict[str, Any]:
+    def inlined(self, original: ModuleClass) -> list[Function]:
+        return [torch_function(_FUNCTIONS[original.__name__])]
+
+    def forward(self, original: ModuleClass) -> Callable[..., Any]:
         drop_in = self.base(original)
         input_name = positional_names(original)[0]
 
@@ -29,4 +44,4 @@ class DropIn(Recipe):
             cls = drop_in if is_ours and isinstance(module, drop_in) else original
             return cls.forward(module, *args, **kwargs)
 
-        return {"forward": forward}
+        return forward

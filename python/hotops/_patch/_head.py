@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotops._patch._classes import recipe_of
+from hotops._patch._classes import active_recipe, recipe_of
 from hotops._patch._recipe import ModuleClass, Recipe
+from hotops._patch._stock import Function, torch_function
 from hotops._private_api import output_hooks
 from hotops.nn import functional
 from hotops.nn._fast_path import is_ordinary, is_plain_linear
@@ -20,18 +21,21 @@ class Head(Recipe):
 
     summary = "fused with the loss"
 
-    def members(self, original: ModuleClass) -> dict[str, Any]:
+    def inlined(self, original: ModuleClass) -> list[Function]:
+        return [torch_function("linear")]
+
+    def forward(self, original: ModuleClass) -> Callable[..., Any]:
         def forward(head: nn.Module, input: Tensor, **loss_arguments: Any) -> Any:
             if loss_arguments:
                 return _linear_loss(head, input, **loss_arguments)
             return original.forward(head, input)
 
-        return {"forward": forward}
+        return forward
 
 
 def can_fuse(head: nn.Module) -> bool:
     """Whether the head is a linear layer whose logits nobody waits for."""
-    if not isinstance(recipe_of(head), Head):
+    if not isinstance(active_recipe(head), Head):
         return is_plain_linear(head)  # Resizing the vocabulary makes a new head.
     return "forward" not in head.__dict__ and all(map(_is_fsdp_hook, output_hooks(head)))
 

@@ -1,5 +1,6 @@
 """Decoder layers that normalise before attention and before the feed-forward block."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,13 +30,11 @@ class DecoderLayer(Recipe):
     summary = "residual add fused with the norm"
 
     def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
-        if "output_attentions" in positional_names(original):  # GPT-2, before transformers 5.3.
-            return "its forward returns a tuple; upgrade transformers"
         steps = {self.first_norm, self.attention, self.second_norm, self.mlp}
         optional = filter(None, (self.after_attention, self.after_mlp))
         return unknown_steps(original, steps.union(optional, self.rare_names))
 
-    def members(self, original: ModuleClass) -> dict[str, Any]:
+    def forward(self, original: ModuleClass) -> Callable[..., Any]:
         names = positional_names(original)
 
         def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +44,7 @@ class DecoderLayer(Recipe):
                     return original.forward(layer, *args, **kwargs)
             return self._run(layer, arguments.pop("hidden_states"), arguments)
 
-        return {"forward": forward}
+        return forward
 
     def _run(self, layer: nn.Module, residual: Tensor, arguments: dict[str, Any]) -> Any:
         dtype = product_dtype(residual)

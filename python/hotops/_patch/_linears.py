@@ -1,6 +1,6 @@
 """Linear layers in training, whose backward pass is then little but the matrix products."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +22,7 @@ class Conv1D(Recipe):
 
     summary = "a leaner backward pass"
 
-    def members(self, original: ModuleClass) -> dict[str, Any]:
+    def forward(self, original: ModuleClass) -> Callable[..., Any]:
         def forward(layer: Any, x: Tensor) -> Any:
             # A parametrized weight is not here, and may be computed only once a call.
             weight, bias = own_parameters(layer).get("weight"), own_parameters(layer).get("bias")
@@ -30,7 +30,7 @@ class Conv1D(Recipe):
                 return original.forward(layer, x)
             return torch.ops.hotops._linears.default(x, [weight], [bias], True)[0]
 
-        return {"forward": forward}
+        return forward
 
 
 def call_together(layers: Sequence[Any], x: Tensor) -> list[Tensor] | None:

@@ -1,5 +1,6 @@
 """Gated feed-forward blocks."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from hotops._patch._activations import ACTIVATIONS, GELU_APPROXIMATIONS
-from hotops._patch._classes import qualified_name
+from hotops._patch._classes import active_recipe, qualified_name, recipe_of
 from hotops._patch._linears import call_together
 from hotops._patch._recipe import ModuleClass, Recipe, unknown_steps
+from hotops._patch._stock import Function, torch_function
 from hotops.nn import functional
 from hotops.nn._fast_path import can_bypass, is_ordinary, is_plain_linear
 
@@ -30,11 +32,16 @@ class GatedMLP(Recipe):
             return f"no fused kernel for {activation.__name__}"
         return unknown_steps(original, {self.gate, self.up or "chunk", self.activation, self.down})
 
-    def members(self, original: ModuleClass) -> dict[str, Any]:
+    def inlined(self, original: ModuleClass) -> list[Function]:
+        classes = (name.rpartition(".") for name in ACTIVATIONS)
+        forwards = [Function(module, f"{cls}.forward") for module, _, cls in classes]
+        return [*forwards, torch_function("silu")]
+
+    def forward(self, original: ModuleClass) -> Callable[..., Any]:
         def forward(mlp: nn.Module, *args: Tensor, **kwargs: Tensor) -> Any:
             activation = getattr(mlp, self.activation)
             function = ACTIVATIONS.get(qualified_name(type(activation)))
-            if function is None or len(args) != 1 or not can_bypass(activation):
+            if function is None or len(args) != 1 or not _can_inline(activation):
                 return original.forward(mlp, *args, **kwargs)
             layers = [getattr(mlp, name) for name in (self.gate, self.up) if name is not None]
             gate, *others = call_together(layers, *args) or [layer(*args) for layer in layers]
@@ -51,4 +58,8 @@ class GatedMLP(Recipe):
                 return down(functional.swiglu(gate, up))
             return down(functional.geglu(gate, up, approximate=GELU_APPROXIMATIONS[function]))
 
-        return {"forward": forward}
+        return forward
+
+
+def _can_inline(activation: nn.Module) -> bool:
+    return can_bypass(activation) and active_recipe(activation) is recipe_of(activation)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hotops._patch._classes import recipe_of
+from hotops._patch._classes import active_recipe
 from hotops._patch._drop_ins import DropIn
 from hotops._patch._linears import known_source
 from hotops._patch._recipe import ModuleClass, Recipe
@@ -46,7 +46,7 @@ class RMSNorm(Recipe):
     promotes: bool = True
     summary = "hotops's kernel"
 
-    def members(self, original: ModuleClass) -> dict[str, Any]:
+    def forward(self, original: ModuleClass) -> Callable[..., Any]:
         def forward(norm: Any, *args: Tensor, **kwargs: Tensor) -> Any:
             if len(args) != 1 or not (is_ordinary(args[0]) and is_ordinary(norm.weight)):
                 return original.forward(norm, *args, **kwargs)
@@ -56,7 +56,7 @@ class RMSNorm(Recipe):
                 return self._normalize(norm, x.transpose(1, 2)).transpose(1, 2)
             return self._normalize(norm, x)
 
-        return {"forward": forward}
+        return forward
 
     def _normalize(self, norm: Any, x: Tensor) -> Tensor:
         weight = norm.weight
@@ -144,14 +144,16 @@ def feed(
         return call(normed)
     weight = own_parameters(norm).get("weight")
     recipe = None if weight is None else _fusable(norm, x)
-    if not (isinstance(recipe, RMSNorm) and recipe_of(reader) is not None and can_bypass(reader)):
+    if not (
+        isinstance(recipe, RMSNorm) and active_recipe(reader) is not None and can_bypass(reader)
+    ):
         return call(normed)
     with known_source(normed, (x, weight, getattr(norm, recipe.eps), recipe.weight_offset)):
         return call(normed)
 
 
 def _fusable(norm: Any, x: Tensor) -> LayerNorm | RMSNorm | None:
-    recipe = recipe_of(norm)
+    recipe = active_recipe(norm)
     if not (isinstance(recipe, (LayerNorm, RMSNorm)) and can_bypass(norm) and is_ordinary(x)):
         return None
     return recipe if norm.weight is None or is_ordinary(norm.weight) else None

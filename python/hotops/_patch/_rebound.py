@@ -2,35 +2,28 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from types import CellType, FunctionType
 from typing import Any
 
 from hotops._patch._recipe import ModuleClass, bare_forward
+from hotops._patch._stock import Binding
 
 
 def rebound_forward(original: ModuleClass, meanings: Mapping[str, Any]) -> Callable[..., Any]:
-    """The copy does not see what other code replaces later: ask `watch_forward` before a call."""
+    """The copy has its own globals. Call the original instead if `used_globals` have changed."""
     return _with_globals(original.forward, meanings)
 
 
-def watch_forward(original: ModuleClass, more_names: Iterable[str] = ()) -> Callable[[], bool]:
-    """A test of whether the forward, the globals that it names and `more_names` are as now."""
-    forward, source = original.forward, sys.modules[original.__module__]
-    names = {*bare_forward(original).__code__.co_names, *more_names} & vars(source).keys()
-    values = [
-        (name, value)
-        for name in sorted(names)
+def used_globals(original: ModuleClass) -> list[Binding]:
+    """The globals that the forward names, with their present values."""
+    source = sys.modules[original.__module__]
+    return [
+        (source, name, value)
+        for name in sorted(vars(source).keys() & bare_forward(original).__code__.co_names)
         # The compiler can't compare loggers.
         if not isinstance(value := getattr(source, name), logging.Logger)
     ]
-
-    def is_unchanged() -> bool:
-        return original.forward is forward and all(
-            getattr(source, name) is value for name, value in values
-        )
-
-    return is_unchanged
 
 
 def _with_globals(function: Any, meanings: Mapping[str, Any]) -> Callable[..., Any]:

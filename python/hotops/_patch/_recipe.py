@@ -8,10 +8,9 @@ from typing import Any, ClassVar
 
 from torch import nn
 
-ModuleClass = type[nn.Module]
+from hotops._patch._stock import Function
 
-# The packages whose decorators transformers puts on its own functions.
-_STOCK_DECORATORS = ("transformers.", "kernels.")
+ModuleClass = type[nn.Module]
 
 
 @dataclass(frozen=True)
@@ -21,11 +20,18 @@ class Recipe(ABC):
     summary: ClassVar[str]  # For the report.
 
     @abstractmethod
-    def members(self, original: ModuleClass) -> dict[str, Any]:
-        """The subclass's namespace."""
+    def forward(self, original: ModuleClass) -> Callable[..., Any]:
+        """Makes the subclass's forward."""
 
     def base(self, original: ModuleClass) -> ModuleClass:
         return original
+
+    def inlined(self, original: ModuleClass) -> list[Function]:
+        """What the original forward calls and ours does not.
+
+        While other code has replaced one of these, or the original forward, the module runs that.
+        """
+        return []
 
     def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
         """Why this module has to stay as it is, if it does."""
@@ -36,20 +42,6 @@ def bare_forward(original: ModuleClass) -> Callable[..., Any]:
     """The forward function without its decorators."""
     function: Callable[..., Any] = inspect.unwrap(original.forward)
     return function
-
-
-def home_of(function: Any) -> str:
-    """The module that defines it. `__module__` won't do, as `functools.wraps` copies that."""
-    home: str = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
-    return home
-
-
-def is_stock(function: Any, usual_home: str) -> bool:
-    """Whether `function` is as the module `usual_home` defines it: not replaced or wrapped."""
-    home = home_of(function)
-    if hasattr(function, "__wrapped__"):
-        return home.startswith(_STOCK_DECORATORS) and is_stock(function.__wrapped__, usual_home)
-    return home == usual_home
 
 
 def unknown_steps(original: ModuleClass, known: set[str]) -> str | None:

@@ -5,10 +5,17 @@ from dataclasses import replace
 from torch import nn
 
 from hotops._patch._causal_lm import CausalLM
-from hotops._patch._classes import original_class, qualified_name, recipe_of, restore, swap
+from hotops._patch._classes import (
+    original_class,
+    qualified_name,
+    recipe_of,
+    replaced_function,
+    restore,
+    swap,
+)
 from hotops._patch._families import RECIPES
 from hotops._patch._head import Head
-from hotops._patch._recipe import ModuleClass, Recipe, is_stock
+from hotops._patch._recipe import ModuleClass, Recipe
 from hotops._patch._report import Report
 from hotops._private_api import submodules
 
@@ -59,12 +66,12 @@ def _check_model(function: str, model: object) -> None:
 
 
 def _objection(module: nn.Module, original: ModuleClass, recipe: Recipe) -> str | None:
+    if replaced := replaced_function(original, recipe):
+        return f"other code has replaced {replaced}"
     if recipe_of(module) is not None:
         return None
     if "forward" in vars(module):
         return "the instance has a forward of its own"
-    if not is_stock(original.forward, original.__module__):
-        return "other code has replaced the forward of its class"
     return recipe.objection(module, original)
 
 

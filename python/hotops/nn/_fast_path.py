@@ -3,6 +3,7 @@
 These checks run at each call, since hooks, adapters and sharding can be added at any time.
 """
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,13 +12,14 @@ from torch import Tensor, nn
 
 from hotops._private_api import has_hooks, has_saved_tensor_hooks
 
-# None if other code had replaced it before this import. Found once, so that the check at each call
-# is one that torch.compile can trace.
+# None if other code had replaced them before this import. Found once, so that the check at each
+# call is one that torch.compile can trace.
 _LINEAR_FORWARD = (
     nn.Linear.forward
     if getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
     else None
 )
+_LINEAR = nn.functional.linear if inspect.isbuiltin(nn.functional.linear) else None
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -54,11 +56,15 @@ def can_bypass(module: nn.Module) -> bool:
     return not (has_hooks(module) or "forward" in module.__dict__)
 
 
-def is_plain_linear(module: nn.Module) -> bool:
-    """Whether a fused op may read this layer's weight and bias instead of calling it."""
+def can_bypass_linear(module: nn.Module) -> bool:
+    """Whether calling the module would run torch's own linear op and nothing else."""
     return (
-        type(module) is nn.Linear
-        and nn.Linear.forward is _LINEAR_FORWARD
+        type(module).forward is _LINEAR_FORWARD
+        and nn.functional.linear is _LINEAR
         and can_bypass(module)
-        and is_ordinary(module.weight)
     )
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether a fused op may read this layer's weight and bias instead of calling it."""
+    return type(module) is nn.Linear and can_bypass_linear(module) and is_ordinary(module.weight)

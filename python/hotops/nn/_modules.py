@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from hotops.nn import functional
-from hotops.nn._fast_path import are_trained, can_bypass, is_eager_training
+from hotops.nn._fast_path import are_trained, can_bypass_linear, is_eager_training
 
 
 class LayerNorm(nn.LayerNorm):
@@ -264,7 +264,7 @@ class LinearCrossEntropyLoss(nn.Module):
                 )
             logits = self.linear(input).unflatten(1, (self.num_classes, *self.out_features))
             return self._loss_of(logits, target)
-        if type(self.linear).forward is not nn.Linear.forward or not can_bypass(self.linear):
+        if not can_bypass_linear(self.linear):
             # An adapter or a hook acts only if the layer is called.
             classes_at = min(1, input.dim() - 1)
             if target.is_floating_point():
