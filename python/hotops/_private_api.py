@@ -143,6 +143,11 @@ def is_under_compile() -> bool:
     )
 
 
+def is_exporting() -> bool:
+    """In torch 2.11 the compiler takes `torch.compiler.is_exporting()` to be always true."""
+    return torch.compiler._is_exporting_flag
+
+
 def register_inductor_fallback(overload: Any) -> None:
     """Tells Inductor, if it has been imported, to call the op as it is."""
     lowering = sys.modules.get("torch._inductor.lowering")

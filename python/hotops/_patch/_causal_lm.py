@@ -14,7 +14,7 @@ from hotops._patch._recipe import ModuleClass, Recipe, positional_names
 from hotops._patch._skipped_logits import SKIPPED_LOGITS
 from hotops._patch._stand_in import StandIn
 from hotops._patch._stock import Function
-from hotops._private_api import HF_LOSS_MODULE, loss_function_getter
+from hotops._private_api import HF_LOSS_MODULE, is_exporting, loss_function_getter
 from hotops.nn import functional
 from hotops.nn._fast_path import is_ordinary
 
@@ -48,7 +48,8 @@ class CausalLM(Recipe):
                 and isinstance(recipe, CausalLM)
                 and loss_of_model(model) is stock_loss
             ):
-                trains = model.training and torch.is_grad_enabled()
+                # An exported or traced program can return only tensors.
+                trains = model.training and torch.is_grad_enabled() and not _is_captured()
                 if trains and not recipe.keep_logits and can_fuse(model.lm_head):
                     model = _WithoutLogits(model, recipe.softcaps)
                 else:
@@ -56,6 +57,10 @@ class CausalLM(Recipe):
             return original.forward(model, *args, **kwargs)
 
         return forward
+
+
+def _is_captured() -> bool:
+    return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 class _Uncapped(StandIn):

@@ -8,17 +8,25 @@ _MESSAGE = (
 )
 
 
-class SkippedLogits(tuple[()]):
-    """Explains itself when it is used as a tensor.
+class SkippedLogits:
+    """Raises an error that explains itself when it is used as a tensor or a sequence.
 
-    None would vanish from the output, and move the fields after it. As an empty tuple it passes
-    through code that walks outputs for tensors, as DataParallel and accelerate do.
+    None would vanish from the output, and move the fields after it.
     """
 
     __slots__ = ()
 
+    def __init__(self, unread: object = None) -> None:
+        """DataParallel gathers its replicas' outputs as `type(x)(map(f, zip(*outputs)))`.
+
+        That works here because the argument is never read, and iteration fails only at `next`.
+        """
+
     def __repr__(self) -> str:
         return f"<{_MESSAGE}>"
+
+    def __iter__(self) -> "SkippedLogits":
+        return self
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(_MESSAGE)
@@ -26,8 +34,9 @@ class SkippedLogits(tuple[()]):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise RuntimeError(_MESSAGE)
 
-    __getitem__ = __neg__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
-    __mul__ = __rmul__ = __truediv__ = __matmul__ = __array__ = _refuse
+    __next__ = __len__ = __bool__ = __contains__ = __getitem__ = __array__ = _refuse
+    __neg__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
+    __mul__ = __rmul__ = __truediv__ = __matmul__ = _refuse
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
