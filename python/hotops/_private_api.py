@@ -53,6 +53,32 @@ def is_in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_graph_retained() -> bool:
+    """Whether the running backward pass has `retain_graph`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined, no-any-return]
+
+
+def is_in_func_transform() -> bool:
+    """Whether the caller runs under `torch.func.grad`, `vmap` or the like."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_sole_storage_owner(tensor: Tensor) -> bool:
+    """Whether no other tensor, array or process can reach this tensor's memory."""
+    storage = tensor.untyped_storage()
+    # torch can't resize memory that it borrowed, or that it has lent to NumPy.
+    if not storage.resizable() or (tensor.is_cpu and storage.is_shared()):
+        return False
+    del storage
+    return _storage_references(tensor) == _storage_references(torch.empty(1, device="cpu"))
+
+
+def _storage_references(tensor: Tensor) -> tuple[int, int]:
+    """From C++ and from Python. How many a sole owner has depends on the version of each."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
 # Sparse tensors. The public accessors refuse one that is not coalesced.
 
 sparse_indices: Callable[[Tensor], Tensor] = Tensor._indices

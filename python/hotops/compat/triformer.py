@@ -1,8 +1,11 @@
 """Triformer's interface: change `from triformer import ...` to import from this module."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from hotops.compat._logit_reuse import cross_entropy_reusing_logits
 from hotops.nn import LayerNorm, RMSNorm, Softmax, SwiGLU, functional
 
 __all__ = [
@@ -59,10 +62,23 @@ def fast_rope_embedding(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple
 
 
 class TritonSoftmax(Softmax):
-    """Softmax along the last dim."""
+    """Softmax along the last dim. With `is_causal`, query i sees keys 0 to i."""
 
     def __init__(self, is_causal: bool = False) -> None:
         super().__init__(-1, is_causal=is_causal)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return _causal_softmax(input) if self.is_causal else super().forward(input)
+
+
+@torch.fx.wrap  # It reads the shape, which a symbolic trace does not know.
+def _causal_softmax(scores: Tensor) -> Tensor:
+    # The kernel's mask ends at the last key, which is the same mask only for square scores.
+    is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    if scores.dim() < 2 or (not is_tracing and scores.shape[-2] == scores.shape[-1]):
+        return functional.softmax(scores, -1, is_causal=True)
+    queries, keys = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+    return functional.softmax(scores.masked_fill(keys > queries[:, None], -torch.inf), -1)
 
 
 class TritonDropout:
@@ -83,13 +99,20 @@ class TritonDropout:
 
 
 class TritonCrossEntropyLoss(nn.Module):
-    """The loss of [tokens, vocab] or [batch, seq, vocab] logits, which it overwrites.
+    """The loss of [tokens, vocab] or [batch, seq, vocab] logits.
 
+    The gradient reuses the logits' memory if nothing else holds them by the backward pass. With
+    `overwrite_logits` it does so at once, as in Triformer, and the logits are then undefined.
     `n_chunks` bounds Triformer's temporary memory. This loss needs none, so all values act alike.
     """
 
     def __init__(
-        self, pad_token_id: int = -100, reduction: str = "mean", n_chunks: int = 1
+        self,
+        pad_token_id: int = -100,
+        reduction: str = "mean",
+        n_chunks: int = 1,
+        *,
+        overwrite_logits: bool = False,
     ) -> None:
         super().__init__()
         if n_chunks < 1:
@@ -99,6 +122,7 @@ class TritonCrossEntropyLoss(nn.Module):
         self.pad_token_id = pad_token_id
         self.reduction = reduction
         self.n_chunks = n_chunks
+        self.overwrite_logits = overwrite_logits
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
         if targets.dim() > 1 and logits.dim() > 2 and targets.shape != logits.shape[:-1]:
@@ -106,13 +130,12 @@ class TritonCrossEntropyLoss(nn.Module):
                 f"TritonCrossEntropyLoss: expected targets of shape {list(logits.shape[:-1])}, "
                 f"but got {list(targets.shape)}"
             )
-        loss = functional.cross_entropy(
-            logits.flatten(0, -2),
-            targets.flatten(),
-            ignore_index=self.pad_token_id,
-            reduction=self.reduction,
-            overwrite_logits=True,
-        )
+        rows, labels = logits.flatten(0, -2), targets.flatten()
+        options: dict[str, Any] = {"ignore_index": self.pad_token_id, "reduction": self.reduction}
+        if self.overwrite_logits:
+            loss = functional.cross_entropy(rows, labels, overwrite_logits=True, **options)
+        else:
+            loss = cross_entropy_reusing_logits(rows, labels, **options)
         if self.reduction == "none":
             return loss.view(targets.shape)
         return torch.where((targets != self.pad_token_id).any(), loss, 0.0)
