@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 import hotops.nn
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names
@@ -39,7 +40,7 @@ class DropIn(Recipe):
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             input = args[0] if args else kwargs.get(input_name)
-            is_ours = isinstance(input, Tensor) and is_ordinary(input)
+            is_ours = is_ordinary(input) if isinstance(input, Tensor) else isinstance(input, Proxy)
             # A wrapper may hold on to this function after `unpatch`.
             cls = drop_in if is_ours and isinstance(module, drop_in) else original
             return cls.forward(module, *args, **kwargs)

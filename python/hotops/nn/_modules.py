@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy, Tracer
 from torch.types import Device
 
 from hotops.nn import functional
@@ -94,7 +95,17 @@ class Dropout(nn.Dropout):
     """`torch.nn.Dropout` that stores no mask. A `seed` in the call fixes the mask."""
 
     def forward(self, input: Tensor, *, seed: int | Tensor | None = None) -> Tensor:
+        if isinstance(input, Proxy) and (path := _traced_path(self, input)):
+            # Stay a module call, as torch's does, so that the traced model follows `eval()`.
+            options = {} if seed is None else {"seed": seed}
+            return input.tracer.create_proxy("call_module", path, (input,), options)
         return functional.dropout(input, self.p, self.training, self.inplace, seed=seed)
+
+
+def _traced_path(module: nn.Module, proxy: Proxy) -> str:
+    """The module's name in the model that torch.fx is tracing, or "" if it has none."""
+    tracer = proxy.tracer
+    return tracer.path_of_module(module) if isinstance(tracer, Tracer) else ""
 
 
 class GELU(nn.GELU):
