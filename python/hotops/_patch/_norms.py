@@ -59,7 +59,7 @@ class RMSNorm(Recipe):
         return forward
 
     def _normalize(self, norm: Any, x: Tensor) -> Tensor:
-        weight = norm.weight
+        weight = self._weight(norm)
         return functional.rms_norm(
             x,
             weight.shape,
@@ -70,7 +70,7 @@ class RMSNorm(Recipe):
         )
 
     def fork(self, norm: Any, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
-        weight, eps = norm.weight, getattr(norm, self.eps)
+        weight, eps = self._weight(norm), getattr(norm, self.eps)
         dtype = dtype or self._result_dtype(x.dtype, weight)
         results: tuple[Tensor, Tensor] = torch.ops.hotops._forking_norm.default(
             x,
@@ -87,7 +87,7 @@ class RMSNorm(Recipe):
     def add_and_normalize(
         self, norm: Any, x: Tensor, residual: Tensor, dtype: torch.dtype | None
     ) -> tuple[Tensor, Tensor]:
-        weight = norm.weight
+        weight = self._weight(norm)
         if dtype is None:
             dtype = self._result_dtype(torch.promote_types(x.dtype, residual.dtype), weight)
         return functional.add_rms_norm(
@@ -99,6 +99,11 @@ class RMSNorm(Recipe):
             weight_offset=self.weight_offset,
             out_dtype=dtype,
         )
+
+    def _weight(self, norm: Any) -> Tensor:
+        """The original saves `weight + offset`, a copy, so the weight may change after the call."""
+        weight: Tensor = norm.weight
+        return weight.clone() if self.weight_offset and torch.is_grad_enabled() else weight
 
     def _result_dtype(self, dtype: torch.dtype, weight: Tensor) -> torch.dtype:
         return torch.promote_types(dtype, weight.dtype) if self.promotes else dtype

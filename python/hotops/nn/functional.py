@@ -345,6 +345,12 @@ def linear_cross_entropy(
             softcap=softcap,
         )
         return unfused.to(out_dtype or unfused.dtype)
+    if torch.is_grad_enabled() and not is_compiling():
+        # The backward pass may compute the logits again, and must get the same ones even if the
+        # parameters' `.data` has been assigned to since.
+        linear_weight = torch.ops.aten.alias.default(linear_weight)
+        if isinstance(linear_bias, Tensor):
+            linear_bias = linear_bias.clone()
     loss: Tensor = _ops.linear_cross_entropy.default(
         input,
         linear_weight,
