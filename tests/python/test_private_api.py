@@ -1,0 +1,345 @@
+"""Each private name of torch and transformers still does what hotops relies on it for."""
+
+import ast
+import copy
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from tokenizers import Tokenizer, models
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from hotops import _private_api as api
+
+PACKAGE = Path(api.__file__).parent
+PRIVATE = re.compile(r"_[A-Za-z]\w*")
+# Underscore names of other libraries, and namedtuple's public methods.
+NOT_THEIRS = {"_mergeable_ranks", "_pat_str", "_special_tokens", "_asdict", "_replace", "_fields"}
+
+
+def nodes_outside_the_module():
+    for path in sorted(PACKAGE.rglob("*.py")):
+        if path.name != "_private_api.py":
+            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+                yield path, node
+
+
+def private_names_in(*libraries):
+    """The attributes that their sources define or use, for the parts that hotops works with."""
+    names = {name for owner in (torch, torch.Tensor) for name in dir(owner)}
+    for library, patterns in libraries:
+        for pattern in patterns.split():
+            for path in Path(library.__file__).parent.glob(pattern):
+                names.update(re.findall(r"(?:\.|def )(_\w+)", path.read_text(encoding="utf-8")))
+    return set(filter(PRIVATE.fullmatch, names))
+
+
+def private_uses(nodes):
+    """Imports of private modules, and private attributes that hotops does not define itself."""
+    theirs = private_names_in(
+        (torch, "nn/**/*.py optim/*.py autograd/*.py amp/*.py cuda/*.py utils/checkpoint.py"),
+        (torch, "distributed/*.py distributed/fsdp/**/*.py distributed/tensor/*.py"),
+        (transformers, "*.py generation/*.py utils/*.py"),
+    )
+    ours, uses = {"_C", *NOT_THEIRS, *api.OVERRIDDEN_NAMES}, []
+    for path, node in nodes:
+        dotted, attribute = [], None
+        if isinstance(node, ast.Import):
+            dotted = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            dotted = [f"{node.module}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.FunctionDef):
+            ours.add(node.name)
+        elif isinstance(node, ast.Attribute):
+            dotted, attribute = [ast.unparse(node)], node.attr
+            if isinstance(node.ctx, ast.Store) and dotted[0] == f"self.{attribute}":
+                ours.add(attribute)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            dotted, attribute = [node.value], node.value
+        for name in dotted:
+            if re.fullmatch(
+                r"(torch(?!\.\w+\.hotops)|transformers)(\.\w+)*\._[A-Za-z][\w.]*", name
+            ):
+                uses.append((path, node.lineno, name))
+        if attribute in theirs:
+            uses.append((path, node.lineno, attribute))
+    return sorted({f"{path.name}:{line} {name}" for path, line, name in uses if name not in ours})
+
+
+def test_no_other_module_uses_a_private_name():
+    planted = (
+        "from torch._dynamo import config\n"
+        "module._forward_hooks\n"
+        "getattr(config, '_attn_implementation')\n"
+        "torch.ops.aten._unique"
+    )
+    nodes = [(Path("planted"), node) for node in ast.walk(ast.parse(planted))]
+    uses = private_uses([*nodes, *nodes_outside_the_module()])
+    assert {use.split()[0] for use in uses} == {f"planted:{line}" for line in (1, 2, 3, 4)}, uses
+
+
+def test_each_name_has_a_test():
+    tests = Path(__file__).read_text(encoding="utf-8")
+    source = Path(api.__file__).read_text(encoding="utf-8")
+    names = re.findall(r"^(?:def )?([A-Za-z]\w*)(?:\(|: | = )", source, re.MULTILINE)
+    assert [name for name in names if not re.search(rf"\bapi\.{name}\b", tests)] == []
+
+
+def test_importing_hotops_loads_neither_transformers_nor_the_compiler():
+    script = (
+        "import sys, hotops; sys.exit(bool({'transformers', 'torch._dynamo'} & {*sys.modules}))"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_torch_calls_the_methods_that_we_override():
+    calls = []
+
+    class Recording(nn.Module):
+        def _apply(self, fn, recurse=True):
+            calls.append(fn(torch.ones(1)).dtype)
+            return super()._apply(fn, recurse)
+
+        def _load_from_state_dict(
+            self, state, prefix, metadata, strict, missing, unexpected, errors
+        ):
+            calls.append(prefix)
+
+    nn.Sequential(Recording()).double().load_state_dict({})
+    assert calls == [torch.float64, "0."]
+    assert {"_apply", "_load_from_state_dict"} < set(api.OVERRIDDEN_NAMES)
+
+
+def test_tensor_version():
+    tensor = torch.ones(3)
+    before = api.tensor_version(tensor)
+    tensor[1:].add_(1)
+    assert (before, api.tensor_version(tensor)) == (0, 1)
+
+
+def test_assert_async():
+    api.assert_async(torch.tensor(True), "fine")
+    with pytest.raises(RuntimeError, match="our message"):
+        api.assert_async(torch.tensor(False), "our message")
+
+
+def test_has_saved_tensor_hooks():
+    with torch.autograd.graph.save_on_cpu():
+        assert api.has_saved_tensor_hooks()
+    assert not api.has_saved_tensor_hooks()
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_the_state_of_the_backward_pass(retain_graph):
+    x, seen = torch.ones((), requires_grad=True), []
+    x.register_hook(lambda _: seen.append((api.is_in_backward_pass(), api.is_graph_retained())))
+    (2 * x).backward(retain_graph=retain_graph)
+    assert seen == [(True, retain_graph)]
+    assert not api.is_in_backward_pass()
+
+
+def test_is_in_func_transform():
+    assert torch.func.grad(lambda x: x * api.is_in_func_transform())(torch.ones(())) == 1
+    assert not api.is_in_func_transform()
+
+
+@pytest.mark.parametrize("hold", ["detach", "flatten", "untyped_storage"])
+def test_is_sole_storage_owner(hold, device):
+    tensor = torch.ones(2, 3, device=device)
+    held = getattr(tensor, hold)()
+    assert not api.is_sole_storage_owner(tensor)
+    del held
+    assert api.is_sole_storage_owner(tensor)
+
+
+def test_borrowed_and_shared_memory_have_other_owners():
+    assert not api.is_sole_storage_owner(torch.frombuffer(bytearray(8), dtype=torch.uint8))
+    assert not api.is_sole_storage_owner(torch.ones(3).share_memory_())
+
+
+def test_a_sparse_tensor_that_is_not_coalesced():
+    indices, values = torch.tensor([[2, 0, 2]]), torch.randn(3, 4)
+    tensor = api.unchecked_sparse_coo_tensor(
+        1, 1, (5, 4), indices, values, dtype=values.dtype, layout=torch.sparse_coo, device="cpu"
+    )
+    assert api.sparse_nnz(tensor) == 3
+    assert torch.equal(api.sparse_indices(tensor), indices)
+    assert torch.equal(api.sparse_values(tensor), values)
+
+
+def test_a_modules_tables():
+    norm = nn.BatchNorm1d(3)
+    assert api.submodules(nn.Sequential(norm)) == {"0": norm}
+    assert api.own_parameters(norm)["weight"] is norm.weight
+    assert api.own_buffers(norm)["running_mean"] is norm.running_mean
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_hooks(kind, is_global):
+    module = nn.Identity()
+    owner, name = (nn.modules.module, f"module_{kind}") if is_global else (module, kind)
+    with getattr(owner, f"register_{name}_hook")(print):
+        assert api.has_hooks(module)
+        assert api.output_hooks(module) == ([] if kind == "forward_pre" else [print])
+    assert not api.has_hooks(module)
+
+
+def test_deprecated_arguments():
+    with pytest.warns(UserWarning, match="Implicit dimension"):
+        assert [api.implicit_softmax_dim("softmax", dims, 1) for dims in (2, 3)] == [1, 0]
+    with pytest.warns(UserWarning, match="reduction='sum'"):
+        assert api.legacy_reduction(False, None) == "sum"
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_supports_amp_scaling(fused):
+    optimizer = torch.optim.AdamW(nn.Linear(1, 1).parameters(), fused=fused)
+    assert api.supports_amp_scaling(optimizer) == fused
+
+
+@pytest.mark.parametrize("method", ["state_dict", "load_state_dict"])
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_optimizer_hooks(method, when):
+    optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    getattr(optimizer, f"register_{method}_{when}_hook")(print)
+    assert list(api.optimizer_hooks(optimizer, f"{method}_{when}")) == [print]
+
+
+def test_what_the_compiler_traces():
+    outside = api.disable_dynamo(lambda: torch.compiler.is_compiling())
+
+    def function(x):
+        return x + torch.tensor([api.is_under_compile(), api.is_exporting(), outside()])
+
+    assert torch.compile(function, backend="eager")(torch.zeros(3)).tolist() == [1, 0, 0]
+    assert function(torch.zeros(3)).tolist() == [0, 0, 0]
+
+
+def test_is_under_compile_in_a_frame_that_runs_eagerly():
+    skipped = torch.compiler.disable(api.is_under_compile, recursive=False)
+    assert torch.compile(lambda: skipped(), backend="eager")()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_is_exporting(strict):
+    class Model(nn.Module):
+        def forward(self, x):
+            return x + int(api.is_exporting())
+
+    x = torch.zeros(())
+    assert torch.export.export(Model(), (x,), strict=strict).module()(x) == 1
+
+
+def test_register_fake_class():
+    from torch._library.fake_class_registry import find_fake_class
+
+    fake = find_fake_class("__torch__.torch.classes.hotops._Tokenizer")
+    assert api.register_fake_class("hotops::_Tokenizer", fake) is fake
+
+
+def test_register_inductor_fallback():
+    from torch._inductor import lowering
+
+    with torch.library._scoped_library("hotops_test", "DEF") as library:
+        library.define("op(Tensor x) -> Tensor")
+        overload = torch.ops.hotops_test.op.default
+        api.register_inductor_fallback(overload)
+        assert overload in lowering.fallbacks
+
+
+@pytest.fixture
+def group(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = dist.FileStore(str(tmp_path / "store"), 1)
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_default_process_group(group):
+    assert api.default_process_group() is group
+
+
+def test_ddp(group):
+    model, seen = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1, bias=False)), []
+    api.ignore_in_ddp(model, ["0.weight"])
+    api.ignore_in_ddp(model, ["0.bias"])
+    wrapper = DistributedDataParallel(model)
+    model.register_forward_hook(lambda *_: seen.append(api.running_ddp()))
+    wrapper(torch.ones(1))
+    assert [*seen, api.running_ddp()] == [wrapper, None]
+    assert [api.is_ignored_in_ddp(p) for p in model.parameters()] == [True, True, False]
+    assert [p is model[1].weight for p in api.ddp_reduced_parameters(wrapper)] == [True]
+
+
+def test_is_fsdp_managed(group):
+    from torch.distributed.fsdp import fully_shard
+
+    model = nn.Sequential(nn.Linear(2, 2))
+    assert not api.is_fsdp_managed(model[0])
+    fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (1,)))
+    assert api.is_fsdp_managed(model[0])
+
+
+def test_is_strided_shard():
+    from torch.distributed.tensor import Shard, placement_types
+
+    assert api.is_strided_shard(placement_types._StridedShard(0, split_factor=2))
+    assert not api.is_strided_shard(Shard(0))
+
+
+@pytest.fixture
+def gpt2():
+    config = transformers.GPT2Config(vocab_size=11, n_embd=8, n_layer=1, n_head=2, n_positions=8)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def test_from_pretrained_marks_tensors_and_modules(gpt2, tmp_path):
+    gpt2.save_pretrained(tmp_path)
+    norm = type(gpt2).from_pretrained(tmp_path).transformer.ln_f
+    assert getattr(norm, api.HF_INITIALIZED)
+    assert getattr(norm.weight, api.HF_INITIALIZED)
+
+
+def test_attention_implementation(gpt2):
+    gpt2.set_attn_implementation("eager")
+    assert api.attention_implementation(gpt2.config) == "eager"
+
+
+def test_the_loss_function(gpt2):
+    loss_function = api.loss_function_getter()
+    stock = sys.modules[api.HF_LOSS_MODULE].ForCausalLMLoss
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def is_stock(model, x):
+        return x + int(loss_function(model) is stock)
+
+    assigned = copy.deepcopy(gpt2)
+    assigned.loss_function = print
+    assert [loss_function(model) for model in (gpt2, assigned)] == [stock, print]
+    assert [is_stock(model, torch.zeros(())) for model in (gpt2, assigned)] == [1, 0]
+
+
+def test_the_checkpoint_function(gpt2):
+    (layer,), calls = gpt2.transformer.h, []
+    assert api.checkpoint_function(layer) is None
+    gpt2.gradient_checkpointing_enable()
+    stock = api.checkpoint_function(layer)
+    api.set_checkpoint_function(layer, lambda *a, **k: calls.append(1) or stock(*a, **k))
+    gpt2.train()(torch.tensor([[1, 2]]))
+    assert calls == [1]
+
+
+def test_set_backend_tokenizer():
+    first, second = (Tokenizer(models.WordLevel({"a": id}, "a")) for id in (0, 1))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=first)
+    api.set_backend_tokenizer(tokenizer, second)
+    assert tokenizer.backend_tokenizer is second
+    assert tokenizer.encode("a") == [1]
