@@ -16,7 +16,7 @@ from hotops._patch._stand_in import StandIn
 from hotops._patch._stock import Function
 from hotops._private_api import HF_LOSS_MODULE, is_exporting, loss_function_getter
 from hotops.nn import functional
-from hotops.nn._fast_path import is_ordinary
+from hotops.nn._fast_path import is_ordinary, is_tracing
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,7 @@ class CausalLM(Recipe):
                 and isinstance(recipe, CausalLM)
                 and loss_of_model(model) is stock_loss
             ):
-                # An exported or traced program can return only tensors.
-                trains = model.training and torch.is_grad_enabled() and not _is_captured()
-                if trains and not recipe.keep_logits and can_fuse(model.lm_head):
+                if not recipe.keep_logits and _needs_only_loss(model):
                     model = _WithoutLogits(model, recipe.softcaps)
                 else:
                     model = _WithLogits(model)
@@ -59,8 +57,10 @@ class CausalLM(Recipe):
         return forward
 
 
-def _is_captured() -> bool:
-    return is_exporting() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+def _needs_only_loss(model: Any) -> bool:
+    if is_exporting() or is_tracing():  # Such a program can return only tensors.
+        return False
+    return model.training and torch.is_grad_enabled() and can_fuse(model.lm_head)
 
 
 class _Uncapped(StandIn):

@@ -40,7 +40,9 @@ class DropIn(Recipe):
 
         def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             input = args[0] if args else kwargs.get(input_name)
-            is_ours = is_ordinary(input) if isinstance(input, Tensor) else isinstance(input, Proxy)
+            is_ours = isinstance(input, Tensor) and is_ordinary(input)
+            # torch.fx traces into a subclass, and only our Dropout then still follows `eval()`.
+            is_ours = is_ours or (original is nn.Dropout and isinstance(input, Proxy))
             # A wrapper may hold on to this function after `unpatch`.
             cls = drop_in if is_ours and isinstance(module, drop_in) else original
             return cls.forward(module, *args, **kwargs)

@@ -13,7 +13,7 @@ from hotops._patch._linears import known_source
 from hotops._patch._recipe import ModuleClass, Recipe
 from hotops._private_api import own_parameters
 from hotops.nn import functional
-from hotops.nn._fast_path import can_bypass, is_eager_training, is_ordinary
+from hotops.nn._fast_path import can_bypass, is_eager_training, is_ordinary, is_tracing
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,9 @@ class RMSNorm(Recipe):
     def _weight(self, norm: Any) -> Tensor:
         """The original saves `weight + offset`, a copy, so the weight may change after the call."""
         weight: Tensor = norm.weight
-        return weight.clone() if self.weight_offset and torch.is_grad_enabled() else weight
+        # A trace is checked by a second run without gradients, and must have the same ops.
+        copies = self.weight_offset and torch.is_grad_enabled() and not is_tracing()
+        return weight.clone() if copies else weight
 
     def _result_dtype(self, dtype: torch.dtype, weight: Tensor) -> torch.dtype:
         return torch.promote_types(dtype, weight.dtype) if self.promotes else dtype

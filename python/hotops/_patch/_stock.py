@@ -52,11 +52,11 @@ def is_stock(function: Any, name: str, home: str) -> bool:
     """Whether `function` is the one that the module `home` defines under this name."""
     if isinstance(function, BuiltinFunctionType):
         return function.__name__ == name
-    if not isinstance(function, FunctionType):
-        return False
     if hasattr(function, "__wrapped__"):
         is_their_decorator = home_of(function).startswith(_STOCK_DECORATORS)
         return is_their_decorator and is_stock(function.__wrapped__, name, home)
+    if not isinstance(function, FunctionType):
+        return type(function).__module__ == home  # As the `kernels` package wraps a function.
     # Edited source that was run with `exec` has the module's globals, but not its file.
     code = function.__code__
     is_from_file = PurePath(code.co_filename).stem == home.rpartition(".")[2]

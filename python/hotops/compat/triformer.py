@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from hotops.compat._logit_reuse import cross_entropy_reusing_logits
 from hotops.nn import LayerNorm, RMSNorm, Softmax, SwiGLU, functional
+from hotops.nn._fast_path import is_tracing
 
 __all__ = [
     "TritonCrossEntropyLoss",
@@ -74,8 +75,7 @@ class TritonSoftmax(Softmax):
 @torch.fx.wrap  # It reads the shape, which a symbolic trace does not know.
 def _causal_softmax(scores: Tensor) -> Tensor:
     # The kernel's mask ends at the last key, which is the same mask only for square scores.
-    is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    if scores.dim() < 2 or (not is_tracing and scores.shape[-2] == scores.shape[-1]):
+    if scores.dim() < 2 or (not is_tracing() and scores.shape[-2] == scores.shape[-1]):
         return functional.softmax(scores, -1, is_causal=True)
     queries, keys = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
     return functional.softmax(scores.masked_fill(keys > queries[:, None], -torch.inf), -1)

@@ -4,13 +4,15 @@ These checks run at each call, since hooks, adapters and sharding can be added a
 """
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hotops._private_api import has_hooks, has_saved_tensor_hooks
+
+is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 # None if other code had replaced them before this import. Found once, so that the check at each
 # call is one that torch.compile can trace.
@@ -43,7 +45,7 @@ def is_eager_training(x: Tensor) -> bool:
     """
     return (
         not torch.compiler.is_compiling()
-        and not torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        and not is_tracing()
         and torch.is_grad_enabled()
         and is_ordinary(x)
         and not torch.overrides.has_torch_function_unary(x)

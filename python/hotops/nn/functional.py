@@ -1,6 +1,6 @@
 """Drop-in replacements for functions of torch.nn.functional, with torch's arguments first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch.overrides import has_torch_function_variadic
 from hotops._native import _C
 from hotops._private_api import implicit_softmax_dim, legacy_reduction
 from hotops.nn._distributed import _sharded_ops, any_dtensor
+from hotops.nn._fast_path import is_tracing
 
 __all__ = [
     "add_layer_norm",
@@ -28,12 +29,11 @@ __all__ = [
 ]
 
 _ops = torch.ops.hotops
-_is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
 
 def _constant(shape: Sequence[int]) -> Sequence[int]:
     """`torch.jit.trace` makes tensors of a shape's sizes, and can't give those to a custom op."""
-    return [int(size) for size in shape] if _is_tracing() else shape
+    return [int(size) for size in shape] if is_tracing() else shape
 
 
 def layer_norm(
@@ -50,7 +50,7 @@ def layer_norm(
         return _sharded_ops.norm(
             _ops.layer_norm.default, input, normalized_shape, [weight, bias], eps, out_dtype
         )
-    if not (is_compiling() or _is_tracing() or has_torch_function_variadic(input, weight, bias)):
+    if not (is_compiling() or is_tracing() or has_torch_function_variadic(input, weight, bias)):
         try:
             return _C.layer_norm(input, normalized_shape, weight, bias, eps, out_dtype)
         except TypeError:
@@ -345,7 +345,7 @@ def linear_cross_entropy(
             softcap=softcap,
         )
         return unfused.to(out_dtype or unfused.dtype)
-    if torch.is_grad_enabled() and not is_compiling():
+    if not is_compiling():
         # The backward pass may compute the logits again, and must get the same ones even if the
         # parameters' `.data` has been assigned to since.
         linear_weight = torch.ops.aten.alias.default(linear_weight)

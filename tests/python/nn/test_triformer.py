@@ -21,6 +21,11 @@ from hotops.compat.triformer import (
 PAD = 0
 
 
+def causal_attention_weights(scores):
+    visible = torch.ones_like(scores, dtype=torch.bool).tril()
+    return scores.where(visible, -torch.inf).softmax(-1)
+
+
 def test_layer_norm_takes_torchs_state(device):
     torchs = torch.nn.LayerNorm(111, eps=1e-3, device=device)
     for parameter in torchs.parameters():
@@ -82,13 +87,20 @@ def test_rope_turns_a_single_pair():
     torch.testing.assert_close(fast_rope_embedding(q, q, cos, sin), (expected, expected))
 
 
-@each_shape([(19, 19), (3, 19, 19), (2, 3, 7, 19)])
+@each_shape([(19, 19), (3, 19, 19), (2, 3, 7, 19), (2, 19, 7), (1, 5)])
 def test_softmax_is_over_the_last_dim(device, shape):
     x = torch.randn(shape, device=device)
     for module in (TritonSoftmax(False), TritonSoftmax(is_causal=False)):
         assert_matches(module, lambda x: F.softmax(x, -1), x)
     for module in (TritonSoftmax(True), TritonSoftmax(is_causal=True)):
-        assert_matches(module, references.causal_softmax, x)
+        assert_matches(module, causal_attention_weights, x)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no trace")
+def test_a_traced_causal_softmax_follows_new_shapes():
+    model, x = torch.nn.Sequential(TritonSoftmax(is_causal=True)), torch.randn(3, 5)
+    for traced in (torch.fx.symbolic_trace(model), torch.jit.trace(model, torch.randn(4, 4))):
+        torch.testing.assert_close(traced(x), causal_attention_weights(x))
 
 
 def test_dropout_takes_its_arguments_in_every_form(device):
@@ -148,10 +160,106 @@ def test_loss_does_not_hide_nan_logits(device):
 
 
 @each_shape([(21, 111), (3, 7, 111)])
-def test_loss_reuses_the_logits_for_their_gradient(device, shape):
+def test_loss_overwrites_the_logits_when_asked(device, shape):
     logits = torch.randn(shape, device=device)
     target = torch.randint(111, shape[:-1], device=device)
     _, gradient = evaluate(
-        TritonCrossEntropyLoss(PAD, "mean"), [logits, target], logits.new_ones(())
+        TritonCrossEntropyLoss(PAD, overwrite_logits=True), [logits, target], logits.new_ones(())
     )
     assert gradient.data_ptr() == logits.data_ptr()
+
+
+def torchs_loss(logits, target):
+    return F.cross_entropy(logits.flatten(0, -2).float(), target.flatten())
+
+
+@each_dtype
+@pytest.mark.parametrize("autocast", [False, True])
+def test_loss_reuses_logits_that_nothing_else_holds(device, dtype, autocast):
+    x = torch.randn(3, 7, 111, device=device, dtype=dtype, requires_grad=True)
+    target, addresses = torch.randint(111, (3, 7), device=device), []
+    scale = 2.0**16 if autocast else 3.0  # The first is too large for a float16 loss.
+
+    def gradient(loss_function):
+        logits = 2 * x
+        addresses.append(logits.data_ptr())
+        logits.register_hook(lambda gradient: addresses.append(gradient.data_ptr()))
+        with torch.autocast(device, torch.float16, enabled=autocast):
+            loss = loss_function(logits, target)
+        del logits
+        return torch.autograd.grad(scale * loss, x)[0]
+
+    ours = gradient(TritonCrossEntropyLoss())
+    assert addresses[0] == addresses[1]
+    expected = gradient(torchs_loss)
+    assert (ours - expected).float().norm() < 8 * torch.finfo(dtype).eps * expected.float().norm()
+
+
+HOLDERS = {
+    "itself": lambda logits: lambda: logits,
+    "view": lambda logits: logits.view(-1).clone,
+    "detached": lambda logits: logits.detach().clone,
+    "storage": lambda logits: logits.untyped_storage().tolist,
+    "array": lambda logits: logits.detach().numpy().tolist,
+    "saved input": lambda logits: functools.partial(getattr, logits.sin().grad_fn, "_saved_self"),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_loss_leaves_logits_that_can_be_read(holder):
+    x, target = torch.randn(3, 7, 19, requires_grad=True), torch.randint(19, (3, 7))
+    logits = 2 * x
+    read, expected = HOLDERS[holder](logits), HOLDERS[holder](2 * x)()
+    loss = TritonCrossEntropyLoss()(logits, target)
+    del logits
+    torch.testing.assert_close(
+        torch.autograd.grad(loss, x), torch.autograd.grad(torchs_loss(2 * x, target), x)
+    )
+    torch.testing.assert_close(read(), expected, rtol=0, atol=0)
+
+
+def _saved_on_cpu(function):
+    def hooked(*inputs):
+        with torch.autograd.graph.save_on_cpu():
+            return function(*inputs)
+
+    return hooked
+
+
+def _gradient(loss, x, **options):
+    return torch.autograd.grad(loss, x, **options)[0]
+
+
+def _twice(loss):
+    return lambda x: _gradient(y := loss(2 * x), x, retain_graph=True) + _gradient(y, x)
+
+
+USES = {
+    "leaf": lambda loss: lambda x: _gradient(loss(x), x),
+    "saved output": lambda loss: lambda x: _gradient(loss(x.tanh()), x),
+    "saved under hooks": lambda loss: lambda x: _gradient(loss(_saved_on_cpu(torch.tanh)(x)), x),
+    "loss under hooks": lambda loss: lambda x: _gradient(_saved_on_cpu(loss)(x.tanh()), x),
+    "two losses": lambda loss: lambda x: _gradient((lambda y: loss(y) * loss(y))(2 * x), x),
+    "broadcast": lambda loss: lambda x: _gradient(loss((2 * x[:1]).expand_as(x)), x),
+    "changed in place": lambda loss: lambda x: _gradient(loss(2 * x).div_(4), x),
+    "second backward": _twice,
+    "double backward": lambda loss: (
+        lambda x: _gradient(_gradient(loss(2 * x), x, create_graph=True).square().sum(), x)
+    ),
+    "torch.func": lambda loss: torch.func.grad(lambda x: loss(2 * x)),
+    "compiled": lambda loss: (
+        lambda x: _gradient(torch.compile(loss, backend="aot_eager", fullgraph=True)(x.tanh()), x)
+    ),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_loss_has_torchs_gradient(device, use):
+    x = torch.randn(21, 19, device=device, requires_grad=True)
+    original, target = x.detach().clone(), torch.randint(19, (21,), device=device)
+    ours, theirs = (
+        USES[use](lambda logits, loss=loss: loss(logits, target))(x)
+        for loss in (TritonCrossEntropyLoss(), torchs_loss)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-7)
+    assert torch.equal(x, original)

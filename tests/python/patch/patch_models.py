@@ -4,6 +4,7 @@ import copy
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.llama import modeling_llama
 
 import hotops
 from profiled import op_names
@@ -47,6 +48,14 @@ def patched_copy(model, **options):
 def pair(family, device="cpu", **options):
     plain = build(family, device, **options)
     return plain, patched_copy(plain)
+
+
+def released_forward(argument, result):
+    """A forward that looks as if another release of transformers' Llama had defined it."""
+    defined = {}
+    source = f"def forward(self, {argument}): return {result}"
+    exec(compile(source, modeling_llama.__file__, "exec"), vars(modeling_llama), defined)
+    return defined["forward"]
 
 
 def batch(device="cpu", rows=3, length=13):

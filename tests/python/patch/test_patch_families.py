@@ -6,6 +6,7 @@ import math
 import os
 import runpy
 import statistics
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -192,18 +193,22 @@ def test_a_linear_forward_replaced_before_the_import_is_noticed(monkeypatch):
     assert not runpy.run_path(_fast_path.__file__)["is_plain_linear"](layer)
 
 
-def test_a_projections_hook_may_go_before_a_checkpoint_runs_again():
+@pytest.mark.parametrize("family", ["gemma3_text", "gpt2"])
+@pytest.mark.parametrize("hooked_pass", ["forward", "backward"])
+def test_a_hook_may_be_there_for_one_run_of_a_checkpoint(family, hooked_pass):
+    plain, patched = pair(family, num_hidden_layers=1)
+    patched.gradient_checkpointing_enable({"use_reentrant": False})
     inputs = batch()
-
-    def gradients(model):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        with model.model.layers[0].self_attn.q_proj.register_forward_hook(lambda *_: None):
-            loss = model(**inputs).loss
-        loss.backward()
-        return {name: parameter.grad for name, parameter in model.named_parameters()}
-
-    plain, patched = pair("qwen3")
-    assert_agree(gradients(patched), gradients(plain))
+    expected = step(plain, inputs)
+    registers = [module.register_forward_hook for module in patched.modules()]
+    for register in [*registers, torch.nn.modules.module.register_module_forward_hook]:
+        patched.zero_grad()
+        with register(lambda *_: None) if hooked_pass == "forward" else nullcontext():
+            loss = patched(**inputs).loss
+        with register(lambda *_: None) if hooked_pass == "backward" else nullcontext():
+            loss.backward()
+        gradients = {name: parameter.grad for name, parameter in patched.named_parameters()}
+        assert_agree(gradients | {"loss": loss}, expected)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])

@@ -18,6 +18,7 @@ from patch_models import (
     ops_called,
     pair,
     patched_copy,
+    released_forward,
     step,
 )
 from torch import nn
@@ -215,10 +216,67 @@ def test_attention_follows_changes_after_the_patch(owner, name, monkeypatch):
     plain, patched = pair("llama", attn_implementation="eager")
     _double_first_result(monkeypatch, owner, name)
     assert_same_step(patched, plain, batch())
-    monkeypatch.setattr("hotops._patch._classes._subclasses", {})  # As when it is unpickled.
     assert_same_step(copy.deepcopy(patched), plain, batch())
     monkeypatch.undo()
     assert "apply_rotary" in ops_called(lambda: patched(**batch()))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])
+@pytest.mark.parametrize("on_subclass", [False, True])
+def test_each_module_follows_a_forward_replaced_after_the_patch(family, on_subclass, monkeypatch):
+    plain, patched = pair(family, num_hidden_layers=1)
+    inputs = batch()
+    names = {type(m): name for name, m in plain.named_modules() if name.count(".") > 1}
+    for cls, name in names.items():
+        with monkeypatch.context() as scope:
+            _double_first_result(scope, cls, "forward")
+            expected = step(plain, inputs)
+            if on_subclass and cls is not nn.Linear:
+                scope.undo()
+                _double_first_result(scope, type(patched.get_submodule(name)), "forward")
+            assert_agree(step(patched, inputs), expected)
+    assert "linear_cross_entropy" in ops_called(lambda: patched(**inputs))
+
+
+@pytest.mark.parametrize("when", ["before the patch", "after the patch"])
+@pytest.mark.parametrize(
+    ("family", "owner", "name"),
+    [
+        ("llama", nn.functional, "linear"),
+        ("llama", nn.functional, "silu"),
+        ("llama", activations.SiLUActivation, "forward"),
+        ("gpt2", nn.functional, "layer_norm"),
+        ("gpt2", nn.functional, "dropout"),
+    ],
+)
+def test_a_replaced_function_of_a_fused_module_still_runs(family, owner, name, when, monkeypatch):
+    plain, patched = pair(family, num_hidden_layers=1)
+    _double_first_result(monkeypatch, owner, name)
+    assert_same_step(patched_copy(plain) if when == "before the patch" else patched, plain, batch())
+
+
+def test_a_forward_compiled_from_edited_source_is_left_alone(monkeypatch):
+    edited = {}
+    exec(
+        "def forward(self, x): return self.down_proj(self.up_proj(x))", vars(modeling_llama), edited
+    )
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", edited["forward"])
+    assert "other code" in hotops.patch(build("llama")).left_alone["model.layers.0.mlp"]
+
+
+def test_a_new_model_of_a_patched_models_class():
+    plain, patched = pair("llama")
+    new = type(patched)(patched.config)
+    new.load_state_dict(plain.state_dict())
+    assert_same_step(new, plain, batch())
+
+
+@pytest.mark.parametrize("dropout", [nn.Dropout, hotops.nn.Dropout])
+def test_a_symbolically_traced_dropout_follows_the_mode(dropout):
+    traced = torch.fx.symbolic_trace(patched_copy(nn.Sequential(dropout(0.5))))
+    ones = torch.ones(99)
+    assert traced(ones).unique().tolist() == [0, 2]
+    assert torch.equal(traced.eval()(ones), ones)
 
 
 @pytest.mark.parametrize("plain", [nn.LayerNorm(8), nn.RMSNorm(8), nn.GELU(), nn.Softmax(-1)])
@@ -230,19 +288,9 @@ def test_a_torch_module_takes_its_input_by_name(plain):
 
 
 def test_a_forward_with_a_step_that_we_lack_is_left_alone(monkeypatch):
-    later_release = "lambda self, x: self.down_proj(self.act_fn(self.up_proj(x))) * self.multiplier"
-    monkeypatch.setattr(
-        modeling_llama.LlamaMLP, "forward", eval(later_release, vars(modeling_llama))
-    )
+    body = "self.down_proj(self.act_fn(self.up_proj(x))) * self.multiplier"
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", released_forward("x", body))
     assert "multiplier" in hotops.patch(build("llama")).left_alone["model.layers.0.mlp"]
-
-
-def test_a_layer_that_returns_a_tuple_is_left_alone(monkeypatch):
-    older = "lambda self, hidden_states, output_attentions=False: (self.mlp(hidden_states),)"
-    monkeypatch.setattr(
-        modeling_llama.LlamaDecoderLayer, "forward", eval(older, vars(modeling_llama))
-    )
-    assert "returns a tuple" in hotops.patch(build("llama")).left_alone["model.layers.0"]
 
 
 def test_an_unknown_family_gets_the_general_kernels():

@@ -4,7 +4,16 @@ import pickle
 
 import pytest
 import torch
-from patch_models import FAMILIES, assert_agree, assert_same_step, batch, build, pair, step
+from patch_models import (
+    FAMILIES,
+    assert_agree,
+    assert_same_step,
+    batch,
+    build,
+    pair,
+    released_forward,
+    step,
+)
 from transformers.models.llama import modeling_llama
 
 import hotops
@@ -69,7 +78,6 @@ def test_a_replaced_mask_function_gets_the_positions(when, monkeypatch):
         seen.append(arguments["position_ids"].tolist())
         return stock(**arguments)
 
-    monkeypatch.setattr(hotops._patch._classes, "_subclasses", {})
     model = build("llama")
     if when != "before the patch":
         hotops.patch(model)
@@ -78,7 +86,6 @@ def test_a_replaced_mask_function_gets_the_positions(when, monkeypatch):
         reason = "LlamaModel: other code has replaced create_causal_mask"
         assert hotops.patch(model).left_alone == {"model": reason}
     elif when == "before unpickling":
-        hotops._patch._classes._subclasses.clear()
         model = pickle.loads(pickle.dumps(model))
     inputs = unmasked_batch()
     model(**inputs)
@@ -86,12 +93,8 @@ def test_a_replaced_mask_function_gets_the_positions(when, monkeypatch):
 
 
 def test_a_forward_that_logs_compiles_whole(monkeypatch):
-    logging_release = """lambda self, input_ids: (
-        logger.warning_once("empty") if len(input_ids) == 0 else self.embed_tokens(input_ids)
-    )"""
-    forward = eval(logging_release, vars(modeling_llama))
-    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", forward)
-    monkeypatch.setattr(hotops._patch._classes, "_subclasses", {})
+    body = 'logger.warning_once("empty") if len(input_ids) == 0 else self.embed_tokens(input_ids)'
+    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", released_forward("input_ids", body))
     model, ids = build("llama").model, batch()["input_ids"]
     assert "" in hotops.patch(model).swapped
     compiled = torch.compile(model, backend="eager", fullgraph=True)
