@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from hotops._patch._linears import call_together
+from hotops._patch._proxy import Proxy
 from hotops._patch._rebound import rebound_forward, used_globals
 from hotops._patch._recipe import ModuleClass, Recipe, bare_forward
-from hotops._patch._stand_in import StandIn
 from hotops._patch._stock import Function, home_of, is_unchanged
 from hotops._private_api import attention_implementation, submodules
 from hotops.nn import functional
@@ -26,7 +26,7 @@ _PROJECTIONS = ("q_proj", "k_proj", "v_proj")
 class RotaryAttention(Recipe):
     summary = "rotary embedding in one kernel"
 
-    def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
+    def skip_reason(self, module: nn.Module, original: ModuleClass) -> str | None:
         if _ROTARY not in bare_forward(original).__code__.co_names:
             return f"its forward does not call {_ROTARY}"
         return None
@@ -60,14 +60,14 @@ class RotaryAttention(Recipe):
 
 
 def _only_reads(attention: Any, source: Any) -> bool:
-    """Whether the attention function is transformers' own, for which a stand-in will do."""
+    """Whether the attention function is transformers' own, for which a proxy will do."""
     name = attention_implementation(attention.config)
     function = source.ALL_ATTENTION_FUNCTIONS.get(name, source.eager_attention_forward)
     return home_of(function).startswith("transformers.")
 
 
 def _projected(attention: Any, hidden: Tensor) -> Any:
-    """The module, or a stand-in whose three projections of `hidden` were made in one call."""
+    """The module, or a proxy whose three projections of `hidden` were made in one call."""
     layers = [submodules(attention).get(name) for name in _PROJECTIONS]
     results = call_together(layers, hidden)
     if results is None:
@@ -76,7 +76,7 @@ def _projected(attention: Any, hidden: Tensor) -> Any:
     def answer(layer: nn.Module, result: Tensor, x: Tensor) -> Any:
         return result if x is hidden else layer(x)
 
-    stand_in = StandIn(attention)
+    proxy = Proxy(attention)
     for name, layer, result in zip(_PROJECTIONS, layers, results, strict=True):
-        setattr(stand_in, name, partial(answer, layer, result))
-    return stand_in
+        setattr(proxy, name, partial(answer, layer, result))
+    return proxy

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from hotops._patch._classes import recipe_of
 from hotops._patch._head import can_fuse, fused_loss
+from hotops._patch._proxy import Proxy
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names
 from hotops._patch._skipped_logits import SKIPPED_LOGITS
-from hotops._patch._stand_in import StandIn
 from hotops._patch._stock import Function
 from hotops._private_api import HF_LOSS_MODULE, is_exporting, loss_function_getter
 from hotops.nn import functional
@@ -63,11 +63,11 @@ def _needs_only_loss(model: Any) -> bool:
     return model.training and torch.is_grad_enabled() and can_fuse(model.lm_head)
 
 
-class _Uncapped(StandIn):
+class _Uncapped(Proxy):
     final_logit_softcapping = None
 
 
-class _WithLogits(StandIn):
+class _WithLogits(Proxy):
     def loss_function(self, logits: Tensor, labels: Tensor, vocab_size: int, **kwargs: Any) -> Any:
         if not is_ordinary(logits):
             return self._wrapped.loss_function(logits, labels, vocab_size, **kwargs)
@@ -78,7 +78,7 @@ class _WithLogits(StandIn):
         return _next_token_loss(loss_of, labels, **kwargs)
 
 
-class _WithoutLogits(StandIn):
+class _WithoutLogits(Proxy):
     """Puts the head off until the loss is asked for. Any other use of the logits raises."""
 
     def __init__(self, model: Any, softcaps: bool) -> None:

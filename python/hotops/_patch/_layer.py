@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hotops._patch._norms import add_and_normalize, feed, fork, product_dtype
+from hotops._patch._norms import add_and_normalize, autocast_dtype, feed, fork
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names, unknown_steps
 
 
@@ -29,7 +29,7 @@ class DecoderLayer(Recipe):
     rare_names: tuple[str, ...] = ()
     summary = "residual add fused with the norm"
 
-    def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
+    def skip_reason(self, module: nn.Module, original: ModuleClass) -> str | None:
         steps = {self.first_norm, self.attention, self.second_norm, self.mlp}
         optional = filter(None, (self.after_attention, self.after_mlp))
         return unknown_steps(original, steps.union(optional, self.rare_names))
@@ -47,7 +47,7 @@ class DecoderLayer(Recipe):
         return forward
 
     def _run(self, layer: nn.Module, residual: Tensor, arguments: dict[str, Any]) -> Any:
-        dtype = product_dtype(residual)
+        dtype = autocast_dtype(residual)
         norm, attention = getattr(layer, self.first_norm), getattr(layer, self.attention)
         x, residual = fork(norm, residual, dtype)
         x = feed(attention, lambda x: self._attend(attention, x, arguments), x, norm, residual)

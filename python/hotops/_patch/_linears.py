@@ -1,4 +1,4 @@
-"""Linear layers in training, whose backward pass is then little but the matrix products."""
+"""Linear layers in training, whose backward pass is then little but the matmuls."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

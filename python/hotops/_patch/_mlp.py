@@ -30,7 +30,7 @@ class GatedMLP(Recipe):
     down: str = "down_proj"
     summary = "activation fused with its gate"
 
-    def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
+    def skip_reason(self, module: nn.Module, original: ModuleClass) -> str | None:
         activation = type(getattr(module, self.activation, None))
         if qualified_name(activation) not in ACTIVATIONS:
             return f"no fused kernel for {activation.__name__}"

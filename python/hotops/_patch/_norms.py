@@ -111,7 +111,7 @@ class RMSNorm(Recipe):
         return torch.promote_types(dtype, weight.dtype) if self.promotes else dtype
 
 
-def product_dtype(x: Tensor) -> torch.dtype | None:
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """What autocast would cast `x` to in a linear layer."""
     device = "cuda" if x.is_cuda else "cpu"
     if x.dtype == torch.float64 or not torch.is_autocast_enabled(device):

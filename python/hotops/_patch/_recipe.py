@@ -33,7 +33,7 @@ class Recipe(ABC):
         """
         return []
 
-    def objection(self, module: nn.Module, original: ModuleClass) -> str | None:
+    def skip_reason(self, module: nn.Module, original: ModuleClass) -> str | None:
         """Why this module has to stay as it is, if it does."""
         return None
 
@@ -45,7 +45,7 @@ def bare_forward(original: ModuleClass) -> Callable[..., Any]:
 
 
 def unknown_steps(original: ModuleClass, known: set[str]) -> str | None:
-    """An objection if the forward that we would replace uses anything but the `known` names."""
+    """A reason to skip the module if the forward that we would replace uses anything but the `known` names."""
     unknown = sorted(set(bare_forward(original).__code__.co_names) - known)
     return f"its forward also uses {', '.join(unknown)}" if unknown else None
 

@@ -38,7 +38,7 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> Report:
         if recipe is None:
             reason = "not a plain linear head" if module in heads else _near_miss(module, original)
         else:
-            reason = _objection(module, original, recipe)
+            reason = _skip_reason(module, original, recipe)
         if reason is not None:
             report.left_alone[name] = f"{original.__name__}: {reason}"
         elif recipe is not None:
@@ -65,14 +65,14 @@ def _check_model(function: str, model: object) -> None:
         )
 
 
-def _objection(module: nn.Module, original: ModuleClass, recipe: Recipe) -> str | None:
+def _skip_reason(module: nn.Module, original: ModuleClass, recipe: Recipe) -> str | None:
     if replaced := replaced_function(original, recipe):
         return f"other code has replaced {replaced}"
     if recipe_of(module) is not None:
         return None
     if "forward" in vars(module):
         return "the instance has a forward of its own"
-    return recipe.objection(module, original)
+    return recipe.skip_reason(module, original)
 
 
 def _near_miss(module: nn.Module, original: ModuleClass) -> str | None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 
-class StandIn:
+class Proxy:
     """Looks like the object it wraps, but for the attributes that it has itself."""
 
     def __init__(self, wrapped: Any) -> None:
