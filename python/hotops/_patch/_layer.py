@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hotops._patch._norms import add_and_normalize, autocast_dtype, feed, fork
+from hotops._patch._norms import add_and_normalize, feed, fork
 from hotops._patch._recipe import ModuleClass, Recipe, positional_names, unknown_steps
+from hotops.nn._fast_path import autocast_dtype
 
 
 @dataclass(frozen=True)

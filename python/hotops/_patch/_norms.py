@@ -111,14 +111,6 @@ class RMSNorm(Recipe):
         return torch.promote_types(dtype, weight.dtype) if self.promotes else dtype
 
 
-def autocast_dtype(x: Tensor) -> torch.dtype | None:
-    """What autocast would cast `x` to in a linear layer."""
-    device = "cuda" if x.is_cuda else "cpu"
-    if x.dtype == torch.float64 or not torch.is_autocast_enabled(device):
-        return None
-    return torch.get_autocast_dtype(device)
-
-
 def fork(norm: nn.Module, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
     """`norm(x)`, as `dtype` where that costs nothing, and `x` for the residual connection.
 
@@ -155,7 +147,9 @@ def feed(
         isinstance(recipe, RMSNorm) and active_recipe(reader) is not None and can_bypass(reader)
     ):
         return call(normed)
-    with known_source(normed, (x, weight, getattr(norm, recipe.eps), recipe.weight_offset)):
+    # A copy, since the repeated norm must give `normed` even if the weight has changed by then.
+    source = x, weight.clone(), getattr(norm, recipe.eps), recipe.weight_offset
+    with known_source(normed, source):
         return call(normed)
 
 

@@ -45,7 +45,7 @@ def bare_forward(original: ModuleClass) -> Callable[..., Any]:
 
 
 def unknown_steps(original: ModuleClass, known: set[str]) -> str | None:
-    """A reason to skip the module if the forward that we would replace uses anything but the `known` names."""
+    """A skip reason if the original forward uses anything but the `known` names."""
     unknown = sorted(set(bare_forward(original).__code__.co_names) - known)
     return f"its forward also uses {', '.join(unknown)}" if unknown else None
 

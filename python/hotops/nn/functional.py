@@ -348,7 +348,7 @@ def linear_cross_entropy(
     if not is_compiling():
         # The backward pass may compute the logits again, and must get the same ones even if the
         # parameters' `.data` has been assigned to since.
-        linear_weight = torch.ops.aten.alias.default(linear_weight)
+        linear_weight = linear_weight[...]
         if isinstance(linear_bias, Tensor):
             linear_bias = linear_bias.clone()
     loss: Tensor = _ops.linear_cross_entropy.default(

@@ -228,6 +228,16 @@ def test_a_second_backward_takes_its_own_scale(device, reduction, dtype):
         assert_same_bits(list(gradients), fresh[1:])
 
 
+@each_reduction
+@each_dtype
+def test_the_backward_pass_keeps_the_parameters_of_the_forward_pass(device, reduction, dtype):
+    inputs = x, weight, _, bias = leaves(random_inputs((37, 24), 111, device, dtype))
+    loss = ours(*inputs, reduction=reduction).sum()
+    expected = torch.autograd.grad(loss, [x, weight, bias], retain_graph=True)
+    weight.data, bias.data = 2 * weight.data, 2 * bias.data
+    assert_same_bits(list(torch.autograd.grad(loss, [x, weight, bias])), list(expected))
+
+
 def test_each_token_gets_its_own_upstream_gradient(device):
     mask = (torch.arange(MANY_TOKENS[device], device=device) % 3).float()
     assert_loss_matches(random_inputs((len(mask), 24), 111, device), mask, reduction="none")

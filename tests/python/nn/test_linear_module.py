@@ -80,6 +80,19 @@ def test_the_weight_may_change_if_the_input_needs_no_gradient(device):
     torch.testing.assert_close(*map(gradient, twins(device)))
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_the_backward_pass_keeps_the_weight_of_the_forward_pass(device, autocast):
+    x = torch.randn(3, 24, device=device, requires_grad=True)
+
+    def gradient(layer):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            output = layer(x)
+        layer.weight.data = 2 * layer.weight.data
+        return torch.autograd.grad(output.sum(), x)
+
+    torch.testing.assert_close(*map(gradient, twins(device)))
+
+
 @pytest.mark.parametrize(
     ("x", "message"),
     [(torch.ones(5, 23), "cannot be multiplied"), (torch.ones(5, 24).double(), "same dtype")],

@@ -113,6 +113,48 @@ def test_a_wrapper_may_change_a_normed_input_behind_autograds_back():
     assert_same_step(patched, plain, batch())
 
 
+def _step_with_a_change(model, inputs, change, autocast):
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast):
+        loss = model(**inputs).loss
+    for module in model.modules():
+        change(module)
+    loss.backward()
+    return {name: parameter.grad for name, parameter in model.named_parameters()}
+
+
+def _assign_every_parameter(module):
+    for parameter in module.parameters(recurse=False):
+        parameter.data = 1.5 * parameter.data
+
+
+def _scale_norms_in_place(module):
+    if type(module).__name__.endswith("Norm"):
+        module.weight.data.mul_(1.5)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "llama", "phi3", "qwen3"])
+@pytest.mark.parametrize("change", [_assign_every_parameter, _scale_norms_in_place])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_weights_may_change_before_the_backward_pass(family, change, autocast, device):
+    inputs = batch(device)
+    theirs, ours = (
+        _step_with_a_change(model, inputs, change, autocast)
+        for model in pair(family, device, num_hidden_layers=1)
+    )
+    for name in theirs:
+        assert error(ours[name], theirs[name]) < (0.1 if autocast else 2e-5), name
+
+
+def test_gpt2s_matmuls_keep_the_weights_of_the_forward_pass(device):
+    def assign(module):
+        if not isinstance(module, torch.nn.LayerNorm):
+            _assign_every_parameter(module)
+
+    (plain, patched), inputs = pair("gpt2", device, num_hidden_layers=1), batch(device)
+    expected = _step_with_a_change(plain, inputs, lambda _: None, False)
+    assert_agree(_step_with_a_change(patched, inputs, assign, False), expected)
+
+
 def test_a_norm_with_a_random_weight_is_not_run_again():
     inputs = batch()
 
