@@ -129,6 +129,31 @@ def test_assert_async():
         api.assert_async(torch.tensor(False), "our message")
 
 
+def test_mark_as_parameter():
+    tensor = torch.ones(1).as_subclass(type("Subclass", (torch.Tensor,), {}))
+    assert not isinstance(tensor, nn.Parameter)
+    api.mark_as_parameter(tensor)
+    assert isinstance(tensor, nn.Parameter)
+
+
+def test_is_registered_op():
+    functions = (torch.ops.aten.add, torch.ops.aten.add.Tensor, torch.add)
+    assert [api.is_registered_op(function) for function in functions] == [True, True, False]
+
+
+def test_replace_buffers():
+    indexed, listed, module = torch.ones(1), torch.zeros(1), nn.Module()
+
+    class Buffers(dict):
+        def items(self):
+            return [("value", listed)]
+
+    api.replace_buffers(module, Buffers(value=indexed))
+    assert module.value is indexed
+    assert next(module.buffers()) is listed
+    assert torch.equal(module.state_dict()["value"], listed)
+
+
 def test_has_saved_tensor_hooks():
     with torch.autograd.graph.save_on_cpu():
         assert api.has_saved_tensor_hooks()
