@@ -90,7 +90,7 @@ def main() -> None:
     by_class: dict[str, list[str]] = {}
     for model_type, name in sorted(model_types.items()):
         by_class.setdefault(name.removesuffix("Fast"), []).append(model_type)
-    sections = {
+    sections: dict[str, dict[str, Any]] = {
         "classes": classes,
         "model_types": dict(sorted(by_class.items())),
         "declaring_a_wrong_class": {

@@ -88,8 +88,10 @@ class Rows:
         if tensors is None:
             lists = {key: self._as_lists(values) for key, values in flat.items()}
             return Batch({key: rows[0] if is_lone else rows for key, rows in lists.items()})
-        convert = torch.from_numpy if tensors == "pt" else np.asarray
-        return Batch({key: convert(self._as_array(values)) for key, values in flat.items()})
+        arrays = {key: self._as_array(values) for key, values in flat.items()}
+        if tensors == "np":
+            return Batch(arrays)
+        return Batch({key: torch.from_numpy(array) for key, array in arrays.items()})
 
     def _as_lists(self, flat: NDArray[np.int64]) -> list[list[Any]]:
         rows = [flat[begin:end] for begin, end in pairwise([0, *self._widths.cumsum().tolist()])]

@@ -252,7 +252,7 @@ def test_bad_arguments(tokenizer):
     with pytest.raises(TypeError, match="got one text"):
         tokenizer.encode_packed("abc")
     for call in (tokenizer, tokenizer.encode_batch, lambda texts: tokenizer.train(texts, 300)):
-        with pytest.raises(TypeError, match="got a mapping"):
+        with pytest.raises(TypeError, match="got a dict"):
             call({"text": ["a b"]})
     for call in (tokenizer, tokenizer.encode):
         with pytest.raises(TypeError, match=r"add_special_tokens to be a bool, but got None"):
