@@ -1,6 +1,7 @@
 """Drop-in replacements for functions of torch.nn.functional, with torch's arguments first."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -29,6 +30,10 @@ __all__ = [
 ]
 
 _ops = torch.ops.hotops
+
+# The dropout kernel rounds p to a multiple of 2^-16. Closer than this to 0 or 1, that would change
+# the share of dropped or of kept elements by more than 0.8%.
+_EXTREME_DROPOUT = 2.0**-10
 
 
 def _constant(shape: Sequence[int]) -> Sequence[int]:
@@ -179,7 +184,7 @@ def dropout(
     *,
     seed: int | Tensor | None = None,
 ) -> Tensor:
-    """Dropout that stores no mask.
+    """Dropout that stores no mask, unless `p` is within 2^-10 of 0 or 1.
 
     The mask depends on `seed` and each element's row-major index alone, on any device. Without a
     seed, one is drawn from torch's generator.
@@ -190,8 +195,22 @@ def dropout(
         return input
     seed_tensor = None if seed is None else _seed_tensor(seed, input.device)
     op = _sharded_ops.dropout if any_dtensor(input) else _ops.dropout.default
-    output: Tensor = op(input, p, seed_tensor)
+    is_extreme = p < _EXTREME_DROPOUT or 1 - _EXTREME_DROPOUT < p < 1
+    output = (
+        _extreme_dropout(op, input, p, seed_tensor) if is_extreme else op(input, p, seed_tensor)
+    )
     return input.copy_(output) if inplace else output
+
+
+def _extreme_dropout(
+    op: Callable[..., Tensor], input: Tensor, p: float, seed: Tensor | None
+) -> Tensor:
+    """Makes the rare outcome a coincidence of several draws, each of probability 2^-8 or more."""
+    rare = min(p, 1 - p)
+    draws = min(math.ceil(-math.log2(rare) / 8), 8)  # Below 2^-64 it never happens anyway.
+    ones = torch.stack([torch.ones_like(input)] * draws, -1)
+    happens = op(ones, rare ** (1 / draws), seed).amax(-1) == 0
+    return input * (~happens if p < 0.5 else happens) * (1 / (1 - p))
 
 
 def _seed_tensor(seed: int | Tensor, device: torch.device) -> Tensor:

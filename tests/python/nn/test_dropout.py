@@ -1,3 +1,4 @@
+import functools
 import math
 import re
 
@@ -42,6 +43,26 @@ def test_rate_and_scale(device, p):
     output = H.dropout(torch.ones(1_000_003, device=device), p)
     assert_rate(output == 0, p)
     assert output.unique().tolist() == pytest.approx([0, 1 / (1 - p)], rel=1e-4)
+
+
+@pytest.mark.parametrize("p", [7e-6, 1 - 2.2e-5])
+def test_rates_finer_than_the_kernels_16_bits(device, p):
+    """Rounded to a multiple of 2^-16, the first drops nothing and the second keeps 31% too few."""
+    ones = torch.ones(2_000_000, device=device)
+    dropped = torch.stack([H.dropout(ones, p, seed=seed) == 0 for seed in range(8)])
+    assert_rate(dropped, p)
+
+
+@each_dtype
+@pytest.mark.parametrize("p", [1e-30, 5e-4, 1 - 2**-11])
+def test_an_extreme_rate_has_the_usual_scale_gradient_and_seed(device, dtype, p):
+    ones = torch.ones(19, 1111, device=device, dtype=dtype)
+    dropout = functools.partial(H.dropout, p=p, seed=7)
+    kept = mask(30_000, "cpu", p, seed=7)[: ones.numel()].view_as(ones).to(device)
+    expected = (kept / (1 - p)).to(dtype)
+    for function in (dropout, torch.compile(dropout, backend="aot_eager", fullgraph=True)):
+        torch.testing.assert_close(evaluate(function, [ones], ones), [expected, expected])
+    torch.compiler.reset()
 
 
 def test_every_position_in_a_pack_has_the_same_rate(device):
