@@ -9,7 +9,7 @@ import numpy as np
 
 MAX_INT64 = 2**63 - 1
 
-# An upper bound from here up only keeps a value within its type, and would clutter a message.
+# An upper bound this large only guards against overflow, so error messages leave it out.
 _NO_REAL_LIMIT = 2**62
 
 _Choice = TypeVar("_Choice")

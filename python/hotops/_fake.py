@@ -15,13 +15,16 @@ _INDUCTOR_LOGS_LAZILY = torch.__version__ >= "2.16"
 
 
 def register_fake(op: str) -> Callable[[_Kernel], _Kernel]:
-    """As torch's. One argument on the meta device sends a whole call to the fake kernel, so this
-    also refuses a call that would leave a real tensor without its values."""
+    """`torch.library.register_fake`, with a check for calls that mix real and meta tensors.
+
+    One meta argument sends the whole call to the fake kernel, which would return an uninitialized
+    real tensor. Such a call raises instead.
+    """
 
     def register(kernel: _Kernel) -> _Kernel:
         @functools.wraps(kernel)
         def checked(*arguments: Any, **options: Any) -> Any:
-            _introduce_to_inductor(op)
+            _register_with_inductor(op)
             results = kernel(*arguments, **options)
             if any(isinstance(x, Tensor) and x.is_meta for x in (*arguments, *options.values())):
                 # An op without results writes to its first argument.
@@ -34,10 +37,12 @@ def register_fake(op: str) -> Callable[[_Kernel], _Kernel]:
     return register
 
 
-def _introduce_to_inductor(op: str) -> None:
-    """On an unknown op, Inductor formats a log message that spells out every path to its inputs,
-    and their number doubles with each residual block. This waits for the op to be traced, because
-    importing Inductor takes seconds."""
+def _register_with_inductor(op: str) -> None:
+    """Registers the op with Inductor. It is done while tracing, as Inductor is slow to import.
+
+    For an unknown op, Inductor formats a log message that lists every path to the op's inputs. The
+    number of paths doubles with each residual block, so a deep model would never finish compiling.
+    """
     if not _INDUCTOR_LOGS_LAZILY:
         register_inductor_fallback(getattr(torch.ops.hotops, op.removeprefix("hotops::")).default)
 

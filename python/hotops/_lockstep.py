@@ -1,4 +1,4 @@
-"""Makes the ranks of a process group fail together, where one would leave the others waiting."""
+"""Makes all ranks of a process group raise when one does, so that none is left waiting."""
 
 import contextlib
 from collections.abc import Iterator
@@ -46,10 +46,10 @@ def failing_together(group: Group) -> contextlib.AbstractContextManager[None]:
 
 
 class Lockstep:
-    """A block that all ranks finish or all leave by an error, though it holds collective calls.
+    """Runs a block with collective calls so that either all ranks finish it or all raise.
 
-    Each such call starts with `exchange`. So a rank that fails knows what the others will call
-    next, and meets them there with its error. Without a group, this process is the only rank.
+    Every collective call starts with `exchange`. A rank that fails therefore knows what the others
+    call next, and joins that call to send its error. Without a group, there is only this rank.
     """
 
     def __init__(self, group: Group) -> None:

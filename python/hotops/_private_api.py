@@ -18,7 +18,7 @@ from torch.nn.modules import module as _module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-# What our subclasses override, and so have to spell out themselves.
+# Private names that our subclasses override, and that must therefore appear in other modules.
 OVERRIDDEN_NAMES = ("_apply", "_load_from_state_dict", "_step_supports_amp_scaling")
 
 
@@ -74,7 +74,7 @@ def is_sole_storage_owner(tensor: Tensor) -> bool:
 
 
 def _storage_references(tensor: Tensor) -> tuple[int, int]:
-    """From C++ and from Python. How many a sole owner has depends on the version of each."""
+    """The C++ and Python reference counts. Those of a sole owner differ between versions."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 @contextlib.contextmanager
 def torchrun_group(*, on_gpu: bool) -> Iterator["dist.ProcessGroup | None"]:
-    """The group of a job that torchrun has launched, with this rank's GPU current. Else None."""
+    """Yields the job's process group and selects this rank's GPU. Without torchrun, yields None."""
     if not dist.is_available() or not dist.is_torchelastic_launched():
         yield None
         return

@@ -36,7 +36,7 @@ class TritonSwiglu(SwiGLU):
 
 
 def fast_rope_embedding(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Half-split rotation of [batch, heads, seq, dim] tensors, into new ones.
+    """Half-split RoPE of [batch, heads, seq, dim] tensors. The results are new tensors.
 
     The tables are [positions, dim or dim / 2], after any dims of size 1. Only their first `seq`
     rows and `dim / 2` columns are read.
@@ -45,7 +45,7 @@ def fast_rope_embedding(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple
 
     def whole_width(name: str, table: Tensor) -> Tensor:
         if seq == 1 and table.dim() > 2 and table.shape[0] == q.shape[0] > 1:
-            # Squeezed, the batch would pass for positions, and all would get the first one's.
+            # After the squeeze below, the batch dim would be mistaken for positions.
             raise ValueError(
                 f"fast_rope_embedding: expected one {name} for the whole batch, but got "
                 f"{list(table.shape)}; hotops.nn.functional.apply_rotary takes one for each row"

@@ -1,4 +1,4 @@
-"""Whether a fused op may stand in for a module's own call.
+"""When a fused op may replace a call of a module, and which weight it gets.
 
 These checks run at each call, since hooks, adapters and sharding can be added at any time.
 """
@@ -14,8 +14,8 @@ from hotops._private_api import has_hooks, has_saved_tensor_hooks
 
 is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
-# None if other code had replaced them before this import. Found once, so that the check at each
-# call is one that torch.compile can trace.
+# torch's own functions, or None if other code replaced them before this import. They are looked up
+# once, so that each call needs only an identity check, which torch.compile can trace.
 _LINEAR_FORWARD = (
     nn.Linear.forward
     if getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
@@ -25,7 +25,7 @@ _LINEAR = nn.functional.linear if inspect.isbuiltin(nn.functional.linear) else N
 
 
 def is_ordinary(tensor: Tensor) -> bool:
-    """False for DTensors, quantised weights and the like, which know only torch's own ops."""
+    """False for DTensors, quantized weights and the like, which support only torch's own ops."""
     return (
         type(tensor) in (Tensor, nn.Parameter)
         and (tensor.is_cuda or tensor.is_cpu)
@@ -40,8 +40,8 @@ def are_trained(parameters: Iterable[Any]) -> bool:
 def is_eager_training(x: Tensor) -> bool:
     """Whether autograd records an op on `x`, with no compiler, tracer or saved-tensor hook active.
 
-    The compiler does its own fusion. Checkpointing uses saved-tensor hooks, and needs the same
-    tensors saved when it runs again, even if a module's hook has come or gone in between.
+    The compiler does its own fusion. Activation checkpointing uses saved-tensor hooks, and its
+    recomputation must save the same tensors, even if a module hook was added or removed meanwhile.
     """
     return (
         not torch.compiler.is_compiling()

@@ -1,6 +1,7 @@
 """The ops as modules. Where torch has one, ours has its arguments, parameters and state dict.
 
-Added options are also class attributes, since `hotops.patch` gives torch's instances these classes.
+`hotops.patch` assigns these classes to existing torch modules without running `__init__`, so each
+added option also has a class attribute as its default.
 """
 
 import math
@@ -55,12 +56,13 @@ class RMSNorm(nn.RMSNorm):
 
 
 class Linear(nn.Linear):
-    """`torch.nn.Linear`, with fewer kernels around the matrix products of its backward pass."""
+    """`torch.nn.Linear`, with fewer kernels around the matmuls of its backward pass."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         biases = [] if bias is None else [bias]
-        # For an input without a gradient torch doesn't save the weight, which may then change.
+        # If the input needs no gradient, torch allows an in-place change of the weight before the
+        # backward pass. Our op always saves the weight, and would raise.
         if not (
             is_eager_training(input) and input.requires_grad and are_trained([weight, *biases])
         ):
@@ -138,9 +140,9 @@ class GeGLU(nn.Module):
 
 
 class RotaryEmbedding(nn.Module):
-    """Rotates the first `dim` columns of each head, pair i by `position * base ** (-2i / dim)`.
+    """RoPE: rotates pair i of a head's first `dim` columns by `position * base ** (-2i / dim)`.
 
-    It holds no tensors, so no cast can round its angles and no device can be the wrong one.
+    The angles are computed at each call, on the input's device, so `half()` can't round them.
     """
 
     def __init__(self, dim: int, *, base: float = 10_000.0, interleaved: bool = False) -> None:
@@ -175,7 +177,7 @@ class RotaryEmbedding(nn.Module):
         frequencies = torch.logspace(
             0, 1 / pairs - 1, pairs, self.base, dtype=dtype, device=q.device
         )
-        # The product repeats each angle for its pair's two columns, which saves a launch.
+        # Broadcasting repeats each angle for both columns of its pair, which saves a kernel launch.
         twice = (
             frequencies[:, None].expand(-1, 2) if self.interleaved else frequencies.expand(2, -1)
         )
@@ -268,7 +270,7 @@ class LinearCrossEntropyLoss(nn.Module):
         self.softcap = softcap
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        if self.out_features:  # Several targets a token: there is no fused form.
+        if self.out_features:  # There is no fused op for several targets per token.
             if input.dim() != 2:
                 raise ValueError(
                     "LinearCrossEntropyLoss: with out_features, expected input of shape "

@@ -37,7 +37,7 @@ _EXTREME_DROPOUT = 2.0**-10
 
 
 def _constant(shape: Sequence[int]) -> Sequence[int]:
-    """`torch.jit.trace` makes tensors of a shape's sizes, and can't give those to a custom op."""
+    """Under `torch.jit.trace` a shape's sizes are tensors, which a custom op can't take."""
     return [int(size) for size in shape] if is_tracing() else shape
 
 
@@ -59,7 +59,7 @@ def layer_norm(
         try:
             return _C.layer_norm(input, normalized_shape, weight, bias, eps, out_dtype)
         except TypeError:
-            pass  # The op's error names the argument.
+            pass  # Call the op below instead, whose error names the bad argument.
     output: Tensor = _ops.layer_norm.default(
         input, _constant(normalized_shape), weight, bias, eps, out_dtype
     )
@@ -138,11 +138,10 @@ def add_rms_norm(
 def apply_rotary(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Rotary embedding of `q` and `k`, each [batch, heads, seq, dim].
+    """Rotary embedding (RoPE) of `q` and `k`, each [batch, heads, seq, dim].
 
-    `cos` and `sin` are [seq, width] or [batch, seq, width], with an entry for each rotated column,
-    and columns after `width` pass through. A pair is half the width apart, or with `interleaved`
-    two neighbours.
+    `cos` and `sin` are [seq, width] or [batch, seq, width]. Only the first `width` columns are
+    rotated. Column i is paired with column i + width / 2 or, with `interleaved`, its neighbour.
     """
     if any_dtensor(q, k, cos, sin):
         return _sharded_ops.apply_rotary(q, k, cos, sin, interleaved)
@@ -214,7 +213,7 @@ def _extreme_dropout(
 
 
 def _seed_tensor(seed: int | Tensor, device: torch.device) -> Tensor:
-    if is_compiling() and isinstance(seed, np.ndarray):  # So the compiler sees a NumPy scalar.
+    if is_compiling() and isinstance(seed, np.ndarray):  # The compiler makes NumPy scalars arrays.
         seed = torch.as_tensor(seed)
     if isinstance(seed, Tensor):
         return seed if seed.is_floating_point() else seed.long()
@@ -299,7 +298,7 @@ def cross_entropy(
 def _grid_logits(
     input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, out_dtype: torch.dtype | None
 ) -> Tensor:
-    """Logits of shape [tokens, classes, *out_features], wide enough for a loss in `out_dtype`."""
+    """Logits of shape [tokens, classes, *out_features], at least as precise as `out_dtype`."""
     grid, features = linear_weight.shape[:-1], linear_weight.shape[-1]
     expected = "linear_cross_entropy: expected"
     if input.dim() != 2 or input.shape[1] != features:
@@ -349,7 +348,7 @@ def linear_cross_entropy(
         return _sharded_loss.linear_cross_entropy(
             input, linear_weight, target, linear_bias, weight, settings, out_dtype
         )
-    if linear_weight.dim() > 2:  # Several targets a token: there is no fused form.
+    if linear_weight.dim() > 2:  # There is no fused op for several targets per token.
         logits = _grid_logits(input, linear_weight, linear_bias, out_dtype)
         if weight is not None:
             weight = weight.to(torch.promote_types(weight.dtype, logits.dtype))

@@ -35,7 +35,7 @@ def weight_and_bias(x, dtype=None):
 
 
 def targets(logits, ignore_index=-100):
-    """Random classes, but for the row's two ends, and with every fifth token ignored."""
+    """Random targets that include the first and the last class. Every fifth token is ignored."""
     classes = logits.shape[1]
     target = torch.randint(classes, logits.shape[:1] + logits.shape[2:], device=logits.device)
     flat = target.view(-1)
@@ -76,7 +76,7 @@ def _cross_entropy(name, **options):
 
 
 def _rotary(name, interleaved):
-    """The matrix is q's one head. Tables come from integers, so that they need no gradient."""
+    """RoPE with the matrix as q's only head. The angles are integers, so they need no gradient."""
 
     def call(function, x, k, angles):
         q, k = function(x[None, None], k, angles.cos(), angles.sin(), interleaved=interleaved)
@@ -213,7 +213,7 @@ OPS = {
 each_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 
 
-# Each gives a random matrix of its argument's shape, in memory that is awkward in one way.
+# Each makes a random matrix of its argument's shape, with unusual strides or alignment.
 LAYOUTS = {
     "transposed": lambda x: _like(x, x.shape[1], x.shape[0]).t(),
     "unaligned": lambda x: _like(x, x.numel() + 1)[1:].view(x.shape),

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-# Both sides of each size at which a row gets more threads.
+# Widths just below and above each one at which the kernels give a row more threads.
 NARROW_WIDTHS = [3, 7, 8, 9, 19, 64, 65, 111, 256, 513, 768, 769, 989, 1024, 2047, 4096, 4097, 8191]
 # Rows that are split over a cluster or streamed, depending on the dtype and the code path.
 WIDE_SHAPES = [
@@ -99,7 +99,8 @@ def assert_accurate(actual, torchs, exact, name="result"):
 
     our_rms, our_worst = _relative_errors(actual, exact)
     torch_rms, torch_worst = _relative_errors(torchs, exact)
-    # torch is often exact by luck on a few values. float32 also feels exp and the order of sums.
+    # On a few values torch's error can be 0 by luck, so the limit has a floor. It is higher in
+    # float32, where the error of exp and the order of a sum also show.
     floor = torch.finfo(actual.dtype).eps * (1 if actual.element_size() == 2 else 8)
     rms_limit = min(2 * torch_rms + floor, 0.05)
     # The largest error is the noisier statistic. It is here to catch a single bad element.
@@ -113,9 +114,9 @@ def assert_same_bits(actual, expected):
 
 
 def _relative_errors(actual, exact):
-    """Relative to each value plus its neighbours' size, so that a cancellation is forgiven."""
+    """RMS and largest error, relative to each value plus its row's mean size: values may be 0."""
     size = torch.atleast_1d(exact).abs()
     typical = size.mean(-1, keepdim=True).clamp(min=size.mean())
     errors = (actual.double() - exact).abs() / (size + typical + torch.finfo(actual.dtype).tiny)
-    errors = errors.nan_to_num(0, 0)  # Where torch overflows, it earns us no allowance.
+    errors = errors.nan_to_num(0, 0)  # An overflow in torch must not loosen our limit.
     return errors.norm().item() / math.sqrt(errors.numel()), errors.max().item()

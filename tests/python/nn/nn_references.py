@@ -38,10 +38,10 @@ def apply_rotary(q, k, cos, sin, *, interleaved=False):
     def rotated(x):
         head = x[..., :width].to(_accumulation_dtype(x))
         if interleaved:
-            turned = torch.stack([-head[..., 1::2], head[..., ::2]], -1).flatten(-2)
+            rotated = torch.stack([-head[..., 1::2], head[..., ::2]], -1).flatten(-2)
         else:
-            turned = torch.cat([-head[..., width // 2 :], head[..., : width // 2]], -1)
-        return torch.cat([(head * cos + turned * sin).to(x.dtype), x[..., width:]], -1)
+            rotated = torch.cat([-head[..., width // 2 :], head[..., : width // 2]], -1)
+        return torch.cat([(head * cos + rotated * sin).to(x.dtype), x[..., width:]], -1)
 
     return rotated(q), rotated(k)
 

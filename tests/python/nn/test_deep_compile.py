@@ -16,7 +16,7 @@ def loss(x, weight, target):
 
 torch.manual_seed(0)
 inputs = [torch.randn(8, 8, requires_grad=True) for _ in range(2)]
-# Where an unknown op would hang, this makes it an error.
+# Make an op that Inductor doesn't know raise an error instead of hanging the test.
 torch._inductor.config.implicit_fallbacks = torch.__version__ >= "2.16"
 torch.compiler.config.force_disable_caches = True
 losses = [f(*inputs, torch.arange(8)) for f in (torch.compile(loss, fullgraph=True), loss)]

@@ -113,7 +113,7 @@ def test_nan_propagates(device, activation):
     [((), (), torch.bfloat16), ((7, 19), (19,), torch.bfloat16), ((7, 19), (7, 19), torch.float32)],
     ids=["scalars", "broadcast", "mixed_dtypes"],
 )
-def test_whatever_a_product_takes(device, gate_shape, up_shape, up_dtype):
+def test_broadcasts_and_promotes_as_torchs_multiplication(device, gate_shape, up_shape, up_dtype):
     gate = torch.randn(gate_shape, device=device, dtype=torch.bfloat16)
     up = torch.randn(up_shape, device=device, dtype=up_dtype)
     assert_matches(*ours_and_reference("silu"), gate, up)

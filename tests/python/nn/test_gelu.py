@@ -20,7 +20,7 @@ def test_any_size(device, op, dtype, shape):
 @each_dtype
 @pytest.mark.parametrize("span", [(-6, -2), (-2, 0), (-1e-3, 1e-3), (0, 2), (2, 12)], ids=str)
 def test_each_part_of_the_curve(device, op, dtype, span):
-    """Judged apart, so that the large values don't hide the error of the small ones."""
+    """Each range is checked separately, so that large values don't hide errors in small ones."""
     x = torch.linspace(*span, 4099, device=device).to(dtype)
     assert_matches(op.ours, op.reference, x)
 

@@ -66,7 +66,7 @@ def assert_loss_matches(inputs, upstream=None, loss=ours, **options):
     if actual[0].dim() or actual[0].dtype == inputs[0].dtype:
         assert_accurate(actual[0], torchs[0], exact[0])
         return
-    # In one float32 number, torch's roundings of 16-bit logits may cancel by luck.
+    # In a scalar loss, torch's rounding errors may cancel by luck, so allow their expected size.
     noise = torch.finfo(inputs[0].dtype).eps * exact[0] / inputs[2].numel() ** 0.5
     assert actual[0].dtype == torchs[0].dtype
     assert (actual[0] - exact[0]).abs() < 2 * (torchs[0] - exact[0]).abs() + noise
@@ -96,7 +96,7 @@ def test_several_chunks(device, reduction, dtype, sizes, extras, biased, float32
     inputs = random_inputs((tokens, features), classes, device, dtype, 3 if extras else -100)
     if float32_parameters:
         inputs[1], inputs[3] = inputs[1].float(), inputs[3].float()
-    # A scale that float16 needs, and that leaves a wrong rescaling no place to hide.
+    # float16 needs a loss scale, and a scale far from 1 also exposes a wrong rescaling.
     upstream = torch.tensor({"mean": 3000.0, "sum": 0.3}.get(reduction, 0.0), device=device)
     assert_loss_matches(
         inputs[: 3 + biased],
@@ -132,7 +132,7 @@ def test_real_vocabularies(cuda, tokens, classes, dtype, reduction, options):
 
 
 def test_padding_the_vocabulary_adds_no_classes(device):
-    """Beside these logits, a column of zeros would take nearly all the probability."""
+    """The logits are near -20, so a padding column of zeros would get most of the probability."""
     x, weight, target, bias = random_inputs((37, 24), 111, device)
     assert_loss_matches([x, weight, target, bias - 20], label_smoothing=0.1, z_loss=0.05)
 
@@ -413,7 +413,7 @@ class Doubled(torch.nn.Linear):
 @pytest.mark.parametrize("change", ["adapter", "hook"])
 @pytest.mark.parametrize("tokens", [(), (5,), (2, 5)])
 @pytest.mark.parametrize("soft", [False, True])
-def test_module_calls_a_layer_that_does_more_than_its_product(device, change, tokens, soft):
+def test_module_calls_a_layer_that_does_more_than_its_matmul(device, change, tokens, soft):
     module = LinearCrossEntropyLoss(8, 7, reduction="none", device=device)
     if change == "adapter":
         module.linear = Doubled(8, 7, bias=False, device=device)

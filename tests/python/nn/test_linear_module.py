@@ -10,7 +10,7 @@ import hotops.nn
 from profiled import op_names
 
 
-def twins(device="cpu", **options):
+def ours_and_torchs(device="cpu", **options):
     ours, torchs = (
         cls(24, 37, device=device, **options) for cls in (hotops.nn.Linear, torch.nn.Linear)
     )
@@ -22,7 +22,7 @@ def twins(device="cpu", **options):
 @pytest.mark.parametrize("bias", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_matches_torch(device, shape, bias, autocast):
-    ours, torchs = twins(device, bias=bias)
+    ours, torchs = ours_and_torchs(device, bias=bias)
     names, parameters = zip(*torchs.state_dict().items(), strict=True)
 
     def function_of(layer):
@@ -66,7 +66,7 @@ def test_works_where_torchs_layer_does(device, use):
         trained = [parameter for parameter in layer.parameters() if parameter.requires_grad]
         return output, torch.autograd.grad(output.square().mean(), [x, *trained])
 
-    torch.testing.assert_close(*map(results, twins(device)))
+    torch.testing.assert_close(*map(results, ours_and_torchs(device)))
 
 
 def test_the_weight_may_change_if_the_input_needs_no_gradient(device):
@@ -77,7 +77,7 @@ def test_the_weight_may_change_if_the_input_needs_no_gradient(device):
         layer.weight.detach().mul_(0.9)
         return torch.autograd.grad(output.square().sum(), layer.weight)
 
-    torch.testing.assert_close(*map(gradient, twins(device)))
+    torch.testing.assert_close(*map(gradient, ours_and_torchs(device)))
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -90,7 +90,7 @@ def test_the_backward_pass_keeps_the_weight_of_the_forward_pass(device, autocast
         layer.weight.data = 2 * layer.weight.data
         return torch.autograd.grad(output.sum(), x)
 
-    torch.testing.assert_close(*map(gradient, twins(device)))
+    torch.testing.assert_close(*map(gradient, ours_and_torchs(device)))
 
 
 @pytest.mark.parametrize(
@@ -100,12 +100,12 @@ def test_the_backward_pass_keeps_the_weight_of_the_forward_pass(device, autocast
 )
 def test_a_wrong_input_gets_torchs_error(x, message):
     with pytest.raises(RuntimeError, match=message):
-        twins()[0](x.requires_grad_())
+        ours_and_torchs()[0](x.requires_grad_())
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no trace")
 def test_a_traced_layer_follows_new_input(device):
-    ours, torchs = twins(device)
+    ours, torchs = ours_and_torchs(device)
     traced = torch.jit.trace(ours, torch.randn(2, 24, device=device, requires_grad=True))
     x = torch.randn(3, 7, 24, device=device)
     torch.testing.assert_close(traced(x), torchs(x))

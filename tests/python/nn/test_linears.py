@@ -113,7 +113,7 @@ def test_only_the_gradients_asked_for_are_computed():
     ],
     ids=["linears", "gated_linear"],
 )
-def test_a_selective_checkpoint_notices_a_change_to_the_product_that_it_keeps(call):
+def test_a_selective_checkpoint_notices_a_change_to_the_matmul_result_that_it_keeps(call):
     x = torch.randn(2, 5, 24, requires_grad=True)
     weight = linear_layer(x, 37)[0].requires_grad_()
     loss = checkpoint(

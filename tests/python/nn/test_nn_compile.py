@@ -17,7 +17,7 @@ def trained(*tensors):
     return [x.detach().requires_grad_() for x in tensors]
 
 
-# By name: the op, and its arguments for a 7 by 19 matrix.
+# Each op, and a function that makes its arguments from a 7 by 19 matrix.
 RAW_CALLS = {
     "layer_norm": (ops.layer_norm, lambda x: (x, [19], *weight_and_bias(x))),
     "layer_norm_bare": (ops.layer_norm, lambda x: (x, [19], None, None, 1e-3, torch.float32)),
@@ -117,7 +117,7 @@ def test_one_compilation_serves_the_overwriting_loss(device):
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_twin_dropouts_get_distinct_masks(device, backend):
+def test_identical_dropout_calls_get_distinct_masks(device, backend):
     compiled = torch.compile(
         lambda x: torch.stack([H.dropout(x, 0.5), H.dropout(x, 0.5)]),
         backend=backend,

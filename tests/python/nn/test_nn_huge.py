@@ -24,7 +24,7 @@ def ends(x, rows=9):
 
 
 def assert_ends_match(results, reference, inputs, upstream, count=2):
-    """Checks the first `count` results. `inputs` and `upstream` hold the ends alone."""
+    """Checks the first `count` results. `inputs` and `upstream` hold only the end rows."""
     assert_all_accurate(
         [ends(result) for result in results[:count]],
         evaluate(reference, inputs, upstream)[:count],
@@ -77,7 +77,7 @@ def test_rotary(dim, interleaved):
 def test_rotary_of_more_packs_than_32_bits_index():
     one = torch.randn(1, 2, 19, 128, device="cuda", dtype=torch.bfloat16)
     cos, sin = torch.randn(2, 19, 128, device="cuda")
-    # Expanded, so that only the results take memory: 2^31 packs of 8 between them.
+    # Expanded, so that only the results take memory: together, 2^31 vectors of 8 elements.
     q = one.expand(2**33 // one.numel() + 20, -1, -1, -1)
     results = H.apply_rotary(q, q, cos=cos, sin=sin)
     expected, exact = (

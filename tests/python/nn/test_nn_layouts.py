@@ -38,7 +38,7 @@ def test_stride_zero_gradient_from_sum(device, op):
     if "softmax" not in op.name:
         assert_matches(op.ours, op.reference, *inputs, upstream=ones)
         return
-    # Each row sums to 1, whatever the input.
+    # Each row sums to 1 for any input, so the gradient of the sum is 0.
     x = inputs[0].requires_grad_()
     op.ours(x).sum().backward()
     torch.testing.assert_close(x.grad, torch.zeros_like(x), rtol=0, atol=1e-6)

@@ -33,7 +33,7 @@ MODULES = {
 each_module = pytest.mark.parametrize("build", MODULES.values(), ids=MODULES)
 
 
-def twins(build, device):
+def ours_and_torchs(build, device):
     """Our module and torch's, with the same random state."""
     ours, torchs = build(hotops.nn).to(device), build(torch.nn).to(device)
     for tensor in torchs.state_dict().values():
@@ -55,7 +55,7 @@ def run(module, inputs, upstream):
 
 @each_module
 def test_same_class_state_and_results_as_torch(device, build):
-    ours, torchs = twins(build, device)
+    ours, torchs = ours_and_torchs(build, device)
     assert isinstance(ours, type(torchs))
     assert_same_bits(build(hotops.nn).state_dict(), build(torch.nn).state_dict())
     x, upstream = torch.randn(2, 7, 19, device=device)
@@ -68,7 +68,7 @@ def test_same_class_state_and_results_as_torch(device, build):
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")
 @pytest.mark.parametrize("autocast_dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_autocast_gives_torchs_dtypes(device, build, dtype, autocast_dtype):
-    ours, torchs = twins(build, device)
+    ours, torchs = ours_and_torchs(build, device)
     x, upstream = torch.randn(2, 7, 19, device=device, dtype=dtype)
     inputs = inputs_for(ours, x)
     autocast = torch.autocast(device, autocast_dtype)
@@ -96,7 +96,7 @@ def test_autocast_with_overwritten_logits_and_a_loss_scale(device):
 
 @each_module
 def test_pickle_and_deepcopy(build):
-    module, _ = twins(build, "cpu")
+    module, _ = ours_and_torchs(build, "cpu")
     inputs = inputs_for(module, torch.randn(7, 19))
     for duplicate in (copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
         assert_same_bits(duplicate(*inputs), module(*inputs))
@@ -127,7 +127,7 @@ needs_trace = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this t
 @pytest.mark.parametrize("name", [name for name in MODULES if "Norm" in name])
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
 def test_a_traced_norm_follows_new_input(device, name, mode):
-    ours, torchs = twins(MODULES[name], device)
+    ours, torchs = ours_and_torchs(MODULES[name], device)
     with mode():
         traced = torch.jit.trace(ours, torch.randn(2, 7, 19, device=device))
     x, upstream = torch.randn(2, 5, 7, 19, device=device)

@@ -11,7 +11,7 @@ WIDE_TRIALS = 2
 
 
 def random_shape(op, generator):
-    """The width is never so small that a norm's gradient is all cancellation."""
+    """Avoids tiny widths, at which a norm's gradient cancels and only rounding error is left."""
     width = generator.choice([generator.randint(7, 300), 8 * generator.randint(1, 40)])
     if "rotary" in op.name:
         return [generator.randint(1, 9), width]
@@ -26,7 +26,7 @@ def random_wide_shape(generator):
 
 
 def randomly_laid_out(x, device, generator, may_repeat):
-    """`x` on the device, with any order of dims, gaps and start, and perhaps negated lazily."""
+    """`x` on the device, with random strides and offset, and sometimes with torch's neg bit."""
     strides, size = [0] * x.dim(), generator.choice([1, 1, 2])
     dims = list(reversed(range(x.dim())))
     for dim in generator.choice([dims, generator.sample(dims, len(dims))]):
@@ -48,7 +48,7 @@ def randomly_laid_out(x, device, generator, may_repeat):
 @each_dtype
 def test_random_shapes_and_strides(device, op, dtype):
     generator = random.Random(f"{op.name} {dtype}")
-    # With one row of weights for all classes, the input's gradient is all cancellation.
+    # If all classes share one row of weights, the input's gradient is only rounding error.
     may_repeat = not op.name.startswith("linear_cross_entropy")
     for trial in range(TRIALS + WIDE_TRIALS):
         shape = random_shape(op, generator) if trial < TRIALS else random_wide_shape(generator)

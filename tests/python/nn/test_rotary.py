@@ -50,7 +50,7 @@ def q_and_k(device, dtype=torch.float32, layout="transposed", heads=(4, 2), dim=
 
 
 def assert_rotary_matches(q, k, cos, sin, interleaved=False, upstream=None):
-    """The tables are closed over, since one that needs a gradient would go to ATen."""
+    """Passes the tables as options: as inputs they would need gradients, and skip the kernel."""
     options = {"cos": cos, "sin": sin, "interleaved": interleaved}
     assert_matches(
         functools.partial(H.apply_rotary, **options),
@@ -168,8 +168,8 @@ def rotated_as_complex_numbers(x, positions, dim, base, interleaved):
     angles = positions.view(-1, 1, x.shape[2], 1) / base ** (2 * pairs.double() / dim)
     result = x.to(torch.float64, copy=True)
     turn = torch.polar(torch.ones_like(angles), angles)
-    turned = torch.complex(result[..., real], result[..., imaginary]) * turn
-    result[..., real], result[..., imaginary] = turned.real, turned.imag
+    rotated = torch.complex(result[..., real], result[..., imaginary]) * turn
+    result[..., real], result[..., imaginary] = rotated.real, rotated.imag
     return result
 
 
@@ -181,7 +181,9 @@ def rotated_as_complex_numbers(x, positions, dim, base, interleaved):
     base=[10_000.0, 500_000],
     position_shape=[None, (SEQ,), (1, SEQ), (BATCH, SEQ)],
 )
-def test_module_turns_each_pair_by_its_angle(device, interleaved, dtype, dim, base, position_shape):
+def test_module_rotates_each_pair_by_its_angle(
+    device, interleaved, dtype, dim, base, position_shape
+):
     """Neither the cast nor autocast may round positions above 256."""
     module = RotaryEmbedding(dim, base=base, interleaved=interleaved).to(device, dtype)
     inputs = q_and_k(device, dtype, dim=64)

@@ -120,7 +120,7 @@ def test_large_scores(device, offset, width):
 @pytest.mark.parametrize("width", [111, 4097, 50257, 600_011])
 @pytest.mark.parametrize("mask", ["minus_inf", "lowest"])
 def test_masked_stretches(device, code_path, dtype, width, mask):
-    """Whole threads and blocks see nothing but the mask."""
+    """Some threads, and some whole blocks, read only masked scores."""
     x = torch.randn(2, width, device=device, dtype=dtype)
     x[0, :-9] = x[1, 9:] = -torch.inf if mask == "minus_inf" else torch.finfo(dtype).min
     assert_matches(OP.ours, OP.reference, x)

@@ -31,7 +31,7 @@ MODULES = [
     "CrossEntropyLoss",
     "LinearCrossEntropyLoss",
 ]
-# Those of torch.testing.assert_close.
+# The default (rtol, atol) of torch.testing.assert_close.
 TOLERANCES = {
     torch.float16: (1e-3, 1e-5),
     torch.bfloat16: (1.6e-2, 1e-5),
@@ -137,11 +137,11 @@ def test_function_samples(device, name):
     function = torchs(F, name)
 
     def reference(*args, options=None, **kwargs):
-        """`options` would choose torch's chunked linear loss, and can rule out float64."""
+        """Drops `options`: it selects torch's chunked linear loss, which may refuse float64."""
         return function(*args, **kwargs)
 
     for arguments in samples(OP_INFOS[name], device):
-        if name == "softmax" and len(arguments[0]) == 3:  # torch.softmax has dtype there.
+        if name == "softmax" and len(arguments[0]) == 3:  # torch.softmax takes dtype third.
             arguments = arguments[0][:2], {"dtype": arguments[0][2]}
         assert_agrees(getattr(H, name), reference, arguments)
 
@@ -195,7 +195,7 @@ def test_module_samples(device, name, dtype):
         ours, reference = (
             built(each, sample, device).to(dtype) for each in (getattr(hotops.nn, name), cls)
         )
-        reference.options = None  # As for the function.
+        reference.options = None  # It may select a linear loss that refuses float64.
         ours.load_state_dict(reference.state_dict())
         state = dict(reference.state_dict(keep_vars=True))
         args, kwargs = moved((sample.forward_input.args, sample.forward_input.kwargs), device)

@@ -80,10 +80,10 @@ def test_rope_does_not_take_a_batch_of_tables_for_positions(shape):
         fast_rope_embedding(q, q, table, table)
 
 
-def test_rope_turns_a_single_pair():
+def test_rope_rotates_a_single_pair():
     q, cos, sin = torch.randn(2, 3, 5, 2), torch.randn(5, 1), torch.randn(5, 1)
-    turned = torch.view_as_complex(q)[..., None] * torch.complex(cos, sin)
-    expected = torch.view_as_real(turned).flatten(-2)
+    rotated = torch.view_as_complex(q)[..., None] * torch.complex(cos, sin)
+    expected = torch.view_as_real(rotated).flatten(-2)
     torch.testing.assert_close(fast_rope_embedding(q, q, cos, sin), (expected, expected))
 
 

@@ -1,4 +1,4 @@
-"""The ops on DTensors. torch.distributed.tensor is slow to import, so that waits for a DTensor."""
+"""The ops on DTensors. torch.distributed.tensor is slow to import, so it is imported lazily."""
 
 import sys
 
@@ -7,7 +7,7 @@ from torch.nn import Parameter
 
 
 def any_dtensor(*tensors: object) -> bool:
-    """Whether one of the arguments is a DTensor. None can be until their module is imported."""
+    """Whether one of the arguments is a DTensor. None exists before torch imports the class."""
     for tensor in tensors:
         kind = type(tensor)
         if kind is Tensor or kind is Parameter or tensor is None:

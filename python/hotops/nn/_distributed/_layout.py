@@ -1,4 +1,4 @@
-"""How a call on DTensors is cut into one call on each rank's shards."""
+"""Turns a call on DTensors into a call on each rank's local shards."""
 
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,8 +17,8 @@ if TYPE_CHECKING:  # At run time, whoever made a DTensor has imported it.
 class Layout:
     """The placements of an op's result, whose shape is that of its broadcast `inputs`.
 
-    Each mesh dim keeps the first input's shard that cuts none of `whole_dims`, which count from the
-    end, as all dims here do. Without one, it replicates.
+    Each mesh dim takes the placement of the first input that it shards on a dim outside
+    `whole_dims`, or replicates if there is none. All dims here are negative, counted from the end.
     """
 
     def __init__(self, inputs: Sequence[Any], whole_dims: Collection[int] = ()) -> None:
@@ -36,9 +36,9 @@ class Layout:
         self.placements = [self._kept(inputs, whole_dims, i) for i in range(self.mesh.ndim)]
 
     def local(self, tensor: Any, shared_dim: int | None = None) -> Any:
-        """This rank's part of an operand, or None of None. A plain tensor counts as replicated.
+        """This rank's shard of an optional operand. A plain tensor counts as replicated.
 
-        The operand is not cut along `shared_dim`, nor where it broadcasts.
+        The operand is not sharded along `shared_dim`, or where it broadcasts.
         """
         if tensor is None:
             return None
@@ -47,11 +47,11 @@ class Layout:
         self._check_mesh(tensor)
         placements, gradient = [], []
         for placement in self.placements:
-            dim = _cut_dim(placement, len(self.shape))
+            dim = _sharded_dim(placement, len(self.shape))
             if dim is not None and dim != shared_dim and self._spans(tensor, dim):
                 placements.append(_moved(placement, tensor.dim() + dim))
                 gradient.append(placements[-1])
-            else:  # If the shards share the operand, each holds one term of its gradient.
+            else:  # An operand that all shards use gets a partial gradient from each.
                 placements.append(dist.tensor.Replicate())
                 gradient.append(placement if dim is None else dist.tensor.Partial())
         if tuple(placements) != tensor.placements:
@@ -78,10 +78,10 @@ class Layout:
         return number
 
     def shard_end(self, dim: int) -> int:
-        """The index after this rank's last along `dim`, which no strided shard may cut."""
+        """The index after this rank's last along `dim`, which must have no strided shard."""
         start, size = 0, self.shape[dim]
         for i, placement in enumerate(self.placements):
-            if _cut_dim(placement, len(self.shape)) == dim:
+            if _sharded_dim(placement, len(self.shape)) == dim:
                 chunk = -(-size // self.mesh.size(i))
                 before = min(chunk * self.mesh.get_local_rank(i), size)
                 start, size = start + before, min(chunk, size - before)
@@ -90,7 +90,7 @@ class Layout:
     def _kept(self, inputs: Sequence[Any], whole_dims: Collection[int], mesh_dim: int) -> Any:
         for tensor in inputs:
             placement = tensor.placements[mesh_dim]
-            dim = _cut_dim(placement, tensor.dim())
+            dim = _sharded_dim(placement, tensor.dim())
             if dim is not None and dim not in whole_dims and self._spans(tensor, dim):
                 return _moved(placement, len(self.shape) + dim)
         return dist.tensor.Replicate()
@@ -109,7 +109,7 @@ class Layout:
 class ToLocal(torch.autograd.Function):
     """`to_local`, but with the right strides for the gradient of uneven shards.
 
-    torch infers them from each rank's own shard, and then gathers a leaf's gradient to mend them.
+    torch infers them from each rank's shard, and then gathers a leaf's gradient to correct them.
     """
 
     @staticmethod
@@ -135,7 +135,7 @@ def _memory_order(tensor: Tensor) -> list[int]:
 def _joined(
     local: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int], order: list[int]
 ) -> Tensor:
-    """The DTensor of these shards. Their own strides are no guide where a size is 0 or 1."""
+    """The DTensor of these shards, laid out in `order`. A size of 0 or 1 hides a shard's order."""
     if order == sorted(order):
         local = local.contiguous()
     else:
@@ -151,7 +151,7 @@ def _joined(
     )
 
 
-def _cut_dim(placement: Any, dims: int) -> int | None:
+def _sharded_dim(placement: Any, dims: int) -> int | None:
     if placement.is_replicate() or placement.is_partial():
         return None
     return int(placement.dim) % dims - dims

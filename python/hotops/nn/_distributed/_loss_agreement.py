@@ -24,11 +24,11 @@ def check_together(
 ) -> None:
     """`checked_classes` raises if this rank's arguments are bad, or gives the number of classes.
 
-    The message has one size whatever the arguments, so it can't hang as the later ones could.
+    This all-reduce has a fixed size, so unlike the loss's own it can't hang if the ranks disagree.
     """
     mesh, device = anchor.device_mesh, anchor.device
     settings = {name: _described(value) for name, value in arguments.items()}
-    # Python numbers are written by kernels: a copy to the GPU would wait for it.
+    # Use `fill_` for Python numbers, because a copy to the GPU would synchronize.
     faults = torch.zeros(len(_FAULTS), dtype=torch.int64, device=device)
     digests = faults.new_zeros(mesh.ndim, 2)
     digests[:, 0].fill_(zlib.crc32(repr(settings).encode()))

@@ -14,7 +14,7 @@ from hotops.nn._distributed._layout import Layout
 _ops = torch.ops.hotops
 _HEADS = -3
 _SEED_LIMIT = 2**63
-_SEED_STEP = 0x1E3779B97F4A7C15  # Odd and large: seeds that count up meet no other shard's.
+_SEED_STEP = 0x1E3779B97F4A7C15  # Large, so that consecutive seeds don't collide across shards.
 
 
 def norm(
@@ -60,13 +60,13 @@ def gated(op: Callable[..., Any], gate: Tensor, up: Tensor | None, *options: obj
 def softmax(
     input: Any, dim: int, dtype: torch.dtype | None, is_causal: bool, scale: float
 ) -> Tensor:
-    _ops.softmax.default(_outline(input), dim, dtype, is_causal, scale)
+    _ops.softmax.default(_as_meta(input), dim, dtype, is_causal, scale)
     whole_dims = [dim if dim < 0 else dim - input.dim()]
     if is_causal and any(is_strided_shard(placement) for placement in input.placements):
         whole_dims.append(-2)
     layout = Layout([input], whole_dims)
     scores = layout.local(input)
-    # The kernel shows a shard's last query every key, so cut off those that come later.
+    # The kernel lets a shard's last query see every key, so slice off the keys that it must not.
     later = input.shape[-2] - layout.shard_end(-2) if is_causal else 0
     if later == 0:
         return layout.result(_ops.softmax.default(scores, dim, dtype, is_causal, scale))
@@ -77,7 +77,7 @@ def softmax(
 def apply_rotary(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool
 ) -> tuple[Tensor, Tensor]:
-    _ops.apply_rotary.default(*map(_outline, (q, k, cos, sin)), interleaved)
+    _ops.apply_rotary.default(*map(_as_meta, (q, k, cos, sin)), interleaved)
     if cos.dim() == 3:
         cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
     of_q, of_k = Layout([q], [-1]), Layout([k], [-1])
@@ -103,7 +103,7 @@ def dropout(input: Tensor, p: float, seed: Any) -> Tensor:
         )
     elif any_dtensor(seed):
         seed = seed.full_tensor()
-    if not seed.is_floating_point():  # The op has the error for that.
+    if not seed.is_floating_point():  # The op itself refuses a floating-point seed.
         seed = seed ^ (layout.shard_number() * _SEED_STEP % _SEED_LIMIT)
     return layout.result(_ops.dropout.default(layout.local(input), p, seed))
 
@@ -115,6 +115,6 @@ def _shared_by_replicas(seed: Tensor, layout: Layout) -> Tensor:
     return layout.spread(seed, placements).full_tensor()
 
 
-def _outline(tensor: Tensor) -> Tensor:
-    """Lets an op check the whole shapes, so that all ranks raise and not only some."""
+def _as_meta(tensor: Tensor) -> Tensor:
+    """A meta tensor of the global shape. Checking the arguments with it makes all ranks raise."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
