@@ -21,6 +21,12 @@ PACKAGE = Path(api.__file__).parent
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 # Underscore names of other libraries, and namedtuple's public methods.
 NOT_THEIRS = {"_mergeable_ranks", "_pat_str", "_special_tokens", "_asdict", "_replace", "_fields"}
+# Other names that torch or transformers also have: of sys, of tokenizers, and a key's suffix.
+LOOKALIKES = {
+    ("_backend.py", "_getframe"),
+    ("_hugging_face.py", "_tokenizer"),
+    ("_pretrained.py", "_token"),
+}
 
 
 def nodes_outside_the_module():
@@ -67,7 +73,7 @@ def private_uses(nodes):
                 r"(torch(?!\.\w+\.hotops)|transformers)(\.\w+)*\._[A-Za-z][\w.]*", name
             ):
                 uses.append((path, node.lineno, name))
-        if attribute in theirs:
+        if attribute in theirs and (path.name, attribute) not in LOOKALIKES:
             uses.append((path, node.lineno, attribute))
     return sorted({f"{path.name}:{line} {name}" for path, line, name in uses if name not in ours})
 
