@@ -82,7 +82,8 @@ GPU_ONLY_CALLS = {
 
 
 def test_every_op_has_a_call():
-    assert raw_calls.ops_defined_in("ngram") == CALLS.keys() | GPU_ONLY_CALLS.keys()
+    defined = raw_calls.ops_defined_in("ngram") | raw_calls.ops_defined_in("optim")
+    assert defined == CALLS.keys() | GPU_ONLY_CALLS.keys()
 
 
 @pytest.mark.parametrize("name", CALLS)
