@@ -101,7 +101,8 @@ class Dropout(nn.Dropout):
         if isinstance(input, Proxy) and (path := _traced_path(self, input)):
             # Stay a module call, as torch's does, so that the traced model follows `eval()`.
             options = {} if seed is None else {"seed": seed}
-            return input.tracer.create_proxy("call_module", path, (input,), options)
+            call: Tensor = input.tracer.create_proxy("call_module", path, (input,), options)
+            return call
         return functional.dropout(input, self.p, self.training, self.inplace, seed=seed)
 
 

@@ -209,7 +209,7 @@ def _extreme_dropout(
     draws = min(math.ceil(-math.log2(rare) / 8), 8)  # Below 2^-64 it never happens anyway.
     ones = torch.stack([torch.ones_like(input)] * draws, -1)
     happens = op(ones, rare ** (1 / draws), seed).amax(-1) == 0
-    return input * (~happens if p < 0.5 else happens) * (1 / (1 - p))
+    return input.contiguous() * (~happens if p < 0.5 else happens) * (1 / (1 - p))
 
 
 def _seed_tensor(seed: int | Tensor, device: torch.device) -> Tensor:
