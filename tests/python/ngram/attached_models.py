@@ -28,6 +28,7 @@ main_families = pytest.mark.parametrize("family", ["gpt2", "llama"])
 CACHE = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_key_values"
 OTHER_FAMILIES = {
     "recurrent_gemma": {**LLAMA, "lru_width": 32},
+    "mamba": {},
     "rwkv": {"intermediate_size": 48},
     "gemma3n_text": {
         **LLAMA,

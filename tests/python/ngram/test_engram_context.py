@@ -173,6 +173,11 @@ def test_marks_that_attention_ignores_split_nothing(device, reason):
     assert_close(model(**batch, use_cache=reason == "a cache").logits, expected)
 
 
+def test_a_model_without_positions_ignores_them():
+    model, batch = with_memory("mamba"), packed("cpu", "position_ids")
+    assert_close(model(**batch, use_cache=False).logits, model(batch["input_ids"]).logits)
+
+
 @pytest.mark.parametrize("failing", ["model.layers.0.mlp", "model.layers.2.self_attn", "lm_head"])
 @torch.no_grad()
 def test_a_cache_survives_a_failed_step_and_a_crop(device, failing):

@@ -5,6 +5,7 @@ import copy
 import peft
 import pytest
 import torch
+import transformers
 from attached_models import (
     assert_close,
     assert_same_generation,
@@ -15,6 +16,7 @@ from attached_models import (
     with_memory,
 )
 from engram_oracle import randomize
+from packaging.version import Version
 
 from hotops.ngram import (
     attach,
@@ -72,7 +74,10 @@ def test_transformers_own_adapter_methods(tmp_path):
     assert all(engram.value_proj.weight.any() for engram in engrams)
     model.save_pretrained(tmp_path)
     attach(base, small_hasher(), 4)
-    base.load_adapter(str(tmp_path))
+    if Version(transformers.__version__) >= Version("5.27"):
+        base.load_adapter(str(tmp_path))
+    else:  # In 5.17, load_adapter reports every weight of modules_to_save as missing.
+        base = peft.PeftModel.from_pretrained(base, tmp_path)
     assert_close(base(**batch).logits, trained)
 
 

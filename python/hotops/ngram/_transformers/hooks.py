@@ -71,11 +71,11 @@ class _Signature:
 
     def __init__(self, module: nn.Module) -> None:
         parameters = inspect.signature(module.forward).parameters
-        self._names = tuple(parameters)
+        self.names = tuple(parameters)
         self.takes_any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return {**dict(zip(self._names, args, strict=False)), **kwargs}
+        return {**dict(zip(self.names, args, strict=False)), **kwargs}
 
 
 class OuterHooks:
@@ -105,6 +105,8 @@ class StackHooks:
 
     def before(self, stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         arguments = _with_ids_and_mask(self._signature.bind(args, kwargs))
+        if "position_ids" not in self._signature.names:  # Mamba, for one, ignores them.
+            arguments["position_ids"] = None
         if getattr(stack.config, "vocab_size", 0) > self._id_count:
             self.widen_hashers(stack)
         cache = given_cache(arguments)
