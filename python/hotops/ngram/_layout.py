@@ -127,7 +127,7 @@ class Tree(Layout):
 
     def __init__(self, input_ids: Tensor, chains: Tensor, order: int, pad_id: int) -> None:
         self.new_mask = chains[:, :, 0] >= 0
-        ngrams = chains.flip(2).unflatten(2, (-1, order))  # [batch, new, taps, order]
+        ngrams = torch.unflatten(chains.flip(2), 2, (-1, order))  # [batch, new, taps, order]
         exists, positions = ngrams >= 0, ngrams.clamp(min=0)
         ids = input_ids.gather(1, positions.flatten(1)).view_as(positions)
         ids = torch.where(exists, ids, pad_id).flatten(0, 2)
@@ -143,7 +143,7 @@ class Tree(Layout):
         return _zero_unless(self._exists, values[rows, self._positions]).flatten(0, 1)
 
     def to_new_positions(self, values: Tensor) -> Tensor:
-        return values[:, -1].unflatten(0, self.new_mask.shape)  # type: ignore[no-any-return,no-untyped-call]
+        return torch.unflatten(values[:, -1], 0, self.new_mask.shape)
 
     def as_sequences(self, rows: Tensor) -> Tensor:
         return rows.view(-1, self._positions.shape[2], rows.shape[2])

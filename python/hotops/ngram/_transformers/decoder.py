@@ -39,7 +39,9 @@ def find_decoder(model: Any) -> Decoder:
             depth = getattr(stack.config, "num_hidden_layers", None)
             for child in stack.children():
                 if isinstance(child, nn.ModuleList) and len(child) == depth:
-                    outer = [m for n, m in models.items() if not n or name.startswith(n + ".")]
+                    outer: list[nn.Module] = [
+                        m for n, m in models.items() if not n or name.startswith(n + ".")
+                    ]
                     return Decoder(stack, child, [] if stack.config is model.config else outer)
     raise ValueError(
         f"attach: expected a model with one stack of decoder layers, but got {type(model).__name__}"

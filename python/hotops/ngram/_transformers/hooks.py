@@ -185,7 +185,7 @@ class LayerHook:
         if hidden.dim() == 4:
             branches = hidden.movedim(self._branch_dim, 2)
         else:
-            branches = hidden.unflatten(2, (engram.branches, -1))  # type: ignore[no-untyped-call]
+            branches = torch.unflatten(hidden, 2, (engram.branches, -1))
         memory = _run_in_dtype_of(branches, engram, call.input_ids, context)
         if call.history is not None and context.state is not None:
             call.history.layers[key] = context.state
@@ -223,13 +223,11 @@ def _run_in_dtype_of(hidden: Tensor, engram: Any, input_ids: Tensor, context: Co
     """In a 16-bit model, a float32 layer's matmuls are 16-bit too, as under autocast."""
     device_type = hidden.device.type
     is_mixed = hidden.dtype.itemsize == 2 and engram.query_norm.dtype == torch.float32
-    memory: Tensor
+    run: Callable[..., Tensor] = engram
     if is_mixed and device_type != "meta" and not torch.is_autocast_enabled(device_type):
         with torch.autocast(device_type, hidden.dtype, cache_enabled=False):
-            memory = engram(hidden, input_ids, _context=context)
-    else:
-        memory = engram(hidden, input_ids, _context=context)
-    return memory
+            return run(hidden, input_ids, _context=context)
+    return run(hidden, input_ids, _context=context)
 
 
 def _with_ids_and_mask(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -47,7 +47,8 @@ def as_tensor(mask: Any) -> Tensor:
             "this model's Engram layers need attention_mask to be a tensor or a BlockMask, "
             f"but got {type(mask).__name__}"
         )
-    return create_mask(mask.mask_mod, *mask.shape, device=mask.kv_indices.device)
+    batch, heads, queries, keys = mask.shape
+    return create_mask(mask.mask_mod, batch, heads, queries, keys, device=mask.kv_indices.device)
 
 
 def sees_previous(mask: Any, length: int) -> Tensor:

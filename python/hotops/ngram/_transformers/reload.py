@@ -121,7 +121,7 @@ def _saved_dtypes(source: str, options: dict[str, Any]) -> dict[tuple[int, str],
 
 def _weight_files(source: str, options: dict[str, Any]) -> list[str]:
     """Those that hold Engram layers. If there are none, transformers will report it."""
-    from transformers.utils import cached_file
+    from transformers.utils.hub import cached_file
 
     def find(name: str) -> str:
         return str(cached_file(source, name, **hub_options(options)))
