@@ -26,7 +26,8 @@ RowPlan plan_slices(const RowWork& work, int slices, int packs_per_thread, int m
   // Fewer than eight threads would each move only a part of a cache line.
   const int coalescing = std::clamp<int>(std::bit_floor<unsigned>(slice_packs / 2), 1, 8);
   // The values before and after a ragged row's aligned packs need one thread each.
-  const int min_threads = ragged ? 2 * work.pack_size : coalescing;
+  const int edges = static_cast<int>(std::clamp<int64_t>(work.width, 1, 2 * work.pack_size));
+  const int min_threads = ragged ? edges : coalescing;
   const int needed = std::clamp(ceil_div(slice_packs, packs_per_thread), min_threads, max_threads);
   const int threads = needed < kWarpSize && slices == 1
                           ? static_cast<int>(std::bit_ceil<unsigned>(needed))

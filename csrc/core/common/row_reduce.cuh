@@ -70,6 +70,23 @@ class RowReducer {
     return reduce<Op>(Floats<1>{value})[0];
   }
 
+  // Within each run of `lanes` threads of a warp, a power of two.
+  template <class Op, int K>
+  __device__ static Floats<K> across_lanes(Floats<K> values, int lanes) {
+    const auto combine_at = [&](int distance) {
+      values = generate<K>(
+          [&](int i) { return Op::combine(values[i], __shfl_xor_sync(~0u, values[i], distance)); });
+    };
+    if (lanes >= kWarpSize) {
+#pragma unroll
+      for (int distance = 1; distance < kWarpSize; distance *= 2) combine_at(distance);
+    } else {
+#pragma unroll 1
+      for (int distance = 1; distance < lanes; distance *= 2) combine_at(distance);
+    }
+    return values;
+  }
+
  private:
   static constexpr int kMaxValues = 2;
   using Slot = Floats<kMaxValues>;
@@ -86,22 +103,6 @@ class RowReducer {
 
   __device__ static uint32_t barrier(int which) {
     return shared_address(storage().barriers + which);
-  }
-
-  template <class Op, int K>
-  __device__ static Floats<K> across_lanes(Floats<K> values, int lanes) {
-    const auto combine_at = [&](int distance) {
-      values = generate<K>(
-          [&](int i) { return Op::combine(values[i], __shfl_xor_sync(~0u, values[i], distance)); });
-    };
-    if (lanes >= kWarpSize) {
-#pragma unroll
-      for (int distance = 1; distance < kWarpSize; distance *= 2) combine_at(distance);
-    } else {
-#pragma unroll 1
-      for (int distance = 1; distance < lanes; distance *= 2) combine_at(distance);
-    }
-    return values;
   }
 
   // Each warp sends its values to every block, which counts the bytes as they arrive. A cluster

@@ -10,11 +10,6 @@ namespace {
 constexpr int kForwardPacks = 4;  // a thread's share of a row
 constexpr int kBackwardPacks = 3;
 
-__device__ int visible_keys(const SoftmaxShape& shape, int64_t row) {
-  if (shape.causal_queries == 0) return static_cast<int>(shape.width);
-  return static_cast<int>(shape.width - shape.causal_queries + 1 + row % shape.causal_queries);
-}
-
 template <int N, class T>
 __device__ void zero_masked_keys(const RowLayout& layout, const ThreadGroup& group, T* row,
                                  int visible) {
@@ -28,7 +23,7 @@ __global__ void __launch_bounds__(kMaxGroupBlock)
     softmax_forward_kernel(SoftmaxShape shape, RowLayout layout, const In* input, Out* output) {
   constexpr int N = kPackSize<In, Out>;
   const ThreadGroup group(layout);
-  const int visible = visible_keys(shape, group.row);
+  const int visible = shape.visible_keys(group.row);
   const RowSpan<N> span(layout, group, input + group.offset, visible);
   const RowReader<In, N, kStaged> row(span, input + group.offset);
   RowReducer reducer(layout.cluster);
@@ -54,7 +49,7 @@ __global__ void __launch_bounds__(kMaxGroupBlock)
                             const Out* output, In* grad_input) {
   constexpr int N = kPackSize<In, Out>;
   const ThreadGroup group(layout);
-  const int visible = visible_keys(shape, group.row);
+  const int visible = shape.visible_keys(group.row);
   const RowSpan<N> span(layout, group, output + group.offset, visible);
   const RowReader<Out, N, kStaged> gradients(span, grad_output + group.offset);
   const RowReader<Out, N, kStaged> probabilities(span, output + group.offset, staged_bytes(layout));
@@ -79,19 +74,20 @@ __global__ void __launch_bounds__(kMaxGroupBlock)
   zero_masked_keys<N>(layout, group, grad_input, visible);
 }
 
-// A thread group would be mostly idle on a very short row, so one thread takes it.
-bool suits_column_kernels(const SoftmaxShape& shape) {
-  constexpr int kLongestRowPerThread = 15;
-  return shape.inner > 1 || (shape.causal_queries == 0 && shape.width <= kLongestRowPerThread);
+// A thread group would be mostly idle on such a row.
+bool is_short(const SoftmaxShape& shape) {
+  const bool is_whole_packs = shape.causal_queries == 0 && shape.width % 16 == 0;
+  return shape.width <= kWarpSize && !is_whole_packs;
 }
 
 }  // namespace
 
 void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,
                           const AllocateFloats& allocate, Stream stream) {
-  if (suits_column_kernels(shape)) {
+  if (shape.inner > 1) {
     return softmax_columns_forward_cuda(shape, input, output, allocate, stream);
   }
+  if (is_short(shape)) return softmax_short_forward_cuda(shape, input, output, stream);
   dispatch<Conversion::kWiden>(input.type, output.type, [&]<class In, class Out>() {
     constexpr int N = kPackSize<In, Out>;
     const RowPlan plan = plan_row_reduction(
@@ -105,9 +101,11 @@ void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer o
 
 void softmax_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output, ConstBuffer output,
                            Buffer grad_input, const AllocateFloats& allocate, Stream stream) {
-  if (suits_column_kernels(shape)) {
+  if (shape.inner > 1) {
     return softmax_columns_backward_cuda(shape, grad_output, output, grad_input, allocate, stream);
   }
+  if (is_short(shape))
+    return softmax_short_backward_cuda(shape, grad_output, output, grad_input, stream);
   dispatch<Conversion::kWiden>(grad_input.type, output.type, [&]<class In, class Out>() {
     constexpr int N = kPackSize<In, Out>;
     const RowPlan plan = plan_row_reduction(

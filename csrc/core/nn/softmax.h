@@ -15,6 +15,11 @@ struct SoftmaxShape {
   // query sees every key, and each one before it one key fewer.
   int64_t causal_queries;
   float scale;  // above 0
+
+  [[nodiscard]] HOTOPS_HOST_DEVICE int visible_keys(int64_t row) const {
+    if (causal_queries == 0) return static_cast<int>(width);
+    return static_cast<int>(width - causal_queries + 1 + row % causal_queries);
+  }
 };
 
 void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,
@@ -23,7 +28,14 @@ void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer o
 void softmax_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output, ConstBuffer output,
                            Buffer grad_input, const AllocateFloats& allocate, Stream stream);
 
-// The two above call these for a strided axis, and for very short rows.
+// The two above call these for rows of at most 32 values,
+void softmax_short_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,
+                                Stream stream);
+
+void softmax_short_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output,
+                                 ConstBuffer output, Buffer grad_input, Stream stream);
+
+// and these for a strided axis.
 void softmax_columns_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,
                                   const AllocateFloats& allocate, Stream stream);
 

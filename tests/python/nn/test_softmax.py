@@ -71,6 +71,12 @@ def test_long_or_few_columns(device, dtype, shape):
     )
 
 
+@each_dtype
+@pytest.mark.parametrize("width", [2, 3, 8, 15, 16, 17, 31, 32])
+def test_short_rows(device, dtype, width):
+    assert_matches(OP.ours, OP.reference, *OP.random_inputs((1031, width), device, dtype))
+
+
 def test_masked_stretches_of_columns(device):
     """Whole blocks see nothing but the mask."""
     x = torch.randn(70001, 4, device=device)
