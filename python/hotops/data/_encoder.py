@@ -28,7 +28,7 @@ class Encoder:
         self.tokenizer = Tokenizer.from_file(name) if is_file else Tokenizer.from_pretrained(name)
         self.sha256 = hashlib.sha256(self.tokenizer._json).hexdigest()
         self.add_special_tokens = add_special_tokens
-        self.split_special_tokens = split_special_tokens
+        self.split_special_tokens = split_special_tokens or self.tokenizer.split_special_tokens
         self._threads = threads
         self.end_id = None
         if end_token is not None:
