@@ -34,6 +34,11 @@ at::Tensor as_matmul_operand(const at::Tensor& tensor) {
   return at::autocast::cached_cast(type, tensor, tensor.device().type());
 }
 
+at::Tensor as_saved_operand(const at::Tensor& weight) {
+  const at::Tensor operand = as_matmul_operand(weight);
+  return operand.is_same(weight) && at::GradMode::is_enabled() ? weight.alias() : operand;
+}
+
 at::Tensor gemm(const at::Tensor& a, const at::Tensor& b) { return a.mm(b); }
 
 at::Tensor gemm_plus(const at::Tensor& c, const at::Tensor& a, const at::Tensor& b) {

@@ -11,6 +11,10 @@ at::ScalarType matmul_dtype(const at::Tensor& tensor);
 // The tensor in that dtype. As in torch, an autocast region makes only one copy of a parameter.
 at::Tensor as_matmul_operand(const at::Tensor& tensor);
 
+// The same, for a weight that a backward pass will read. As in torch's linear layer, it is a view
+// or a copy, and so keeps its values after `weight.data = ...`.
+at::Tensor as_saved_operand(const at::Tensor& weight);
+
 // Autograd can differentiate these three. `bias` may be undefined.
 
 at::Tensor gemm(const at::Tensor& a, const at::Tensor& b);                            // a @ b

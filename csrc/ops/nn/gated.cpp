@@ -89,7 +89,7 @@ Tensor gated_linear(const Tensor& gate, const OptionalTensor& up, const Tensor& 
     return linear_forward(gated(gate, up, activation), weight, or_undefined(optional_bias));
   }
   return with_leading_dims_of(
-      gate, GatedLinear::apply(as_matmul_operand(weight), gate, up, if_defined(as_type(bias, type)),
+      gate, GatedLinear::apply(as_saved_operand(weight), gate, up, if_defined(as_type(bias, type)),
                                activation));
 }
 

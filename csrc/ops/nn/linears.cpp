@@ -133,7 +133,9 @@ bool suits_function(const Tensor& input, at::TensorList weights, at::TensorList 
 variable_list linears(const Tensor& input, at::TensorList weights, at::TensorList biases,
                       bool transposed, const OptionalTensor& norm_input,
                       const OptionalTensor& norm_weight, double eps, double weight_offset) {
-  const SourceNorm norm{or_undefined(norm_input), or_undefined(norm_weight), eps, weight_offset};
+  // A copy, since the repeated norm must give `input` even if its weight has changed by then.
+  const Tensor gain = norm_weight ? norm_weight->clone() : Tensor();
+  const SourceNorm norm{or_undefined(norm_input), gain, eps, weight_offset};
   TORCH_CHECK_VALUE(
       norm.input.defined() ? norm.weight.defined() && norm.input.sym_sizes() == input.sym_sizes()
                            : !norm.weight.defined(),
@@ -143,7 +145,7 @@ variable_list linears(const Tensor& input, at::TensorList weights, at::TensorLis
                     " weights, but got ", biases.size());
   variable_list matrices;
   for (const Tensor& weight : weights) {
-    matrices.push_back(transposed ? as_matmul_operand(weight).t() : as_matmul_operand(weight));
+    matrices.push_back(transposed ? as_matmul_operand(weight).t() : as_saved_operand(weight));
   }
   variable_list outputs;
   if (!suits_function(input, weights, biases, transposed)) {

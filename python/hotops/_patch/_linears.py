@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hotops._patch._recipe import ModuleClass, Recipe
 from hotops._private_api import own_parameters, tensor_version
-from hotops.nn._fast_path import are_trained, is_eager_training, is_plain_linear, matmul_weight
+from hotops.nn._fast_path import are_trained, is_eager_training, is_plain_linear
 
 NormSource = tuple[Tensor, Tensor, float, float]  # an RMS norm's input, weight, eps and offset
 _SOURCE = "_hotops_source"
@@ -44,7 +44,6 @@ def call_together(layers: Sequence[Any], x: Tensor) -> list[Tensor] | None:
     source = vars(x).get(_SOURCE, ())
     if source and tensor_version(x) != 0:
         source = ()
-    weights = [matmul_weight(weight) for weight in weights]
     results: list[Tensor] = torch.ops.hotops._linears.default(x, weights, biases, False, *source)
     return results
 

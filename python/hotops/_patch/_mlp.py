@@ -15,7 +15,7 @@ from hotops._patch._recipe import ModuleClass, Recipe, unknown_steps
 from hotops._patch._stock import Function, torch_function
 from hotops._private_api import has_saved_tensor_hooks, is_in_backward_pass
 from hotops.nn import functional
-from hotops.nn._fast_path import can_bypass, is_ordinary, is_plain_linear, matmul_weight
+from hotops.nn._fast_path import can_bypass, is_ordinary, is_plain_linear
 
 _last_choice: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
@@ -58,7 +58,7 @@ class GatedMLP(Recipe):
             # them anyway, and must save the same tensors again even if `down` gains a hook.
             if is_plain_linear(down) and not _may_run_again():
                 return torch.ops.hotops._gated_linear.default(
-                    gate, up, matmul_weight(down.weight), down.bias, function
+                    gate, up, down.weight, down.bias, function
                 )
             if function == "silu":
                 return down(functional.swiglu(gate, up))

@@ -147,8 +147,7 @@ def feed(
         isinstance(recipe, RMSNorm) and active_recipe(reader) is not None and can_bypass(reader)
     ):
         return call(normed)
-    # A copy, since the repeated norm must give `normed` even if the weight has changed by then.
-    source = x, weight.clone(), getattr(norm, recipe.eps), recipe.weight_offset
+    source = x, weight, getattr(norm, recipe.eps), recipe.weight_offset
     with known_source(normed, source):
         return call(normed)
 

@@ -61,17 +61,6 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return torch.get_autocast_dtype(device)
 
 
-def matmul_weight(weight: Tensor) -> Tensor:
-    """The weight to give a fused matmul, so that its backward pass ignores `weight.data = ...`.
-
-    As in torch's linear layer, the op then saves a view, which keeps the old memory. If autocast
-    casts the weight, the op saves that copy, which autocast caches only for the parameter itself.
-    """
-    if torch.compiler.is_compiling() or autocast_dtype(weight) not in (None, weight.dtype):
-        return weight
-    return weight[...]
-
-
 def can_bypass(module: nn.Module) -> bool:
     """Whether calling the module would run its class's forward and nothing else."""
     return not (has_hooks(module) or "forward" in module.__dict__)

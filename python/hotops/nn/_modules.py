@@ -13,7 +13,7 @@ from torch.fx import Proxy, Tracer
 from torch.types import Device
 
 from hotops.nn import functional
-from hotops.nn._fast_path import are_trained, can_bypass_linear, is_eager_training, matmul_weight
+from hotops.nn._fast_path import are_trained, can_bypass_linear, is_eager_training
 
 
 class LayerNorm(nn.LayerNorm):
@@ -67,8 +67,7 @@ class Linear(nn.Linear):
             is_eager_training(input) and input.requires_grad and are_trained([weight, *biases])
         ):
             return nn.functional.linear(input, weight, bias)
-        weights = [matmul_weight(weight)]
-        output: Tensor = torch.ops.hotops._linears.default(input, weights, biases)[0]
+        output: Tensor = torch.ops.hotops._linears.default(input, [weight], biases)[0]
         return output
 
 
