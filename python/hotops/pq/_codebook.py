@@ -18,6 +18,7 @@ from hotops.pq._rescaling import (
     SMALLEST_DIFFERENCE,
     TINY,
     Rescaling,
+    check_fits_float64,
     medians_and_spreads,
     scale_for,
 )
@@ -60,6 +61,7 @@ def _checked_array(codewords: object) -> NDArray[Any]:
             f"expected codewords of shape [m, k, piece width] with k from 1 to {MAX_CODEWORDS}, "
             f"but got {list(given.shape)}"
         )
+    check_fits_float64("codewords", given)
     usable = np.abs(given, dtype=np.float64) <= MAX_VALUE
     if not usable.all():
         subspace, index, _ = np.argwhere(~usable)[0]

@@ -12,7 +12,7 @@ from hotops._arguments import checked_bool, checked_int
 from hotops._atomic import FilePath
 from hotops._lockstep import Group, failing_together
 from hotops.pq import _clones
-from hotops.pq._chelombus import KMEANS_OPTIONS, chelombus_call
+from hotops.pq._chelombus import KMEANS_OPTIONS, chelombus_call, chelombus_seed
 from hotops.pq._codebook import MAX_CODEWORDS, MAX_SEED, checked_codewords, imported_codewords
 from hotops.pq._estimator import Estimator
 from hotops.pq._io import model_file
@@ -86,7 +86,7 @@ class PQEncoder(Estimator):
     def is_trained(self) -> bool:
         return self.encoder_is_trained
 
-    @chelombus_call("X_train", "verbose", "device", ignored=KMEANS_OPTIONS)
+    @chelombus_call("X_train", "verbose", "device")
     def fit(
         self,
         X: Data,
@@ -98,11 +98,18 @@ class PQEncoder(Estimator):
         batch_size: int = 0,
         checkpoint: FilePath | None = None,
         process_group: Group = None,
+        **kmeans_options: Any,
     ) -> "PQEncoder":
-        """Trains the codewords on all rows of `X`. `y` is ignored."""
+        """Trains the codewords on all rows of `X`. `y` is ignored.
+
+        `kmeans_options` are those that chelombus passes to scikit-learn's KMeans. Among them,
+        `random_state` takes the place of `seed` in this fit.
+        """
         ranks = self._ranks(process_group)
         with ranks.failing_together(), locking(ranks, checkpoint) as path:
             settings = self._checked_settings()
+            if (seed := chelombus_seed(kmeans_options)) is not None:
+                settings["seed"] = seed
             source = Source("X", X, rereads=True)
             if source.width % self.m != 0:
                 raise ValueError(
@@ -137,7 +144,7 @@ class PQEncoder(Estimator):
             self._record_codes(_clones.fingerprint(codes))
         return codes
 
-    @chelombus_call("X", "verbose", "device", ignored=KMEANS_OPTIONS)
+    @chelombus_call("X", "verbose", "device")
     def fit_transform(
         self,
         X: Data,

@@ -5,9 +5,11 @@ squares of tiny or huge values leave its range. Which codeword is nearest depend
 origin nor on the unit, so such data is moved into float32's range first, in float64.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 # The largest magnitude in any input. Sums of squared distances stay finite in float64.
@@ -70,6 +72,20 @@ def medians_and_spreads(rows: Tensor) -> tuple[Tensor, Tensor]:
     values[1:][values[1:] == values[:-1]] = torch.nan
     medians = values.nanmedian(0).values
     return medians, (values - medians).abs().nanmedian(0).values
+
+
+def check_fits_float64(name: str, values: NDArray[Any]) -> None:
+    """Refuses digits that only np.longdouble holds, since no later check could see them."""
+    if values.itemsize <= 8:
+        return
+    # NaN and huge values get an error of their own.
+    usable = values[np.abs(values) <= MAX_VALUE]
+    if (rounded := usable != usable.astype(np.float64)).any():
+        raise ValueError(
+            f"{name} holds the {values.dtype} value {usable[rounded][0]!s}, and rounding it to "
+            "float64 could merge distinct rows. Subtract any large offset, then convert the data "
+            "with astype('float64')"
+        )
 
 
 def is_tiny(values: Tensor) -> Tensor:

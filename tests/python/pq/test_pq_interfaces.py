@@ -163,7 +163,7 @@ def test_a_script_written_for_chelombus(device, tmp_path):
     device = "gpu" if device == "cuda" else device
     encoder = PQEncoder(k=16, m=4, iterations=3)
     assert not encoder.encoder_is_trained
-    encoder.fit(X_train=counts(), verbose=0, device=device, n_init=1, random_state=42)
+    encoder.fit(X_train=counts(), verbose=0, device=device, n_init=1, random_state=0)
     assert (encoder.is_trained, encoder.og_D, encoder.D_subvector) == (True, 12, 3)
     codes = encoder.transform(X=counts(), verbose=0, device=device)
     assert codes.dtype == encoder.codebook_dtype
@@ -217,3 +217,16 @@ def test_fit_transform_checks_out_before_it_trains():
     with pytest.raises(ValueError, match="out has 5 rows"):
         encoder.fit_transform(counts(), out=np.empty((5, 4), np.uint8))
     assert not encoder.is_trained
+
+
+def test_chelombus_options_are_honoured_or_refused():
+    def codes(seed=0, **options):
+        return PQEncoder(16, 4, 3, seed=seed).fit_transform(counts(), verbose=0, **options)
+
+    assert_same(codes(random_state=7, n_init="auto", algorithm="lloyd"), codes(seed=7))
+    assert_same(codes(seed=7, random_state=None), codes(seed=7))
+    drawn = [codes(random_state=np.random.RandomState(seed)) for seed in (1, 1, 2)]
+    assert_same(drawn[0], drawn[1])
+    assert not np.array_equal(drawn[0], drawn[2])
+    with pytest.raises(ValueError, match="n_init"):
+        codes(n_init=10)

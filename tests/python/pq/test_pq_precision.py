@@ -201,3 +201,23 @@ def test_an_encoders_own_codewords_are_never_refused(tmp_path):
 def test_decoding_to_integers_does_not_wrap_around():
     with pytest.raises(ValueError, match="int64 can't hold"):
         PQEncoder.from_codewords([[[1e19]]]).inverse_transform([[0]], round=True)
+
+
+@pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="longdouble is float64 here")
+@pytest.mark.parametrize(("offset", "unit"), [("1e18", "1"), ("0", "1e-400")])
+def test_digits_that_only_longdouble_holds_are_refused(offset, unit):
+    rows = np.longdouble(offset) + np.arange(8)[:, None] * np.longdouble(unit)
+    for data in (rows, np.split(rows, 8)):
+        with pytest.raises(ValueError, match="could merge distinct rows"):
+            PQEncoder(8, 1).fit(data, verbose=0)
+    with pytest.raises(ValueError, match="could merge distinct rows"):
+        PQEncoder.from_codewords(rows[None])
+
+
+def test_a_data_frames_integers_are_not_merged_by_its_floats():
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame({"size": 0.5, "time": 2**60 + np.arange(8)})
+    with pytest.raises(ValueError, match="merge distinct rows: column 'time'"):
+        PQEncoder(8, 1).fit(frame, verbose=0)
+    frame["time"] = 2**60 + np.arange(8) * (10**9 + 1)
+    assert len(np.unique(PQEncoder(8, 1).fit_transform(frame, verbose=0))) == 8

@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hotops.pq._rescaling import check_fits_float64
+
 Array: TypeAlias = Tensor | NDArray[Any]
 Data: TypeAlias = Array | Iterable[Any] | Callable[[], Iterable[Any]]
 
@@ -96,7 +98,10 @@ class Source:
         first_row = 0
         for chunk in chunks:
             for start in range(0, len(chunk), most_rows):
-                rows = _as_tensor(chunk[start : start + most_rows])
+                given = chunk[start : start + most_rows]
+                if isinstance(given, np.ndarray):
+                    check_fits_float64(self.name, given)
+                rows = _as_tensor(given)
                 self._inspect(first_row + start, rows)
                 yield first_row + start, rows
             first_row += len(chunk)
@@ -149,6 +154,8 @@ class Source:
                 f"expected {self.name}, or each of its chunks, to have the shape [rows, columns], "
                 f"but got {list(table.shape)}"
             )
+        if hasattr(values, "columns") and table.dtype == np.float64:
+            _check_integer_columns(self.name, values, np.asarray(table))
         return table
 
 
@@ -185,6 +192,19 @@ class CodeSource(Source):
 
 def row_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype in _KERNEL_DTYPES else _WIDENED_DTYPES.get(dtype, torch.float32)
+
+
+def _check_integer_columns(name: str, frame: Any, table: NDArray[np.float64]) -> None:
+    """A data frame with both integers and floats becomes float64, which rounds beyond 2^53."""
+    for label, column in zip(frame.columns, table.T, strict=True):
+        if not (np.abs(column) >= 2.0**53).any():
+            continue
+        # Merging a few close values is harmless, as it is in float32.
+        if len(np.unique(column)) < 0.9 * len(np.unique(np.asarray(frame[label]))):
+            raise ValueError(
+                f"float64 would merge distinct rows: column {label!r} of {name} has integers "
+                "beyond 2^53 that lie close together. Subtract that column's offset"
+            )
 
 
 def _joined(chunks: Iterable[Array], most_rows: int) -> Iterator[Array]:
