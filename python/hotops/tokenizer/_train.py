@@ -13,8 +13,11 @@ from hotops.tokenizer._inputs import checked_texts, thread_count
 _BATCH_CHARACTERS = 16 << 20
 _BATCH_TEXTS = 1 << 16
 _LONGEST_PATH = 4096
+_INSPECTED_TEXTS = 100
 _CORPUS_FILE_NAME = re.compile(
-    r"\S+\.(txt|text|md|raw|jsonl?|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zst)", re.IGNORECASE
+    r"\S+\.(txt|text|md|raw|tokens|jsonl?|ndjson|[ct]sv|parquet|arrow|gz|bz2|xz|zst)"
+    r"|(~|\.{0,2})/\w\S*",
+    re.IGNORECASE,
 )
 
 
@@ -49,9 +52,12 @@ def train_json(
 
 def _refuse_file_names(texts: Sequence[object]) -> None:
     """The `train` of `tokenizers` takes a list of files, so this is an easy mistake."""
-    if texts and all(map(_is_file_name, texts)):
+    inspected = texts[:: len(texts) // _INSPECTED_TEXTS + 1]
+    names = [text for text in inspected if _is_file_name(text)]
+    # Most, not all: one name may be misspelled, and one text may be a file's name.
+    if 2 * len(names) > len(inspected):
         raise ValueError(
-            f"texts: expected the texts themselves, got file names such as {texts[0]!r}; pass "
+            f"texts: expected the texts themselves, got file names such as {names[0]!r}; pass "
             '(line for name in names for line in open(name, encoding="utf-8"))'
         )
 
@@ -60,7 +66,7 @@ def _is_file_name(text: object) -> bool:
     """Whether it names a file or folder that exists, or looks like a corpus file or a pattern."""
     if not isinstance(text, str | bytes) or len(text) > _LONGEST_PATH:
         return isinstance(text, os.PathLike)
-    name = os.fsdecode(text)
+    name = os.fsdecode(text).strip()
     is_word = any(map(str.isalnum, name))  # "." and "/" exist everywhere.
     return is_word and bool(_CORPUS_FILE_NAME.fullmatch(name) or os.path.exists(name))
 

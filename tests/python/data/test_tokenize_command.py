@@ -164,6 +164,14 @@ def test_special_tokens_follow_the_options_and_nothing_is_truncated(tokenize, op
     assert tokenize(f"texts.jsonl {option}") == expected
 
 
+def test_a_models_split_special_tokens_is_followed(tokenize):
+    Path("tokenizer_config.json").write_text('{"split_special_tokens": true}')
+    tokenizer = oracle()
+    tokenizer.encode_special_tokens = True
+    assert tokenize("texts.jsonl --tokenizer .") == ids_of(TEXTS, tokenizer) != ids_of(TEXTS)
+    assert json.loads(Path("out/manifest.json").read_bytes())["split_special_tokens"] is True
+
+
 def test_a_folder_goes_to_from_pretrained(tokenize):
     assert tokenize("texts.jsonl --tokenizer .") == ids_of(TEXTS)
 

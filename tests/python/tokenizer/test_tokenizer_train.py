@@ -169,3 +169,14 @@ def test_file_names_are_not_texts(tmp_path, monkeypatch):
     assert Tokenizer.train(["my corpus", "see notes.txt"], 260).vocab_size == 260
     with pytest.raises(TypeError, match="special_tokens: expected a list"):
         Tokenizer.train(["text"], 300, special_tokens={"eos_token": "</s>"})
+
+
+@pytest.mark.parametrize(
+    "names",
+    [["wiki.train.tokens"], ["~/data/corpus"], ["a.txt\n", "b.txt\n"], ["a.txt", "b.txt", "c.tx"]],
+)
+def test_names_of_missing_files_are_refused_too(names):
+    with pytest.raises(ValueError, match="got file names"):
+        Tokenizer.train(names, 300)
+    texts = [*names, "one text", "another", "a third"]
+    assert Tokenizer.train(texts, 260).vocab_size == 260
