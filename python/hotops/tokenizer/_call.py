@@ -14,6 +14,8 @@ from hotops.tokenizer._post_processor import PostProcessor
 from hotops.tokenizer._settings import Settings
 
 _USUAL_PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|padding|>")
+# BPE decodes to the original spaces, so transformers cleans them up only with this second setting.
+CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,12 @@ class CallDefaults:
     # The keys that the model takes; None if nothing describes the model.
     model_input_names: tuple[str, ...] | None = None
     split_special_tokens: bool = False
+    clean_up_tokenization_spaces: bool = False
     # A special token that the engine would find even with `split_special_tokens`.
     unsplittable_token: str | None = None
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "CallDefaults":
+    def from_config(cls, config: dict[str, Any], *, is_bpe: bool) -> "CallDefaults":
         """Takes the keys of transformers' tokenizer_config.json."""
         pad_token, limit = config.get("pad_token"), config.get("model_max_length")
         if isinstance(pad_token, dict):
@@ -50,6 +53,8 @@ class CallDefaults:
             checked_choice(name, config.get(name), (*SIDES, None))
             for name in ("padding_side", "truncation_side")
         )
+        cleans = config.get("clean_up_tokenization_spaces")
+        checked_choice("clean_up_tokenization_spaces", cleans, (True, False, None))
         return cls(
             pad_token=pad_token,
             padding_side=padding_side,
@@ -60,6 +65,7 @@ class CallDefaults:
             split_special_tokens=bool(
                 checked_choice("split_special_tokens", split, (True, False, None))
             ),
+            clean_up_tokenization_spaces=bool(cleans and (not is_bpe or config.get(CLEANS_BPE))),
         )
 
     def splits_special(self, given: bool | None) -> bool:
@@ -72,6 +78,12 @@ class CallDefaults:
                 "text, because the pattern keeps it as one word and whole words are looked up"
             )
         return bool(given)
+
+    def cleans_up(self, given: bool | None) -> bool:
+        """The value of `clean_up_tokenization_spaces` for a call that passes `given`."""
+        if given is None:
+            return self.clean_up_tokenization_spaces
+        return checked_bool("clean_up_tokenization_spaces", given)
 
     def returns_attention_mask(self) -> bool:
         return self.model_input_names is None or "attention_mask" in self.model_input_names

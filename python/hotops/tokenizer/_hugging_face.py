@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from hotops.tokenizer._call import CallDefaults
+from hotops.tokenizer._call import CLEANS_BPE, CallDefaults
 
 
 def live_json(tokenizer: Any) -> str | None:
@@ -28,8 +28,11 @@ def live_defaults(tokenizer: Any) -> CallDefaults:
     names = (
         *("pad_token", "padding_side", "truncation_side"),
         *("model_max_length", "model_input_names", "split_special_tokens"),
+        *("clean_up_tokenization_spaces", CLEANS_BPE),
     )
-    defaults = CallDefaults.from_config({name: getattr(tokenizer, name) for name in names})
+    config = {name: getattr(tokenizer, name, None) for name in names}
+    is_bpe = type(_backend(tokenizer).model).__name__ == "BPE"
+    defaults = CallDefaults.from_config(config, is_bpe=is_bpe)
     return replace(defaults, pad_type_id=tokenizer.pad_token_type_id)
 
 

@@ -78,7 +78,7 @@ class PretrainedConfig:
                 if name in self._config:
                     apply_option(spec, name, self._config[name])
             self._add_tokens(spec, config, engine, rebuilds=tokenizer_class is not _GENERIC)
-            defaults = CallDefaults.from_config(config)
+            defaults = CallDefaults.from_config(config, is_bpe=_is_bpe(original["model"]))
         except ValueError as error:
             raise ValueError(f"{self._source}: in the tokenizer's configuration, {error}") from None
         if not (self._config or self._model_config):
@@ -190,6 +190,11 @@ class PretrainedConfig:
                     f"added_tokens.json: expected an id for {content!r}, got {id!r:.80}"
                 )
             yield id, {"content": content, "special": content in special}
+
+
+def _is_bpe(model: Json) -> bool:
+    """Older files name no type. Of the models, only BPE has a `dropout`."""
+    return bool(model.get("type", "BPE" if "dropout" in model else None) == "BPE")
 
 
 def _special_tokens(config: Json) -> tuple[list[Json], list[Json]]:

@@ -10,6 +10,7 @@ import torch
 
 from hotops._native import _C
 from hotops.tokenizer._byte_level import spelled_bytes
+from hotops.tokenizer._clean_up import clean_up, split_open_end
 from hotops.tokenizer._inputs import Ids, checked_ids
 from hotops.tokenizer._settings import Settings
 
@@ -26,8 +27,13 @@ class DecodeStream:
     work for one id is bounded, however long the stream is.
     """
 
-    def __init__(self, engine: _C.Tokenizer, settings: Settings, skip_special_tokens: bool) -> None:
+    _open_end: str
+
+    def __init__(
+        self, engine: _C.Tokenizer, settings: Settings, skip_special_tokens: bool, cleans_up: bool
+    ) -> None:
         self._engine = engine
+        self._cleans_up = cleans_up
         self._skipped = settings.special_tokens if skip_special_tokens else {}
         self._is_byte_level = "ByteLevel" in settings.decoder_types
         self._has_byte_fallback = "ByteFallback" in settings.decoder_types
@@ -43,11 +49,16 @@ class DecodeStream:
         many = [ids] if type(ids) is int else checked_ids(np.atleast_1d(ids)).tolist()
         if min(many, default=0) < 0:
             raise ValueError(f"ids: expected 0 or more, got {min(many)}")
-        return "".join(map(self._take, many))
+        text = "".join(map(self._take, many))
+        if not self._cleans_up:
+            return text
+        settled, self._open_end = split_open_end(self._open_end + text)
+        return clean_up(settled)
 
     def flush(self) -> str:
         """Ends the text, and returns what was held back. The stream can then take a new text."""
         rest = _REPLACEMENT if self._utf8.getstate()[0] else self._replace_held(len(self._held))
+        rest = clean_up(self._open_end) + rest
         self._restart()
         return rest
 
@@ -62,6 +73,8 @@ class DecodeStream:
         # The byte-fallback ids of an unfinished character, and their bytes.
         self._held: list[int] = []
         self._held_bytes = bytearray()
+        # The end of the text, held back because the clean-up may yet remove a space from it.
+        self._open_end = ""
 
     def _take(self, id: int) -> str:
         token = self._engine.id_to_token(id)

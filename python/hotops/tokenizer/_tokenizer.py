@@ -12,6 +12,7 @@ import torch
 from hotops._arguments import checked_bool, checked_choice, checked_int
 from hotops._native import _C
 from hotops.tokenizer import _call, _file, _hugging_face, _train
+from hotops.tokenizer._clean_up import clean_up
 from hotops.tokenizer._inputs import Ids, checked_batch, checked_ids, thread_count
 from hotops.tokenizer._module import TokenizerModule
 from hotops.tokenizer._post_processor import Offsets
@@ -270,20 +271,45 @@ class Tokenizer:
             flat["offset_mapping"] = rows.offset_mapping(offsets_of)
         return rows.as_batch(flat, return_tensors, is_lone=isinstance(texts, str | bytes))
 
-    def decode(self, ids: Ids, *, skip_special_tokens: bool = False) -> str:
-        """The ids' text. Invalid UTF-8 becomes U+FFFD, and ids without a token are skipped."""
+    def decode(
+        self,
+        ids: Ids,
+        *,
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
+    ) -> str:
+        """The ids' text. Invalid UTF-8 becomes U+FFFD, and ids without a token are skipped.
+
+        `clean_up_tokenization_spaces` removes the space before punctuation and contractions, as in
+        transformers. By default it is off, unless the model's settings turn it on.
+        """
         skip = checked_bool("skip_special_tokens", skip_special_tokens)
-        return self._engine.decode(checked_ids(ids), skip)
+        text = self._engine.decode(checked_ids(ids), skip)
+        return clean_up(text) if self._defaults.cleans_up(clean_up_tokenization_spaces) else text
 
     def decode_batch(
-        self, sequences: Iterable[Ids], *, skip_special_tokens: bool = False
+        self,
+        sequences: Iterable[Ids],
+        *,
+        skip_special_tokens: bool = False,
+        clean_up_tokenization_spaces: bool | None = None,
     ) -> list[str]:
         """The text of each sequence of ids."""
-        return [self.decode(ids, skip_special_tokens=skip_special_tokens) for ids in sequences]
+        return [
+            self.decode(
+                ids,
+                skip_special_tokens=skip_special_tokens,
+                clean_up_tokenization_spaces=clean_up_tokenization_spaces,
+            )
+            for ids in sequences
+        ]
 
-    def decode_stream(self, *, skip_special_tokens: bool = False) -> DecodeStream:
+    def decode_stream(
+        self, *, skip_special_tokens: bool = False, clean_up_tokenization_spaces: bool | None = None
+    ) -> DecodeStream:
         """A decoder for ids that come one at a time: `step(id)` for each, and `flush()` at last."""
-        return DecodeStream(self._engine, self._settings, skip_special_tokens)
+        cleans_up = self._defaults.cleans_up(clean_up_tokenization_spaces)
+        return DecodeStream(self._engine, self._settings, skip_special_tokens, cleans_up)
 
     def cache_stats(self) -> dict[str, int]:
         """The word caches' counts, summed over those that no call is using.

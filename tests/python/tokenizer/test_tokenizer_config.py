@@ -1,6 +1,7 @@
 """The settings that a model's folder keeps beside its tokenizer.json, against transformers."""
 
 import json
+import random
 
 import pytest
 import tokenizers
@@ -160,3 +161,33 @@ def test_an_option_that_cannot_be_honoured(tmp_path, tokenizer_class, option, fi
     path.write_text(json.dumps(json.loads(path.read_text("utf-8")) | {option: second}))
     with pytest.raises(ValueError, match=f"{option}={second!r} disagrees with tokenizer.json"):
         hotops.Tokenizer.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("has_type", [True, False])
+@pytest.mark.parametrize("cleans", [True, False])
+@pytest.mark.parametrize("model", ["BPE", "WordLevel"])
+def test_clean_up_tokenization_spaces(tmp_path, model, cleans, has_type):
+    vocab = {character: id for id, character in enumerate(" n'tvers.?!,m")}
+    options = {"merges": []} if model == "BPE" else {"unk_token": "m"}
+    backend = tokenizers.Tokenizer(getattr(tokenizers.models, model)(vocab, **options))
+    backend.decoder = tokenizers.decoders.Fuse()
+    spec = json.loads(backend.to_str())
+    if not has_type:
+        del spec["model"]["type"]
+    write_folder(tmp_path, json.dumps(spec), GENERIC | {"clean_up_tokenization_spaces": cleans})
+    oracle = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    rng = random.Random(0)
+    rows = [rng.choices(range(13), [9, 3, 6, 2, 2, 2] + [1] * 7, k=12) for _ in range(300)]
+    expected = oracle.batch_decode(rows)
+    assert (expected != backend.decode_batch(rows)) == (cleans and model != "BPE")
+    for ours in (
+        hotops.Tokenizer.from_pretrained(tmp_path),
+        hotops.Tokenizer.from_huggingface(oracle),
+    ):
+        assert ours.decode_batch(rows) == expected
+        stream = ours.decode_stream()
+        assert ["".join(map(stream.step, row)) + stream.flush() for row in rows] == expected
+        plain = ours.decode_batch(rows, clean_up_tokenization_spaces=False)
+        assert plain == backend.decode_batch(rows)
+        cleaned = ours.decode_batch(rows, clean_up_tokenization_spaces=True)
+        assert cleaned == list(map(oracle.clean_up_tokenization, plain))
