@@ -22,7 +22,7 @@ def cross_entropy_reusing_logits(logits: Tensor, target: Tensor, **options: Any)
         and logits.grad_fn is not None
         and not target.is_floating_point()
         and not is_in_func_transform()
-        and forward_ad.unpack_dual(logits).tangent is None
+        and forward_ad.unpack_dual(logits).tangent is None  # type: ignore[no-untyped-call]
     ):
         loss: Tensor = _ReusingLoss.apply(logits, target, options)[0]  # type: ignore[no-untyped-call]
         return loss
