@@ -31,8 +31,12 @@ lint:
 	$(BIN)/mypy
 	$(BIN)/stubtest --concise hotops._C hotops._build_facts
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	@# clang-tidy needs each file's own command, which a unity build lacks.
+	@$(BIN)/cmake -S . -B build/lint -G Ninja --log-level=ERROR -DCMAKE_MAKE_PROGRAM=$(CURDIR)/$(BIN)/ninja \
+		-DPython_EXECUTABLE=$(CURDIR)/$(BIN)/python -Dpybind11_DIR=$$($(BIN)/python -m pybind11 --cmakedir) \
+		-DHOTOPS_CUDA=$${HOTOPS_CUDA:-AUTO} -DHOTOPS_TESTS=ON -DHOTOPS_UNITY_BUILD=OFF >/dev/null
 	@echo clang-tidy; echo $(filter %.cpp,$(NATIVE_SOURCES)) | \
-		xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet
+		xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/lint --quiet
 
 sanitize:
 	@scripts/build_core.sh build/address hotops_tests -fsanitize=address,undefined

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Builds hotops and installs it in .venv, with all that it needs. Later runs are incremental.
+# HOTOPS_UNITY_BUILD=ON makes the first run faster, and the later ones slower.
 # Usage: scripts/install.sh BUILD_DIR EXTRAS [--with-tests]
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -29,5 +30,6 @@ fi
 
 echo "Building hotops in $build_dir (minutes, the first time)"
 pip install --quiet --no-build-isolation ".[$extras]" \
-  --config-settings "build-dir=$build_dir" --config-settings "cmake.define.HOTOPS_TESTS=$tests"
+  --config-settings "build-dir=$build_dir" --config-settings "cmake.define.HOTOPS_TESTS=$tests" \
+  --config-settings "cmake.define.HOTOPS_UNITY_BUILD=${HOTOPS_UNITY_BUILD:-OFF}"
 python -m hotops info

@@ -20,3 +20,10 @@ if(HOTOPS_WITH_CUDA)
                          "$<$<COMPILE_LANGUAGE:CUDA>:-UNDEBUG;--expt-relaxed-constexpr>")
   target_link_libraries(hotops_core PUBLIC CUDA::cudart_static)
 endif()
+
+# The CPU's inner loops stay in units of their own, where they don't share an inlining budget.
+set(cold "loader|decoders|normalizers|pre_tokenizers|post_processor|regex|trainer|vocabulary")
+hotops_unity_group(hotops_core tokenizer "/tokenizer/(${cold})/[^/]+$")
+foreach(domain common ngram nn optim pq)
+  hotops_unity_group(hotops_core ${domain}_cuda "/core/${domain}/[^/]+\\.cu$")
+endforeach()

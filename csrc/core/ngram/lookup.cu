@@ -10,7 +10,7 @@
 namespace hotops::ngram {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kLookupThreads = 256;
 constexpr int kInFlight = 4;
 
 struct Grid {
@@ -21,10 +21,10 @@ struct Grid {
 };
 
 template <int kSpan, class Piece>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kLookupThreads)
     lookup_kernel(const __grid_constant__ HashConstants constants,
                   const __grid_constant__ TokenBatch batch, Lookup lookup, Grid grid) {
-  __shared__ int64_t rows[kThreads];
+  __shared__ int64_t rows[kLookupThreads];
   const int64_t first = int64_t{blockIdx.x} * grid.rows_per_block;
   const int count =
       min(int64_t{grid.rows_per_block}, batch.positions() * constants.width() - first);
@@ -47,17 +47,17 @@ __global__ void __launch_bounds__(kThreads)
   const auto* table = static_cast<const Piece*>(lookup.table);
   Piece* output = static_cast<Piece*>(lookup.output) + first * pieces;
   const int64_t end = count * pieces;
-  for (int64_t start = threadIdx.x; start < end; start += kInFlight * kThreads) {
+  for (int64_t start = threadIdx.x; start < end; start += kInFlight * kLookupThreads) {
     Piece held[kInFlight];
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      const int64_t at = start + i * kThreads;
+      const int64_t at = start + i * kLookupThreads;
       const int64_t which = grid.pieces.quotient(at);
       if (at < end) held[i] = table[(rows[which] - which) * pieces + at];
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (start + i * kThreads < end) output[start + i * kThreads] = held[i];
+      if (start + i * kLookupThreads < end) output[start + i * kLookupThreads] = held[i];
     }
   }
 }
@@ -66,13 +66,14 @@ template <class Piece>
 void launch_lookup(const HashConstants& constants, const TokenBatch& batch, const Lookup& lookup,
                    Stream stream) {
   const int64_t pieces = std::max<int64_t>(lookup.row_bytes / sizeof(Piece), 1);
-  const int rows_per_block = std::clamp<int64_t>(kInFlight * kThreads / pieces, 1, kThreads);
+  const int rows_per_block =
+      std::clamp<int64_t>(kInFlight * kLookupThreads / pieces, 1, kLookupThreads);
   const int64_t blocks = ceil_div<int64_t>(batch.positions() * constants.width(), rows_per_block);
   const Grid grid{rows_per_block, Divisor(pieces), Divisor(constants.width()),
                   Divisor(batch.length)};
   with_span(constants.max_order, [&](auto span) {
-    launch(lookup_kernel<decltype(span)::value, Piece>, {grid_extent(blocks), kThreads}, stream,
-           constants, batch, lookup, grid);
+    launch(lookup_kernel<decltype(span)::value, Piece>, {grid_extent(blocks), kLookupThreads},
+           stream, constants, batch, lookup, grid);
   });
 }
 

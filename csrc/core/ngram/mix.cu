@@ -11,7 +11,7 @@
 namespace hotops::ngram {
 namespace {
 
-constexpr int kPack = 4;
+constexpr int kMixPack = 4;
 constexpr int kHalo = kMaxTaps - 1;
 // How many tokens are loaded before any is used, to hide memory latency.
 constexpr int kBatchSteps = 4;
@@ -263,7 +263,7 @@ __global__ void __launch_bounds__(kSubwarpBlock)
 template <class T, bool kBackward>
 void launch_walk(const Mix& mix, unsigned walkers, ConstBuffer grad_output, Buffer output,
                  float* partial_grad_taps, Stream stream) {
-  dispatch_pack<kPack>(mix.width, [&]<int N>() {
+  dispatch_pack<kMixPack>(mix.width, [&]<int N>() {
     const dim3 grid(ceil_div(mix.branches * mix.width / N, kSubwarpBlock), walkers);
     launch(walk_kernel<T, N, kBackward>, {grid, kSubwarpBlock}, stream, mix,
            static_cast<const T*>(grad_output.data), static_cast<T*>(output.data),

@@ -12,7 +12,7 @@ namespace hotops::nn {
 namespace {
 
 // The forward pass does little work on each value, so a thread takes many to amortise its set-up.
-constexpr int kPacksPerThread = 8;
+constexpr int kLossPacks = 8;
 constexpr int kClusterBlockThreads = 256;
 
 __device__ float target_weight(const CrossEntropy& problem, int64_t target) {
@@ -235,7 +235,7 @@ void launch_forward(const CrossEntropy& problem, CrossEntropyTotals totals,
   dispatch(problem.logits.type, [&]<class T>() {
     const RowPlan plan =
         plan_row_reduction(row_work<T>(problem.logits.data, problem.rows, problem.columns),
-                           kPacksPerThread, kClusterBlockThreads);
+                           kLossPacks, kClusterBlockThreads);
     const auto kernel = !plan.staged        ? cross_entropy_forward_kernel<T, false, false>
                         : is_plain(problem) ? cross_entropy_forward_kernel<T, true, true>
                                             : cross_entropy_forward_kernel<T, true, false>;

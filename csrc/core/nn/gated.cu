@@ -9,9 +9,9 @@
 namespace hotops::nn {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kGatedThreads = 256;
 
-struct Grid {
+struct GatedGrid {
   int64_t packs_per_row;
   bool aligned;  // every row of every matrix
 };
@@ -22,8 +22,8 @@ class Cells {
  public:
   static constexpr int N = kPackSize<T>;
 
-  __device__ Cells(const Gated& args, Grid grid) {
-    const uint64_t pack = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
+  __device__ Cells(const Gated& args, GatedGrid grid) {
+    const uint64_t pack = uint64_t{blockIdx.x} * kGatedThreads + threadIdx.x;
     row_ = args.rows == 1 ? 0 : pack / grid.packs_per_row;
     column_ = (pack - row_ * grid.packs_per_row) * N;
     count_ = row_ < args.rows ? max(min(args.width - column_, int64_t{N}), int64_t{0}) : 0;
@@ -64,7 +64,7 @@ class Cells {
 };
 
 template <class T, class A>
-__global__ void __launch_bounds__(kThreads) gated_forward_kernel(Gated args, Grid grid) {
+__global__ void __launch_bounds__(kGatedThreads) gated_forward_kernel(Gated args, GatedGrid grid) {
   constexpr int N = kPackSize<T>;
   Cells<T>(args, grid).visit([&](const auto& read, const auto& write) {
     const Floats<N> x = read(args.gate);
@@ -74,8 +74,8 @@ __global__ void __launch_bounds__(kThreads) gated_forward_kernel(Gated args, Gri
 }
 
 template <class T, class A>
-__global__ void __launch_bounds__(kThreads)
-    gated_backward_kernel(Gated args, GatedGradients gradients, Grid grid) {
+__global__ void __launch_bounds__(kGatedThreads)
+    gated_backward_kernel(Gated args, GatedGradients gradients, GatedGrid grid) {
   constexpr int N = kPackSize<T>;
   Cells<T>(args, grid).visit([&](const auto& read, const auto& write) {
     const Floats<N> x = read(args.gate);
@@ -101,13 +101,13 @@ void plan(const Gated& args, const Launch& launch, const Matrices&... more) {
       return reinterpret_cast<uintptr_t>(matrix.data) % kBufferAlignment == 0 &&
              (args.rows == 1 || matrix.stride % kPackSize<T> == 0);
     };
-    const Grid grid{ceil_div<int64_t>(args.width, kPackSize<T>),
-                    is_aligned(args.gate) && is_aligned(args.up) && is_aligned(args.output) &&
-                        (is_aligned(more) && ...)};
+    const GatedGrid grid{ceil_div<int64_t>(args.width, kPackSize<T>),
+                         is_aligned(args.gate) && is_aligned(args.up) && is_aligned(args.output) &&
+                             (is_aligned(more) && ...)};
     const unsigned blocks =
-        grid_extent(ceil_div<int64_t>(args.rows * grid.packs_per_row, kThreads));
+        grid_extent(ceil_div<int64_t>(args.rows * grid.packs_per_row, kGatedThreads));
     dispatch_activation<T>(args.activation, [&]<class A>() {
-      launch.template operator()<T, A>(LaunchShape{blocks, kThreads}, grid);
+      launch.template operator()<T, A>(LaunchShape{blocks, kGatedThreads}, grid);
     });
   });
 }
@@ -115,7 +115,7 @@ void plan(const Gated& args, const Launch& launch, const Matrices&... more) {
 }  // namespace
 
 void gated_forward_cuda(const Gated& args, Stream stream) {
-  plan(args, [&]<class T, class A>(const LaunchShape& shape, Grid grid) {
+  plan(args, [&]<class T, class A>(const LaunchShape& shape, GatedGrid grid) {
     launch(gated_forward_kernel<T, A>, shape, stream, args, grid);
   });
 }
@@ -123,7 +123,7 @@ void gated_forward_cuda(const Gated& args, Stream stream) {
 void gated_backward_cuda(const Gated& args, const GatedGradients& gradients, Stream stream) {
   plan(
       args,
-      [&]<class T, class A>(const LaunchShape& shape, Grid grid) {
+      [&]<class T, class A>(const LaunchShape& shape, GatedGrid grid) {
         launch(gated_backward_kernel<T, A>, shape, stream, args, gradients, grid);
       },
       gradients.grad_output, gradients.grad_gate, gradients.grad_up);

@@ -9,24 +9,24 @@
 namespace hotops::nn {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kRotaryThreads = 256;
 constexpr int64_t kMostWidePacks = int64_t{1} << 31;
 
-struct Grid {
+struct RotaryGrid {
   Divisor packs;  // in a head
   Divisor heads;  // of q and k together
   Divisor length;
 };
 
 template <class T, class Table, int N, bool kInterleaved>
-__global__ void __launch_bounds__(kThreads)
-    rotary_kernel(const __grid_constant__ Rotary args, Grid grid) {
+__global__ void __launch_bounds__(kRotaryThreads)
+    rotary_kernel(const __grid_constant__ Rotary args, RotaryGrid grid) {
   // Finding a pack with 64-bit indices delays its load enough to cost 3%.
   using Index = std::conditional_t<N == 1, uint64_t, uint32_t>;
   const auto divide = [](Index index, const Divisor& by) -> Index {
     return N == 1 ? by.quotient(index) : by.narrow_quotient(index);
   };
-  const Index pack = Index{blockIdx.x} * kThreads + threadIdx.x;
+  const Index pack = Index{blockIdx.x} * kRotaryThreads + threadIdx.x;
   const Index row = divide(pack, grid.packs);
   const Index token = divide(row, grid.heads);
   const Index sequence = divide(token, grid.length);
@@ -88,8 +88,8 @@ template <class T, class Table, int N>
 void launch_rotary(const Rotary& args, Stream stream) {
   const int heads = args.q.count + args.k.count;
   launch(args.interleaved ? rotary_kernel<T, Table, N, true> : rotary_kernel<T, Table, N, false>,
-         {grid_extent(ceil_div<int64_t>(count_packs(args, N), kThreads)), kThreads}, stream, args,
-         Grid{Divisor(args.dim / N), Divisor(heads), Divisor(args.length)});
+         {grid_extent(ceil_div<int64_t>(count_packs(args, N), kRotaryThreads)), kRotaryThreads},
+         stream, args, RotaryGrid{Divisor(args.dim / N), Divisor(heads), Divisor(args.length)});
 }
 
 }  // namespace

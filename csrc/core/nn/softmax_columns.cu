@@ -15,7 +15,7 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-enum class Pass : uint8_t { kWholeColumns, kSliceStatistics, kSliceResults };
+enum class ColumnPass : uint8_t { kWholeColumns, kSliceStatistics, kSliceResults };
 
 // A thread's part of one slice of a column.
 class Column {
@@ -88,22 +88,22 @@ class Column {
 // A slice's statistics are its maximum and its sum of exp(x - maximum).
 template <class In, class Out>
 __global__ void __launch_bounds__(kMaxThreads)
-    columns_forward_kernel(SoftmaxShape shape, Pass pass, float2* statistics,
+    columns_forward_kernel(SoftmaxShape shape, ColumnPass pass, float2* statistics,
                            const In* __restrict__ input, Out* __restrict__ output) {
   const Column column(shape);
   const auto x = [&](int64_t at) { return static_cast<float>(input[at]); };
   // The floor keeps a slice that is all -inf from making the whole column NaN.
   const float maximum =
-      pass == Pass::kSliceResults
+      pass == ColumnPass::kSliceResults
           ? column.reduce_slices<Max>([&](int64_t at) { return statistics[at].x; })
           : fmaxf(column.reduce<Max>(x), -FLT_MAX);
   const auto exponential = [&](int64_t at) { return exp_for<Out>(x(at) - maximum, shape.scale); };
   const auto slice_total = [&](int64_t at) {
     return statistics[at].y * exp_for<Out>(statistics[at].x - maximum, shape.scale);
   };
-  const float total = pass == Pass::kSliceResults ? column.reduce_slices<Sum>(slice_total)
-                                                  : column.reduce<Sum>(exponential);
-  if (pass == Pass::kSliceStatistics) {
+  const float total = pass == ColumnPass::kSliceResults ? column.reduce_slices<Sum>(slice_total)
+                                                        : column.reduce<Sum>(exponential);
+  if (pass == ColumnPass::kSliceStatistics) {
     if (threadIdx.y == 0) statistics[column.statistics_index(blockIdx.y)] = {maximum, total};
     return;
   }
@@ -115,16 +115,16 @@ __global__ void __launch_bounds__(kMaxThreads)
 // A slice's statistic is its sum of dy * y.
 template <class In, class Out>
 __global__ void __launch_bounds__(kMaxThreads)
-    columns_backward_kernel(SoftmaxShape shape, Pass pass, float* statistics,
+    columns_backward_kernel(SoftmaxShape shape, ColumnPass pass, float* statistics,
                             const Out* __restrict__ grad_output, const Out* __restrict__ output,
                             In* __restrict__ grad_input) {
   const Column column(shape);
   const auto dy = [&](int64_t at) { return static_cast<float>(grad_output[at]); };
   const auto y = [&](int64_t at) { return static_cast<float>(output[at]); };
-  const float dot = pass == Pass::kSliceResults
+  const float dot = pass == ColumnPass::kSliceResults
                         ? column.reduce_slices<Sum>([&](int64_t at) { return statistics[at]; })
                         : column.reduce<Sum>([&](int64_t at) { return dy(at) * y(at); });
-  if (pass == Pass::kSliceStatistics) {
+  if (pass == ColumnPass::kSliceStatistics) {
     if (threadIdx.y == 0) statistics[column.statistics_index(blockIdx.y)] = dot;
     return;
   }
@@ -149,18 +149,18 @@ LaunchShape plan_columns(const SoftmaxShape& shape) {
 }
 
 template <class Statistics, class... Pointers>
-void launch_columns(void (*kernel)(SoftmaxShape, Pass, Statistics*, Pointers...),
+void launch_columns(void (*kernel)(SoftmaxShape, ColumnPass, Statistics*, Pointers...),
                     const SoftmaxShape& shape, const AllocateFloats& allocate, Stream stream,
                     std::type_identity_t<Pointers>... pointers) {
   const LaunchShape plan = plan_columns(shape);
   if (plan.grid.y == 1) {
-    return launch(kernel, plan, stream, shape, Pass::kWholeColumns, nullptr, pointers...);
+    return launch(kernel, plan, stream, shape, ColumnPass::kWholeColumns, nullptr, pointers...);
   }
   const int64_t count = int64_t{plan.grid.x} * plan.block.x * plan.grid.y;
   auto* statistics =
       reinterpret_cast<Statistics*>(allocate(count * (sizeof(Statistics) / sizeof(float))));
-  launch(kernel, plan, stream, shape, Pass::kSliceStatistics, statistics, pointers...);
-  launch(kernel, plan, stream, shape, Pass::kSliceResults, statistics, pointers...);
+  launch(kernel, plan, stream, shape, ColumnPass::kSliceStatistics, statistics, pointers...);
+  launch(kernel, plan, stream, shape, ColumnPass::kSliceResults, statistics, pointers...);
 }
 
 }  // namespace

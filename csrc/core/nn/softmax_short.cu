@@ -8,13 +8,13 @@
 namespace hotops::nn {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kShortThreads = 256;
 constexpr int kRows = 4;  // for each thread, whose loads then overlap
 
 // Where a thread's values are. Threads along x share a row.
-class Cells {
+class ShortRows {
  public:
-  __device__ explicit Cells(const SoftmaxShape& shape) {
+  __device__ explicit ShortRows(const SoftmaxShape& shape) {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       const int64_t row = (int64_t{blockIdx.x} * kRows + i) * blockDim.y + threadIdx.y;
@@ -24,7 +24,7 @@ class Cells {
     }
   }
 
-  // Masked keys, and cells past the matrix, read as `absent`.
+  // Masked keys, and rows past the matrix, read as `absent`.
   template <class T>
   __device__ Floats<kRows> read(const T* matrix, float absent) const {
     return generate<kRows>(
@@ -51,31 +51,31 @@ __device__ Floats<kRows> along_rows(const Floats<kRows>& values) {
 }
 
 template <class In, class Out>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kShortThreads)
     short_forward_kernel(SoftmaxShape shape, const In* input, Out* output) {
-  const Cells cells(shape);
-  const Floats<kRows> x = cells.read(input, kNegativeInfinity);
+  const ShortRows rows(shape);
+  const Floats<kRows> x = rows.read(input, kNegativeInfinity);
   const Floats<kRows> maxima = along_rows<Max>(x);
   const Floats<kRows> exponentials =
       generate<kRows>([&](int i) { return exp_for<Out>(x[i] - maxima[i], shape.scale); });
   const Floats<kRows> totals = along_rows<Sum>(exponentials);
-  cells.write(output, [&](int i) { return exponentials[i] / totals[i]; });
+  rows.write(output, [&](int i) { return exponentials[i] / totals[i]; });
 }
 
 template <class In, class Out>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kShortThreads)
     short_backward_kernel(SoftmaxShape shape, const Out* grad_output, const Out* output,
                           In* grad_input) {
-  const Cells cells(shape);
-  const Floats<kRows> dy = cells.read(grad_output, 0.f);
-  const Floats<kRows> y = cells.read(output, 0.f);
+  const ShortRows rows(shape);
+  const Floats<kRows> dy = rows.read(grad_output, 0.f);
+  const Floats<kRows> y = rows.read(output, 0.f);
   const Floats<kRows> dots = along_rows<Sum>(generate<kRows>([&](int i) { return dy[i] * y[i]; }));
-  cells.write(grad_input, [&](int i) { return shape.scale * y[i] * (dy[i] - dots[i]); });
+  rows.write(grad_input, [&](int i) { return shape.scale * y[i] * (dy[i] - dots[i]); });
 }
 
 LaunchShape plan_short_rows(const SoftmaxShape& shape) {
   const unsigned lanes = std::bit_ceil<unsigned>(shape.width);
-  const unsigned groups = kThreads / lanes;
+  const unsigned groups = kShortThreads / lanes;
   return {grid_extent(ceil_div<int64_t>(shape.outer, groups * kRows)), dim3(lanes, groups)};
 }
 

@@ -5,13 +5,13 @@
 namespace hotops::pq {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kCellThreads = 256;
 constexpr int kRowsPerThread = 16;
 
 template <class Step>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kCellThreads)
     cells_kernel(Step step, int64_t rows, int columns, int64_t row_step, int workers) {
-  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t thread = int64_t{blockIdx.x} * kCellThreads + threadIdx.x;
   const int64_t first_row = thread / columns;
   if (first_row >= row_step) return;
   const int column = static_cast<int>(thread - first_row * columns);
@@ -25,8 +25,9 @@ template <class Step>
 void for_each_cell_cuda(const Step& step, int64_t rows, int columns, int workers, Stream stream) {
   if (rows == 0) return;
   const int64_t row_step = ceil_div<int64_t>(rows, kRowsPerThread);
-  const unsigned blocks = grid_extent(ceil_div<int64_t>(row_step * columns, kThreads));
-  launch(cells_kernel<Step>, {blocks, kThreads}, stream, step, rows, columns, row_step, workers);
+  const unsigned blocks = grid_extent(ceil_div<int64_t>(row_step * columns, kCellThreads));
+  launch(cells_kernel<Step>, {blocks, kCellThreads}, stream, step, rows, columns, row_step,
+         workers);
 }
 
 template void for_each_cell_cuda(const Decode&, int64_t, int, int, Stream);

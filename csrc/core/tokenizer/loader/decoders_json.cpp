@@ -6,7 +6,7 @@ namespace hotops::tokenizer {
 namespace {
 
 // Older files have no "type", so infer it from the other fields.
-std::string type_of(const JsonField& field) {
+std::string decoder_type(const JsonField& field) {
   constexpr std::pair<const char*, const char*> kByOption[] = {{"suffix", "BPEDecoder"},
                                                                {"prefix", "WordPiece"},
                                                                {"pad_token", "CTC"},
@@ -19,7 +19,7 @@ std::string type_of(const JsonField& field) {
 }
 
 Decoder read_decoder(const JsonField& field) {
-  const std::string type = type_of(field);
+  const std::string type = decoder_type(field);
   if (type == "ByteLevel") return decoders::byte_level();
   if (type == "ByteFallback") return decoders::byte_fallback();
   if (type == "Fuse") return decoders::fuse("");

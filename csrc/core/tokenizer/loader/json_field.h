@@ -35,7 +35,8 @@ class JsonField {
   const Json::array_t& array() const { return as<Json::array_t>("a list"); }
   const std::string& string() const { return as<std::string>("a string"); }
   uint64_t natural() const { return as<Json::number_unsigned_t>("a whole number of 0 or more"); }
-  bool flag(bool if_absent) const { return is_null() ? if_absent : as<bool>("true or false"); }
+  bool flag() const { return as<bool>("true or false"); }
+  bool flag(bool if_absent) const { return is_null() ? if_absent : flag(); }
 
   const std::string& character() const {
     const std::string& text = string();

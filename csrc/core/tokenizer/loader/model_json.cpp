@@ -23,7 +23,7 @@ std::string text_or(const JsonField& field, const std::string& if_absent) {
 }
 
 // Older files have no "type", so infer it from the other fields.
-std::string type_of(const JsonField& model) {
+std::string model_type(const JsonField& model) {
   if (!model["type"].is_null()) return model["type"].string();
   if (!model["merges"].is_null()) return "BPE";
   if (model["vocab"].json().is_array()) return "Unigram";
@@ -123,7 +123,7 @@ std::vector<Merge> ModelReader::merges(const Vocabulary& vocabulary, size_t pref
 
 std::unique_ptr<const Model> ModelReader::model(const JsonField& model,
                                                 SharedVocabulary vocabulary) {
-  const std::string type = type_of(model);
+  const std::string type = model_type(model);
   if (type == "Unigram") {
     if (scores_.size() != tokens_.size()) model["vocab"].fail("expected tokens with scores");
     std::optional<TokenId> unknown;

@@ -45,21 +45,21 @@ void check_length(const JsonField& processor, const Sequences& sequences) {
   if (length > kMaxTemplateLength) processor.fail("the template is too long");
 }
 
-enum class Kind { kByteLevel, kTemplate, kBert, kRoberta };
+enum class ProcessorKind { kByteLevel, kTemplate, kBert, kRoberta };
 
 // Older files have no "type", so Hugging Face's tokenizers goes by the other fields.
-Kind kind_of(const JsonField& processor) {
+ProcessorKind kind_of(const JsonField& processor) {
   const std::string type = processor["type"].is_null() ? "" : processor["type"].string();
-  if (type == "ByteLevel") return Kind::kByteLevel;
+  if (type == "ByteLevel") return ProcessorKind::kByteLevel;
   if (type == "TemplateProcessing" || (type.empty() && !processor["single"].is_null())) {
-    return Kind::kTemplate;
+    return ProcessorKind::kTemplate;
   }
   if (!type.empty() && type != "BertProcessing" && type != "RobertaProcessing") {
     processor.unsupported();
   }
   const bool is_bert =
       processor["trim_offsets"].is_null() || processor["add_prefix_space"].is_null();
-  return is_bert ? Kind::kBert : Kind::kRoberta;
+  return is_bert ? ProcessorKind::kBert : ProcessorKind::kRoberta;
 }
 
 // A template's special token may stand for several ids.
@@ -97,7 +97,7 @@ Sequences fill_template(const JsonField& processor, const Sequences& inputs, boo
 // BERT makes `cls A sep B sep`, with type 1 from B on. RoBERTa makes `cls A sep sep B sep`, all of
 // type 0.
 Sequences add_separators(const JsonField& processor, Sequences sequences, bool with_special) {
-  const bool is_roberta = kind_of(processor) == Kind::kRoberta;
+  const bool is_roberta = kind_of(processor) == ProcessorKind::kRoberta;
   const Slot cls = special_slot(processor["cls"]);
   const Slot sep = special_slot(processor["sep"]);
   for (size_t i = 0; i < sequences.size(); ++i) {
@@ -116,9 +116,9 @@ Sequences add_separators(const JsonField& processor, Sequences sequences, bool w
 
 // Applies one post-processor to the templates that the earlier ones built.
 Sequences process(const JsonField& processor, Sequences sequences, bool with_special) {
-  const Kind kind = kind_of(processor);
-  if (kind == Kind::kByteLevel) return sequences;
-  if (kind == Kind::kTemplate) return fill_template(processor, sequences, with_special);
+  const ProcessorKind kind = kind_of(processor);
+  if (kind == ProcessorKind::kByteLevel) return sequences;
+  if (kind == ProcessorKind::kTemplate) return fill_template(processor, sequences, with_special);
   return add_separators(processor, std::move(sequences), with_special);
 }
 
@@ -174,8 +174,8 @@ PostProcessor read_post_processor(const JsonField& root) {
     for (const Template& sequence : process(processor, {Template(1)}, true)) {
       result.reserved += std::ranges::count_if(sequence, &Slot::is_special);
     }
-    const Kind kind = kind_of(processor);
-    const bool can_trim = kind == Kind::kByteLevel || kind == Kind::kRoberta;
+    const ProcessorKind kind = kind_of(processor);
+    const bool can_trim = kind == ProcessorKind::kByteLevel || kind == ProcessorKind::kRoberta;
     if (can_trim && processor["trim_offsets"].flag(false)) {
       result.trims.push_back(processor["add_prefix_space"].flag(true));
     }

@@ -12,21 +12,16 @@
 namespace hotops::tokenizer {
 namespace {
 
-bool required_flag(const JsonField& field) {
-  if (field.is_null()) field.fail("expected true or false, got nothing");
-  return field.flag(false);
-}
-
 Normalizer read_bert(const JsonField& field) {
-  const bool lowercase = required_flag(field["lowercase"]);
-  return bert_normalizer({.clean_text = required_flag(field["clean_text"]),
-                          .space_ideographs = required_flag(field["handle_chinese_chars"]),
+  const bool lowercase = field["lowercase"].flag();
+  return bert_normalizer({.clean_text = field["clean_text"].flag(),
+                          .space_ideographs = field["handle_chinese_chars"].flag(),
                           .strip_accents = field["strip_accents"].flag(lowercase),
                           .lowercase = lowercase});
 }
 
 Normalizer read_strip(const JsonField& field) {
-  return [left = required_flag(field["strip_left"]), right = required_flag(field["strip_right"]),
+  return [left = field["strip_left"].flag(), right = field["strip_right"].flag(),
           classes = CharClasses()](Rewriter& rewriter) {
     const std::string_view text = rewriter.input();
     const auto is_space = [&](size_t at) { return classes[character_at(text, at)] == kWhite; };
@@ -48,7 +43,7 @@ Normalizer read_prepend(const JsonField& field) {
 }
 
 // Older files have no "type", or another name for it. Then an option's name identifies the type.
-std::string type_of(const JsonField& field) {
+std::string normalizer_type(const JsonField& field) {
   constexpr std::array kTypes = {
       "BertNormalizer", "ByteLevel", "Lowercase", "NFC",      "NFD",   "NFKC",        "NFKD", "Nmt",
       "Precompiled",    "Prepend",   "Replace",   "Sequence", "Strip", "StripAccents"};
@@ -73,7 +68,7 @@ class StepReader {
 
   void read(const JsonField& field, int depth) {
     constexpr int kMaxSequenceDepth = 16;
-    const std::string type = type_of(field);
+    const std::string type = normalizer_type(field);
     if (type != "Sequence") return steps.push_back(read_step(type, field));
     if (depth == kMaxSequenceDepth) field.fail("sequences are nested too deeply");
     const JsonField list = field["normalizers"];

@@ -15,11 +15,6 @@ using Steps = std::vector<PreTokenizer>;
 // Each step calls the next, so this limits the stack depth.
 constexpr size_t kMaxComponents = 64;
 
-bool required_flag(const JsonField& field) {
-  if (field.is_null()) field.fail("expected true or false, got null");
-  return field.flag(false);
-}
-
 Behavior read_behavior(const JsonField& field) {
   const std::string& name = field.string();
   if (name == "Removed") return Behavior::kRemoved;
@@ -41,7 +36,7 @@ Prepend read_prepend_scheme(const JsonField& field) {
 
 Steps read_byte_level(const JsonField& field) {
   Steps steps;
-  if (required_flag(field["add_prefix_space"])) steps.push_back(prefix_marker(" ", false));
+  if (field["add_prefix_space"].flag()) steps.push_back(prefix_marker(" ", false));
   if (field["use_regex"].flag(true)) steps.push_back(by_splitter(splitters::gpt2()));
   steps.push_back(map_to_byte_level());
   return steps;
@@ -64,7 +59,7 @@ Steps read_metaspace(const JsonField& field) {
 
 PreTokenizer read_split(const JsonField& field) {
   const Behavior behavior = read_behavior(field["behavior"]);
-  const bool invert = required_flag(field["invert"]);
+  const bool invert = field["invert"].flag();
   // The patterns with a hand-written splitter match every character, so nothing is removed.
   if (const JsonField regex = field["pattern"]["Regex"];
       behavior == Behavior::kRemoved && invert && !regex.is_null()) {
@@ -92,7 +87,7 @@ Steps read_component(const JsonField& field) {
   if (type == "Whitespace") return {by_spaces_and_word_edges()};
   if (type == "BertPreTokenizer") return {by_spaces_and_punctuation()};
   if (type == "UnicodeScripts") return {by_scripts()};
-  if (type == "Digits") return {by_digits(required_flag(field["individual_digits"]))};
+  if (type == "Digits") return {by_digits(field["individual_digits"].flag())};
   if (type == "Punctuation") {
     const JsonField behavior = field["behavior"];
     return {by_punctuation(behavior.is_null() ? Behavior::kIsolated : read_behavior(behavior))};
@@ -108,7 +103,7 @@ std::vector<std::string> isolating_regexes(std::span<const JsonField> components
   std::vector<std::string> regexes;
   for (const JsonField& field : components) {
     if (field["type"].json() != "Split" || field["behavior"].json() != "Isolated" ||
-        required_flag(field["invert"]) || field["pattern"]["Regex"].is_null()) {
+        field["invert"].flag() || field["pattern"]["Regex"].is_null()) {
       break;
     }
     regexes.push_back(field["pattern"]["Regex"].string());

@@ -18,7 +18,7 @@ constexpr std::string_view kCategories[] = {
     "Cn", "Co", "Lo", "Lu", "Ll", "Lt", "Lm", "Mn", "Mc", "Me", "Nd", "Nl", "No", "Pc", "Pd",
     "Ps", "Pe", "Pi", "Pf", "Po", "Sm", "Sc", "Sk", "So", "Zs", "Zl", "Zp", "Cc", "Cf"};
 
-std::string property(std::string_view name) { return "\\p{" + std::string(name) + "}"; }
+std::string property_escape(std::string_view name) { return "\\p{" + std::string(name) + "}"; }
 
 // Finds each category's members by matching every code point with the linked PCRE2. In the map's
 // order, a major category such as L comes before its subcategories.
@@ -27,8 +27,8 @@ std::map<std::string_view, CodeSet> probe_categories() {
   std::vector<std::shared_ptr<const Pattern>> patterns;
   for (const std::string_view name : kCategories) {
     if (!any_run.empty()) any_run += '|';
-    any_run += property(name) + "++";
-    patterns.push_back(compile_pcre2(property(name), "a category"));
+    any_run += property_escape(name) + "++";
+    patterns.push_back(compile_pcre2(property_escape(name), "a category"));
   }
   const auto runs = compile_pcre2(any_run, "a category");
 
@@ -91,7 +91,7 @@ Listing list_members(const CodeSet& set, bool allows_excess) {
     const bool fits =
         allows_excess && (members - set).ranges().size() * 8 < (members & set).ranges().size();
     if (!(fits || set.includes(members)) || covered.includes(members)) continue;
-    list += property(name);
+    list += property_escape(name);
     covered = covered | members;
   }
   // A range that is partly covered may be written whole, which never takes more ranges.

@@ -10,7 +10,7 @@
 namespace hotops::tokenizer {
 namespace {
 
-constexpr int kMaxNesting = 64;
+constexpr int kMaxGroupNesting = 64;
 
 constexpr std::string_view kPosixClasses[] = {"alnum", "alpha", "ascii", "blank", "cntrl",
                                               "digit", "graph", "lower", "print", "punct",
@@ -26,7 +26,7 @@ CodeSet bare_word_characters() {
 }
 
 RegexReader::Nesting::Nesting(RegexReader& reader) : depth_(reader.depth_) {
-  if (++depth_ > kMaxNesting) reader.fail("groups or classes are nested too deeply");
+  if (++depth_ > kMaxGroupNesting) reader.fail("groups or classes are nested too deeply");
 }
 
 bool RegexReader::take(std::string_view text) {

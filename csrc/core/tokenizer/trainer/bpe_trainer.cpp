@@ -12,7 +12,7 @@
 namespace hotops::tokenizer {
 namespace {
 
-using Json = nlohmann::ordered_json;
+using OrderedJson = nlohmann::ordered_json;
 using Tokens = std::vector<std::string>;
 
 // The 256 byte tokens, sorted as strings, which gives GPT-2's order of ids.
@@ -58,7 +58,7 @@ int64_t max_merge_count(const BpeTrainerOptions& options) {
 }
 
 std::string tokenizer_json(const Tokens& special_tokens, const std::vector<SymbolPair>& merges) {
-  Json file = Json::parse(R"({
+  OrderedJson file = OrderedJson::parse(R"({
     "version": "1.0", "truncation": null, "padding": null, "added_tokens": [], "normalizer": null,
     "pre_tokenizer":
         {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true},
@@ -68,7 +68,7 @@ std::string tokenizer_json(const Tokens& special_tokens, const std::vector<Symbo
     "model": {"type": "BPE", "dropout": null, "unk_token": null, "continuing_subword_prefix": null,
               "end_of_word_suffix": null, "fuse_unk": false, "byte_fallback": false,
               "ignore_merges": false, "vocab": {}, "merges": []}})");
-  Json& added_tokens = file["added_tokens"];
+  OrderedJson& added_tokens = file["added_tokens"];
   for (const std::string& token : special_tokens) {
     added_tokens.push_back({{"id", added_tokens.size()},
                             {"content", token},
@@ -80,13 +80,13 @@ std::string tokenizer_json(const Tokens& special_tokens, const std::vector<Symbo
   }
 
   Tokens spellings = alphabet();
-  Json& merge_list = file["model"]["merges"];
+  OrderedJson& merge_list = file["model"]["merges"];
   for (const auto [left, right] : merges) {
-    merge_list.push_back(Json::array({spellings[left], spellings[right]}));
+    merge_list.push_back(OrderedJson::array({spellings[left], spellings[right]}));
     spellings.push_back(spellings[left] + spellings[right]);
   }
   // Appended directly, because an ordered object searches all its keys at each insertion.
-  auto& vocab = file["model"]["vocab"].get_ref<Json::object_t&>();
+  auto& vocab = file["model"]["vocab"].get_ref<OrderedJson::object_t&>();
   for (const std::string& token : deduplicated(special_tokens, spellings)) {
     vocab.emplace_back(token, vocab.size());
   }
