@@ -1,5 +1,6 @@
 """Exact, fast ops for the hot loops of language-model training."""
 
+from hotops import _moved_modules as _moved_modules
 from hotops import data, ngram, nn, optim, pq
 from hotops._build_facts import VERSION as __version__
 from hotops._native import build_info

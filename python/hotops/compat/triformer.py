@@ -106,6 +106,8 @@ class TritonCrossEntropyLoss(nn.Module):
     `n_chunks` bounds Triformer's temporary memory. This loss needs none, so all values act alike.
     """
 
+    overwrite_logits = False  # For a module that was pickled before this option existed.
+
     def __init__(
         self,
         pad_token_id: int = -100,

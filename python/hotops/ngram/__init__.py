@@ -1,8 +1,5 @@
 """Hashed n-gram memory."""
 
-import sys
-
-from hotops import optim
 from hotops.ngram._cache import EngramCache
 from hotops.ngram._compress import compress_vocab
 from hotops.ngram._distributed._prepare import prepare_distributed
@@ -14,9 +11,6 @@ from hotops.ngram._transformers.attach import attach
 from hotops.ngram._transformers.reload import from_pretrained
 from hotops.ngram._transformers.trainer import prepare_trainer
 from hotops.optim import CombinedOptimizer, SparseRowAdam, clip_grad_norm_
-
-# Stored pickles of whole optimizers look for their classes in these modules.
-sys.modules[f"{__name__}._optimizer"] = sys.modules[f"{__name__}._combined"] = optim
 
 __all__ = [
     "CombinedOptimizer",

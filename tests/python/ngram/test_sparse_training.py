@@ -371,8 +371,3 @@ def test_combined_state_follows_a_replaced_parameter():
     optimizer.param_groups[1]["params"][0] = new
     optimizer.step()
     assert optimizer.optimizers[1].state[new]["step"] == 2
-
-
-def test_pickles_from_the_first_release_find_the_optimizers():
-    assert pickle.loads(b"chotops.ngram._optimizer\nSparseRowAdam\n.") is SparseRowAdam
-    assert pickle.loads(b"chotops.ngram._combined\nCombinedOptimizer\n.") is CombinedOptimizer
