@@ -29,6 +29,7 @@ CACHE = "cache" if "cache" in CausalLMOutputWithPast.__annotations__ else "past_
 OTHER_FAMILIES = {
     "recurrent_gemma": {**LLAMA, "lru_width": 32},
     "mamba": {},
+    "openai-gpt": {},  # Its layers get a mask of shape [batch, 1, 1, seq].
     "rwkv": {"intermediate_size": 48},
     "gemma3n_text": {
         **LLAMA,

@@ -173,6 +173,14 @@ def test_marks_that_attention_ignores_split_nothing(device, reason):
     assert_close(model(**batch, use_cache=reason == "a cache").logits, expected)
 
 
+def test_a_model_whose_mask_holds_only_the_padding():
+    model, (ids, mask) = with_memory("openai-gpt"), with_holes("cpu")
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    actual = model(ids, attention_mask=mask, position_ids=positions).logits[mask.bool()]
+    bare = [model(row[kept.bool()][None]).logits[0] for row, kept in zip(ids, mask, strict=True)]
+    assert_close(actual, torch.cat(bare))
+
+
 def test_a_model_without_positions_ignores_them():
     model, batch = with_memory("mamba"), packed("cpu", "position_ids")
     assert_close(model(**batch, use_cache=False).logits, model(batch["input_ids"]).logits)
@@ -193,3 +201,16 @@ def test_a_cache_survives_a_failed_step_and_a_crop(device, failing):
         if extra := layer.get_seq_length() - 6:
             layer.crop(-extra)
     assert_close(model(ids[:, 6:], **{CACHE: cache}).logits, model(ids).logits[:, 6:])
+
+
+def test_a_cache_with_branches_can_be_cropped_but_not_gathered_by_hand():
+    model, ids, sees = with_memory("llama"), tokens(1, 7), ancestry(TREE[:7], "cpu")
+    tree = {"attention_mask": additive(sees)[None, None], "position_ids": sees.sum(1)[None] - 1}
+    cropped, gathered = (model(ids, **tree, use_cache=True)[CACHE] for _ in range(2))
+    cropped.crop(-4)
+    expected = model(ids[:, [0, 1, 2, 5, 6]]).logits[:, 3:]
+    assert_close(model(ids[:, 5:], **{CACHE: cropped}).logits, expected)
+    for layer in gathered.layers:
+        layer.keys, layer.values = (x[:, :, [0, 1, 2, 5]] for x in (layer.keys, layer.values))
+    with pytest.raises(ValueError, match="shortened by hand"):
+        model(ids[:, 6:], **{CACHE: gathered})

@@ -28,6 +28,14 @@ class History:
         layers = {key: state.mapped(change) for key, state in self.layers.items()}
         return History(self.tokens.mapped(change), parents, layers)
 
+    def has_branches(self) -> bool:
+        """Whether some token follows another than the latest one before it."""
+        if self.parents is None:
+            return False
+        previous = previous_tokens(self.tokens.mask_or_ones())
+        parents = self.all_parents()
+        return bool(((parents != previous) & (parents >= 0)).any())
+
     def all_parents(self) -> Tensor:
         if self.parents is not None and self.parents.shape == self.tokens.input_ids.shape:
             return self.parents

@@ -37,7 +37,7 @@ def given_cache(arguments: Mapping[str, Any]) -> Any:
 
 
 def linked_history(cache: Any) -> History | None:
-    """The cache's History, cut to the cache's length, which accounts for any crop or reset."""
+    """The cache's History, cut to the cache's length, which the caller may have shortened."""
     history: History | None = getattr(cache, "_engram_history", None)
     if getattr(cache, "_reports_no_length", False):
         return history
@@ -49,7 +49,15 @@ def linked_history(cache: Any) -> History | None:
         )
     if history is None or length == 0:
         return None
-    return history if length == seen else history.mapped(lambda rows: rows[:, :length])
+    if length == seen:
+        return history
+    # Tree speculation gathers the accepted branch's keys, and leaves no trace of which those were.
+    if history.has_branches():
+        raise ValueError(
+            "the cache was shortened by hand after a branching mask, so the Engram layers can't "
+            "tell which positions it kept. Use its crop method, then run the accepted tokens again"
+        )
+    return history.mapped(lambda rows: rows[:, :length])
 
 
 @disable_dynamo
@@ -80,6 +88,12 @@ def _linked_class(original: Any) -> Any:
         def batch_repeat_interleave(self, repeats: int) -> None:
             super().batch_repeat_interleave(repeats)
             self._change_history(lambda rows: rows.repeat_interleave(repeats, 0))
+
+        def crop(self, *args: Any, **kwargs: Any) -> None:
+            super().crop(*args, **kwargs)
+            if not self._reports_no_length:
+                length = int(self.get_seq_length())
+                self._change_history(lambda rows: rows[:, :length])
 
         def reset(self) -> None:
             super().reset()

@@ -54,7 +54,8 @@ def as_tensor(mask: Any) -> Tensor:
 def sees_previous(mask: Any, length: int) -> Tensor:
     """Whether each position but the first attends to the one before it, [batch, length - 1]."""
     if isinstance(mask, Tensor):
-        return is_visible(mask[:, 0].diagonal(-1, -2, -1))
+        # A model that is causal by itself may give one row of padding for all queries.
+        return is_visible(mask[:, 0].expand(-1, length, -1).diagonal(-1, -2, -1))
     device = mask.kv_indices.device
     rows = torch.arange(mask.shape[0], device=device).unsqueeze(1)
     queries = torch.arange(1, length, device=device).unsqueeze(0)
