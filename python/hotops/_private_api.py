@@ -269,3 +269,9 @@ def set_checkpoint_function(layer: Any, function: Callable[..., Any]) -> None:
 def set_backend_tokenizer(tokenizer: Any, backend: object) -> None:
     """`tokenizer.backend_tokenizer` has no setter."""
     tokenizer._tokenizer = backend
+
+
+# PEFT
+
+# A tuner's method that takes (model, config, adapter_name), and runs before its first injection.
+PEFT_PRE_INJECTION = "_pre_injection_hook"

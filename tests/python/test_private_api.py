@@ -374,3 +374,12 @@ def test_set_backend_tokenizer():
     api.set_backend_tokenizer(tokenizer, second)
     assert tokenizer.backend_tokenizer is second
     assert tokenizer.encode("a") == [1]
+
+
+def test_a_tuner_calls_its_pre_injection_method(gpt2, monkeypatch):
+    import peft
+
+    config, calls = peft.LoraConfig(fan_in_fan_out=True), []
+    monkeypatch.setattr(peft.LoraModel, api.PEFT_PRE_INJECTION, lambda _, *a: calls.append(a))
+    peft.get_peft_model(gpt2, config)
+    assert calls == [(gpt2, config, "default")]

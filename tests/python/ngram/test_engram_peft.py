@@ -1,6 +1,8 @@
 """Under PEFT, new Engram layers train, and are saved and loaded with the adapter."""
 
 import copy
+import json
+import re
 
 import peft
 import pytest
@@ -74,11 +76,13 @@ def test_transformers_own_adapter_methods(tmp_path):
     assert all(engram.value_proj.weight.any() for engram in engrams)
     model.save_pretrained(tmp_path)
     attach(base, small_hasher(), 4)
-    if Version(transformers.__version__) >= Version("5.27"):
+    try:
         base.load_adapter(str(tmp_path))
-    else:  # In 5.17, load_adapter reports every weight of modules_to_save as missing.
-        base = peft.PeftModel.from_pretrained(base, tmp_path)
-    assert_close(base(**batch).logits, trained)
+    except ValueError as error:  # Older versions can't load any of modules_to_save.
+        assert "skipped weights" in str(error)
+        assert Version(transformers.__version__) < Version("5.27")
+    else:
+        assert_close(base(**batch).logits, trained)
 
 
 @pytest.mark.parametrize("is_trained", [False, True])
@@ -106,3 +110,108 @@ def test_the_config_still_serves_a_plain_model():
     assert (
         not peft.get_peft_model(plain_model("llama"), config).peft_config["default"].modules_to_save
     )
+
+
+@pytest.fixture
+def adapter(tmp_path):
+    """The folder of an adapter that includes Engram layers."""
+    peft.get_peft_model(with_memory("llama"), lora()).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+def load_as_first(model, folder):
+    return peft.PeftModel.from_pretrained(model, folder)
+
+
+def load_as_second(model, folder):
+    peft.get_peft_model(model, lora()).load_adapter(folder, "second")
+
+
+def load_with_transformers(model, folder):
+    model.load_adapter(folder)
+
+
+each_loader = pytest.mark.parametrize(
+    "load", [load_as_first, load_as_second, load_with_transformers]
+)
+
+
+@each_loader
+def test_a_plain_model_refuses_the_adapter_even_without_hotops(adapter, load, monkeypatch):
+    with pytest.raises((ValueError, re.error), match=r"hotops\.ngram\.attach"):
+        load(plain_model("llama"), adapter)
+    monkeypatch.setattr("torch.nn.modules.module._global_module_registration_hooks", {})
+    with pytest.raises(re.error, match=r"hotops\.ngram\.attach.*head_dim=4"):
+        load(plain_model("llama"), adapter)
+
+
+@each_loader
+@pytest.mark.parametrize(
+    ("hashing", "options"),
+    [({"pad_id": 3}, {}), ({"layer_ids": (0,)}, {}), ({}, {"bias": False}), ({}, {"norm_eps": 1})],
+    ids=str,
+)
+def test_layers_with_other_settings_refuse_the_adapter(adapter, load, hashing, options):
+    model = plain_model("llama")
+    attach(model, small_hasher(**hashing), 4, **options)
+    (name,) = hashing | options
+    with pytest.raises(ValueError, match=f"with .*{name}=.*This model has .*{name}="):
+        load(model, adapter)
+
+
+def test_an_adapter_without_a_notice(tmp_path):
+    """As the first release saved it."""
+    model, batch = plain_model("llama"), left_padded("cpu")
+    base, fewer = copy.deepcopy(model), copy.deepcopy(model)
+    attach(model, small_hasher(), 4)
+    model = peft.get_peft_model(model, lora())
+    trained = train(model, batch)
+    model.save_pretrained(tmp_path)
+    file = tmp_path / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"modules_to_save": ["engram"]}))
+    with pytest.raises(ValueError, match="includes Engram layers"):
+        load_as_first(base, tmp_path)
+    attach(base, small_hasher(), 4)
+    assert_close(load_as_first(base, tmp_path)(**batch).logits, trained)
+    attach(fewer, small_hasher(layer_ids=(0,)), 4, conv_kernel=0)
+    with pytest.raises((ValueError, RuntimeError), match=r"skipped weights|mismatch"):
+        fewer.load_adapter(str(tmp_path))
+
+
+def test_a_method_that_reads_its_config_early(tmp_path):
+    model, batch = plain_model("llama"), left_padded("cpu")
+    attach(model, small_hasher(), 4)
+    base = copy.deepcopy(model)
+    model = peft.get_peft_model(model, peft.VeraConfig(r=4, target_modules=["q_proj"]))
+    trained = train(model, batch)
+    model.save_pretrained(tmp_path)
+    assert_close(load_as_first(base, tmp_path)(**batch).logits, trained)
+
+
+@pytest.mark.parametrize("attach_first", [False, True])
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.AdaptionPromptConfig(adapter_len=2, adapter_layers=1, task_type="CAUSAL_LM"),
+        peft.TrainableTokensConfig(token_indices=[1, 2]),
+    ],
+    ids=["adaption prompt", "trainable tokens"],
+)
+def test_a_method_that_would_lose_new_layers_is_refused(config, attach_first):
+    with pytest.raises(ValueError, match="can't train new Engram layers"):
+        if attach_first:
+            peft.get_peft_model(with_memory("llama"), config)
+        else:
+            attach(peft.get_peft_model(plain_model("llama"), config), small_hasher(), 4)
+
+
+@pytest.mark.parametrize("entry", ["engram.embedding", "value_proj", "layers.2"])
+def test_modules_to_save_must_not_overlap_a_new_layer(entry):
+    with pytest.raises(ValueError, match="contains a new Engram layer or is part of one"):
+        peft.get_peft_model(with_memory("llama"), lora(modules_to_save=[entry]))
+
+
+def test_a_weighted_adapter_does_not_drop_the_layers():
+    model = peft.get_peft_model(with_memory("llama"), lora())
+    with pytest.raises(ValueError, match="can't combine the Engram layers"):
+        model.add_weighted_adapter(["default"], [1.0], "weighted")

@@ -14,9 +14,17 @@ from typing import Any
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from hotops._private_api import PEFT_PRE_INJECTION
 from hotops.ngram._engram import Engram
+from hotops.ngram._transformers.adapter_notice import (
+    ENGRAM_NAME,
+    check_layers_fit,
+    includes_layers,
+    with_layers,
+)
+from hotops.ngram._transformers.decoder import is_whole
+from hotops.ngram._transformers.record import record_of
 
-_NAME = "engram"
 _IS_NEW = "_made_by_attach"
 
 
@@ -26,14 +34,24 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if peft and isinstance(model, peft.PeftModel) else model
 
 
-def mark_as_new(engram: Engram) -> None:
-    setattr(engram, _IS_NEW, True)
+def mark_untrained_as_new(model: nn.Module) -> None:
+    """For layers that were saved before any training."""
+    for module in model.modules():
+        if isinstance(module, Engram):
+            value = module.value_proj.weight
+            if is_whole(value) and not value.any():
+                setattr(module, _IS_NEW, True)
+
+
+def check_adapters_can_save_layers(model: Any) -> None:
+    for config in (getattr(model, "peft_config", None) or {}).values():
+        _check_can_save_layers(config)
 
 
 def adopt_new_layers(model: Any, engrams: Iterable[Engram]) -> None:
     """Marks the layers as new and, if the model has an adapter already, adds them to that."""
     for engram in engrams:
-        mark_as_new(engram)
+        setattr(engram, _IS_NEW, True)
     base = unwrapped(model)
     if not getattr(base, "peft_config", None):
         return
@@ -43,7 +61,8 @@ def adopt_new_layers(model: Any, engrams: Iterable[Engram]) -> None:
     adapted = (module for module in base.modules() if isinstance(module, BaseTunerLayer))
     active = (name for module in adapted for name in module.active_adapters)
     adapter = next(active, next(iter(base.peft_config)))
-    _add_to_modules_to_save(base.peft_config, adapter)
+    config = base.peft_config[adapter] = copy.copy(base.peft_config[adapter])
+    config.modules_to_save = with_layers(config.modules_to_save, record_of(base) or {})
     for block in _blocks_with_new_layers(base):
         wrapper = ModulesToSaveWrapper(block.engram, adapter)  # type: ignore[no-untyped-call]
         wrapper.set_adapter(adapter)
@@ -59,24 +78,41 @@ def _intercept_new_tuner(parent: nn.Module, name: str, child: nn.Module | None) 
 
     PEFT has no hook of its own, and that moment is the last before it injects the adapter.
     """
-    tuners = sys.modules.get("peft.tuners.tuners_utils")
-    if name == "model" and isinstance(parent, getattr(tuners, "BaseTuner", ())):
-        _intercept(parent)
+    if name != "model" or child is None:
+        return
+    if isinstance(parent, getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", ())):
+        if record_of(child) is None:
+            vars(parent)["inject_adapter"] = functools.partial(_inject_into_plain_model, parent)
+        else:
+            _intercept(parent)
+    elif type(parent).__module__.startswith("peft.tuners.") and _blocks_with_new_layers(child):
+        raise _cannot_save_layers(parent)
 
 
 def _intercept(tuner: Any) -> None:
+    setattr(tuner, PEFT_PRE_INJECTION, functools.partial(_before_injection, tuner))
     tuner.inject_adapter = functools.partial(_inject_adapter, tuner)
+    if hasattr(tuner, "add_weighted_adapter"):
+        tuner.add_weighted_adapter = functools.partial(_add_weighted_adapter, tuner)
+
+
+def _inject_into_plain_model(
+    tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any
+) -> Any:
+    del tuner.inject_adapter  # From here on, nothing of hotops stays on this model.
+    check_layers_fit(tuner.peft_config[adapter_name], model, None)
+    return tuner.inject_adapter(model, adapter_name, *args, **kwargs)
+
+
+def _before_injection(tuner: Any, model: Any, config: Any, adapter_name: str) -> Any:
+    """Some methods, such as VeRA, read `modules_to_save` before they inject their first adapter."""
+    config = _add_layers_to_config(tuner, model, adapter_name)
+    return getattr(type(tuner), PEFT_PRE_INJECTION)(tuner, model, config, adapter_name)
 
 
 def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
-    config = tuner.peft_config[adapter_name]
-    blocks = _blocks_with_new_layers(model)
-    if not blocks:
-        del tuner.inject_adapter  # All other models are left with PEFT as it is.
-        _check_layers_exist(model, config)
-    elif not config.inference_mode:  # A frozen adapter that is being loaded stays as it was saved.
-        _add_to_modules_to_save(tuner.peft_config, adapter_name)
-    bare = [block for block in blocks if isinstance(block.engram, Engram)]
+    _add_layers_to_config(tuner, model, adapter_name)
+    bare = [block for block in _blocks_with_new_layers(model) if isinstance(block.engram, Engram)]
     result = type(tuner).inject_adapter(tuner, model, adapter_name, *args, **kwargs)
     for block in bare:
         if not isinstance(block.engram, Engram):
@@ -84,19 +120,41 @@ def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwa
     return result
 
 
+def _add_layers_to_config(tuner: Any, model: Any, adapter_name: str) -> Any:
+    """Returns the adapter's config, which then lists the layers if it is to train or load them."""
+    config, record = tuner.peft_config[adapter_name], record_of(model) or {}
+    check_layers_fit(config, model, record)
+    mark_untrained_as_new(model)
+    blocks = _blocks_with_new_layers(model)
+    # A frozen adapter that is being loaded stays as it was saved.
+    if blocks and not config.inference_mode:
+        _check_can_save_layers(config)
+        _check_no_overlap(config.modules_to_save or (), model, blocks)
+    elif not includes_layers(config):
+        return config
+    # A copy, since the user may give the same config to a model without Engram layers.
+    config = tuner.peft_config[adapter_name] = copy.copy(config)
+    config.modules_to_save = with_layers(config.modules_to_save, record)
+    return config
+
+
+def _add_weighted_adapter(tuner: Any, adapters: list[str], *args: Any, **kwargs: Any) -> Any:
+    """PEFT would give the new adapter the base model's layers in place of the trained ones."""
+    for name in adapters:
+        if includes_layers(tuner.peft_config.get(name)):
+            raise ValueError(
+                f"add_weighted_adapter can't combine the Engram layers of adapter {name!r}"
+            )
+    return type(tuner).add_weighted_adapter(tuner, adapters, *args, **kwargs)
+
+
 def _blocks_with_new_layers(model: nn.Module) -> list[Any]:
     return [
         module
         for module in model.modules()
-        if any(name == _NAME and hasattr(child, _IS_NEW) for name, child in module.named_children())
+        for name, child in module.named_children()
+        if name == ENGRAM_NAME and hasattr(child, _IS_NEW)
     ]
-
-
-def _add_to_modules_to_save(configs: dict[str, Any], adapter: str) -> None:
-    # A copy, since the user may give the same config to a model without Engram layers.
-    config = configs[adapter] = copy.copy(configs[adapter])
-    listed = list(config.modules_to_save or ())
-    config.modules_to_save = listed if _NAME in listed else [*listed, _NAME]
 
 
 def _train_the_original(wrapper: Any, adapter: str) -> None:
@@ -107,15 +165,30 @@ def _train_the_original(wrapper: Any, adapter: str) -> None:
     wrapper.original_module = duplicate.requires_grad_(False)
 
 
-def _check_layers_exist(model: nn.Module, config: Any) -> None:
-    """PEFT would load the rest of the adapter, and drop the weights that have no place."""
-    if _NAME in (getattr(config, "modules_to_save", None) or ()) and not any(
-        name.endswith(_NAME) for name, _ in model.named_modules()
-    ):
-        raise ValueError(
-            "this adapter includes Engram layers, but the model has none. First call "
-            "hotops.ngram.attach on the model, with the arguments that it had in training"
-        )
+def _check_can_save_layers(config: Any) -> None:
+    if config.is_prompt_learning or not hasattr(config, "modules_to_save"):
+        raise _cannot_save_layers(config)
+
+
+def _cannot_save_layers(method: object) -> ValueError:
+    return ValueError(
+        f"PEFT's {type(method).__name__} can't train new Engram layers and save them with the "
+        "adapter. Use a method that can, such as LoRA"
+    )
+
+
+def _check_no_overlap(entries: Iterable[str], model: nn.Module, blocks: list[Any]) -> None:
+    """PEFT would put one wrapper inside another, and save an adapter that it can't load."""
+    layers = [block.engram for block in blocks]
+    parts = {part for layer in layers for part in layer.modules()}
+    for name, module in model.named_modules():
+        for entry in entries:
+            is_named = f".{name}".endswith(f".{entry}") and module not in layers
+            if is_named and not parts.isdisjoint(module.modules()):
+                raise ValueError(
+                    f"modules_to_save has {entry!r}, but {name} contains a new Engram layer or is "
+                    "part of one. Those layers are saved anyway, so list only other modules"
+                )
 
 
 register_module_module_registration_hook(_intercept_new_tuner)

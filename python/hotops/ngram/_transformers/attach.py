@@ -10,6 +10,7 @@ from hotops.ngram._embedding import NGramEmbedding
 from hotops.ngram._engram import Engram
 from hotops.ngram._hasher import NGramHasher
 from hotops.ngram._transformers import adapters
+from hotops.ngram._transformers.adapter_notice import guard_load_adapter
 from hotops.ngram._transformers.decoder import Branches, Decoder, find_branches, find_decoder
 from hotops.ngram._transformers.history import Window
 from hotops.ngram._transformers.hooks import LayerHook, OuterHooks, StackHooks
@@ -61,6 +62,7 @@ def attach(
             f"attach: expected the hasher's layer_ids to be below the model's "
             f"{len(decoder.blocks)} layers, but got {hasher.layer_ids}"
         )
+    adapters.check_adapters_can_save_layers(model)
     options = {
         "head_dim": head_dim,
         "sparse": sparse,
@@ -112,6 +114,7 @@ def add_layers(
         module.register_forward_pre_hook(hooks.before, with_kwargs=True)
         module.register_forward_hook(hooks.after, always_call=True)
     write_record(model, stack, make_record(engrams[0], branches))
+    guard_load_adapter()
     return engrams
 
 

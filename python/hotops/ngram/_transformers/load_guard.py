@@ -3,9 +3,11 @@
 It either loads them or raises. Checkpoints without Engram layers are not affected.
 """
 
+import os
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -49,17 +51,27 @@ def redirect(model_class: Any, source: str, loader: Loader) -> None:
 def _refuse_loading_without_layers(parent: Any, name: str, child: nn.Module | None) -> None:
     """A module registration hook of torch's, for callers who override the notice in config.json.
 
-    It recognises from_pretrained by what that does first: it builds a model on the meta device,
-    from a config that has our record.
+    It recognises from_pretrained by what that does first: it builds a model on the meta device.
     """
-    if RECORD_KEY not in getattr(vars(parent).get("config"), "__dict__", ()) or is_loading.get():
+    if "config" not in vars(parent) or next(parent.children(), None) is not None:
         return
+    modeling, config = sys.modules.get("transformers.modeling_utils"), parent.config
     if (
-        isinstance(parent, sys.modules["transformers"].PreTrainedModel)
-        and next(parent.children(), None) is None
+        isinstance(parent, getattr(modeling, "PreTrainedModel", ()))
         and torch.get_default_device().type == "meta"
+        and not is_loading.get()
+        and _has_layers(config)
     ):
-        raise ValueError(f"{parent.config.name_or_path}: {STOP_NOTICE}")
+        raise ValueError(f"{config.name_or_path}: {STOP_NOTICE}")
+
+
+def _has_layers(config: Any) -> bool:
+    """The caller may have given a config of their own, so this also looks in the folder's."""
+    if RECORD_KEY in vars(config):
+        return True
+    saved = Path(config.name_or_path, "config.json")
+    is_local = bool(config.name_or_path) and os.path.isfile(saved)
+    return is_local and f'"{RECORD_KEY}"'.encode() in saved.read_bytes()
 
 
 register_module_module_registration_hook(_refuse_loading_without_layers)

@@ -69,6 +69,14 @@ def write_record(model: Any, stack: Any, record: dict[str, Any]) -> None:
             setattr(config, key, STOP_NOTICE)
 
 
+def record_of(model: nn.Module) -> dict[str, Any] | None:
+    """The record of the attached layers in `model`, or None if it has none."""
+    if not any(isinstance(module, Engram) for module in model.modules()):
+        return None
+    configs = (vars(module).get("config") for module in model.modules())
+    return next(filter(None, (getattr(config, RECORD_KEY, None) for config in configs)), None)
+
+
 def hub_options(options: dict[str, Any]) -> dict[str, Any]:
     """Those of from_pretrained's options that say where its files are."""
     return {name: options[name] for name in _HUB_OPTIONS if name in options}

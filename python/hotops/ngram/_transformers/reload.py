@@ -13,7 +13,7 @@ from hotops.ngram._engram import Engram
 from hotops.ngram._hasher import NGramHasher
 from hotops.ngram._transformers import adapters, load_guard
 from hotops.ngram._transformers.attach import add_layers, check_transformers_version
-from hotops.ngram._transformers.decoder import Branches, find_decoder, is_whole
+from hotops.ngram._transformers.decoder import Branches, find_decoder
 from hotops.ngram._transformers.record import STOP_KEYS, hub_options, read_config, read_record
 
 _ENGRAM_KEY = re.compile(r"(?:^|\.)(\d+)\.engram\.(.+)")
@@ -101,9 +101,7 @@ def _load(
     for module in model.modules():
         if isinstance(module, Engram):
             _adopt_loaded_hash(module.embedding.hasher)
-            value = module.value_proj.weight
-            if is_whole(value) and not value.any():  # It was saved before any training.
-                adapters.mark_as_new(module)
+    adapters.mark_untrained_as_new(model)
     return (model, report) if options.get("output_loading_info") else model
 
 
