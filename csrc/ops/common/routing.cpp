@@ -1,5 +1,6 @@
 #include "ops/common/routing.h"
 
+#include <ATen/ops/_unsafe_view.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
@@ -70,7 +71,7 @@ bool autocast_enabled(const at::Tensor& tensor) {
 at::Tensor with_leading_dims_of(const at::Tensor& tensor, const at::Tensor& rows) {
   at::SymDimVector shape(tensor.sym_sizes());
   shape.back() = rows.sym_size(1);
-  return rows.view_symint(shape);
+  return at::_unsafe_view_symint(rows, shape);
 }
 
 void declare_helper(torch::Library& library, const char* name, const std::string& signature) {

@@ -40,8 +40,8 @@ inline bool autocast_widens(const at::Tensor& tensor) {
   return tensor.is_cuda() && is_kernel_dtype(tensor.scalar_type()) && autocast_enabled(tensor);
 }
 
-// Undoes as_rows(). A Function's output that is a view can't be changed in place, so a public op
-// calls this on the Function's result.
+// Undoes as_rows(), for a new tensor that nothing else uses. Autograd doesn't take the result for a
+// view, so a Function may return it and its caller may still change it in place.
 at::Tensor with_leading_dims_of(const at::Tensor& tensor, const at::Tensor& rows);
 
 // Calls, through the dispatcher but below autograd, the op that `kKernel` implements.

@@ -39,14 +39,14 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
     context->saved_data["activation"] = std::string(activation);
     context->saved_data["trains_bias"] = bias && bias->requires_grad();
     const Tensor product = gated_forward(gate, or_undefined(up), activation);
-    return linear_forward(as_rows(product), weight, or_undefined(bias));
+    return with_leading_dims_of(gate, linear_forward(as_rows(product), weight, or_undefined(bias)));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
     const WithoutAutocast guard;
     const auto& [gate, up, weight] = std::tie(saved[0], saved[1], saved[2]);
-    const Tensor& dy = gradients[0];
+    const Tensor dy = as_rows(gradients[0]);
     const auto [grad_gate, grad_up, product] = gated_backward(
         with_leading_dims_of(gate, gemm(dy, weight)), gate, up,
         context->saved_data["activation"].toStringView(), context->needs_input_grad(0));
@@ -88,9 +88,8 @@ Tensor gated_linear(const Tensor& gate, const OptionalTensor& up, const Tensor& 
       gate.dim() == 0 || weight.dim() != 2 || (bias.defined() && bias.dim() != 1)) {
     return linear_forward(gated(gate, up, activation), weight, or_undefined(optional_bias));
   }
-  return with_leading_dims_of(
-      gate, GatedLinear::apply(as_saved_operand(weight), gate, up, if_defined(as_type(bias, type)),
-                               activation));
+  return GatedLinear::apply(as_saved_operand(weight), gate, up, if_defined(as_type(bias, type)),
+                            activation);
 }
 
 }  // namespace

@@ -56,22 +56,24 @@ struct LinearsOperands {
 struct Linears : torch::autograd::Function<Linears> {
   static constexpr bool is_traceable = true;
 
-  static variable_list forward(AutogradContext* context, const Tensor& rows, at::TensorList weights,
-                               at::TensorList biases, bool transposed,
+  static variable_list forward(AutogradContext* context, const Tensor& input,
+                               at::TensorList weights, at::TensorList biases, bool transposed,
                                const LinearsOperands& operands) {
     const auto& [matrices, norm] = operands;
     variable_list saved = matrices;
-    saved.insert(saved.end(), {norm.input.defined() ? norm.input : rows, norm.weight});
+    saved.insert(saved.end(), {norm.input.defined() ? norm.input : input, norm.weight});
     context->save_for_backward(saved);
     context->saved_data["eps"] = norm.eps;
     context->saved_data["offset"] = norm.weight_offset;
     context->saved_data["biased"] = !biases.empty();
     context->saved_data["transposed"] = transposed;
     context->saved_data["type"] = weights[0].scalar_type();
+    // Reshaping in here costs no autograd node.
+    const Tensor rows = as_rows(input);
     variable_list outputs;
     for (size_t i = 0; i < matrices.size(); ++i) {
       const Tensor bias = biases.empty() ? Tensor() : as_type(biases[i], rows.scalar_type());
-      outputs.push_back(linear_forward(rows, matrices[i], bias));
+      outputs.push_back(with_leading_dims_of(input, linear_forward(rows, matrices[i], bias)));
     }
     return outputs;
   }
@@ -86,11 +88,11 @@ struct Linears : torch::autograd::Function<Linears> {
     const size_t count = gradients.size();
     const SourceNorm norm{saved[count], saved[count + 1], context->saved_data["eps"].toDouble(),
                           context->saved_data["offset"].toDouble()};
-    Tensor rows = norm.weight.defined() ? Tensor() : saved[count];
+    Tensor rows = norm.weight.defined() ? Tensor() : as_rows(saved[count]);
     variable_list results(3 + (biased ? 2 : 1) * count);
     Tensor& dx = results[0];
     for (size_t i = 0; i < count; ++i) {
-      const Tensor& dy = gradients[i];
+      const Tensor dy = as_rows(gradients[i]);
       const size_t weight = 1 + i;
       const size_t bias = weight + count;
       // First, while the cache may still hold the gradient.
@@ -109,6 +111,7 @@ struct Linears : torch::autograd::Function<Linears> {
         gemm_into(dx, dy, saved[i], /*accumulate=*/true);
       }
     }
+    if (dx.defined()) dx = with_leading_dims_of(gradients[0], dx);
     return results;
   }
 };
@@ -133,9 +136,7 @@ bool suits_function(const Tensor& input, at::TensorList weights, at::TensorList 
 variable_list linears(const Tensor& input, at::TensorList weights, at::TensorList biases,
                       bool transposed, const OptionalTensor& norm_input,
                       const OptionalTensor& norm_weight, double eps, double weight_offset) {
-  // A copy, since the repeated norm must give `input` even if its weight has changed by then.
-  const Tensor gain = norm_weight ? norm_weight->clone() : Tensor();
-  const SourceNorm norm{or_undefined(norm_input), gain, eps, weight_offset};
+  const SourceNorm norm{or_undefined(norm_input), or_undefined(norm_weight), eps, weight_offset};
   TORCH_CHECK_VALUE(
       norm.input.defined() ? norm.weight.defined() && norm.input.sym_sizes() == input.sym_sizes()
                            : !norm.weight.defined(),
@@ -147,16 +148,13 @@ variable_list linears(const Tensor& input, at::TensorList weights, at::TensorLis
   for (const Tensor& weight : weights) {
     matrices.push_back(transposed ? as_matmul_operand(weight).t() : as_saved_operand(weight));
   }
-  variable_list outputs;
-  if (!suits_function(input, weights, biases, transposed)) {
-    for (size_t i = 0; i < matrices.size(); ++i) {
-      outputs.push_back(linear_forward(input, matrices[i], biases.empty() ? Tensor() : biases[i]));
-    }
-    return outputs;
+  if (suits_function(input, weights, biases, transposed)) {
+    return Linears::apply(as_matmul_operand(input), weights, biases, transposed,
+                          LinearsOperands{matrices, norm});
   }
-  for (const Tensor& rows : Linears::apply(as_rows(as_matmul_operand(input)), weights, biases,
-                                           transposed, LinearsOperands{matrices, norm})) {
-    outputs.push_back(with_leading_dims_of(input, rows));
+  variable_list outputs;
+  for (size_t i = 0; i < matrices.size(); ++i) {
+    outputs.push_back(linear_forward(input, matrices[i], biases.empty() ? Tensor() : biases[i]));
   }
   return outputs;
 }
