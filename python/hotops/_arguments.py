@@ -40,7 +40,7 @@ def checked_share(name: str, value: object) -> float:
 
 
 def checked_bool(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
         raise TypeError(f"expected {name} to be a bool, but got {value!r}")
     return bool(value)
 

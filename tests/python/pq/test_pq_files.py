@@ -155,7 +155,7 @@ def test_other_files_are_named(path):
         ("cluster_sizes", np.full(40, -1), "cluster size to be at least 0"),
         ("fields.encoder.k", 300, "k to be from 1 to 256"),
         ("fields.encoder.n_iter", "3", "n_iter to be an integer"),
-        ("fields.encoder.fitted_on_integers", 1, "to be a bool"),
+        ("fields.encoder.fitted_on_integers", 2, "to be a bool"),
         ("fields.settings.tol", 7, "tol to be from 0 to 1"),
         ("fields.settings.seed", None, "'seed' is missing"),
         ("fields.settings.verbose", "loud", "verbose to be a bool"),
