@@ -15,6 +15,21 @@ MOVED_MODULES = {
         "add_memory": "hotops.ngram._transformers.pickled_hooks:pickled_layer_hook",
         "_Checkpoint": "hotops.ngram._transformers.hooks:_Checkpoint",
     },
+    "hotops._patch._causal_lm": {"CausalLM": "hotops._patch._unpickling:PatchAgain"},
+    **{
+        f"hotops._patch.{module}": dict.fromkeys(rules, "hotops._patch._unpickling:TraceAgain")
+        for module, *rules in [
+            ("_activations", "GELU"),
+            ("_attention", "RotaryAttention"),
+            ("_decoder", "Decoder"),
+            ("_drop_ins", "DropIn"),
+            ("_head", "Head"),
+            ("_layer", "DecoderLayer"),
+            ("_linears", "Conv1D"),
+            ("_mlp", "GatedMLP"),
+            ("_norms", "LayerNorm", "RMSNorm"),
+        ]
+    },
 }
 
 

@@ -4,9 +4,10 @@ Any release may change these. tests/python/test_private_api.py has a test for ea
 another module uses one. Importing this module imports neither transformers nor torch's compiler.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,9 @@ from torch.nn import _reduction
 from torch.nn.modules import module as _module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.utils import _pytree
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Private names that our subclasses override, and that must therefore appear in other modules.
 OVERRIDDEN_NAMES = ("_apply", "_load_from_state_dict", "_step_supports_amp_scaling")
@@ -45,8 +49,21 @@ def is_registered_op(function: object) -> bool:
     return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
 
 
+# As a subclass's `__torch_function__`, it makes ops treat the subclass as a plain tensor.
+disabled_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
 def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def autograd_modes() -> object:
+    """Compares unequal across a `no_grad` or `autocast` block, or the start of a checkpoint."""
+    return (
+        torch.is_grad_enabled(),
+        torch._C._is_any_autocast_enabled() and torch.get_autocast_dtype("cuda"),
+        torch._C._autograd._top_saved_tensors_default_hooks(False),
+    )
 
 
 def is_in_backward_pass() -> bool:
@@ -55,7 +72,7 @@ def is_in_backward_pass() -> bool:
 
 def is_graph_retained() -> bool:
     """Whether the running backward pass has `retain_graph`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined, no-any-return]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def is_in_func_transform() -> bool:
@@ -77,6 +94,39 @@ def _storage_references(tensor: Tensor) -> tuple[int, int]:
     """The C++ and Python reference counts. Those of a sole owner differ between versions."""
     storage = tensor.untyped_storage()
     return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
+
+
+# Tensor subclasses
+
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_subclass_dispatch: Callable[[], Any] = torch._C._DisableTorchDispatch
+map_only: Callable[..., Any] = _pytree.tree_map_only
+# The view that `reshape` takes of its own copy.
+unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+def make_wrapper_tensor(cls: Any, layout: Tensor, device: torch.device) -> Any:
+    """A tensor of class `cls` that is laid out as `layout`, but has no memory."""
+    shape, strides, offset = layout.shape, layout.stride(), layout.storage_offset()
+    tensor = Tensor._make_wrapper_subclass(
+        cls, shape, strides, offset, dtype=layout.dtype, device=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def saved_tensor_hooks() -> object:
+    """The innermost pair of hooks, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_in_autograd_function() -> bool:
+    """Whether the forward of a custom `torch.autograd.Function` is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def is_in_make_fx() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 # Sparse tensors. The public accessors refuse one that is not coalesced.
@@ -106,6 +156,15 @@ def replace_buffers(module: nn.Module, buffers: dict[str, Any]) -> None:
 
 def submodules(module: nn.Module) -> Mapping[str, Any]:
     return module._modules
+
+
+def stored_member(module: nn.Module, name: str) -> Any:
+    """A parameter, child, buffer or plain attribute, or None."""
+    if name in module._parameters:
+        return module._parameters[name]
+    if name in module._modules:
+        return module._modules[name]
+    return module._buffers[name] if name in module._buffers else module.__dict__.get(name)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -159,6 +218,12 @@ def optimizer_hooks(optimizer: Optimizer, kind: str) -> Iterable[Callable[..., A
 # As `torch.compiler.disable`, which imports the compiler at once. That takes a second.
 disable_dynamo = _disable_dynamo
 register_fake_class = fake_class_registry.register_fake_class
+
+
+def constant_under_compile(function: _Function) -> _Function:
+    """As `torch.compiler.assume_constant_result`, which imports the compiler at once."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def is_under_compile() -> bool:
@@ -232,29 +297,48 @@ def attention_implementation(config: Any) -> str | None:
     return name
 
 
-def loss_function_getter() -> Callable[[Any], Any]:
-    """Makes a function that returns `model.loss_function`, and that torch.compile can trace.
+def loss_function_getter(cls: Any) -> Callable[[Any], Any]:
+    """Makes a function that returns a model's `loss_function` as the class `cls` defines it.
 
-    For a model without a loss type, such as GPT-2, the property logs a warning and so breaks the
-    graph. While compiling, this looks up what the property would return.
+    torch.compile can trace it. For a model without a loss type, such as GPT-2, the property logs a
+    warning and so breaks the graph. While compiling, this looks up what the property would return.
     """
     from transformers import modeling_utils
 
-    getter = getattr(modeling_utils.PreTrainedModel.loss_function, "fget", None)
-    is_stock = getattr(getter, "__globals__", None) is vars(modeling_utils)
-    stock_property = modeling_utils.PreTrainedModel.loss_function if is_stock else None
+    stock_property: Any = modeling_utils.PreTrainedModel.loss_function
+    getter: Any = getattr(stock_property, "fget", None)
+    if getattr(getter, "__globals__", None) is not vars(modeling_utils):
+        stock_property = None
 
     def loss_function(model: Any) -> Any:
+        if cls.loss_function is not stock_property:
+            return inspect.getattr_static(cls, "loss_function").__get__(model, cls)
         if (
             torch.compiler.is_compiling()
             and model.loss_type is None
-            and type(model).loss_function is stock_property
             and not hasattr(model, "_loss_function")
         ):
             return modeling_utils.LOSS_MAPPING["ForCausalLM"]  # type: ignore[attr-defined]
-        return model.loss_function
+        return getter(model)
 
     return loss_function
+
+
+def function_inside_hub_wrapper(wrapper: object) -> Any:
+    """The function that the `kernels` package has turned into this module, or None."""
+    if not (isinstance(wrapper, nn.Module) and "_create_func_module" in type(wrapper).__qualname__):
+        return None
+    return inspect.getclosurevars(type(wrapper).forward).nonlocals.get("func")
+
+
+def uses_hub_kernel(module: nn.Module) -> bool:
+    """Whether `kernelize` has replaced a function that this module calls."""
+    state = module.__dict__
+    for wrapper in (state.get("_kernel_funcs") or state.get("_hidden_kernels") or {}).values():
+        forward = wrapper.__dict__.get("forward")
+        if forward is not None and getattr(forward, "__func__", None) is not type(wrapper).forward:
+            return True
+    return False
 
 
 def checkpoint_function(layer: nn.Module) -> Any:

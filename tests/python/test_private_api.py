@@ -5,6 +5,7 @@ import copy
 import re
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ import torch.distributed as dist
 import transformers
 from tokenizers import Tokenizer, models
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
 
 from hotops import _private_api as api
@@ -95,6 +97,40 @@ def test_each_name_has_a_test():
     source = Path(api.__file__).read_text(encoding="utf-8")
     names = re.findall(r"^(?:def )?([A-Za-z]\w*)(?:\(|: | = )", source, re.MULTILINE)
     assert [name for name in names if not re.search(rf"\bapi\.{name}\b", tests)] == []
+
+
+def test_autograd_modes():
+    outside = api.autograd_modes()
+    for block in (torch.no_grad(), torch.autocast("cpu"), torch.autograd.graph.save_on_cpu()):
+        with block:
+            assert api.autograd_modes() == api.autograd_modes() != outside
+    assert api.autograd_modes() == outside
+
+
+def test_stored_member():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
+    module.plain = torch.ones(1)
+    assert api.stored_member(module, "0") is module[0]
+    assert api.stored_member(module, "plain") is module.plain
+    for name in ("weight", "running_mean"):
+        assert api.stored_member(module[0], name) is getattr(module[0], name)
+    assert api.stored_member(module, "absent") is None
+
+
+def test_disabled_torch_function():
+    class Subclass(torch.Tensor):
+        __torch_function__ = api.disabled_torch_function
+
+    assert type(torch.ones(1).as_subclass(Subclass).sin()) is torch.Tensor
+
+
+def test_constant_under_compile():
+    @api.constant_under_compile
+    def untraceable(text):
+        return len(ast.parse(text).body)
+
+    compiled = torch.compile(lambda x: x * untraceable("a; b"), backend="eager", fullgraph=True)
+    assert compiled(torch.ones(())).item() == 2
 
 
 def test_importing_hotops_loads_neither_transformers_nor_the_compiler():
@@ -339,13 +375,36 @@ def test_from_pretrained_marks_tensors_and_modules(gpt2, tmp_path):
     assert getattr(norm.weight, api.HF_INITIALIZED)
 
 
+def test_hub_wrappers():
+    kernels = pytest.importorskip("kernels")
+
+    def double(x):
+        return 2 * x
+
+    wrapper = kernels.use_kernel_forward_from_hub("double")(double)
+    assert api.function_inside_hub_wrapper(wrapper) is double
+    assert api.function_inside_hub_wrapper(torch.nn.ReLU()) is None
+
+    @kernels.use_kernelized_func(wrapper)
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return wrapper(x)
+
+    layer = Layer()
+    assert not api.uses_hub_kernel(layer)
+    (wrappers,) = (value for name, value in vars(layer).items() if "kernel" in name)
+    wrappers["double"].forward = types.MethodType(lambda _, x: 3 * x, wrappers["double"])
+    assert layer(1) == 3
+    assert api.uses_hub_kernel(layer)
+
+
 def test_attention_implementation(gpt2):
     gpt2.set_attn_implementation("eager")
     assert api.attention_implementation(gpt2.config) == "eager"
 
 
 def test_the_loss_function(gpt2):
-    loss_function = api.loss_function_getter()
+    loss_function = api.loss_function_getter(type(gpt2))
     stock = sys.modules[api.HF_LOSS_MODULE].ForCausalLMLoss
 
     @torch.compile(backend="eager", fullgraph=True)
@@ -356,6 +415,48 @@ def test_the_loss_function(gpt2):
     assigned.loss_function = print
     assert [loss_function(model) for model in (gpt2, assigned)] == [stock, print]
     assert [is_stock(model, torch.zeros(())) for model in (gpt2, assigned)] == [1, 0]
+
+
+def test_a_wrapper_subclass():
+    seen = []
+
+    class Wrapper(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append("function")
+            with api.without_subclass_functions():
+                return func(*args, **kwargs or {})
+
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return api.make_wrapper_tensor(cls, func(layout.contiguous(), *args[1:]), "cpu")
+
+    layout = torch.empty(3, 2, device="meta").T
+    wrapper = api.make_wrapper_tensor(Wrapper, layout, "cpu")
+    wrapper.reshape(6)
+    assert seen == ["function", torch.ops.aten.clone.default, api.unsafe_view]
+    with pytest.raises(RuntimeError, match="data pointer"):
+        wrapper.data_ptr()
+    with api.without_subclass_dispatch():
+        wrapper.set_(torch.ones(4))
+    assert wrapper.shape == (4,)
+    assert api.map_only(int, str, (1, {"a": [2, None]})) == ("1", {"a": ["2", None]})
+
+
+def test_the_context_that_a_head_runs_in():
+    def context():
+        return api.saved_tensor_hooks(), api.is_in_autograd_function(), api.is_in_make_fx()
+
+    class Recording(torch.autograd.Function):
+        forward = staticmethod(lambda ctx: seen.append(context()))
+
+    seen = [torch.no_grad()(context)(), torch.inference_mode()(context)()]
+    assert seen == [(None, False, False)] * 2
+    with torch.autograd.graph.saved_tensors_hooks(abs, print):
+        Recording.apply()
+    make_fx(lambda: seen.append(context()))()
+    assert seen[2:] == [((abs, print), True, False), (None, False, True)]
 
 
 def test_the_checkpoint_function(gpt2):

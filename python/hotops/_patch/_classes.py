@@ -6,40 +6,33 @@ from typing import Any
 
 from torch import nn
 
-from hotops._patch._recipe import ModuleClass, Recipe, bare_forward
-from hotops._patch._stock import Binding, is_stock, is_unchanged, snapshot
+from hotops._patch._rule import ModuleClass, Rule, bare_forward
+from hotops._patch._stock import Binding, is_unchanged, snapshot
 
 # These give a module a subclass of their own, which must stay on top of ours.
 _TORCH_WRAPPERS = ("torch.distributed.", "torch.nn.utils.parametrize")
 
-# By original class, recipe and the ids of the functions that the subclass stands in for.
-_subclasses: dict[tuple[ModuleClass, Recipe, tuple[int, ...]], ModuleClass] = {}
+# By original class, rule and the ids of the functions that the subclass stands in for.
+_subclasses: dict[tuple[ModuleClass, Rule, tuple[int, ...]], ModuleClass] = {}
 
 
-def qualified_name(cls: type) -> str:
-    """The same before and after a swap, for transformers' classes."""
-    return f"{cls.__module__}.{cls.__name__}"
+def rule_of(module: nn.Module) -> Rule | None:
+    return getattr(type(module), "_hotops_rule", None)
 
 
-def recipe_of(module: nn.Module) -> Recipe | None:
-    return getattr(type(module), "_hotops_recipe", None)
-
-
-def active_recipe(module: nn.Module) -> Recipe | None:
-    """The module's recipe, unless a call would run code that has replaced part of it."""
+def active_rule(module: nn.Module) -> Rule | None:
+    """The module's rule, unless a call would run code that has replaced part of it."""
     cls: Any = type(module)
-    bindings = getattr(cls, "_hotops_bindings", None)
-    if bindings is None or cls.forward is not cls._hotops_forward or not is_unchanged(bindings):
+    check = getattr(cls, "_hotops_check", None)
+    if check is None or cls.forward is not cls._hotops_forward or not check(module):
         return None
-    recipe: Recipe = cls._hotops_recipe
-    return recipe
+    rule: Rule = cls._hotops_rule
+    return rule
 
 
-def replaced_function(original: ModuleClass, recipe: Recipe) -> str | None:
-    """Names a function that the recipe would bypass, but that other code has replaced."""
-    if not is_stock(original.forward, "forward", original.__module__):
-        return "the forward of its class"
-    return next((each.path for each in recipe.inlined(original) if not each.is_stock()), None)
+def replaced_function(original: ModuleClass, rule: Rule) -> str | None:
+    """Names a function that the rule would bypass, but that other code has replaced."""
+    return next((each.path for each in rule.inlined(original) if not each.is_stock()), None)
 
 
 def original_class(module: nn.Module) -> ModuleClass:
@@ -51,12 +44,12 @@ def original_class(module: nn.Module) -> ModuleClass:
     return original
 
 
-def swap(module: nn.Module, recipe: Recipe) -> None:
-    _set_class(module, _subclass(original_class(module), recipe))
+def swap(module: nn.Module, rule: Rule) -> None:
+    _set_class(module, _subclass(original_class(module), rule))
 
 
 def restore(module: nn.Module) -> None:
-    if recipe_of(module) is not None:
+    if rule_of(module) is not None:
         _set_class(module, original_class(module))
 
 
@@ -81,23 +74,31 @@ def _rewrap(current: ModuleClass, cls: ModuleClass) -> ModuleClass:
     return type(current.__name__, (*mixins, _rewrap(inner, cls)), members)
 
 
-def _subclass(original: ModuleClass, recipe: Recipe) -> ModuleClass:
-    bindings = None
-    if replaced_function(original, recipe) is None:  # Unpickling gets here even if one is.
-        bindings = ((original, "forward", original.forward), *snapshot(recipe.inlined(original)))
-    key = original, recipe, tuple(id(value) for _, _, value in bindings or ())
+def _subclass(original: ModuleClass, rule: Rule) -> ModuleClass:
+    bindings: tuple[Binding, ...] | None = None
+    if rule.calls_original:
+        bindings = ()
+    elif replaced_function(original, rule) is None:  # Unpickling gets here even if one is.
+        bindings = ((original, "forward", original.forward), *snapshot(rule.inlined(original)))
+    key = original, rule, tuple(id(value) for _, _, value in bindings or ())
     if key not in _subclasses:
-        _subclasses[key] = _derive(original, recipe, bindings)
+        _subclasses[key] = _derive(original, rule, bindings)
     return _subclasses[key]
 
 
+def _check(rule: Rule, bindings: tuple[Binding, ...] | None) -> Callable[[nn.Module], bool]:
+    if bindings is None:
+        return lambda module: False
+    return rule.check() or (lambda module: is_unchanged(bindings))
+
+
 def _guarded_forward(
-    original: ModuleClass, recipe: Recipe, bindings: tuple[Binding, ...] | None
+    original: ModuleClass, rule: Rule, check: Callable[[nn.Module], bool]
 ) -> Callable[..., Any]:
-    ours = original.forward if bindings is None else recipe.forward(original)
+    ours = rule.forward(original)
 
     def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if bindings is not None and is_unchanged(bindings):
+        if check(module):
             return ours(module, *args, **kwargs)
         return original.forward(module, *args, **kwargs)
 
@@ -106,11 +107,10 @@ def _guarded_forward(
     return forward
 
 
-def _derive(
-    original: ModuleClass, recipe: Recipe, bindings: tuple[Binding, ...] | None
-) -> ModuleClass:
-    base = recipe.base(original)
-    forward: Any = _guarded_forward(original, recipe, bindings)
+def _derive(original: ModuleClass, rule: Rule, bindings: tuple[Binding, ...] | None) -> ModuleClass:
+    base = rule.base(original)
+    check = _check(rule, bindings)
+    forward: Any = _guarded_forward(original, rule, check)
     # Trainer and generate read the signature. `functools.wraps` would also set `__wrapped__`,
     # which accelerate follows to its end when it unwraps a model.
     forward.__signature__ = inspect.signature(base.forward)
@@ -118,13 +118,14 @@ def _derive(
     # transformers knows classes by name and module: for `architectures`, `_no_split_modules`
     # and the recording of hidden states.
     members = {
+        **rule.members(original),
         "forward": forward,
         "__module__": base.__module__,
         "__doc__": base.__doc__,
         "__reduce_ex__": _reduce,
         "_hotops_original": original,
-        "_hotops_recipe": recipe,
-        "_hotops_bindings": bindings,
+        "_hotops_rule": rule,
+        "_hotops_check": staticmethod(check),
     }
     cls: Any = type(base.__name__, (base,), members)
     cls._hotops_forward = cls.forward  # transformers wraps a layer's forward as the class is made.
@@ -134,8 +135,8 @@ def _derive(
 
 def _reduce(module: Any, protocol: int) -> tuple[Any, ...]:
     """Pickle would look the subclass up by name, and find the original."""
-    return _blank, (module._hotops_original, module._hotops_recipe), module.__getstate__()
+    return _blank, (module._hotops_original, module._hotops_rule), module.__getstate__()
 
 
-def _blank(original: ModuleClass, recipe: Recipe) -> nn.Module:
-    return object.__new__(_subclass(original, recipe))
+def _blank(original: ModuleClass, rule: Rule) -> nn.Module:
+    return object.__new__(_subclass(original, rule))

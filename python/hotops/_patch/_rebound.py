@@ -1,43 +1,80 @@
-"""Copies of transformers' forward functions, in which some global names mean something else."""
+"""Copies of a model's forward, in which some global names mean a function of ours."""
 
+import dis
+import inspect
 import logging
 import sys
-from collections.abc import Callable, Mapping
-from types import CellType, FunctionType
+from collections.abc import Callable, Iterator, Mapping
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
-from hotops._patch._recipe import ModuleClass, bare_forward
-from hotops._patch._stock import Binding
+from hotops._patch._stock import is_unchanged
+from hotops._private_api import uses_hub_kernel
 
 
-def rebound_forward(original: ModuleClass, meanings: Mapping[str, Any]) -> Callable[..., Any]:
-    """The copy has its own globals. Call the original instead if `used_globals` have changed."""
-    return _with_globals(original.forward, meanings)
+class _Namespace:
+    pass
 
 
-def used_globals(original: ModuleClass) -> list[Binding]:
-    """The globals that the forward names, with their present values."""
-    source = sys.modules[original.__module__]
-    return [
-        (source, name, value)
-        for name in sorted(vars(source).keys() & bare_forward(original).__code__.co_names)
-        # The compiler can't compare loggers.
-        if not isinstance(value := getattr(source, name), logging.Logger)
-    ]
+def globals_owner(namespace: dict[str, Any]) -> Any:
+    """An object whose attributes are these globals: their module, unless `exec` made them."""
+    module = sys.modules.get(namespace.get("__name__", ""))
+    if getattr(module, "__dict__", None) is namespace:
+        return module
+    owner = _Namespace()
+    owner.__dict__ = namespace
+    return owner
 
 
-def _with_globals(function: Any, meanings: Mapping[str, Any]) -> Callable[..., Any]:
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)
+
+
+def used_globals(forward: Any) -> dict[str, Any]:
+    """The globals that the forward reads. Empty if it assigns one, which a copy would hide."""
+    function = inspect.unwrap(forward)
+    if not isinstance(function, FunctionType):
+        return {}
+    uses = [each for each in _instructions(function.__code__) if each.opname.endswith("_GLOBAL")]
+    if any(each.opname != "LOAD_GLOBAL" for each in uses):
+        return {}
+    names = {each.argval for each in uses} & function.__globals__.keys()
+    return {name: function.__globals__[name] for name in sorted(names)}
+
+
+def with_globals(forward: Any, meanings: Mapping[str, tuple[Any, Any]]) -> Callable[..., Any]:
+    """`meanings` has their function and ours, by name.
+
+    The original runs once a global has been replaced, or the user has chosen a kernel from the Hub.
+    """
+    owner = globals_owner(inspect.unwrap(forward).__globals__)
+    values = used_globals(forward) | {name: theirs for name, (theirs, _) in meanings.items()}
+    # The compiler can't compare loggers.
+    bindings = [(owner, n, v) for n, v in values.items() if not isinstance(v, logging.Logger)]
+    copy = _copy(forward, {name: ours for name, (_, ours) in meanings.items()})
+
+    def rebound(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_current = is_unchanged(bindings) and not uses_hub_kernel(module)
+        return (copy if is_current else forward)(module, *args, **kwargs)
+
+    return rebound
+
+
+def _copy(function: Any, meanings: Mapping[str, Any]) -> Callable[..., Any]:
     """A copy of `function`, inside copies of its decorators."""
     namespace, closure = function.__globals__, function.__closure__
     if hasattr(function, "__wrapped__"):
-        inner = _with_globals(function.__wrapped__, meanings)
+        inner = _copy(function.__wrapped__, meanings)
         closure = tuple(
             CellType(inner) if cell.cell_contents is function.__wrapped__ else cell
             for cell in closure or ()
         )
     else:
         namespace = {**namespace, **meanings}
-        del namespace["__name__"]  # Or torch.compile would read the module's globals instead.
+        namespace.pop("__name__", None)  # Or torch.compile would read the module's globals instead.
     # The compiler caches by code object, so the copy needs its own.
     code = function.__code__.replace()
     copy = FunctionType(code, namespace, function.__name__, function.__defaults__, closure)

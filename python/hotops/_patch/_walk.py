@@ -1,54 +1,62 @@
-"""Visits each module of a model, and decides what becomes of it."""
-
-from dataclasses import replace
+"""Visits each module of a model, and gives it its rule."""
 
 from torch import nn
 
-from hotops._patch._causal_lm import CausalLM
-from hotops._patch._classes import (
-    original_class,
-    qualified_name,
-    recipe_of,
-    replaced_function,
-    restore,
-    swap,
-)
-from hotops._patch._families import RECIPES
-from hotops._patch._head import Head
-from hotops._patch._recipe import ModuleClass, Recipe
+from hotops._patch._choose import Choice, choose
+from hotops._patch._classes import original_class, replaced_function, restore, rule_of, swap
+from hotops._patch._logits import logits_rules
 from hotops._patch._report import Report
+from hotops._patch._rule import Rule
 from hotops._private_api import submodules
 
 
 def patch(model: nn.Module, *, keep_logits: bool = False) -> Report:
     """Moves `model` onto hotops's kernels, in place, and returns a printable report.
 
-    Parameters, state-dict keys and hooks stay as they are, and so do modules that hotops does not
-    know. A transformers model that trains with labels then skips its logits, unless `keep_logits`.
+    Parameters, state-dict keys and hooks stay as they are, and so does code that hotops does not
+    recognise. In training, logits are computed only if something reads them, unless `keep_logits`.
     """
     _check_model("patch", model)
+    given = logits_rules(model, keep_logits)
+    choices: dict[nn.Module, Choice] = {}
+
+    def visit(module: nn.Module) -> None:
+        """Children come first, as a block's rule depends on theirs."""
+        choices[module] = Choice()
+        for child in submodules(module).values():
+            if child is not None and child not in choices:
+                visit(child)
+        choices[module] = patch_module(module, given.get(module))
+
+    visit(model)
     report = Report()
-    heads: set[nn.Module | None] = set()
     for name, module in model.named_modules():
-        original = original_class(module)
-        if module not in heads:
-            recipe = RECIPES.get(qualified_name(original))
-        else:
-            recipe = Head() if original is nn.Linear else None
-        if recipe is None:
-            reason = "not a plain linear head" if module in heads else _near_miss(module, original)
-        else:
-            reason = _skip_reason(module, original, recipe)
-        if reason is not None:
-            report.left_alone[name] = f"{original.__name__}: {reason}"
-        elif recipe is not None:
-            if isinstance(recipe, CausalLM):
-                recipe = replace(recipe, keep_logits=keep_logits)
-                if not keep_logits:
-                    heads.add(submodules(module).get("lm_head"))
-            swap(module, recipe)
-            report.swapped[name] = f"{original.__name__}: {recipe.summary}"
+        rule, reason = choices[module]
+        label = original_class(module).__name__
+        if rule is not None:
+            remark = rule.summary if reason is None else f"{rule.summary} (not all: {reason})"
+            report.swapped[name] = f"{label}: {remark}"
+        elif reason is not None:
+            report.left_alone[name] = f"{label}: {reason}"
     return report
+
+
+def patch_module(module: nn.Module, given: Rule | str | None = None) -> Choice:
+    """Gives one module its rule: the `given` one, else the one that its code matches."""
+    if given is None:
+        choice = choose(module)
+    else:
+        choice = Choice(reason=given) if isinstance(given, str) else Choice(given)
+    if choice.rule is not None:
+        if replaced := replaced_function(original_class(module), choice.rule):
+            choice = Choice(reason=f"other code has replaced {replaced}")
+        elif rule_of(module) is None and "forward" in vars(module):
+            choice = Choice(reason="the instance has a forward of its own")
+    if choice.rule is None:
+        restore(module)
+    else:
+        swap(module, choice.rule)
+    return choice
 
 
 def unpatch(model: nn.Module) -> None:
@@ -63,23 +71,3 @@ def _check_model(function: str, model: object) -> None:
         raise TypeError(
             f"{function}: expected model to be a torch.nn.Module, but got {type(model).__name__}"
         )
-
-
-def _skip_reason(module: nn.Module, original: ModuleClass, recipe: Recipe) -> str | None:
-    if replaced := replaced_function(original, recipe):
-        return f"other code has replaced {replaced}"
-    if recipe_of(module) is not None:
-        return None
-    if "forward" in vars(module):
-        return "the instance has a forward of its own"
-    return recipe.skip_reason(module, original)
-
-
-def _near_miss(module: nn.Module, original: ModuleClass) -> str | None:
-    """Why a module that its owner may expect to be swapped is not."""
-    if original.__module__.startswith("hotops."):
-        return None
-    for base in original.__mro__:
-        if qualified_name(base) in RECIPES:
-            return f"a subclass of {base.__name__}"
-    return "not a model whose loss hotops knows" if "lm_head" in submodules(module) else None

@@ -1,16 +1,23 @@
-"""When a fused op may replace a call of a module, and which weight it gets.
+"""When a fused op may replace a call of a module.
 
 These checks run at each call, since hooks, adapters and sharding can be added at any time.
 """
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function_unary
 
-from hotops._private_api import has_hooks, has_saved_tensor_hooks
+from hotops._native import _C
+from hotops._private_api import (
+    disabled_torch_function,
+    has_hooks,
+    has_saved_tensor_hooks,
+    own_parameters,
+)
 
 is_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 
@@ -24,17 +31,59 @@ _LINEAR_FORWARD = (
 _LINEAR = nn.functional.linear if inspect.isbuiltin(nn.functional.linear) else None
 
 
-def is_ordinary(tensor: Tensor) -> bool:
-    """False for DTensors, quantized weights and the like, which support only torch's own ops."""
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and (tensor.is_cuda or tensor.is_cpu)
-        and not tensor.is_nested
-    )
+class Watched(Tensor):
+    """An ordinary tensor in every op, but that a watcher hears of `+` and `*`, and may do the add.
+
+    `hotops.patch` gives a residual stream this class for a moment, to fuse its add with a norm.
+    """
+
+    __torch_function__ = disabled_torch_function
+    watchers: ClassVar[dict[int, Any]] = {}  # By the tensor's id, so that a copy has no watcher.
+
+    @staticmethod
+    def watch(tensor: Tensor, watcher: Any) -> Tensor:
+        """The caller must keep `tensor` alive until it has released it."""
+        if type(tensor) is Tensor:
+            Watched.watchers[id(tensor)] = watcher
+            tensor.__class__ = Watched
+        return tensor
+
+    @staticmethod
+    def release(tensor: Tensor) -> None:
+        if Watched.watchers.pop(id(tensor), None) is not None:
+            tensor.__class__ = Tensor
+
+    def __add__(self, other: Any) -> Any:
+        watcher = None if torch.compiler.is_compiling() else Watched.watchers.get(id(self))
+        total = None if watcher is None else watcher.add(self, other)
+        return Tensor.__add__(self, other) if total is None else total
+
+    def __mul__(self, other: Any) -> Any:
+        product = Tensor.__mul__(self, other)
+        watcher = None if torch.compiler.is_compiling() else Watched.watchers.get(id(self))
+        if watcher is not None and isinstance(other, (int, float)):
+            watcher.watch(product)
+        return product
+
+    def __radd__(self, other: Any) -> Any:
+        return self.__add__(other) if isinstance(other, Tensor) else Tensor.__radd__(self, other)
+
+    __rmul__ = __mul__
+
+
+_ORDINARY = (Tensor, nn.Parameter, Watched)
+
+
+def is_ordinary(tensor: Any) -> bool:
+    """False for DTensors, quantised weights and the like, which know only torch's own ops."""
+    return type(tensor) in _ORDINARY and (tensor.is_cuda or tensor.is_cpu) and not tensor.is_nested
 
 
 def are_trained(parameters: Iterable[Any]) -> bool:
-    return all(is_ordinary(parameter) and parameter.requires_grad for parameter in parameters)
+    for parameter in parameters:  # noqa: SIM110  (a generator takes twice as long)
+        if not (is_ordinary(parameter) and parameter.requires_grad):
+            return False
+    return True
 
 
 def is_eager_training(x: Tensor) -> bool:
@@ -48,9 +97,15 @@ def is_eager_training(x: Tensor) -> bool:
         and not is_tracing()
         and torch.is_grad_enabled()
         and is_ordinary(x)
-        and not torch.overrides.has_torch_function_unary(x)
+        and not has_torch_function_unary(x)
         and not has_saved_tensor_hooks()
     )
+
+
+def fast_ops(x: Tensor) -> Any:
+    """`torch.ops.hotops`, or, where nothing traces the call, a quicker way to some of its ops."""
+    is_watched = torch.compiler.is_compiling() or is_tracing() or has_torch_function_unary(x)
+    return torch.ops.hotops if is_watched else _C
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -71,10 +126,17 @@ def can_bypass_linear(module: nn.Module) -> bool:
     return (
         type(module).forward is _LINEAR_FORWARD
         and nn.functional.linear is _LINEAR
-        and can_bypass(module)
+        and not (has_hooks(module) or "forward" in module.__dict__)
     )
 
 
-def is_plain_linear(module: Any) -> bool:
-    """Whether a fused op may read this layer's weight and bias instead of calling it."""
-    return type(module) is nn.Linear and can_bypass_linear(module) and is_ordinary(module.weight)
+def linear_parameters(module: Any) -> tuple[Tensor, Tensor | None] | None:
+    """The weight and bias, if a fused op may read them instead of calling this layer."""
+    if type(module) is not nn.Linear or not can_bypass_linear(module):
+        return None
+    parameters = own_parameters(module)
+    if "weight" in parameters and "bias" in parameters:
+        weight, bias = parameters["weight"], parameters["bias"]
+    else:  # As in a replica of `DataParallel`. This way is slower.
+        weight, bias = module.weight, module.bias
+    return (weight, bias) if is_ordinary(weight) else None

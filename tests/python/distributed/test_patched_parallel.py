@@ -88,7 +88,7 @@ def _check_float16_outputs(mesh):
     model = patched_copy(plain)
     fully_shard(model.lm_head, mesh=mesh, mp_policy=MixedPrecisionPolicy(output_dtype=torch.half))
     loss = fully_shard(model, mesh=mesh)(**inputs, num_items_in_batch=tokens).loss
-    torch.testing.assert_close(loss, expected.half())
+    torch.testing.assert_close(loss, expected)
 
 
 @each_world

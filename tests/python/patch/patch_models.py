@@ -96,3 +96,8 @@ def ops_called(function):
     """The names of the hotops ops in a call, as the profiler sees them."""
     names = op_names(function)
     return {name.removeprefix("hotops::") for name in names if name.startswith("hotops::")}
+
+
+def is_unread(logits):
+    """Whether the logits are lazy, and have not been computed."""
+    return type(logits) is not torch.Tensor and getattr(logits, "deferred", logits).value is None

@@ -13,6 +13,7 @@ from patch_models import (
     batch,
     build,
     error,
+    is_unread,
     ops_called,
     pair,
     patched_copy,
@@ -23,6 +24,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 from transformers import Trainer, TrainingArguments
 
 import hotops
@@ -77,13 +79,13 @@ def test_patch_and_unpatch_under_the_forward_that_accelerate_installs(device):
     accelerator = Accelerator(mixed_precision="bf16", cpu=device == "cpu")
     plain, patched = accelerator.prepare(plain, patched)
     inputs = batch(device)
-    assert not torch.is_tensor(patched(**inputs).logits)
+    assert is_unread(patched(**inputs).logits)
     hotops.patch(patched, keep_logits=True)
     assert error(patched(**inputs).logits, plain(**inputs).logits) < 0.03
     accelerator.unwrap_model(patched, keep_fp32_wrapper=False)
     accelerator.unwrap_model(plain, keep_fp32_wrapper=False)
     hotops.patch(patched)
-    assert not torch.is_tensor(patched(**inputs).logits)
+    assert is_unread(patched(**inputs).logits)
     hotops.unpatch(patched)
     assert ops_called(lambda: patched(**inputs)) == set()
     assert torch.equal(patched(**inputs).logits, plain(**inputs).logits)
@@ -113,16 +115,16 @@ def test_gradient_checkpointing(family, options, reentrant, device):
 
 @pytest.mark.parametrize("patch_first", [False, True])
 @pytest.mark.parametrize(
-    ("family", "options", "fused"),
+    ("family", "options"),
     [
-        ("llama", {"target_modules": "all-linear"}, True),
-        ("phi3", {"target_modules": "all-linear"}, True),
-        ("gemma2", {"target_modules": ["down_proj", "lm_head"]}, False),
-        ("qwen3", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"]}, False),
-        ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True}, True),
+        ("llama", {"target_modules": "all-linear"}),
+        ("phi3", {"target_modules": "all-linear"}),
+        ("gemma2", {"target_modules": ["down_proj", "lm_head"]}),
+        ("qwen3", {"target_modules": ["q_proj"], "modules_to_save": ["lm_head", "norm"]}),
+        ("gpt2", {"target_modules": ["c_attn"], "fan_in_fan_out": True}),
     ],
 )
-def test_lora(family, options, fused, patch_first, device):
+def test_lora(family, options, patch_first, device):
     def adapt(model):
         torch.manual_seed(1)
         config = LoraConfig(task_type="CAUSAL_LM", r=2, init_lora_weights=False, **options)
@@ -133,7 +135,7 @@ def test_lora(family, options, fused, patch_first, device):
     plain = adapt(base)
     inputs = batch(device)
     assert_same_step(patched, plain, inputs)
-    assert ("linear_cross_entropy" in ops_called(lambda: patched(**inputs))) == fused
+    assert is_unread(patched(**inputs).logits)
     assert_same_step(*(m.merge_and_unload().requires_grad_() for m in (patched, plain)), inputs)
 
 
@@ -186,10 +188,54 @@ def test_fsdp2(head, patch_first, mesh, device):
     expected = step(plain, inputs)
     assert_agree(_whole(step(model, inputs)), expected)
     assert "linear_cross_entropy" in ops_called(lambda: step(model, inputs))
+    output = model(**inputs)
+    output.loss.backward()
+    assert is_unread(output.logits)
+    torch.testing.assert_close(output.logits, plain(**inputs).logits)
+
+    # A second loss, alone in the backward pass, must still make FSDP gather the weights.
+    second = []
+    for each in (model, plain):
+        each.zero_grad()
+        logits = each(**inputs).logits
+        torch.nn.functional.cross_entropy(logits.mT * 2, inputs["input_ids"]).backward()
+        second.append(_whole({name: p.grad for name, p in each.named_parameters()}))
+    assert_agree(*second)
+    logits = model(inputs["input_ids"]).logits
+    assert type(logits) is torch.Tensor
+    logits.sum().backward()  # Only then does the root shard its parameters again.
 
     hotops.unpatch(model)
     assert isinstance(model, FSDPModule)
     assert ops_called(lambda: assert_agree(_whole(step(model, inputs)), expected)) == set()
+
+
+def test_a_compiled_model_whose_head_fsdp2_shards(mesh, device):
+    torch.compiler.reset()
+    plain, model = pair("llama", device, num_hidden_layers=0)
+    fully_shard([model.model.norm, model.lm_head], mesh=mesh)
+    compiled = torch.compile(fully_shard(model, mesh=mesh), backend="eager")
+    inputs = batch(device) | {"use_cache": False}
+    assert_agree(_whole(step(compiled, inputs)), step(plain, inputs))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert is_unread(compiled(**inputs).logits)
+
+
+@pytest.mark.parametrize("option", ["find_unused_parameters", "static_graph"])
+@pytest.mark.usefixtures("mesh")
+def test_ddp_that_looks_at_the_outputs(option, device):
+    plain, patched = pair("gemma2", device)
+    model = DistributedDataParallel(patched, **{option: True})
+    inputs = batch(device) | {"use_cache": False}
+    expected = step(plain, inputs)
+    for _ in range(2):
+        model.zero_grad()
+        output = model(**inputs)
+        output.loss.backward()
+        assert is_unread(output.logits)
+        grads = {name: parameter.grad for name, parameter in patched.named_parameters()}
+        assert_agree({"loss": output.loss} | grads, expected)
+    torch.testing.assert_close(output.logits, plain(**inputs).logits)
 
 
 @pytest.mark.parametrize("local", [False, True])

@@ -77,13 +77,13 @@ def test_every_part_is_swapped_and_runs(family, device):
 @pytest.mark.parametrize("family", ["llama", "gemma2"])
 def test_a_normed_input_is_not_kept(family, device, monkeypatch):
     storages = []
-    linears = torch.ops.hotops._linears.default
+    linears = hotops._C._linears
 
     def record(x, *arguments):
         storages.append(StorageWeakRef(x.untyped_storage()))
         return linears(x, *arguments)
 
-    monkeypatch.setattr(torch.ops.hotops._linears, "default", record)
+    monkeypatch.setattr(hotops._C, "_linears", record)
     model = patched_copy(build(family, device))
     loss = model(**batch(device)).loss
     assert [each.expired() for each in storages] == [True] * 2 * len(model.model.layers)
@@ -230,9 +230,9 @@ def test_a_replaced_linear_forward_is_used(monkeypatch):
 
 def test_a_linear_forward_replaced_before_the_import_is_noticed(monkeypatch):
     layer = torch.nn.Linear(2, 2)
-    assert runpy.run_path(_fast_path.__file__)["is_plain_linear"](layer)
+    assert runpy.run_path(_fast_path.__file__)["linear_parameters"](layer)
     monkeypatch.setattr(torch.nn.Linear, "forward", lambda layer, x: x)
-    assert not runpy.run_path(_fast_path.__file__)["is_plain_linear"](layer)
+    assert not runpy.run_path(_fast_path.__file__)["linear_parameters"](layer)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt2"])

@@ -6,6 +6,7 @@ import inspect
 import io
 import subprocess
 import sys
+from collections import defaultdict
 
 import pytest
 import torch
@@ -18,7 +19,6 @@ from patch_models import (
     ops_called,
     pair,
     patched_copy,
-    released_forward,
     step,
 )
 from torch import nn
@@ -146,8 +146,8 @@ def test_what_is_left_alone_is_reported():
     assert list(report.swapped) == [
         "",
         "model",
-        "model.layers.0",
         "model.layers.0.self_attn",
+        "model.layers.0.mlp",
         "model.norm",
         "lm_head",
     ]
@@ -155,13 +155,12 @@ def test_what_is_left_alone_is_reported():
         "hotops swapped 6 modules",
         "    1 LlamaForCausalLM: hotops's loss",
         "    1 LlamaModel: skips a needless check for packed sequences",
-        "    1 LlamaDecoderLayer: residual add fused with the norm",
-        "    1 LlamaAttention: rotary embedding in one kernel",
+        "    1 LlamaAttention: rotary embedding in one kernel, projections share a backward pass",
+        "    1 LlamaMLP: projections share a backward pass",
         "    1 LlamaRMSNorm: hotops's kernel",
         "    1 Linear: fused with the loss",
-        "and left alone 3 modules",
-        "    1 LlamaMLP: no fused kernel for ReLU",
-        "    1 HalvedNorm: a subclass of LlamaRMSNorm",
+        "and left alone 2 modules",
+        "    1 HalvedNorm: its formula is not that of a norm",
         "    1 LlamaRMSNorm: the instance has a forward of its own",
     ]
 
@@ -170,7 +169,7 @@ def test_a_class_that_other_code_has_changed_is_left_alone(monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", lambda norm, x: x * norm.weight)
     plain = build("llama")
     patched = copy.deepcopy(plain)
-    assert "replaced the forward" in hotops.patch(patched).left_alone["model.norm"]
+    assert "model.norm" not in hotops.patch(patched).swapped
     assert_same_step(patched, plain, batch())
 
 
@@ -186,20 +185,19 @@ def _double_first_result(monkeypatch, owner, name):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "module"),
+    ("owner", "name"),
     [
-        (modeling_llama.LlamaRMSNorm, "forward", "model.norm"),
-        (modeling_llama.LlamaMLP, "forward", "model.layers.0.mlp"),
-        (modeling_llama.LlamaDecoderLayer, "forward", "model.layers.0"),
-        (modeling_llama, "apply_rotary_pos_emb", "model.layers.0.self_attn"),
-        (modeling_llama, "rotate_half", "model.layers.0.self_attn"),
+        (modeling_llama.LlamaRMSNorm, "forward"),
+        (modeling_llama.LlamaMLP, "forward"),
+        (modeling_llama.LlamaDecoderLayer, "forward"),
+        (modeling_llama.LlamaAttention, "forward"),
+        (modeling_llama, "apply_rotary_pos_emb"),
+        (modeling_llama, "rotate_half"),
     ],
 )
-def test_a_function_that_other_code_has_wrapped_still_runs(owner, name, module, monkeypatch):
+def test_a_function_that_other_code_has_wrapped_still_runs(owner, name, monkeypatch):
     _double_first_result(monkeypatch, owner, name)
-    plain = build("llama")
-    patched = copy.deepcopy(plain)
-    assert "other code has replaced" in hotops.patch(patched).left_alone[module]
+    plain, patched = pair("llama")
     assert_same_step(patched, plain, batch())
 
 
@@ -226,14 +224,18 @@ def test_attention_follows_changes_after_the_patch(owner, name, monkeypatch):
 def test_each_module_follows_a_forward_replaced_after_the_patch(family, on_subclass, monkeypatch):
     plain, patched = pair(family, num_hidden_layers=1)
     inputs = batch()
-    names = {type(m): name for name, m in plain.named_modules() if name.count(".") > 1}
-    for cls, name in names.items():
+    subclasses = defaultdict(set)
+    for name, module in plain.named_modules():
+        if name.count(".") > 1:
+            subclasses[type(module)].add(type(patched.get_submodule(name)))
+    for cls in subclasses:
         with monkeypatch.context() as scope:
             _double_first_result(scope, cls, "forward")
             expected = step(plain, inputs)
             if on_subclass and cls is not nn.Linear:
                 scope.undo()
-                _double_first_result(scope, type(patched.get_submodule(name)), "forward")
+                for subclass in subclasses[cls]:
+                    _double_first_result(scope, subclass, "forward")
             assert_agree(step(patched, inputs), expected)
     assert "linear_cross_entropy" in ops_called(lambda: patched(**inputs))
 
@@ -255,13 +257,15 @@ def test_a_replaced_function_of_a_fused_module_still_runs(family, owner, name, w
     assert_same_step(patched_copy(plain) if when == "before the patch" else patched, plain, batch())
 
 
-def test_a_forward_compiled_from_edited_source_is_left_alone(monkeypatch):
+def test_a_forward_compiled_from_edited_source_is_followed(monkeypatch):
     edited = {}
     exec(
         "def forward(self, x): return self.down_proj(self.up_proj(x))", vars(modeling_llama), edited
     )
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", edited["forward"])
-    assert "other code" in hotops.patch(build("llama")).left_alone["model.layers.0.mlp"]
+    plain, patched = pair("llama", mlp_bias=False)
+    ids = batch()["input_ids"]
+    torch.testing.assert_close(patched.eval()(ids).logits, plain.eval()(ids).logits)
 
 
 def test_a_new_model_of_a_patched_models_class():
@@ -287,18 +291,12 @@ def test_a_torch_module_takes_its_input_by_name(plain):
     assert ops_called(lambda: patched(**inputs))
 
 
-def test_a_forward_with_a_step_that_we_lack_is_left_alone(monkeypatch):
-    body = "self.down_proj(self.act_fn(self.up_proj(x))) * self.multiplier"
-    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", released_forward("x", body))
-    assert "multiplier" in hotops.patch(build("llama")).left_alone["model.layers.0.mlp"]
-
-
 def test_an_unknown_family_gets_the_general_kernels():
     config = GPTJConfig(vocab_size=101, n_embd=32, n_layer=1, n_head=4, rotary_dim=4)
     plain = AutoModelForCausalLM.from_config(config)
     patched = copy.deepcopy(plain)
     report = hotops.patch(patched)
-    assert report.left_alone == {"": "GPTJForCausalLM: not a model whose loss hotops knows"}
+    assert report.left_alone == {}
     assert {"transformer.ln_f", "transformer.h.0.mlp.act"} <= report.swapped.keys()
     assert_same_step(patched, plain, batch())
 

@@ -4,7 +4,6 @@ import copy
 import functools
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 from accelerate.utils import convert_to_fp32
@@ -14,13 +13,20 @@ from patch_models import (
     batch,
     build,
     error,
+    is_unread,
     ops_called,
     pair,
     patched_copy,
+    step,
 )
 from torch import nn
-from torch.nn.parallel import gather
-from transformers import PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    LlavaConfig,
+    LlavaForConditionalGeneration,
+    PreTrainedModel,
+)
 from transformers.loss import loss_utils
 
 import hotops
@@ -58,7 +64,7 @@ def test_labels_by_position(device):
     ids = batch(device)["input_ids"]
     ours, theirs = (model(ids, None, None, None, None, ids) for model in (patched, plain))
     torch.testing.assert_close(ours.loss, theirs.loss)
-    assert not torch.is_tensor(ours.logits)
+    assert is_unread(ours.logits)
 
 
 @pytest.mark.parametrize("case", ["eval", "no_grad", "no labels", "keep_logits", "patched again"])
@@ -78,7 +84,7 @@ def test_logits_are_kept(case, device):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_narrow_logits_give_a_float32_loss(dtype, device):
-    model = patched_copy(build("llama", device).to(dtype)).eval()
+    model = patched_copy(build("llama", device).to(dtype), keep_logits=True)
     inputs = batch(device)
     output = model(**inputs)
     logits, target = output.logits[:, :-1].float(), inputs["labels"][:, 1:]
@@ -87,41 +93,117 @@ def test_narrow_logits_give_a_float32_loss(dtype, device):
     assert "cross_entropy" in ops_called(lambda: model(**inputs))
 
 
-@pytest.mark.parametrize(
-    "use",
-    [
-        lambda logits: logits.shape,
-        lambda logits: logits.argmax(-1),
-        lambda logits: logits[..., :-1, :],
-        lambda logits: logits / 2.0,
-        lambda logits: 2 * logits,
-        np.asarray,
-        len,
-        bool,
-        list,
-        sum,
-        reversed,
-        lambda logits: [row for row, _ in zip(logits, range(3), strict=False)],
-        lambda logits: print(*logits),
-        lambda logits: logits[0],
-        lambda logits: 0.0 in logits,
-        lambda logits: torch.softmax(logits, -1),
-        lambda logits: nn.functional.cross_entropy(logits, torch.tensor([0])),
-    ],
-)
-def test_skipped_logits_say_how_to_get_them(use):
-    logits = patched_copy(build("gpt2"))(**batch()).logits
-    with pytest.raises((AttributeError, RuntimeError), match="keep_logits=True"):
-        use(logits)
+def _tiny(model_type, device, **options):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 8}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": VOCAB}
+    sizes |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.2}
+    if model_type == "llava":
+        vision = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        vision |= {"intermediate_size": 8, "image_size": 4, "patch_size": 2}
+        config = LlavaConfig(text_config=sizes, vision_config=vision, image_token_index=1)
+        return LlavaForConditionalGeneration(config).to(device)
+    config = AutoConfig.for_model(model_type, **sizes | options)
+    return AutoModelForCausalLM.from_config(config).to(device).train()
 
 
-def test_skipped_logits_keep_their_place_and_pass_through_wrappers():
-    plain, patched = pair("llama")
-    ours, theirs = (model(**batch(), return_dict=False) for model in (patched, plain))
-    assert [type(field) for field in ours[2:]] == [type(field) for field in theirs[2:]]
-    output = patched(**batch(), use_cache=False)
-    assert "keep_logits=True" in repr(convert_to_fp32(output).logits)
-    assert "keep_logits=True" in repr(gather([output.logits] * 2, "cpu"))
+_NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+HEADS = {
+    "cohere": {"logit_scale": 0.3},
+    "granite": {"logits_scaling": 3.0},
+    "gemma2": {"final_logit_softcapping": 0.7},
+    "phi": {},  # Its head has a bias.
+    "mixtral": {"output_router_logits": True, "router_aux_loss_coef": 0.5, "num_local_experts": 4},
+    "roberta": {"is_decoder": True, **_NO_DROPOUT},  # Its head is inside a small module.
+    "llava": {},
+}
+
+
+@pytest.mark.parametrize("model_type", HEADS)
+def test_what_models_do_to_their_logits(model_type, device):
+    plain = _tiny(model_type, device, **HEADS[model_type])
+    patched, inputs = patched_copy(plain), batch(device)
+    if model_type == "llava":
+        inputs["input_ids"][:, :4] = 1
+        inputs["pixel_values"] = torch.randn(3, 3, 4, 4).to(device)
+    torch.testing.assert_close(step(patched, inputs), step(plain, inputs))
+    for training in (True, False):
+        with torch.set_grad_enabled(training):
+            ours, theirs = (model.train(training)(**inputs) for model in (patched, plain))
+        assert is_unread(ours.logits)
+        torch.testing.assert_close((ours.loss, ours.logits), (theirs.loss, theirs.logits))
+
+
+def _step_that_also_reads(model, inputs):
+    """Accuracy, as trainers log it, and a second loss."""
+    model.zero_grad()
+    output = model(**inputs, use_cache=False)
+    with torch.no_grad():
+        guesses = output.logits[..., :-1, :].contiguous().argmax(-1)
+    (output.loss + torch.logsumexp(output.logits, -1).square().mean()).backward()
+    return [guesses, output.loss, *(parameter.grad for parameter in model.parameters())]
+
+
+def test_logits_read_after_a_fused_loss_have_their_gradient(device):
+    inputs = batch(device)
+    theirs, ours = (_step_that_also_reads(model, inputs) for model in pair("gemma2", device))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_accelerates_cast_leaves_the_logits_unread(device):
+    plain, patched = (model.bfloat16() for model in pair("gemma2", device))
+    inputs = batch(device)
+    logits = convert_to_fp32(patched(**inputs)).logits
+    assert (is_unread(logits), logits.dtype) == (True, torch.float32)
+    assert error(logits, plain(**inputs).logits) < 0.03
+
+
+class Total(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.sum())
+
+
+def _compiled(model, backend="aot_eager", fullgraph=True):
+    torch.compiler.reset()
+    return torch.compile(model, backend=backend, fullgraph=fullgraph)
+
+
+def test_a_compiled_model_fuses_its_loss_and_gives_logits_later(device):
+    plain = build("gemma2", device, num_hidden_layers=0)
+    plain.lm_head = nn.Linear(32, VOCAB, device=device)  # With a bias.
+    patched, inputs = patched_copy(plain), batch(device)
+    compiled = _compiled(patched)
+    theirs, ours = (_step_that_also_reads(model, inputs) for model in (plain, compiled))
+    torch.testing.assert_close(ours, theirs)
+
+    logits = convert_to_fp32(compiled(**inputs, use_cache=False)).logits
+    assert is_unread(logits)
+    with pytest.raises(RuntimeError, match=r"Pass logits\.clone\(\)"):
+        Total.apply(logits)  # It would lose the gradient.
+    assert Total.apply(compiled(**inputs, use_cache=False).logits.clone()).requires_grad
+    patched.lm_head.weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match="weight has changed"):
+        logits.argmax(-1)
+
+
+def test_a_compiled_step_may_read_the_logits():
+    plain, patched = pair("gemma2", num_hidden_layers=0)
+    inputs = batch()
+
+    def loss_of(model):
+        output = convert_to_fp32(model(**inputs, use_cache=False))
+        return output.loss + (1 - output.logits[:, 1:]).square().mean()
+
+    ours, theirs = _compiled(loss_of, "eager")(patched), loss_of(plain)
+    grads = [torch.autograd.grad(x, m.parameters()) for x, m in ((ours, patched), (theirs, plain))]
+    torch.testing.assert_close((ours, grads[0]), (theirs, grads[1]))
+
+
+def test_a_graph_break_keeps_the_loss_fused():
+    plain, patched = pair("gemma2", num_hidden_layers=0)
+    patched.model.norm.register_forward_hook(torch.compiler.disable(lambda *_: None))
+    compiled, inputs = _compiled(patched, "eager", fullgraph=False), batch() | {"use_cache": False}
+    assert_same_step(compiled, plain, inputs)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert is_unread(compiled(**inputs).logits)
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -207,10 +289,9 @@ def test_a_compiled_model_follows_a_replaced_loss(replacement, monkeypatch):
     assert_same_step(compiled, plain, inputs)
 
 
-def test_the_report_names_a_replaced_loss(monkeypatch):
+def test_a_replaced_loss_that_calls_cross_entropy_is_fused(monkeypatch):
     LOSS_REPLACEMENTS["fixed_cross_entropy"](monkeypatch, None)
-    reason = "LlamaForCausalLM: other code has replaced fixed_cross_entropy"
-    assert hotops.patch(build("llama")).left_alone == {"": reason}
+    assert is_unread(patched_copy(build("llama"))(**batch()).logits)
 
 
 def test_a_custom_loss_function_gets_the_logits(device):

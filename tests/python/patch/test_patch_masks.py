@@ -83,8 +83,7 @@ def test_a_replaced_mask_function_gets_the_positions(when, monkeypatch):
         hotops.patch(model)
     monkeypatch.setattr(modeling_llama, "create_causal_mask", replaced)
     if when == "before the patch":
-        reason = "LlamaModel: other code has replaced create_causal_mask"
-        assert hotops.patch(model).left_alone == {"model": reason}
+        assert "model" not in hotops.patch(model).swapped
     elif when == "before unpickling":
         model = pickle.loads(pickle.dumps(model))
     inputs = unmasked_batch()
@@ -93,9 +92,13 @@ def test_a_replaced_mask_function_gets_the_positions(when, monkeypatch):
 
 
 def test_a_forward_that_logs_compiles_whole(monkeypatch):
-    body = 'logger.warning_once("empty") if len(input_ids) == 0 else self.embed_tokens(input_ids)'
-    monkeypatch.setattr(modeling_llama.LlamaModel, "forward", released_forward("input_ids", body))
-    model, ids = build("llama").model, batch()["input_ids"]
-    assert "" in hotops.patch(model).swapped
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
-    assert torch.equal(compiled(ids), model.embed_tokens(ids))
+    body = (
+        'logger.warning_once("empty") if len(x) == 0 else '
+        "apply_rotary_pos_emb(x, x, x[:, 0], x[:, 1])[0]"
+    )
+    monkeypatch.setattr(modeling_llama.LlamaAttention, "forward", released_forward("x", body))
+    attention, x = build("llama").model.layers[0].self_attn, torch.randn(2, 3, 5, 8)
+    expected = attention(x)
+    assert "rotary" in hotops.patch(attention).swapped[""]
+    compiled = torch.compile(attention, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x), expected)

@@ -9,6 +9,7 @@ import torch
 from pickled_objects import OBJECTS
 
 from hotops._moved_modules import MOVED_MODULES
+from profiled import op_names
 
 
 @pytest.mark.parametrize("is_stored_again", [False, True])
@@ -28,3 +29,9 @@ def test_each_moved_name_is_found(old):
     module = importlib.import_module(old)
     assert all(callable(getattr(module, name)) for name in MOVED_MODULES[old])
     assert not hasattr(module, "another_name")
+
+
+def test_a_patched_model_comes_back_patched():
+    model, x, expected = torch.load(Path(__file__).parent / "v1_patched.pt", weights_only=False)
+    torch.testing.assert_close(model(x), expected)
+    assert "hotops::rms_norm" in op_names(lambda: model(x))

@@ -1,0 +1,1 @@
+"""One rule a file. `_choose.py` lists them, and tries them on each module."""

@@ -1,0 +1,83 @@
+"""A stack of layers need not look for packed sequences in positions that it has counted itself.
+
+transformers reads that answer from the GPU, and so lets the queue of kernels run dry in each step.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from hotops._patch._rebound import with_globals
+from hotops._patch._rule import Argument, ModuleClass
+from hotops._patch._stock import is_stock
+from hotops._patch._tracing.symbol import Node
+from hotops._patch._tracing.trace import Tracer, parameters
+
+MASK_MAKERS = ("create_causal_mask", "create_sliding_window_causal_mask")
+_HOME = "transformers.masking_utils"
+
+
+@dataclass(frozen=True)
+class CountedPositions:
+    makers: tuple[tuple[str, Callable[..., Any]], ...]
+    unless: tuple[Argument, ...]  # Given one of these, the positions may be other than a count.
+    summary = "skips a needless check for packed sequences"
+
+    def around(self, inner: Callable[..., Any], original: ModuleClass) -> Callable[..., Any]:
+        ours = with_globals(original.forward, {n: (f, _unpacked(f)) for n, f in self.makers})
+
+        def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            counts = all(each.of(args, kwargs) is None for each in self.unless)
+            return (ours if counts else inner)(model, *args, **kwargs)
+
+        return forward
+
+
+def _unpacked(make_mask: Callable[..., Any]) -> Callable[..., Any]:
+    """A mask takes nothing from the positions but where packed sequences start."""
+
+    def make_unpacked_mask(*args: Any, position_ids: object = None, **kwargs: Any) -> Any:
+        return make_mask(*args, **kwargs)
+
+    return make_unpacked_mask
+
+
+def find_counted_positions(tracer: Tracer, functions: dict[str, Any]) -> CountedPositions | None:
+    """`functions` are the global ones that the forward names."""
+    makers = {
+        name: function
+        for name, function in functions.items()
+        if any(is_stock(function, maker, _HOME) for maker in MASK_MAKERS)
+    }
+    given = [each.name for each in parameters(tracer.function)[:1]]
+
+    def counts(given: list[str]) -> list[bool]:
+        """For each mask that is made from positions, whether they are a count."""
+        calls = (node for node in tracer.guess(given).nodes if node.op == "call")
+        masks = (each for each in calls if any(each.args[0].args[0] is f for f in makers.values()))
+        return [_is_count(p) for each in masks if (p := each.kwargs.get("position_ids"))]
+
+    if not makers or not (usual := counts(given)) or not all(usual):
+        return None
+    unless = [name for name in tracer.optional(given) if not all(counts([*given, name]))]
+    arguments = tuple(Argument.named(tracer.function, name) for name in unless)
+    return CountedPositions(tuple(makers.items()), arguments)
+
+
+def _is_count(node: Any) -> bool:
+    """Whether it is `arange(length)`, perhaps with an offset and more dims in front."""
+    if not isinstance(node, Node):
+        return False
+    rest = node.args[1:]
+    if (
+        node.op == "expand"
+        or (node.op == "unsqueeze" and rest == (0,))
+        or (node.op == "reshape" and rest == (*[1] * (len(rest) - 1), -1))
+        or (node.op == "getitem" and rest == (0,))  # A multimodal model's positions in the text.
+    ):
+        return _is_count(node.args[0])
+    if node.op == "add":  # A cache's length, for one. It has no dtype, as it is no tensor.
+        return _is_count(node.args[0]) and getattr(node.args[1], "dtype", None) is None
+    return node.op == "arange" and len(node.args) < 3 and "step" not in node.kwargs

@@ -1,0 +1,116 @@
+"""Linear layers that share an input, as attention's query, key and value do.
+
+They run as one autograd node, whose backward pass is little but the matmuls.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from hotops._native import _C
+from hotops._patch._ahead import take_result
+from hotops._patch._rule import Argument, ModuleClass
+from hotops._patch._tracing.trace import Trace, Tracer
+from hotops._private_api import autograd_modes, submodules, tensor_version
+from hotops.nn._fast_path import are_trained, is_eager_training, linear_parameters
+
+# An RMS norm's input, weight, eps and offset, where no norm made the layers' input.
+NO_SOURCE = None, None, 0.0, 0.0
+
+
+def call_together(layers: Sequence[Any], x: Any) -> Any:
+    """Each layer's result for `x`, or None if they have to be called one by one."""
+    if not is_eager_training(x):
+        return None
+    weights, biases = [], []
+    for layer in layers:
+        parameters = linear_parameters(layer)
+        if parameters is None or not parameters[0].requires_grad:
+            return None
+        weights.append(parameters[0])
+        if parameters[1] is not None:
+            biases.append(parameters[1])
+    if biases and (len(biases) != len(weights) or not are_trained(biases)):
+        return None
+    # If an RMS norm made `x`, the backward pass can run it again, and `x` need not be kept.
+    source = take_result(None, x) or NO_SOURCE
+    return _C._linears(x, weights, biases, False, *source)
+
+
+@dataclass(frozen=True)
+class Projections:
+    input: Argument
+    layers: tuple[str, ...]
+    unless: tuple[Argument, ...]  # Given one of these, the forward projects something else.
+    summary = "projections share a backward pass"
+
+    def around(self, inner: Callable[..., Any], original: ModuleClass) -> Callable[..., Any]:
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            x, children = self.input.of(args, kwargs), submodules(module)
+            for argument in self.unless:
+                x = x if argument.of(args, kwargs) is None else None
+            layers: list[Any] = [children.get(name) for name in self.layers]
+            results = call_together(layers, x)
+            if results is None:
+                return inner(module, *args, **kwargs)
+            # The layers keep their class. For this call they get a forward that knows the answer.
+            seen = tensor_version(x), autograd_modes()
+            for layer in layers:
+                layer.__dict__["forward"] = partial(_answer, layer, x, seen, [results.pop(0)])
+            try:
+                return inner(module, *args, **kwargs)
+            finally:
+                for layer in layers:
+                    layer.__dict__.pop("forward", None)
+
+        return forward
+
+
+def _answer(layer: nn.Linear, x: Tensor, seen: object, result: list[Tensor], input: Tensor) -> Any:
+    """Gives the result away, so that it lives no longer than the model's code needs it."""
+    if input is x and result and seen == (tensor_version(x), autograd_modes()):
+        return result.pop()
+    return nn.Linear.forward(layer, input)
+
+
+def find_projections(tracer: Tracer, outline: Trace, given: Sequence[str]) -> Projections | None:
+    assert tracer.module is not None
+    found = _shared_input(tracer.module, outline)
+    if found is None:
+        return None
+    others = [(name, tracer.guess((*given, name))) for name in tracer.optional(given)]
+    unless = [name for name, trace in others if _shared_input(tracer.module, trace) != found]
+    argument = partial(Argument.named, tracer.function)
+    return Projections(argument(found[0]), found[1], tuple(map(argument, unless)))
+
+
+def _shared_input(module: nn.Module, trace: Trace) -> tuple[str, tuple[str, ...]] | None:
+    for node in trace.nodes:
+        if node.op != "input":
+            break
+        calls = [each for each in trace.users(node) if each.op == "child" and len(each.args) == 2]
+        children = {submodules(module)[each.args[0]]: each.args[0] for each in calls}
+        linears = [(layer, name) for layer, name in children.items() if is_linear(layer)]
+        # One op takes layers that all have a bias, or that all have none.
+        names = tuple(
+            name for layer, name in linears if _has_bias(layer) == _has_bias(linears[0][0])
+        )
+        if len(names) > 1:
+            return node.args[0], names
+    return None
+
+
+def is_linear(module: Any) -> bool:
+    """Also under an adapter of PEFT's, which may be merged away later."""
+    return isinstance(_base(module), nn.Linear)
+
+
+def _base(module: Any) -> Any:
+    return submodules(module).get("base_layer", module)
+
+
+def _has_bias(layer: Any) -> bool:
+    return _base(layer).bias is not None
