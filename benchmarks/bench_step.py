@@ -4,6 +4,7 @@ The step is a forward and backward pass under bfloat16 autocast, then fused Adam
 """
 
 import contextlib
+import dataclasses
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -28,6 +29,9 @@ TINY_SETUPS = {
     "gpt2": Setup("gpt2", gpt2(layers=1, width=64), 2, 8),
     "llama": Setup("llama", llama(layers=1, width=256, vocab_size=999), 2, 8, torch.bfloat16),
 }
+# For --families: other architectures, with Llama 1B's sizes.
+FAMILY_OPTIONS = {"glm4": {"head_dim": 64}, "granite": {}, "olmo2": {}, "smollm3": {}}
+FAMILY_PEERS = ["eager", "liger", "liger-tuned"]
 
 # A model's name and a contender's.
 Key = tuple[str, str]
@@ -91,18 +95,29 @@ class Trials:
             self._running.pop(key).close()
 
 
+def as_family(setup: Setup, family: str) -> Setup:
+    config = {**setup.config, **FAMILY_OPTIONS[family], "pad_token_id": None}
+    return dataclasses.replace(setup, family=family, config=config)
+
+
 def main() -> int:
     parser = argument_parser(__doc__, PEERS)
     add = parser.add_argument
     add("--models", nargs="+", choices=SETUPS, default=list(SETUPS))
+    add("--families", action="store_true", help="time other architectures, without compilation")
     add("--profile", action="store_true", help="list the patched step's top kernels")
     arguments = parser.parse_args()
     device = chosen_device(arguments)
-    setups = {name: (TINY_SETUPS if arguments.tiny else SETUPS)[name] for name in arguments.models}
-    contenders = [OURS, *chosen_peers(arguments, PEERS)]
+    sizes = TINY_SETUPS if arguments.tiny else SETUPS
+    setups = {name: sizes[name] for name in arguments.models}
+    peers = chosen_peers(arguments, PEERS)
+    if arguments.families:
+        setups = {family: as_family(sizes["llama"], family) for family in FAMILY_OPTIONS}
+        peers = [peer for peer in peers if peer in FAMILY_PEERS]
+    contenders = [OURS, *peers]
 
     trials = Trials(setups, contenders, device)
-    report = Report("step", arguments.out, device, PEERS)
+    report = Report("families" if arguments.families else "step", arguments.out, device, PEERS)
     trials.warm_up()
     trials.measure(profile=arguments.profile)
 

@@ -37,6 +37,7 @@ LAYOUTS = {
     "nn": Layout(nn.summary.ops_summary, nn.summary.plot_ops),
     "nn_widths": Layout(lambda _: [], nn.summary.plot_widths),
     "step": Layout(training.summary.step_summary),
+    "families": Layout(training.summary.families_summary),
     "loss_gaps": Layout(training.summary.loss_summary),
     "example": Layout(training.summary.example_summary),
     "ngram": Layout(ngram.summary.hash_summary, dot_chart),

@@ -25,6 +25,7 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
         "nn": ["bench_nn.py", *ALL_DTYPES],
         "nn_widths": ["bench_nn.py", "--widths", *ALL_DTYPES, "--compiled-dtypes", "bfloat16"],
         "step": ["bench_step.py"],
+        "families": ["bench_step.py", "--families"],
         "loss_gaps": ["loss_curves.py", text, gpt2],
         "example": ["bench_example.py", text, gpt2],
         "ngram": ["bench_ngram.py"],

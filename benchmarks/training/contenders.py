@@ -43,9 +43,11 @@ def _compiled_without_mask(model: nn.Module, tokens: int) -> Loss:
 def _liger(model: nn.Module, _tokens: int, **loss_options: int) -> Loss:
     if model.config.model_type == "gpt2":
         return _liger_gpt2(model, **loss_options)
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
+    import liger_kernel.transformers
 
-    apply_liger_kernel_to_llama(model=model)
+    getattr(liger_kernel.transformers, f"apply_liger_kernel_to_{model.config.model_type}")(
+        model=model
+    )
     return lambda ids: model(input_ids=ids, labels=ids, **loss_options).loss
 
 

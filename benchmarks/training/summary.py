@@ -30,6 +30,16 @@ def step_summary(record: Record) -> list[str]:
     return [markdown(["", *columns], rows)]
 
 
+def families_summary(record: Record) -> list[str]:
+    times, memory = record[STEP_TIME], record[PEAK_MEMORY]
+    header = [f"{name}, {table.unit}" for table in (times, memory) for name in table.contenders]
+    rows = (
+        [row.case["model"], *row.results.values(), *memory.row(**row.case).results.values()]
+        for row in times.rows
+    )
+    return [markdown(["", *header], rows)]
+
+
 def loss_summary(record: Record) -> list[str]:
     runs = PATCHED, FLOAT32
     rows = (
