@@ -22,6 +22,7 @@ jobs:
       HOTOPS_CUDA: "ON"
       # 9.0 compiles the Hopper paths, and 7.5 proves that the portable ones build without them.
       TORCH_CUDA_ARCH_LIST: 7.5 9.0
+      HOTOPS_UNITY_BUILD: "ON"
     steps:
       - uses: actions/checkout@v4
       - run: .github/install_nvcc.sh 13.0
@@ -36,3 +37,10 @@ jobs:
       # GCC's sanitizers can fail to start with the runner's 32 bits of address randomization.
       - run: sudo sysctl vm.mmap_rnd_bits=28
       - run: make sanitize
+
+  actionlint:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 5
+    steps:
+      - uses: actions/checkout@v4
+      - uses: docker://rhysd/actionlint:1.7.12
