@@ -42,7 +42,7 @@ def build_layer(sizes: Sizes, token_map: Tensor, device: str) -> Engram:
     placement = {"device": device, "dtype": torch.bfloat16}
     embedding = NGramEmbedding(hasher, sizes.head_dim, **placement)
     layer = Engram(embedding, sizes.width, branches=sizes.branches, **placement)
-    torch.nn.init.normal_(layer.conv_weight, std=0.3)  # At zero, it would go unchecked.
+    torch.nn.init.normal_(layer.conv_weight, std=0.3)  # Zeros would hide errors in the conv.
     return layer
 
 

@@ -38,7 +38,7 @@ def parse_arguments(
     add(
         "--tokenizer", type=Path, help="a tokenizer.json (default: GPT-2's, or the demo trains one)"
     )
-    add("--out", type=Path, help="the run's folder (default: runs/TEXT[-llama]-SIZE-OPS)")
+    add("--out", type=Path, help="the run's folder (default: runs/TEXT[-llama][-none]-SIZE-OPS)")
     add("--device", choices=["cpu", "cuda"], help="default: cuda, if it can be used")
     add("--compile", action="store_true", help="compile the model and its loss")
     add("--deterministic", action="store_true", help="use torch's deterministic algorithms")

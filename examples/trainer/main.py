@@ -47,7 +47,7 @@ def fingerprint(content: bytes) -> str:
 def make_deterministic() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
-    # Nothing here reads memory before writing it, and the fill costs a pass over every output.
+    # That mode also fills each new tensor. Skip the fill, as nothing here reads unwritten memory.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 

@@ -12,7 +12,7 @@ from typing import TypeAlias
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
-# The lock file of an output folder, inside it. That of a file stands beside the file.
+# An output folder's lock file, which is inside it. An output file's lock is beside the file.
 LOCK_NAME = ".hotops-lock"
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -31,7 +31,7 @@ def replacing(path: FilePath) -> Iterator[Path]:
             shutil.copymode(target, partial)
         partial.replace(target)
     except OSError as error:
-        # A failed write names no file.
+        # The error from a failed write has no file name, so add it.
         if error.errno in _NO_ROOM and error.filename is None:
             error.filename = os.fspath(path)
         raise

@@ -10,14 +10,14 @@ from torch.utils._pytree import tree_leaves
 from hotops import _C
 
 aten = torch.ops.aten
-PRODUCTS = [aten.mm.out, aten.addmm.out, aten.addmm.dtype_out, aten.addmm_.default]
+MATMULS = [aten.mm.out, aten.addmm.out, aten.addmm.dtype_out, aten.addmm_.default]
 _overrides = torch.library.Library("aten", "IMPL")
 
 
 def in_float32(op):
     """initcheck misses the writes of cuBLAS's 16-bit kernels, and racecheck crashes in them."""
     own = torch.library.get_kernel(op, "CUDA")
-    product = torch.mm if op is aten.mm.out else torch.addmm
+    matmul = torch.mm if op is aten.mm.out else torch.addmm
 
     def kernel(keys, *arguments, **options):
         tensors = [x for x in arguments if torch.is_tensor(x)]
@@ -26,7 +26,7 @@ def in_float32(op):
         out = options.pop("out", tensors[0])
         if options.get("beta") == 0:  # Then the first operand may be unwritten.
             tensors[0] = torch.zeros_like(tensors[0])
-        return out.copy_(product(*(x.float() for x in tensors), **options))
+        return out.copy_(matmul(*(x.float() for x in tensors), **options))
 
     return kernel
 
@@ -62,7 +62,7 @@ def main():
     parser.add_argument("--each-layout-once", action="store_true", help="whatever its values")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "Warning only once for all operators")
-    for op in PRODUCTS:
+    for op in MATMULS:
         _overrides.impl(op, in_float32(op), "CUDA", with_keyset=True)
     paths = sorted(arguments.folder.iterdir())
     chosen = [path for path in paths if path.stat().st_size <= arguments.most_mib * 2**20]

@@ -51,7 +51,7 @@ class Encoder:
 
     def _pack(self, texts: tuple[bytes, ...]) -> Packed:
         special = self.add_special_tokens, self.split_special_tokens
-        # False: truncation and padding in the tokenizer's file must not reach a corpus.
+        # The last argument turns off any truncation and padding in the tokenizer's file.
         return self.tokenizer._engine.encode_packed(texts, self._threads, *special, False)
 
     def _raise_for_the_bad_document(self, batch: Batch) -> None:

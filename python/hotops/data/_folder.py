@@ -56,7 +56,7 @@ def unfinished_run(
     with exclusive(folder):
         note = Note(folder, "settings")
         stopped = note.read()
-        # A run that wrote no shard, say because of a wrong option, doesn't bind the next one.
+        # If the stopped run wrote no shard, start afresh, so that a wrong option can be corrected.
         if stopped is None or not has_shards(folder) or (folder / MANIFEST).exists():
             _check_empty(folder, ignored={TOKENIZER} if stopped is not None else set())
             _clear(folder)

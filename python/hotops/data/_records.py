@@ -63,7 +63,7 @@ class ReadMeter:
             self.add(
                 file.read(_READ_BYTES if limit is None else min(_READ_BYTES, limit - self.size))
             )
-            self.advance(0)  # Other ranks wait for a sign of life.
+            self.advance(0)  # Report progress, since the other ranks wait for each report.
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Source:
 
     @property
     def reader(self) -> str:
-        """All that decides which documents the file's bytes give."""
+        """The format and options that decide how the file is read, for comparing on resume."""
         values = [getattr(self.options, name) for name in FORMATS[self.format].options]
         return repr([self.format, self.path.suffix.lower(), *values])
 
@@ -84,7 +84,7 @@ class Source:
         return FORMATS[self.format].read(self, meter)
 
     def sha256(self, size: int | None, advance: Advance) -> str:
-        """That of the file's first `size` bytes, or of all."""
+        """The checksum of the file's first `size` bytes, or of the whole file."""
         meter = ReadMeter(advance)
         with self.path.open("rb") as file:
             meter.add_file(file, size)
@@ -217,7 +217,7 @@ FORMATS = {
 
 
 def format_of(path: Path) -> str:
-    """Never a guess: JSON that was read as plain text would give wrong shards and no error."""
+    """Goes by the suffix, with no default: JSON read as plain text would give wrong shards."""
     name = path.stem if path.suffix.lower() in DECOMPRESSORS else path.name
     for key, format in FORMATS.items():
         if name.lower().endswith(format.suffixes):

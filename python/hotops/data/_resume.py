@@ -1,6 +1,6 @@
 """Proves that the shards in a folder hold the documents of today's input files.
 
-Paths, sizes and times prove nothing. Documents are the same if they come from bytes with the
+Paths, sizes and times are not used. Documents are the same if they come from bytes with the
 checksum that the earlier run noted, or else if encoding them again gives the stored ids.
 """
 

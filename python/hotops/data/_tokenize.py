@@ -171,7 +171,7 @@ class _Job:
 
         writer = ShardWriter(out, self._dtype, shard_tokens, ranks.rank, kept)
         with _explaining_a_bad_record(out), writer:
-            # The note always comes before a shard, or it could vouch for an older input.
+            # Write the note before the shard, or an old note could seem to describe a new shard.
             for batch in batches(documents):
                 ids, offsets = self._encoder.encode(batch)
                 if not writer.has_room_for(len(ids)):

@@ -360,5 +360,5 @@ def _copy_the_hash(
     if len(embedding.hasher._tables) == 1:
         return
     for name, buffer in embedding.hasher.named_buffers(prefix + "hasher"):
-        if state_dict.get(name, buffer) is not buffer:  # It is the buffer under keep_vars.
+        if state_dict.get(name, buffer) is not buffer:  # keep_vars gives the buffer itself.
             state_dict[name] = unshared(state_dict[name])

@@ -51,7 +51,7 @@ def alias_as(subclass: type[_Subclass], tensor: Tensor) -> _Subclass:
 
 
 def op_name(function: Callable[..., Any]) -> str:
-    """The same for `Tensor.add_`, `torch._foreach_add_` and `aten.add_.Tensor`: "add_"."""
+    """The bare name: "add_" for `Tensor.add_`, `torch._foreach_add_` and `aten.add_.Tensor`."""
     return getattr(function, "__name__", "").partition(".")[0].removeprefix("_foreach_")
 
 

@@ -32,7 +32,7 @@ _LINEAR = nn.functional.linear if inspect.isbuiltin(nn.functional.linear) else N
 
 
 class Watched(Tensor):
-    """An ordinary tensor in every op, but that a watcher hears of `+` and `*`, and may do the add.
+    """A tensor that reports `+` and `*` to a watcher, which may compute the add in its place.
 
     `hotops.patch` gives a residual stream this class for a moment, to fuse its add with a norm.
     """

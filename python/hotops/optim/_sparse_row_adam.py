@@ -85,7 +85,8 @@ class SparseRowAdam(Optimizer):
         states: dict[Tensor, dict[str, Tensor]] = {}
 
         def withhold_states(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            # torch would cast them to the table's dtype. It reports groups that differ in size.
+            # Keep the moments from torch's loader, which would cast them to the table's dtype.
+            # That loader still reports groups that differ in size.
             groups = [self.defaults | group for group in saved["param_groups"]]
             for group, saved_group in zip(self.param_groups, groups, strict=False):
                 _check_group(saved_group | {"params": []})

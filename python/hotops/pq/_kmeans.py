@@ -124,7 +124,7 @@ class PQKMeans(Estimator):
         out: Array | None = None,
         process_group: Group = None,
     ) -> Any:
-        """`fit`, then `predict`, in one pass less."""
+        """`fit`, then `predict`, with one pass fewer over the codes."""
         options = device, memory_budget, batch_size, method, checkpoint
         return self._fit(self._ranks(process_group), codes, *options, wants_labels=True, out=out)
 

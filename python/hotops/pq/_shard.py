@@ -36,7 +36,7 @@ class Shard:
 
     @property
     def total_rows(self) -> int:
-        """Those of all ranks, once the source has been read."""
+        """The row count over all ranks. The source must have been read once."""
         return self._other_rows + (self._source.count or 0)
 
     def add_up(self, integers: Tensor) -> Tensor:

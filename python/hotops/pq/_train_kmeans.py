@@ -68,7 +68,7 @@ class Inertia:
         self._sums[1].add_(scaled.frac_().mul_(self._word).long().sum())
 
     def total(self) -> float:
-        """Over all ranks."""
+        """The sum over all ranks."""
         whole, fraction = map(int, self._shard.add_up(self._sums.clone()).tolist())
         return (whole + fraction / self._word) / self._scale
 

@@ -101,7 +101,7 @@ def text_columns(texts: Any, text_pair: Any) -> list[tuple[str | bytes, ...]]:
     if isinstance(texts, str | bytes):
         if text_pair is not None and not isinstance(text_pair, str | bytes):
             raise TypeError(f"text_pair: expected one text, got {type(text_pair).__name__}")
-        # transformers takes an empty pair of a lone text for none.
+        # For a single text, transformers treats an empty `text_pair` as no pair.
         return [(texts,), (text_pair,)] if text_pair else [(texts,)]
     first = checked_batch("texts", texts)
     if text_pair is not None:

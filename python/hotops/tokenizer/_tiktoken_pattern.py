@@ -56,8 +56,8 @@ def pre_tokenizer(
     if pattern in _GPT2_SPELLINGS:
         return byte_level | {"use_regex": True}
     if pattern == _CL100K_POSSESSIVE or (
-        # The longer last word changes no id unless a token lies across the extra cut, or only
-        # one of the two ways finds a token of white space as a whole word.
+        # This variant keeps a text's trailing white space in one word, which cl100k splits. The ids
+        # are equal unless a token spans that split, or white space is a token only as a whole word.
         pattern == _CL100K_WITH_END
         and not any(map(_PAST_LAST_BREAK.search, tokens))
         and not any(token.decode(errors="replace").isspace() for token in unreachable)

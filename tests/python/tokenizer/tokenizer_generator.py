@@ -179,12 +179,12 @@ class Generator:
         if model["byte_fallback"]:
             tokens += self.most_of(BYTE_TOKENS)
 
-        def stand_in(symbol):
+        def fallback(symbol):
             first_byte = BYTE_TOKENS[symbol.encode()[self.pick(0, -1)]]
             return first_byte if model["byte_fallback"] else "<unk>"
 
         known = set(tokens)
-        spelled = [[each if each in known else stand_in(each) for each in word] for word in spelled]
+        spelled = [[each if each in known else fallback(each) for each in word] for word in spelled]
         merges = self.merges(spelled, known, prefix)
         tokens += [left + right.removeprefix(prefix) for left, right in merges]
         tokens += self.substrings(words, 10)  # These may be out of the merges' reach.

@@ -41,7 +41,7 @@ class Peers:
                 raise
         if self._any(failed=False):
             with failing_together(self.group):
-                pass  # It raises with the other rank's error.
+                pass  # Leaving this block raises the other rank's error.
         return rows
 
     def _any(self, *, failed: bool) -> bool:

@@ -29,7 +29,7 @@ class History:
         return History(self.tokens.mapped(change), parents, layers)
 
     def has_branches(self) -> bool:
-        """Whether some token follows another than the latest one before it."""
+        """Whether any token's parent is not the latest token before it."""
         if self.parents is None:
             return False
         previous = previous_tokens(self.tokens.mask_or_ones())

@@ -211,7 +211,7 @@ class LayerHook:
         else:
             documents = packing.documents_without_attention(arguments, call.history is not None)
         bounds = None if documents is None else call.layout.document_bounds(documents)
-        if not torch.compiler.is_compiling():  # It allows no side effects under checkpointing.
+        if not torch.compiler.is_compiling():  # Compiled checkpoints allow no side effects.
             call.cu_seqlens, call.packing_arguments = bounds, None
         return bounds
 

@@ -101,7 +101,7 @@ def read_predecessors(
     has_padding_as_parent = ~is_any_token.gather(1, own_parents[:, 0].clamp(min=0))
     wrong = wrong | (has_padding_as_parent.unsqueeze(1) & (own_parents >= 0))
     if length > 1:
-        # Attention both ways, as within an image, keeps the order. Attention ahead alone does not.
+        # A token may attend to a later one only if that one attends back, as within an image.
         wrong = wrong | (is_token & (among_new & ~among_new.mT).triu(1).any(3))
     if reach:
         wrong = wrong | (is_token & _differs_from_chain(earlier, chains, positions, offset))
@@ -141,7 +141,7 @@ def _differs_from_chain(earlier: Tensor, chains: Tensor, positions: Tensor, offs
 
 
 def _refuse_if(wrong: Tensor) -> None:
-    """Raises, except that a GPU in training or in a graph asserts, so as not to be waited for."""
+    """Raises. On a GPU in training or in a graph, asserts on the device to avoid a sync."""
     asserts = torch.compiler.is_compiling() or wrong.is_meta
     if not asserts and wrong.is_cuda:
         asserts = torch.is_grad_enabled() or torch.cuda.is_current_stream_capturing()

@@ -10,7 +10,7 @@ from hotops.optim._clip import clip_grad_norm_
 
 
 def prepare_trainer(trainer: Any) -> None:
-    """Makes a `Trainer`, or a subclass's instance, clip with `hotops.ngram.clip_grad_norm_`.
+    """Makes a `Trainer`, or a subclass's instance, clip with `hotops.optim.clip_grad_norm_`.
 
     A model with a sparse table needs this even with `max_grad_norm=0`, as Trainer logs the norm.
     On several ranks, each must call it, as it also calls `prepare_distributed`.
