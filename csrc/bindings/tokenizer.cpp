@@ -147,7 +147,7 @@ void bind_tokenizer(py::module_& module) {
       .def("encode_lists", &encode_lists)
       .def("trace", &trace)
       .def("vocab", &vocab)
-      // Bound as a pointer, a method without arguments would take None for itself.
+      // Lambdas, because pybind11 would pass None as a null `this` to a method without arguments.
       .def("settings", [](const Tokenizer& self) { return self.settings(); })
       .def("cache_stats", &cache_stats)
       .def("drop_scratches", [](Tokenizer& self) { self.drop_scratches(); })

@@ -17,17 +17,17 @@ MOVED_MODULES = {
     },
     "hotops._patch._causal_lm": {"CausalLM": "hotops._patch._unpickling:PatchAgain"},
     **{
-        f"hotops._patch.{module}": dict.fromkeys(rules, "hotops._patch._unpickling:TraceAgain")
+        f"hotops._patch._{module}": dict.fromkeys(rules, "hotops._patch._unpickling:TraceAgain")
         for module, *rules in [
-            ("_activations", "GELU"),
-            ("_attention", "RotaryAttention"),
-            ("_decoder", "Decoder"),
-            ("_drop_ins", "DropIn"),
-            ("_head", "Head"),
-            ("_layer", "DecoderLayer"),
-            ("_linears", "Conv1D"),
-            ("_mlp", "GatedMLP"),
-            ("_norms", "LayerNorm", "RMSNorm"),
+            ("activations", "GELU"),
+            ("attention", "RotaryAttention"),
+            ("decoder", "Decoder"),
+            ("drop_ins", "DropIn"),
+            ("head", "Head"),
+            ("layer", "DecoderLayer"),
+            ("linears", "Conv1D"),
+            ("mlp", "GatedMLP"),
+            ("norms", "LayerNorm", "RMSNorm"),
         ]
     },
 }

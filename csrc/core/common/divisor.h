@@ -27,7 +27,7 @@ class Divisor {
   // Whether the 32-bit forms below apply. They need twice the value to fit in 32 bits.
   HOTOPS_HOST_DEVICE bool is_narrow() const { return value_ <= uint64_t{1} << 31; }
 
-  // The remainder by a narrow value, in about half the instructions of a GPU.
+  // The remainder for a divisor that is narrow. On a GPU it takes half as many instructions.
   HOTOPS_HOST_DEVICE uint32_t narrow_remainder(uint64_t dividend) const {
     const auto value = static_cast<uint32_t>(value_);
     const uint32_t rest = static_cast<uint32_t>(dividend) -

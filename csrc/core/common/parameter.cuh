@@ -46,7 +46,7 @@ struct PackReader {
 };
 
 // Calls body(reader) with the reader for packs at `column` and at multiples of N from it.
-// Branching once a row spares every pack a run-time shuffle of its registers.
+// The shift is a template argument, chosen once for the row, so no load needs run-time indexing.
 template <int N, class T, int kWords = 0, class Body>
 __device__ __forceinline__ void with_shifted_reader(int column, const Body& body) {
   constexpr int kValues = std::min(N, kPackSize<T>);

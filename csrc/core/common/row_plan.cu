@@ -51,7 +51,7 @@ RowPlan plan_row_reduction(const RowWork& work, int packs_per_thread, int cluste
   const int max_threads = slices == 1 ? kMaxGroupBlock
                                       : std::min(cluster_block_threads,
                                                  kMaxGroupThreads / slices / kWarpSize * kWarpSize);
-  // Under that limit each thread may need more packs, and then fewer threads can cover the row.
+  // If max_threads can't cover the row with the wanted packs each, every thread takes more.
   const int packs = std::max(packs_per_thread, ceil_div(work.packs(), slices * max_threads));
   RowPlan plan = plan_slices(work, slices, packs, max_threads, kBlockThreads);
   plan.shape.cluster = plan.layout.cluster = slices;

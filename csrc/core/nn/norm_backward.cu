@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kMaxGroupBlock, 1)
   const int dy_edge =
       offsetof(RowScalars, dy) + offset_in_word(grad_output + group.offset + span.edge().column);
 
-  // `ahead` and `moments` run ahead, at the next row to fetch.
+  // `ahead` and `moments` point at the next row to prefetch.
   const int64_t step = int64_t{row_step} * width;
   int64_t ahead = group.offset;
   const RowMoments* moments = args.moments + group.row;
@@ -227,7 +227,8 @@ __global__ void __launch_bounds__(kMaxGroupBlock, 1)
   }
 
   if (partials == nullptr) return;
-  // A sliced row has one group a block, and its ends go straight to memory.
+  // When a row is cut into slices, a block has one thread group. The sums for the row's unaligned
+  // first and last values then skip shared memory.
   const bool sliced = layout.slices > 1;
   const int groups = min(int64_t{blockDim.y}, layout.rows - group.first_row_of_block);
   const int begin = sliced ? span.pack(0).column - static_cast<int>(threadIdx.x) * N : 0;

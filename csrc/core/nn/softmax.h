@@ -28,14 +28,14 @@ void softmax_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer o
 void softmax_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output, ConstBuffer output,
                            Buffer grad_input, const AllocateFloats& allocate, Stream stream);
 
-// The two above call these for rows of at most 32 values,
+// For contiguous rows of at most 32 values. The two functions above call these.
 void softmax_short_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,
                                 Stream stream);
 
 void softmax_short_backward_cuda(const SoftmaxShape& shape, ConstBuffer grad_output,
                                  ConstBuffer output, Buffer grad_input, Stream stream);
 
-// and these for a strided axis.
+// For a strided axis. The first two functions call these.
 void softmax_columns_forward_cuda(const SoftmaxShape& shape, ConstBuffer input, Buffer output,
                                   const AllocateFloats& allocate, Stream stream);
 

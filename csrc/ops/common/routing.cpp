@@ -1,6 +1,5 @@
 #include "ops/common/routing.h"
 
-#include <ATen/ops/_unsafe_view.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
@@ -41,7 +40,7 @@ variable_list gradients_through_aten(FunctionRef<at::Tensor(const variable_list&
   const at::AutoGradMode with_gradients(true);
   variable_list aliases = inputs;
   variable_list learned;
-  // An alias keeps out the paths from one input to another.
+  // If one input was computed from another, aliases keep that path out of the gradients.
   for (at::Tensor& input : aliases) {
     if (needs_gradient({input})) learned.push_back(input = input.alias());
   }
@@ -71,7 +70,11 @@ bool autocast_enabled(const at::Tensor& tensor) {
 at::Tensor with_leading_dims_of(const at::Tensor& tensor, const at::Tensor& rows) {
   at::SymDimVector shape(tensor.sym_sizes());
   shape.back() = rows.sym_size(1);
-  return at::_unsafe_view_symint(rows, shape);
+  return rows.view_symint(shape);
+}
+
+at::Tensor as_function_output(const at::Tensor& tensor, const at::Tensor& rows) {
+  return with_leading_dims_of(tensor, rows).detach();
 }
 
 void declare_helper(torch::Library& library, const char* name, const std::string& signature) {

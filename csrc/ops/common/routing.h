@@ -40,9 +40,12 @@ inline bool autocast_widens(const at::Tensor& tensor) {
   return tensor.is_cuda() && is_kernel_dtype(tensor.scalar_type()) && autocast_enabled(tensor);
 }
 
-// Undoes as_rows(), for a new tensor that nothing else uses. Autograd doesn't take the result for a
-// view, so a Function may return it and its caller may still change it in place.
+// Undoes as_rows().
 at::Tensor with_leading_dims_of(const at::Tensor& tensor, const at::Tensor& rows);
+
+// The same, for a Function's output, which can't be changed in place if autograd takes it for a
+// view. It shares the version counter of `rows`, so a checkpoint that keeps those notices a change.
+at::Tensor as_function_output(const at::Tensor& tensor, const at::Tensor& rows);
 
 // Calls, through the dispatcher but below autograd, the op that `kKernel` implements.
 template <auto& kKernel, class... Arguments>

@@ -45,7 +45,7 @@ void check_target_dtype(const char* op, const at::Tensor& target);
 nn::CrossEntropy kernel_problem(const at::Tensor& logits, const at::Tensor& target,
                                 const at::Tensor& weight, const LossOptions& options);
 
-// Expands one value, or one for each row of `matrix`, to the latter.
+// The loss's gradient, as one value for each row of `matrix`. A scalar is expanded.
 at::Tensor checked_upstream(const at::Tensor& grad_loss, const at::Tensor& matrix);
 
 inline nn::Upstream upstream_of(const at::Tensor& rows) {

@@ -39,7 +39,7 @@ struct GatedLinear : torch::autograd::Function<GatedLinear> {
     context->saved_data["activation"] = std::string(activation);
     context->saved_data["trains_bias"] = bias && bias->requires_grad();
     const Tensor product = gated_forward(gate, or_undefined(up), activation);
-    return with_leading_dims_of(gate, linear_forward(as_rows(product), weight, or_undefined(bias)));
+    return as_function_output(gate, linear_forward(as_rows(product), weight, or_undefined(bias)));
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {

@@ -6,7 +6,7 @@
 
 namespace hotops::ops {
 
-// Takes whatever torch's product does, and can be differentiated.
+// Made of ATen's ops, so it broadcasts, takes any dtype and can be differentiated.
 at::Tensor aten_gated(const at::Tensor& gate, const at::Tensor& up, std::string_view activation);
 
 at::Tensor gated_forward(const at::Tensor& gate, const at::Tensor& up, std::string_view activation);

@@ -46,8 +46,8 @@ struct SourceNorm {
   }
 };
 
-// What the function reads, but gives no gradient. Compiled autograd wants one for every argument
-// that is a tensor.
+// Tensors that the Function reads but has no gradient for. They are passed in a struct, because
+// compiled autograd expects a gradient for every tensor argument.
 struct LinearsOperands {
   variable_list matrices;  // the weights as [outputs, inputs], in the dtype of the rows
   SourceNorm norm;
@@ -73,7 +73,7 @@ struct Linears : torch::autograd::Function<Linears> {
     variable_list outputs;
     for (size_t i = 0; i < matrices.size(); ++i) {
       const Tensor bias = biases.empty() ? Tensor() : as_type(biases[i], rows.scalar_type());
-      outputs.push_back(with_leading_dims_of(input, linear_forward(rows, matrices[i], bias)));
+      outputs.push_back(as_function_output(input, linear_forward(rows, matrices[i], bias)));
     }
     return outputs;
   }

@@ -16,15 +16,15 @@ namespace {
 using at::Tensor;
 using NormedAndSum = std::tuple<Tensor, Tensor>;
 
-// With a residual, the second output is the sum. Without one, a norm that `forks` returns its input
-// there. Either way the backward kernel adds that output's gradient.
+// With a residual, the second output is the sum. Without one, a norm with `returns_input` returns
+// its input there. Either way the backward kernel adds that output's gradient.
 struct Norm : torch::autograd::Function<Norm> {
   static constexpr bool is_traceable = true;
 
   static variable_list forward(AutogradContext* context, const Tensor& input,
                                const OptionalTensor& residual, const OptionalTensor& weight,
                                const OptionalTensor& bias, const NormOptions& options,
-                               at::ScalarType out_dtype, bool forks) {
+                               at::ScalarType out_dtype, bool returns_input) {
     const NormParameters parameters{or_undefined(weight), or_undefined(bias)};
     auto [output, sum, moments] =
         norm_forward(input, or_undefined(residual), parameters, options, out_dtype, true);
@@ -35,7 +35,7 @@ struct Norm : torch::autograd::Function<Norm> {
     context->saved_data["eps"] = options.eps;
     context->saved_data["offset"] = options.weight_offset;
     if (residual) context->saved_data["residual"] = residual->scalar_type();
-    if (!residual && !forks) return {output};
+    if (!residual && !returns_input) return {output};
     context->set_materialize_grads(false);
     return {output, residual ? sum : input};
   }
@@ -76,7 +76,7 @@ struct Call {
   std::optional<double> eps;
   double weight_offset;
   std::optional<at::ScalarType> out_dtype;
-  bool forks = false;
+  bool returns_input = false;
 
   // `residual` may be undefined; otherwise the kernels must be able to add it.
   [[nodiscard]] NormedAndSum run(const Tensor& input, const Tensor& residual = {}) const {
@@ -103,7 +103,7 @@ struct Call {
     }
     const variable_list results =
         Norm::apply(input, if_defined(residual), if_defined(readable.weight),
-                    if_defined(readable.bias), options, kernel_type, forks);
+                    if_defined(readable.bias), options, kernel_type, returns_input);
     return {as_type(results[0], result_type), results.size() == 2 ? results[1] : Tensor()};
   }
 
@@ -159,6 +159,7 @@ NormedAndSum add_rms_norm(const Tensor& x, const Tensor& residual, c10::SymIntAr
 }
 
 // Either norm, and a view of the input for the residual connection around it.
+// Returns the norm and the input, for a residual connection that forks off before the norm.
 NormedAndSum forking_norm(const Tensor& input, c10::SymIntArrayRef shape,
                           const OptionalTensor& weight, const OptionalTensor& bias,
                           bool subtract_mean, double eps, double weight_offset,
@@ -167,9 +168,9 @@ NormedAndSum forking_norm(const Tensor& input, c10::SymIntArrayRef shape,
   TORCH_CHECK_VALUE(subtract_mean ? weight_offset == 0 : !bias, kOp,
                     ": a layer norm has no weight_offset, and an RMS norm no bias");
   const NormParameters parameters{or_undefined(weight), or_undefined(bias)};
-  const auto [normed, fork] =
+  const auto [normed, same] =
       Call{kOp, shape, parameters, subtract_mean, eps, weight_offset, out_dtype, true}.run(input);
-  return {normed, fork.defined() ? fork : input.alias()};
+  return {normed, same.defined() ? same : input.alias()};
 }
 
 }  // namespace

@@ -224,7 +224,7 @@ def format_of(path: Path) -> str:
             return key
     raise ValueError(
         f"{path}: cannot tell the format from the name. Pass --format {' or '.join(FORMATS)}; "
-        f"the first two may be compressed as {', '.join(DECOMPRESSORS)}"
+        f"text and jsonl may be compressed as {', '.join(DECOMPRESSORS)}"
     )
 
 

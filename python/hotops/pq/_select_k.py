@@ -49,12 +49,14 @@ class Selection:
     trials: list[Trial]
 
     def __repr__(self) -> str:
+        from tabulate import tabulate  # Most programs never print this.
+
         columns = [
             [name.replace("_", " "), *(format(getattr(trial, name), spec) for trial in self.trials)]
             for name, spec in _COLUMN_FORMATS.items()
         ]
-        aligned = [[cell.rjust(max(map(len, column))) for cell in column] for column in columns]
-        return "\n".join("  ".join(row) for row in zip(*aligned, strict=True))
+        rows = zip(*columns, strict=True)
+        return tabulate(rows, tablefmt="plain", stralign="right", disable_numparse=True)
 
     def plot(self, path: FilePath | None = None) -> "Figure":
         """Draws mean distance, empty share and cluster sizes against k. It needs matplotlib."""

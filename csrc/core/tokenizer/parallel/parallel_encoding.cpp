@@ -78,7 +78,8 @@ class ParallelEncoder {
     Buffer<TokenId>& held = worker.scratch->held_ids;
     while (!worker.held_tasks.empty()) {
       const size_t count = count_of(worker.summed_tasks).load(std::memory_order_relaxed);
-      if (count > output_.size() - worker.summed_ids) break;  // Or it is kUnfinished.
+      // An unfinished task's count is kUnfinished, which never fits either.
+      if (count > output_.size() - worker.summed_ids) break;
       if (worker.summed_tasks == worker.held_tasks.front()) {
         std::copy_n(held.data() + worker.first_held_id, count, output_.data() + worker.summed_ids);
         worker.first_held_id += count;
@@ -126,7 +127,7 @@ std::vector<size_t> encode_in_parallel(const ParallelWork& work, ScratchPool& po
   if (work.tasks > 1 && threads > 1) return ParallelEncoder(work, pool, threads, ids).run();
   std::vector<size_t> starts;
   const ScratchPool::Loan scratch = pool.borrow();
-  // With several threads, a single long task is a huge text, which other scratches will encode.
+  // With several threads, a single long text is split again and encoded with other caches.
   if (threads == 1) scratch->words.size_for(work.text_length);
   for (size_t task = 0; task < work.tasks; ++task) {
     starts.push_back(ids.size());
