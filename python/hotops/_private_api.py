@@ -181,6 +181,10 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def has_own_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
 def output_hooks(module: nn.Module) -> list[Any]:
     """The hooks that would see the module's output or its gradient, global ones included."""
     return [

@@ -254,6 +254,7 @@ def test_hooks(kind, is_global):
     owner, name = (nn.modules.module, f"module_{kind}") if is_global else (module, kind)
     with getattr(owner, f"register_{name}_hook")(print):
         assert api.has_hooks(module)
+        assert api.has_own_pre_hooks(module) == (kind == "forward_pre" and not is_global)
         assert api.output_hooks(module) == ([] if kind == "forward_pre" else [print])
     assert not api.has_hooks(module)
 

@@ -10,10 +10,11 @@ from torch import nn
 from hotops._patch._classes import original_class, rule_of
 from hotops._patch._norm_call import NormRule
 from hotops._patch._rebound import used_globals
-from hotops._patch._rule import ModuleClass, Rule
+from hotops._patch._rule import ModuleClass, Rule, has_python_forward
 from hotops._patch._rules.activation import Activation, recognise_activation
 from hotops._patch._rules.block import Block, Wrapper
 from hotops._patch._rules.drop_in import DROP_INS, drop_in_rule
+from hotops._patch._rules.in_place import may_change_a_child, unsafe_norms
 from hotops._patch._rules.masks import find_counted_positions
 from hotops._patch._rules.mlp import recognise_mlp
 from hotops._patch._rules.norm import NORM_OPS, NormFunction, recognise_norm
@@ -32,6 +33,7 @@ class Choice(NamedTuple):
 
     rule: Any = None
     reason: str | None = None
+    unsafe_norms: tuple[str, ...] = ()  # Children whose input the module later changes in place.
 
 
 def choose(module: nn.Module) -> Choice:
@@ -39,7 +41,7 @@ def choose(module: nn.Module) -> Choice:
     original = original_class(module)
     if original in DROP_INS:
         return Choice(drop_in_rule(original))
-    if original.__module__.startswith("hotops.") or not _has_python_forward(original):
+    if original.__module__.startswith("hotops.") or not has_python_forward(original):
         return Choice()
     exact = _exact_rule(module, original)
     if isinstance(exact.rule, Activation) and exact.rule.function == "silu":
@@ -47,13 +49,7 @@ def choose(module: nn.Module) -> Choice:
     if exact.rule is not None:
         return exact
     block = _block(module, original)
-    return Choice(block.rule, exact.reason or block.reason)
-
-
-def _has_python_forward(cls: ModuleClass) -> bool:
-    """Containers have none, and a scripted module's is compiled."""
-    forward = next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
-    return isinstance(forward, FunctionType) and forward is not nn.Module.forward
+    return block._replace(reason=exact.reason or block.reason)
 
 
 # A model has few classes and many modules. Each result serves wherever its guards hold.
@@ -83,7 +79,7 @@ def _exact_rule(module: nn.Module, original: ModuleClass) -> Choice:
     activations = {}
     for name, child in children.items():
         cls = original_class(child)
-        if not submodules(child) and _has_python_forward(cls) and not is_linear(child):
+        if not submodules(child) and has_python_forward(cls) and not is_linear(child):
             rule = _exact_rule(child, cls).rule
             if isinstance(rule, Activation):
                 activations[name] = cls, rule
@@ -136,9 +132,14 @@ def _block(module: nn.Module, original: ModuleClass) -> Choice:
     children = [child for child in submodules(module).values() if child is not None]
     found: list[Wrapper | None] = [None if rules else find_counted_positions(tracer, functions)]
     has_norm = any(isinstance(rule_of(child), NormRule) for child in children)
+    unsafe: tuple[str, ...] = ()
     if has_norm or sum(map(is_linear, children)) > 1:
         outline, given = tracer.outline()
-        found += [find_projections(tracer, outline, given), find_residual(tracer, outline)]
+        unsafe = unsafe_norms(module, outline)
+        # These rules do a child's work early, so its weights must be final by then.
+        if not may_change_a_child(outline):
+            found.append(find_projections(tracer, outline, given))
+            found.append(find_residual(tracer, outline))
     wrappers = tuple(each for each in found if each is not None)
     rule: Rule | None = Block(rules, wrappers) if rules or wrappers else None
-    return Choice(rule, "; ".join(reasons) or None)
+    return Choice(rule, "; ".join(reasons) or None, unsafe)

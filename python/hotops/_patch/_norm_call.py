@@ -23,14 +23,10 @@ class NormCall(NamedTuple):
 
     def normalize(self, x: Tensor) -> Tensor:
         shape, weight, bias, subtract_mean, eps, offset, dtype, _ = self
-        # Heads come as a transposed view. In memory order they need no copy.
-        is_transposed = x.dim() == 4 and not x.is_contiguous()
-        x = x.transpose(1, 2) if is_transposed else x
         if subtract_mean:
-            y = functional.layer_norm(x, shape, weight, bias, eps, out_dtype=dtype)
-        else:
-            y = fast_ops(x).rms_norm(x, functional._constant(shape), weight, eps, offset, dtype)
-        return y.transpose(1, 2) if is_transposed else y
+            return functional.layer_norm(x, shape, weight, bias, eps, out_dtype=dtype)
+        y: Tensor = fast_ops(x).rms_norm(x, functional._constant(shape), weight, eps, offset, dtype)
+        return y
 
     def in_groups(self, x: Tensor, size: int) -> Tensor:
         """Normalises each `size` columns. ATen applies the parameters, which may then broadcast."""

@@ -1,5 +1,6 @@
 """Copies of a model's forward, in which some global names mean a function of ours."""
 
+import builtins
 import dis
 import inspect
 import logging
@@ -9,6 +10,7 @@ from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from hotops._patch._stock import is_unchanged
+from hotops._patch._tracing.guards import MISSING
 from hotops._private_api import uses_hub_kernel
 
 
@@ -34,30 +36,39 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 
 def used_globals(forward: Any) -> dict[str, Any]:
-    """The globals that the forward reads. Empty if it assigns one, which a copy would hide."""
+    """The globals that the forward reads, with MISSING for those that are yet to be defined.
+
+    Empty if it assigns one, which a copy would hide.
+    """
     function = inspect.unwrap(forward)
     if not isinstance(function, FunctionType):
         return {}
     uses = [each for each in _instructions(function.__code__) if each.opname.endswith("_GLOBAL")]
     if any(each.opname != "LOAD_GLOBAL" for each in uses):
         return {}
-    names = {each.argval for each in uses} & function.__globals__.keys()
-    return {name: function.__globals__[name] for name in sorted(names)}
+    namespace = function.__globals__
+    names = {each.argval for each in uses} - (vars(builtins).keys() - namespace.keys())
+    return {name: namespace.get(name, MISSING) for name in sorted(names)}
 
 
 def with_globals(forward: Any, meanings: Mapping[str, tuple[Any, Any]]) -> Callable[..., Any]:
     """`meanings` has their function and ours, by name.
 
-    The original runs once a global has been replaced, or the user has chosen a kernel from the Hub.
+    The original runs once a global has been defined or replaced, or the user has chosen a kernel
+    from the Hub.
     """
     owner = globals_owner(inspect.unwrap(forward).__globals__)
     values = used_globals(forward) | {name: theirs for name, (theirs, _) in meanings.items()}
+    undefined = [name for name, value in values.items() if value is MISSING]
+    values = {name: value for name, value in values.items() if value is not MISSING}
     # The compiler can't compare loggers.
     bindings = [(owner, n, v) for n, v in values.items() if not isinstance(v, logging.Logger)]
     copy = _copy(forward, {name: ours for name, (_, ours) in meanings.items()})
 
     def rebound(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_current = is_unchanged(bindings) and not uses_hub_kernel(module)
+        for name in undefined:
+            is_current = is_current and not hasattr(owner, name)
         return (copy if is_current else forward)(module, *args, **kwargs)
 
     return rebound

@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, ClassVar, NamedTuple
 
 from torch import nn
@@ -90,6 +91,12 @@ class Argument(NamedTuple):
         if self.position is not None and self.position < len(args):
             return (*args[: self.position], value, *args[self.position + 1 :]), kwargs
         return args, kwargs | {self.name: value}
+
+
+def has_python_forward(cls: ModuleClass) -> bool:
+    """Containers have none, and a scripted module's is compiled."""
+    forward = next(vars(base)["forward"] for base in cls.__mro__ if "forward" in vars(base))
+    return isinstance(forward, FunctionType) and forward is not nn.Module.forward
 
 
 def bare_forward(original: ModuleClass) -> Callable[..., Any]:

@@ -27,11 +27,13 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> Report:
             if child is not None and child not in choices:
                 visit(child)
         choices[module] = patch_module(module, given.get(module))
+        for norm in map(module.get_submodule, choices[module].unsafe_norms):
+            choices[norm] = patch_module(norm, "its input is later changed in place")
 
     visit(model)
     report = Report()
     for name, module in model.named_modules():
-        rule, reason = choices[module]
+        rule, reason, _ = choices[module]
         label = original_class(module).__name__
         if rule is not None:
             remark = rule.summary if reason is None else f"{rule.summary} (not all: {reason})"
@@ -43,6 +45,14 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> Report:
 
 def patch_module(module: nn.Module, given: Rule | str | None = None) -> Choice:
     """Gives one module its rule: the `given` one, else the one that its code matches."""
+    try:
+        return _patch_module(module, given)
+    except Exception as error:  # Users' classes can do anything, such as refuse to be subclassed.
+        restore(module)
+        return Choice(reason=f"trying to swap it raised {error!r}")
+
+
+def _patch_module(module: nn.Module, given: Rule | str | None) -> Choice:
     if given is None:
         choice = choose(module)
     else:

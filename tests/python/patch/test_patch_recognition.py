@@ -1,6 +1,7 @@
 """Code that hotops has never seen: other spellings are recognised, and near misses stay right."""
 
 import copy
+import functools
 import math
 import pickle
 
@@ -9,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from patch_models import assert_agree, error, ops_called, patched_copy
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import hotops
@@ -22,6 +24,7 @@ class Custom(nn.Module):
         self.w, self.b = nn.Parameter(torch.randn(WIDTH)), nn.Parameter(torch.randn(WIDTH))
         self.heads = nn.Parameter(torch.randn(3, WIDTH))
         self.eps, self.seen = 1e-2, []
+        self.here, self.there = torch.device("cpu"), torch.device("cpu")
 
 
 def module_with(forward, base=Custom):
@@ -117,7 +120,14 @@ def aliased(self, x):
     return y
 
 
+def sum_of_a_group(self, x):
+    groups = x.unflatten(-1, (-1, 4))
+    return (groups * (groups.square().sum(-1, True) / x.shape[-1] + self.eps).rsqrt()).flatten(-2)
+
+
 NEAR_NORMS = {
+    "a group's sum by the whole width": sum_of_a_group,
+    "by equal objects": lambda s, x: 2 * rms(x) if s.here == s.there else rms(x),
     "a clamp": lambda s, x: rms(x).clamp(-1e4, 1e4) * s.w,
     "a scale": lambda s, x: rms(x) * s.w * 1.0001,
     "eps outside": lambda s, x: x / (x.pow(2).mean(-1, keepdim=True).sqrt() + s.eps),
@@ -163,6 +173,21 @@ def test_a_norm_keeps_its_dtype(name, weights, autocast, device):
         ours, theirs = patched_copy(plain)(*inputs), plain(*inputs)
     assert ours.dtype == theirs.dtype
     assert error(ours, theirs) < 0.02
+
+
+@pytest.mark.parametrize("forward", [lambda s, x: rms(x) * s.g, lambda s, x: rms(x).mul_(s.w)])
+def test_a_gain_that_does_not_widen_the_result(forward):
+    plain, x = module_with(forward), torch.randn(3, WIDTH).bfloat16()
+    plain.g = nn.Parameter(torch.tensor(2.0))
+    torch.testing.assert_close(patched_copy(plain)(x), plain(x), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("name", ["gain last", "layer norm", "torch's"])
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (0, 2, 3, 1), (0, 1, 2, 3)])
+def test_a_norms_result_can_be_viewed_as_before(name, order):
+    plain = module_with(NORMS[name])
+    x = torch.randn(2, WIDTH, WIDTH, 2 * WIDTH)[..., :WIDTH].permute(order)
+    torch.testing.assert_close(patched_copy(plain)(x), plain(x), check_stride=True)
 
 
 @pytest.mark.parametrize("name", NEAR_NORMS)
@@ -229,6 +254,46 @@ def test_tracing_has_no_side_effects(capsys):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_cached_property_is_left_for_the_first_call():
+    class Caching(Custom):
+        noise = functools.cached_property(lambda self: torch.randn(WIDTH))
+
+    module = module_with(lambda s, x: x * s.noise, Caching)
+    hotops.patch(module)
+    assert "noise" not in vars(module)
+
+
+def test_a_global_may_be_defined_after_the_patch():
+    namespace = {"rms": rms}
+    plain = module_with(eval("lambda self, x: rms(x) * SCALE", namespace))
+    patched, x = patched_copy(plain), torch.randn(3, WIDTH)
+    namespace["SCALE"] = 2
+    torch.testing.assert_close(patched(x), plain(x))
+
+
+def test_a_class_that_refuses_subclasses_is_reported():
+    class Final(Custom):
+        def __init_subclass__(cls):
+            raise TypeError("no")
+
+        def forward(self, x):
+            return rms(x)
+
+    report, _ = check(Final(), torch.randn(3, WIDTH))
+    assert report.left_alone == {"": "Final: trying to swap it raised TypeError('no')"}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_parts_are_passed_over():
+    block = module_with(pre_norm, Parts)
+    block.f = torch.jit.script(block.f)
+    head = torch.jit.script(nn.Sequential(nn.Linear(WIDTH, 11)))
+    model, ids = nn.Sequential(nn.Embedding(11, WIDTH), block, head), torch.arange(11)
+    expected = model(ids)
+    assert "1" in hotops.patch(model).swapped
+    assert error(model(ids), expected) < 2e-5
+
+
 def test_a_subclass_is_judged_by_what_it_computes():
     class Wide(nn.LayerNorm):
         def forward(self, x):
@@ -280,6 +345,37 @@ def test_an_mlp(name, device):
     assert bool(ops & {"_gated_forward", "_activation_forward"}) == (name in MLPS)
 
 
+def without_autocast(self, x):
+    with torch.autocast("cpu", enabled=False):
+        return self.out(self.act(self.a(x)) * self.b(x))
+
+
+@pytest.mark.parametrize(
+    "forward", [without_autocast, lambda s, x: (s.act(s.a(x)) * s.b(x)).type_as(x)]
+)
+def test_an_mlp_may_choose_its_own_dtype(forward):
+    plain, x = module_with(forward, Projections), torch.randn(3, WIDTH)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(patched_copy(plain)(x), plain(x))
+
+
+def flattens_images(self, x):
+    if x.dim() == 4:
+        x = x.flatten(2).transpose(1, 2)
+    return self.a(x) * self.b(x)
+
+
+def clamps_a_weight(self, x):
+    self.a.weight.data.clamp_(-0.01, 0.01)
+    return self.a(x) * self.b(x)
+
+
+@pytest.mark.parametrize("forward", [flattens_images, clamps_a_weight])
+def test_projections_whose_operands_are_prepared_first(forward):
+    width = 3 if forward is flattens_images else WIDTH
+    check(module_with(forward, Projections), torch.randn(2, WIDTH, 3, width))
+
+
 def test_an_mlps_dropout_follows_the_mode():
     mlp = module_with(lambda s, x: F.dropout(s.out(F.gelu(s.a(x))), 0.5, s.training), Projections)
     patched, x = patched_copy(mlp), torch.randn(99, WIDTH)
@@ -325,6 +421,24 @@ def first_tokens(x, cos, sin):
     return torch.cat([rotated[:, :, :8], x[:, :, 8:]], 2)
 
 
+def checked_by_rank(x, cos, sin):
+    if cos.shape != sin.shape:
+        raise ValueError("The tables differ.")
+    if x.dim() > cos.dim():
+        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return (x * cos + turned(x) * sin).to(dtype=x.dtype)
+
+
+def from_a_longer_table(x, cos, sin):
+    if x.ndim != 4:
+        raise ValueError("Expected heads.")
+    return partial(x, cos[: x.size(2)], sin[0 : x.shape[2]])
+
+
+def by_length(x, cos, sin):
+    return partial(x, cos, sin) if x.size(2) < 8 else partial(x, sin, cos)
+
+
 HEADS, TABLE = (2, 3, 9, 16), (9, 16)
 # A function, the shapes of its tensors, its other arguments, and whether it is recognised.
 ROTATIONS = {
@@ -333,6 +447,10 @@ ROTATIONS = {
     "partial": (partial, [HEADS, (9, 6), (9, 6)], [], True),
     "backwards": (backwards, [(2, 9, 3, 16), (1, 9, 1, 8), (1, 9, 1, 8)], [], True),
     "multimodal": (multimodal, [HEADS, HEADS, (3, 2, *TABLE), (3, 2, *TABLE)], [[2, 5, 1]], True),
+    "checked": (checked_by_rank, [HEADS, (1, *TABLE), (1, *TABLE)], [], True),
+    "a table that is cut to size": (from_a_longer_table, [HEADS, TABLE, TABLE], [], True),
+    "a longer table": (from_a_longer_table, [HEADS, (12, 16), (12, 16)], [], False),
+    "by length": (by_length, [HEADS, TABLE, TABLE], [], False),
     "a table for each head": (partial, [HEADS, (1, 3, *TABLE), (1, 3, *TABLE)], [], False),
     "another order": (
         lambda x, c, s: x * c + turned(turned(x)) * s,
@@ -358,6 +476,12 @@ def test_a_rotation(name, device):
     forward = eval("lambda self, *x: f(*x, *others)", {"f": function, "others": others})
     inputs = [torch.randn(shape, device=device) for shape in shapes]
     assert ("apply_rotary" in check(module_with(forward), *inputs)[1]) == is_recognised
+
+
+def test_a_rotation_that_joins_its_parts_is_contiguous():
+    plain = module_with(lambda s, *tensors: partial(*tensors).view(6, 9, 16))
+    inputs = torch.randn(2, 9, 3, 16).transpose(1, 2), torch.randn(TABLE), torch.randn(TABLE)
+    torch.testing.assert_close(patched_copy(plain)(*inputs), plain(*inputs))
 
 
 def test_two_rotations_in_one_compiled_graph():
@@ -438,6 +562,33 @@ def test_a_sum_that_is_changed_in_place_is_normalised_again(mode):
         block.m.register_forward_pre_hook(lambda _, inputs: inputs[0].square_())
     with mode():
         torch.testing.assert_close(patched(x), plain(x))
+
+
+def adds_in_place(s, x):
+    x += s.f(s.n(x))
+    return x
+
+
+@pytest.mark.parametrize("forward", [adds_in_place, lambda s, x: x + s.f(s.n(x)) + s.relu(x)])
+def test_a_norms_input_may_be_changed_if_its_code_copies_it(forward):
+    plain = module_with(forward, Parts)
+    plain.n, plain.relu = module_with(NORMS["gain last"]), nn.ReLU(inplace=True)
+    report, _ = check(plain.bfloat16(), torch.randn(5, WIDTH).bfloat16())
+    assert report.left_alone == {"n": "Thing: its input is later changed in place"}
+
+
+def test_a_hook_may_prepare_a_norms_weight():
+    plain = module_with(pre_norm, Parts)
+    plain.m = module_with(NORMS["gain last"])
+    patched, inputs = patched_copy(plain), [torch.randn(5, WIDTH)]
+    for block in (plain, patched):
+        prune.l1_unstructured(block.m, "w", 0.5).w_orig.data.mul_(2)
+    assert_agree(results(patched, inputs), results(plain, inputs))
+
+
+def test_a_transposed_stream_stays_transposed():
+    plain = module_with(lambda s, x: pre_norm(s, x).transpose(1, 2).view(2, -1), Parts)
+    check(plain, torch.randn(2, WIDTH, 5).transpose(1, 2))
 
 
 def test_tensors_leave_a_block_as_plain_ones():

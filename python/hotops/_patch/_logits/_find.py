@@ -8,7 +8,7 @@ from torch import nn
 from hotops._patch._classes import rule_of
 from hotops._patch._logits._head import Head, linear_layers
 from hotops._patch._logits._owner import Owner, label_arguments
-from hotops._patch._rule import Rule
+from hotops._patch._rule import Rule, has_python_forward
 
 _MULTIPLES = (1, 8, 16, 32, 64, 128, 256, 512, 1024)  # What vocabularies are rounded up to.
 
@@ -63,9 +63,7 @@ def _head_by_size(modules: dict[str, nn.Module]) -> list[str]:
 
 def _owner_name(head: str, modules: dict[str, nn.Module]) -> str | None:
     """The nearest parent that takes labels, or else the nearest that also holds an embedding."""
-    parents = [
-        name for name in _parents(head) if type(modules[name]).forward is not nn.Module.forward
-    ]
+    parents = [name for name in _parents(head) if has_python_forward(type(modules[name]))]
     for name in parents:
         if label_arguments(type(modules[name])):
             return name

@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from hotops._patch._checkpoints import as_in_first_run, may_run_again
 from hotops._patch._classes import active_rule
 from hotops._patch._rule import ModuleClass, TracedRule
 from hotops._patch._rules.activation import Activation, activate
@@ -16,11 +16,9 @@ from hotops._patch._rules.projections import call_together
 from hotops._patch._tracing.algebra import ACTIVATIONS, Evaluator, Formula, variable
 from hotops._patch._tracing.symbol import Node, Unrecognised
 from hotops._patch._tracing.trace import TENSOR, Trace, Tracer, required
-from hotops._private_api import has_saved_tensor_hooks, is_in_backward_pass, submodules
+from hotops._private_api import submodules
 from hotops.nn import functional
 from hotops.nn._fast_path import can_bypass, fast_ops, is_ordinary, linear_parameters
-
-_last_choice: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
 
 class Steps(NamedTuple):
@@ -57,7 +55,6 @@ class MLP(TracedRule):
         return forward
 
     def _skips_activation(self, mlp: nn.Module) -> bool:
-        """A checkpoint's second run repeats the first one's choice, to save the same tensors."""
         name, rule = self.in_training.activation, self.activation
         if name is None or rule is None:
             return True
@@ -66,20 +63,15 @@ class MLP(TracedRule):
             is_same = rule.guards.hold(child)
         else:
             is_same = active_rule(child) is rule
-        skips = is_same and can_bypass(child)
-        if not _may_run_again():
-            return skips
-        if is_in_backward_pass():
-            return _last_choice.get(mlp, skips)
-        _last_choice[mlp] = skips
-        return skips
+        return as_in_first_run(mlp, is_same and can_bypass(child))
 
 
 def _run(mlp: nn.Module, steps: Steps, x: Tensor) -> Any:
     children = submodules(mlp)
     layers = [children[name] for name in steps.projections]
     parts = call_together(layers, x) or [layer(x) for layer in layers]
-    is_ours = is_ordinary(parts[0]) and is_ordinary(parts[-1])
+    # The kernels' results are contiguous, while torch's keep a layout such as channels-last.
+    is_ours = is_ordinary(parts[0]) and is_ordinary(parts[-1]) and parts[0].is_contiguous()
     # The kernel takes a joined projection whole if its gate comes first.
     if steps.is_gated and len(parts) == 1 and not (is_ours and steps.gate == 0):
         parts = parts[0].chunk(2, -1)
@@ -93,7 +85,7 @@ def _run(mlp: nn.Module, steps: Steps, x: Tensor) -> Any:
         y = activate(gate, steps.function)
     # Fused, the gated values need not be kept for the backward pass. A checkpoint drops them
     # anyway, and must save the same tensors again even if `down` gains a hook.
-    elif (parameters := linear_parameters(down)) is not None and not _may_run_again():
+    elif (parameters := linear_parameters(down)) is not None and not may_run_again():
         y = fast_ops(gate)._gated_linear(gate, up, *parameters, steps.function)
         after = after[1:]
     else:
@@ -112,11 +104,6 @@ _ATEN: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": lambda x: nn.functional.gelu(x, approximate="tanh"),
     "squared_relu": lambda x: x.relu().square(),
 }
-
-
-def _may_run_again() -> bool:
-    """Whether a non-reentrant checkpoint may be active. The compiler handles its own."""
-    return not torch.compiler.is_compiling() and has_saved_tensor_hooks()
 
 
 def recognise_mlp(
@@ -155,7 +142,12 @@ def _steps(trace: Trace, functions: Mapping[str, str]) -> Steps:
             break
     evaluate = _ChildEvaluator(functions)
     formula = evaluate(node)
-    if node.dtype is not trace.case.input_dtype:
+    ops = {each.op for each in trace.nodes}
+    if "autocast" in ops:
+        raise Unrecognised("it turns autocast on or off")
+    # Under autocast, the projections have another dtype than the input. A last one hides that.
+    is_cast_visible = "cast" in ops and not any(isinstance(step, str) for step in after)
+    if not isinstance(node, Node) or node.dtype is not trace.case.input_dtype or is_cast_visible:
         raise Unrecognised("it changes the activation's dtype")
     projections = tuple(each.args[0] for each in trace.nodes if _is_projection(each))
     if len(projections) in (1, 2) and len(set(projections)) == len(projections):

@@ -62,6 +62,7 @@ class Norm(TracedRule, NormRule):
     inputs: tuple[str, ...]
     width: int | None  # If the code insists on one.
     needs_flat_weight: bool
+    keeps_layout: bool  # Elementwise code does. A later `view` may rely on either layout.
     # The result's, by the input's, the weight's, and whether CUDA's autocast is on.
     dtypes: dict[tuple[torch.dtype, torch.dtype, bool], torch.dtype] = field(compare=False)
     summary = "hotops's kernel"
@@ -116,6 +117,8 @@ class Norm(TracedRule, NormRule):
         is_flat = (weight is None or weight.shape == shape) and (
             bias is None or bias.shape == shape
         )
+        if not is_flat and any(each is not None and each.dim() == 0 for each in (weight, bias)):
+            return None  # A scalar doesn't promote the result's dtype, as `dtypes` assumes.
         return NormCall(
             shape, weight, bias, form.subtract_mean, form.eps, offset, out_dtype, is_flat
         )
@@ -132,7 +135,16 @@ class Norm(TracedRule, NormRule):
             return None
         if gate is not None and self.form.gate == "silu first":
             x, gate = functional.swiglu(gate, x), None
-        y = call.normalize(x) if is_whole else call.in_groups(x, group_size)
+        is_strided = self.keeps_layout and not x.is_contiguous()
+        if is_strided and x.stride(-1) != 1:
+            return None
+        if not is_whole:
+            y = call.in_groups(x, group_size)
+        elif is_strided and x.dim() > 2 and x.stride(-3) < x.stride(-2):
+            # Heads come as a transposed view. In memory order they need no copy.
+            y = call.normalize(x.transpose(-3, -2)).transpose(-3, -2)
+        else:
+            y = call.normalize(x)
         if gate is None:
             return y
         return y * gate.sigmoid() if self.form.gate == "sigmoid" else functional.swiglu(gate, y)
@@ -168,8 +180,14 @@ def _recognise(tracer: Tracer, inputs: tuple[str, ...]) -> Norm:
             raise Unrecognised("its formula depends on the input's shape or dtype, or on a mode")
     if form is None or len(evaluate.widths) > (0 if form.group_size else 1):
         raise Unrecognised("it normalises over several widths")
+    if form.group_size and evaluate.has_sum:
+        raise Unrecognised("it sums over groups")
+    if "autocast" in tracer.ops:  # The code may turn it off, so keep what is true either way.
+        dtypes = {key: each for key, each in dtypes.items() if each is dtypes[(*key[:2], False)]}
     width = next(iter(evaluate.widths), None)
-    return Norm(tracer.guards, form, inputs, width, evaluate.needs_flat_weight, dtypes)
+    keeps_layout = not tracer.ops & {"contiguous", "layer_norm", "rms_norm"}
+    flat = evaluate.needs_flat_weight
+    return Norm(tracer.guards, form, inputs, width, flat, keeps_layout, dtypes)
 
 
 def _forms(trace: Trace, inputs: tuple[str, ...], group_size: int | None) -> Iterator[Form]:

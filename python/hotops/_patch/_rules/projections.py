@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hotops._native import _C
-from hotops._patch._ahead import take_result
+from hotops._patch._ahead import NORM_INPUTS, WRONG_GUESS, take_result
 from hotops._patch._rule import Argument, ModuleClass
 from hotops._patch._tracing.trace import Trace, Tracer
 from hotops._private_api import autograd_modes, submodules, tensor_version
@@ -36,7 +36,7 @@ def call_together(layers: Sequence[Any], x: Any) -> Any:
     if biases and (len(biases) != len(weights) or not are_trained(biases)):
         return None
     # If an RMS norm made `x`, the backward pass can run it again, and `x` need not be kept.
-    source = take_result(None, x) or NO_SOURCE
+    source = take_result(NORM_INPUTS, x) or NO_SOURCE
     return _C._linears(x, weights, biases, False, *source)
 
 
@@ -53,7 +53,10 @@ class Projections:
             for argument in self.unless:
                 x = x if argument.of(args, kwargs) is None else None
             layers: list[Any] = [children.get(name) for name in self.layers]
-            results = call_together(layers, x)
+            try:
+                results = call_together(layers, x)
+            except WRONG_GUESS:
+                results = None
             if results is None:
                 return inner(module, *args, **kwargs)
             # The layers keep their class. For this call they get a forward that knows the answer.
@@ -109,7 +112,8 @@ def is_linear(module: Any) -> bool:
 
 
 def _base(module: Any) -> Any:
-    return submodules(module).get("base_layer", module)
+    children = submodules(module)  # A scripted module's has no `get`.
+    return children["base_layer"] if "base_layer" in children else module  # noqa: SIM401
 
 
 def _has_bias(layer: Any) -> bool:

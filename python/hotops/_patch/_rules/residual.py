@@ -11,15 +11,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hotops._patch._ahead import Key, drop_results, put_result
+from hotops._patch._ahead import NORM_INPUTS, WRONG_GUESS, Key, drop_results, put_result
+from hotops._patch._checkpoints import as_in_first_run
 from hotops._patch._classes import active_rule, original_class, rule_of
 from hotops._patch._norm_call import NormCall, NormRule
-from hotops._patch._rule import Argument, ModuleClass
+from hotops._patch._rule import Argument, ModuleClass, has_python_forward
+from hotops._patch._rules.in_place import is_changed_in_place
 from hotops._patch._rules.projections import is_linear
 from hotops._patch._rules.transposed_linear import TransposedLinear
 from hotops._patch._tracing.symbol import Node, nodes_in
 from hotops._patch._tracing.trace import Trace, Tracer, parameters
-from hotops._private_api import autograd_modes, submodules
+from hotops._private_api import autograd_modes, has_own_pre_hooks, submodules
 from hotops.nn._fast_path import Watched, autocast_dtype, can_bypass, is_eager_training, is_ordinary
 
 
@@ -41,7 +43,8 @@ class Residual:
     def around(self, inner: Callable[..., Any], original: ModuleClass) -> Callable[..., Any]:
         def forward(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             x = self.input.of(args, kwargs)
-            if torch.compiler.is_compiling() or not is_ordinary(x):
+            # The kernel's sum is contiguous, while torch's has the layout of `x`.
+            if torch.compiler.is_compiling() or not (is_ordinary(x) and x.is_contiguous()):
                 return inner(block, *args, **kwargs)
             stream = _Stream(block, self.adds, x)
             try:
@@ -106,6 +109,9 @@ class _Stream:
         rule = active_rule(norm)
         if not isinstance(rule, NormRule):
             return None
+        # A hook or a wrapper may prepare the norm's weight, as pruning does.
+        if not as_in_first_run(norm, not (has_own_pre_hooks(norm) or "forward" in norm.__dict__)):
+            return None
         dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
         call = rule.call_for(norm, x, dtype)
         if call is None:
@@ -113,21 +119,24 @@ class _Stream:
         # Linear layers would cast the norm's result, so the kernel writes their dtype.
         reader = self._children.get(step.reader) if step.reader and can_bypass(norm) else None
         out_dtype = None if reader is None else self._dtype
-        normed, x = (
-            call.fork(x, out_dtype) if residual is None else call.add(x, residual, out_dtype)
-        )
+        try:
+            normed, x = (
+                call.fork(x, out_dtype) if residual is None else call.add(x, residual, out_dtype)
+            )
+        except WRONG_GUESS:
+            return None
         self._keys.append(put_result(norm, x, self._modes, normed))
-        if reader is not None and call.weight is not None and _may_run_again(call, x, reader):
+        if reader is not None and call.weight is not None and _may_repeat_norm(call, x, reader):
             # The repeated norm must give `normed` even if the weight has changed by then. With an
             # offset, the call's weight is a copy already.
             source = x, call.weight if call.offset else call.weight.clone(), call.eps, call.offset
-            self._keys.append(put_result(None, normed, self._modes, source))
+            self._keys.append(put_result(NORM_INPUTS, normed, self._modes, source))
         if self._adds:
             self.watch(normed if step.is_post_norm else x)
         return x
 
 
-def _may_run_again(call: NormCall, x: Tensor, reader: nn.Module) -> bool:
+def _may_repeat_norm(call: NormCall, x: Tensor, reader: nn.Module) -> bool:
     """Whether the reader's projections may repeat the norm in their backward pass, to save memory.
 
     A hook or a wrapper could change the norm's result unseen. Layer norms sit in narrower models,
@@ -142,7 +151,7 @@ def find_residual(tracer: Tracer, outline: Trace) -> Residual | None:
     module = tracer.module
     assert module is not None
     for node in outline.nodes:
-        if node.op != "input" or node.is_overwritten:
+        if node.op != "input" or is_changed_in_place(module, outline, node):
             continue
         norm = _norm_of(module, outline, node)
         adds = _adds(module, outline, node)
@@ -160,7 +169,7 @@ def find_residual(tracer: Tracer, outline: Trace) -> Residual | None:
 def _adds(module: nn.Module, trace: Trace, residual: Node) -> tuple[Step, ...]:
     """The chain of adds and norms that starts from `residual`."""
     for user in trace.users(residual):
-        if user.is_overwritten or residual.is_overwritten:
+        if any(is_changed_in_place(module, trace, each) for each in (user, residual)):
             continue
         if user.op == "mul" and len(user.operands) == 1:
             return _adds(module, trace, user)
@@ -205,7 +214,10 @@ def _feeds_linears(child: nn.Module, call: Node, x: Node) -> bool:
         return True
     if isinstance(child, nn.Sequential):
         return len(child) > 0 and _feeds_linears(child[0], call, x)
-    tracer = Tracer(original_class(child).forward, child)
+    cls = original_class(child)
+    if not has_python_forward(cls):
+        return False
+    tracer = Tracer(cls.forward, child)
     names = [each.name for each in parameters(tracer.function)]
     arguments = dict(zip(names, call.args[1:], strict=False)) | call.kwargs
     given = [name for name, value in arguments.items() if value is x]

@@ -1,7 +1,7 @@
 """A function that applies a rotary embedding (RoPE) to one or two tensors of heads.
 
 Which columns it pairs can depend on the widths and on its other arguments, so that is worked out
-at the first call with each of them.
+at the first call with each combination of those.
 """
 
 import operator
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hotops._patch._rules.rotary_layout import Layout, Operand, find_layouts
+from hotops._patch._stock import home_of
 from hotops._patch._tracing.sandbox import is_constant
 from hotops._patch._tracing.symbol import Case, Node, Unrecognised, nodes_in
 from hotops._patch._tracing.trace import (
@@ -44,69 +45,76 @@ class _Plan(NamedTuple):
     tables: tuple[str, ...]
     returns_tuple: bool
     dtypes: tuple[torch.dtype, ...]  # Those of the results, without autocast.
+    joins: bool  # Its last step joins parts, which makes the results contiguous.
     layouts: tuple[Layout, ...]
 
 
-class _Choice(NamedTuple):
+class _FittedPlan(NamedTuple):
     """A plan for one call's shapes, with the places of its tensors among the arguments."""
 
     heads: list[int]
     tables: list[int]
     returns_tuple: bool
     dtypes: tuple[torch.dtype, ...]
+    joins: bool
     layout: Layout
 
 
 @dataclass(frozen=True, eq=False)
 class Rotary:
     tracer: Tracer
-    number: (
-        int  # Its place in `_functions`. The compiler can pass nothing but constants to `_plan`.
-    )
+    number: int  # Its place in `_functions`, as the compiler passes only constants to `_plan`.
     plans: dict[_Signature, Any] = field(default_factory=dict)
     summary = "rotary embedding in one kernel"
 
     def instead_of(self, theirs: Callable[..., Any]) -> Callable[..., Any]:
         names = tuple(each.name for each in parameters(self.tracer.function, is_method=False))
         guards, number = self.tracer.guards, self.number
-        recent: dict[tuple[Any, ...], _Choice | None] = {}
+        # Other code may `view` the results. transformers' attention doesn't, and is spared a copy.
+        needs_layout = not home_of(self.tracer.function).startswith("transformers.")
+        recent: dict[tuple[Any, ...], _FittedPlan | None] = {}
 
-        def choose(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Choice | None:
+        def fit(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _FittedPlan | None:
             given = {**dict(zip(names, args, strict=False)), **kwargs}
             signature = _signature(given) if len(given) == len(args) + len(kwargs) else None
             plan = None if signature is None else _plan(number, signature)
             if plan is None:
                 return None
-            *name_lists, returns_tuple, dtypes, layouts = plan
+            *name_lists, returns_tuple, dtypes, joins, layouts = plan
             heads, tables = ([given[name] for name in each] for each in name_lists)
             at = [[list(given).index(name) for name in each] for each in name_lists]
             for each in layouts:
                 if Layout(*each).fits(heads, tables):
-                    return _Choice(at[0], at[1], returns_tuple, dtypes, Layout(*each))
+                    return _FittedPlan(at[0], at[1], returns_tuple, dtypes, joins, Layout(*each))
             return None
 
         def rotate(*args: Any, **kwargs: Any) -> Any:
             values = (*args, *kwargs.values())
             if not guards.hold(None):
-                choice = None
+                fitted = None
             elif torch.compiler.is_compiling() or is_tracing():
-                choice = choose(args, kwargs)
+                fitted = fit(args, kwargs)
             else:
                 key = (*kwargs, *map(_key, values))
                 if key not in recent:
                     if len(recent) > 64:
                         recent.clear()
-                    recent[key] = choose(args, kwargs)
-                choice = recent.get(key)
-            if choice is None:
+                    recent[key] = fit(args, kwargs)
+                fitted = recent.get(key)
+            if fitted is None:
                 return theirs(*args, **kwargs)
-            heads = [values[at] for at in choice.heads]
-            rotated = choice.layout.rotate(heads, [values[at] for at in choice.tables])
+            heads = [values[at] for at in fitted.heads]
+            rotated = fitted.layout.rotate(heads, [values[at] for at in fitted.tables])
             # Under autocast, attention would cast a wider result back.
-            if rotated[0].dtype != choice.dtypes[0] or rotated[-1].dtype != choice.dtypes[-1]:
+            if rotated[0].dtype != fitted.dtypes[0] or rotated[-1].dtype != fitted.dtypes[-1]:
                 keeps = autocast_dtype(heads[0]) is not None
-                rotated = rotated if keeps else list(map(Tensor.to, rotated, choice.dtypes))
-            return tuple(rotated) if choice.returns_tuple else rotated[0]
+                rotated = rotated if keeps else list(map(Tensor.to, rotated, fitted.dtypes))
+            if needs_layout:
+                rotated = [
+                    y.contiguous() if fitted.joins or x.is_contiguous() else y
+                    for x, y in zip(heads, rotated, strict=True)
+                ]
+            return tuple(rotated) if fitted.returns_tuple else rotated[0]
 
         return rotate
 
@@ -115,7 +123,7 @@ _functions: list[Rotary] = []
 
 
 def _key(value: Any) -> Any:
-    """All that a `_Choice` depends on."""
+    """All that a `_FittedPlan` depends on."""
     if is_ordinary(value):
         return value.shape, value.dtype
     if isinstance(value, (list, tuple)):
@@ -155,9 +163,9 @@ def _plan(number: int, signature: _Signature) -> Any:
 def _make_plan(tracer: Tracer, signature: _Signature) -> _Plan:
     operands = {name: Operand(*value) for name, is_tensor, value in signature if is_tensor}
     constants = {name: value for name, is_tensor, value in signature if not is_tensor}
-    trace = _polynomial(tracer, dict.fromkeys(operands, TENSOR) | constants)
-    results = nodes_in(trace.result)
-    used = {node.args[0] for node in trace.nodes if node.op == "input" and trace.users(node)}
+    traces = _polynomial(tracer, dict.fromkeys(operands, TENSOR) | constants)
+    trace, results = traces[0], nodes_in(traces[0].result)
+    used = {n.args[0] for each in traces for n in each.nodes if n.op == "input" and each.users(n)}
     names = [each.name for each in parameters(tracer.function, False) if each.name in used]
     heads, tables = tuple(names[: len(results)]), tuple(names[len(results) :])
     if len(heads) not in (1, 2) or len(tables) not in (1, 2):
@@ -175,18 +183,27 @@ def _make_plan(tracer: Tracer, signature: _Signature) -> _Plan:
     if not layouts:
         raise Unrecognised("its formula is no rotary embedding that hotops has a kernel for")
     inputs = {name: each.dtype.to_real() for name, each in operands.items()}
-    typed = next(tracer.exact(inputs | constants, [Case(torch.float32, operands[heads[0]].dtype)]))
-    dtypes = tuple(node.dtype or torch.float32 for node in nodes_in(typed.result))
-    return _Plan(heads, tables, not isinstance(trace.result, Node), dtypes, tuple(layouts))
+    typed = tracer.exact(inputs | constants, [Case(torch.float32, operands[heads[0]].dtype)])
+    dtypes = {tuple(n.dtype or torch.float32 for n in nodes_in(each.result)) for each in typed}
+    if len(dtypes) > 1:
+        raise Unrecognised("its dtype depends on a shape")
+    last = results[0]
+    while last.op in ("cast", "to", "type_as"):
+        last = last.args[0]
+    returns_tuple, joins = not isinstance(trace.result, Node), last.op not in _ARITHMETIC
+    return _Plan(heads, tables, returns_tuple, dtypes.pop(), joins, tuple(layouts))
 
 
-def _polynomial(tracer: Tracer, arguments: Mapping[str, Any]) -> Trace:
-    """A trace, if the function is the same polynomial for every dtype and number of tokens."""
+def _polynomial(tracer: Tracer, arguments: Mapping[str, Any]) -> list[Trace]:
+    """Its traces, if the function is the same polynomial for every dtype and number of tokens."""
     cases = [case for case in CASES if case.training and case.input_dtype is case.weight_dtype]
     traces = list(tracer.exact(arguments, cases))
-    if any(trace.conditions for trace in traces) or len({_steps(each) for each in traces}) > 1:
+    # A plan is for one rank, so it may branch on that. Any other test must guard a `raise`.
+    branches = [tuple(a for test, a in each.conditions if _is_about_rank(test)) for each in traces]
+    forms = {(branch, _steps(trace)) for branch, trace in zip(branches, traces, strict=True)}
+    if not len(forms) == len(set(branches)) == len(traces) / len(cases):
         raise Unrecognised("it branches on a shape or a dtype")
-    for node in traces[0].nodes:
+    for node in (node for trace in traces for node in trace.nodes):
         if node.is_metadata:
             continue
         if node.op not in _MOVES | _ARITHMETIC or node.is_overwritten or _is_conversion(node):
@@ -195,7 +212,13 @@ def _polynomial(tracer: Tracer, arguments: Mapping[str, Any]) -> Trace:
             raise Unrecognised("it computes with a tensor's size")
         if node.op == "getitem" and _cuts_tokens(node.args[1]):
             raise Unrecognised("it treats some tokens or heads apart")
-    return traces[0]
+    return traces
+
+
+def _is_about_rank(node: Node) -> bool:
+    """Whether it is computed from nothing but the number of dims of tensors."""
+    is_arithmetic = node.is_metadata and bool(node.operands)
+    return node.op in ("dim", "ndim") or (is_arithmetic and all(map(_is_about_rank, node.operands)))
 
 
 def _steps(trace: Trace) -> str:
@@ -216,7 +239,14 @@ def _cuts_tokens(index: Any) -> bool:
     index = index if isinstance(index, tuple) else (index,)
     ends_in_last_dim = any(each is ... for each in index) or len(index) == 4
     slices = [each for each in index[: -1 if ends_in_last_dim else None] if isinstance(each, slice)]
-    return any(each != slice(None) for each in slices)
+    return not all(map(_takes_all_tokens, slices))
+
+
+def _takes_all_tokens(part: slice) -> bool:
+    """`table[: x.shape[1]]` does too, since a layout fits only tables with a row for each token."""
+    stop = part.stop
+    is_size = isinstance(stop, Node) and stop.op == "getitem" and stop.args[0].op == "shape"
+    return part.start in (None, 0) and part.step is None and (stop is None or is_size)
 
 
 def looks_rotary(tracer: Tracer) -> bool:
@@ -242,7 +272,7 @@ def recognise_rotary(tracer: Tracer) -> Rotary:
 
 
 def _check_usual_calls(tracer: Tracer, names: tuple[str, ...]) -> None:
-    heads = len(nodes_in(_polynomial(tracer, dict.fromkeys(names, TENSOR)).result))
+    heads = len(nodes_in(_polynomial(tracer, dict.fromkeys(names, TENSOR))[0].result))
     dtype = torch.complex64 if "view_as_complex" in tracer.ops else torch.float32
     size = 8
     for head_rank, rank, width in ((h, r, w) for h in (4, 3) for r in (3, 2, 4) for w in (1, 2)):

@@ -116,6 +116,7 @@ class Evaluator:
         self.widths: set[int] = set()  # The `normalized_shape`s that the code gave as constants.
         self.needs_flat_weight = False  # The code gave the weight's shape as `normalized_shape`.
         self.group_sizes: set[int] = set()
+        self.has_sum = False  # It is taken to be over the whole last dim, which a group's is not.
         self._formulas: dict[Node, Formula] = {}
 
     def __call__(self, value: Any) -> Formula:
@@ -207,6 +208,7 @@ class Evaluator:
         return mean(self(x))
 
     def op_sum(self, x: Node, dim: Any = None, keepdim: bool = False) -> Formula:
+        self.has_sum = True
         return self.op_mean(x, dim, keepdim) * WIDTH
 
     def op_var(

@@ -12,7 +12,7 @@ from hotops._private_api import stored_member
 # A step is an attribute's name, or a tuple that holds an item's key.
 Path = tuple[str | tuple[Any], ...]
 
-MISSING = object()
+MISSING = object()  # The value of an attribute or item that doesn't exist.
 
 
 def follow(value: Any, path: Path) -> Any:
@@ -27,7 +27,7 @@ def follow(value: Any, path: Path) -> Any:
     return value
 
 
-def summary(value: Any) -> Any:
+def _comparable(value: Any) -> Any:
     """What a guard compares: the part of `value` that a copy of its module would share."""
     if isinstance(value, Tensor):
         return Tensor
@@ -40,9 +40,8 @@ class Guards:
 
     bindings: list[Binding] = field(default_factory=list)
     members: list[str] = field(default_factory=list)  # The module's own tensors and children.
-    readings: list[tuple[Any, Path, Any]] = field(
-        default_factory=list
-    )  # A root of None: the module
+    # A root, a path from it, and the value found there. A root of None means the module.
+    readings: list[tuple[Any, Path, Any]] = field(default_factory=list)
 
     def bind(self, owner: Any, name: str, value: Any) -> None:
         if not any(each[0] is owner and each[1] == name for each in self.bindings):
@@ -54,7 +53,7 @@ class Guards:
 
     def read(self, root: Any, path: Path, value: Any) -> None:
         if not any(each[0] is root and each[1] == path for each in self.readings):
-            self.readings.append((root, path, summary(value)))
+            self.readings.append((root, path, _comparable(value)))
 
     def hold(self, module: nn.Module | None) -> bool:
         """Cheap enough for every call. torch.compile traces it, and recompiles when it changes."""
@@ -65,7 +64,7 @@ class Guards:
             value = module if root is None else root
             is_attribute = len(path) == 1 and type(path[0]) is str  # Most are. It saves a call.
             value = getattr(value, path[0], MISSING) if is_attribute else follow(value, path)  # type: ignore[arg-type]
-            if value is not expected and summary(value) != expected:
+            if value is not expected and _comparable(value) != expected:
                 return False
         for owner, name, value in self.bindings:  # noqa: SIM110  (a generator takes twice as long)
             if getattr(owner, name) is not value:

@@ -28,6 +28,10 @@ _CONSTANTS = (type(None), numbers.Number, str, torch.dtype, enum.Enum, type(...)
 _PURE_FUNCTIONS = (torch.finfo, torch.promote_types)
 _IMPURE_BUILTINS = ("eval", "exec", "globals", "id", "input", "open", "print", "vars")
 
+# Names of nodes, which also serve in reports.
+CHILD_TENSOR = "a part of a child"
+CHILD_ASSIGNMENT = "an assignment to a child"
+
 
 def is_constant(value: Any) -> bool:
     if type(value) is dict:
@@ -86,6 +90,8 @@ class Sandbox:
             member = self._member(owner, step)
             if member is not MISSING:
                 return member
+        if isinstance(step, str) and _would_be_cached(parent, step):
+            raise Unrecognised(f"it computes {step} when it first runs")
         value = follow(parent, (step,))
         is_method = getattr(value, "__self__", None) is parent  # Each read makes a new object.
         is_global = root is parent and isinstance(step, str)
@@ -110,7 +116,7 @@ class Sandbox:
         if not isinstance(member, (Tensor, nn.Module)):
             return MISSING
         if not is_root:
-            return self.recorder.leaf("opaque", f"a child's {name}", getattr(member, "dtype", None))
+            return self.recorder.leaf("opaque", CHILD_TENSOR, getattr(member, "dtype", None))
         self.guards.require(name)
         if isinstance(member, Tensor):
             return self.recorder.leaf("weight", name, self.recorder.case.weight_dtype)
@@ -123,9 +129,8 @@ class Sandbox:
         if isinstance(value, nn.Module):
             if callee.traced_root is None and len(callee.traced_path) == 1:
                 return self.recorder.record("child", callee.traced_path[0], *args, **kwargs)
-            if (
-                callee.traced_root is not None and self.is_exact
-            ):  # Such as one from a table of activations.
+            # A module from elsewhere, such as a table of activations.
+            if callee.traced_root is not None and self.is_exact:
                 return callee.forward(*args, **kwargs)
         elif isinstance(value, functools.partial):
             return callee.func(*callee.args, *args, **callee.keywords | kwargs)
@@ -216,13 +221,23 @@ class Proxy:
         return value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self.traced_in.recorder.record(f"an assignment to {name}", value)
+        is_child = isinstance(self.traced_value, nn.Module) and bool(self.traced_path)
+        op = CHILD_ASSIGNMENT if is_child else f"an assignment to {name}"
+        self.traced_in.recorder.record(op, value)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.traced_in.call(self, *args, **kwargs)
 
     def __bool__(self) -> bool:
-        return callable(self.traced_value) or bool(self._as_symbol())
+        return bool(self.traced_value if callable(self.traced_value) else self._as_symbol())
+
+    def __eq__(self, other: object) -> Any:
+        cls: Any = type(self.traced_value)
+        if self is other or cls.__eq__ is object.__eq__:
+            return self is other
+        return self._as_symbol() == other
+
+    __hash__ = object.__hash__
 
     def __contains__(self, item: Any) -> bool:
         return item in self._as_symbol()
@@ -260,6 +275,12 @@ class _Globals(dict[str, Any]):
 
 def _held(value: Any) -> Any:
     return value.traced_value if isinstance(value, Proxy) else value
+
+
+def _would_be_cached(value: Any, name: str) -> bool:
+    """Whether reading the attribute would run code, and keep its result."""
+    is_cached = isinstance(getattr(type(value), name, None), functools.cached_property)
+    return is_cached and name not in vars(value)
 
 
 def _is_compared(value: Any) -> bool:

@@ -120,7 +120,7 @@ class Recorder:
         self.case = case
         self.choices = choices
         self.nodes: list[Node] = []
-        self.conditions: list[Node] = []
+        self.conditions: list[tuple[Node, bool]] = []
 
     def leaf(self, op: str, name: Any, dtype: torch.dtype | None = None) -> "Symbol":
         self.nodes.append(Node(op, (name,), {}, dtype))
@@ -131,6 +131,7 @@ class Recorder:
         op = _SYNONYMS.get(op, op)
         if op in ("add_", "sub_", "mul_", "div_", "pow_", "rsqrt_", "sqrt_"):
             result = self.record(op[:-1], *args, **kwargs)
+            result.traced_node().dtype = args[0].dtype
             args[0].is_overwritten = True
             return result
         if op == "size" and len(args) + len(kwargs) == 2:
@@ -150,11 +151,12 @@ class Recorder:
         return symbol if count is None else tuple(symbol[i] for i in range(count))
 
     def choose(self, condition: Node) -> bool:
-        self.conditions.append(condition)
+        index = len(self.conditions)
+        answer = index < len(self.choices) and self.choices[index]
+        self.conditions.append((condition, answer))
         if len(self.conditions) > 64:
             raise Unrecognised("it loops on a value that is known only when it runs")
-        index = len(self.conditions) - 1
-        return index < len(self.choices) and self.choices[index]
+        return answer
 
     def _result_dtype(self, node: Node) -> torch.dtype | None:
         if node.is_metadata:

@@ -43,7 +43,7 @@ TENSOR = object()
 class Trace:
     case: Case
     nodes: list[Node]
-    conditions: list[Node]
+    conditions: list[tuple[Node, bool]]  # What the code tested, and the answer that it got.
     result: Any = None
     error: BaseException | None = None
 
@@ -79,7 +79,7 @@ class Tracer:
             for count, trace in enumerate(self._paths(arguments, case, is_exact=True)):
                 if count == _MAX_PATHS:
                     raise Unrecognised("it has too many branches")
-                if not all(each.is_metadata for each in trace.conditions):
+                if not all(each.is_metadata for each, _ in trace.conditions):
                     raise Unrecognised("it branches on a tensor's values")
                 if trace.error is None:
                     _check_effects(trace)
