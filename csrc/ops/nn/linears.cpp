@@ -68,6 +68,8 @@ struct Linears : torch::autograd::Function<Linears> {
     context->saved_data["biased"] = !biases.empty();
     context->saved_data["transposed"] = transposed;
     context->saved_data["type"] = weights[0].scalar_type();
+    // A layer whose result goes unused gets no gradient, as in torch, and so no weight decay.
+    context->set_materialize_grads(false);
     // Reshaping in here costs no autograd node.
     const Tensor rows = as_rows(input);
     variable_list outputs;
@@ -81,7 +83,9 @@ struct Linears : torch::autograd::Function<Linears> {
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list saved = context->get_saved_variables();
     const WithoutAutocast guard;
-    const bool in_aten = std::ranges::any_of(gradients, needs_aten_backward);
+    const bool in_aten = std::ranges::any_of(gradients, [](const Tensor& gradient) {
+      return gradient.defined() && needs_aten_backward(gradient);
+    });
     const bool biased = context->saved_data["biased"].toBool();
     const bool transposed = context->saved_data["transposed"].toBool();
     const at::ScalarType type = context->saved_data["type"].toScalarType();
@@ -92,6 +96,7 @@ struct Linears : torch::autograd::Function<Linears> {
     variable_list results(3 + (biased ? 2 : 1) * count);
     Tensor& dx = results[0];
     for (size_t i = 0; i < count; ++i) {
+      if (!gradients[i].defined()) continue;
       const Tensor dy = as_rows(gradients[i]);
       const size_t weight = 1 + i;
       const size_t bias = weight + count;
@@ -103,7 +108,7 @@ struct Linears : torch::autograd::Function<Linears> {
         results[weight] = transposed ? gradient.t() : gradient;
       }
       if (!context->needs_input_grad(0)) continue;
-      if (i == 0) {
+      if (!dx.defined()) {
         dx = gemm(dy, saved[i]);
       } else if (in_aten) {
         dx = gemm_plus(dx, dy, saved[i]);
@@ -111,7 +116,7 @@ struct Linears : torch::autograd::Function<Linears> {
         gemm_into(dx, dy, saved[i], /*accumulate=*/true);
       }
     }
-    if (dx.defined()) dx = with_leading_dims_of(gradients[0], dx);
+    if (dx.defined()) dx = with_leading_dims_of(saved[count], dx);
     return results;
   }
 };

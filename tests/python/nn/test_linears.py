@@ -126,6 +126,17 @@ def test_a_selective_checkpoint_notices_a_change_to_the_matmul_result_that_it_ke
         loss.backward()
 
 
+@pytest.mark.parametrize("used", [0, 1])
+def test_an_unused_layer_gets_no_gradient(device, used):
+    x = torch.randn(2, 5, 24, device=device, requires_grad=True)
+    layers = [[each.requires_grad_() for each in linear_layer(x, 37)] for _ in range(2)]
+    ops._linears(x, *map(list, zip(*layers, strict=True)))[used].square().sum().backward()
+    assert [each.grad for each in layers[1 - used]] == [None, None]
+    loss = torch.nn.functional.linear(x, *layers[used]).square().sum()
+    expected = torch.autograd.grad(loss, [x, *layers[used]])
+    torch.testing.assert_close([each.grad for each in (x, *layers[used])], list(expected))
+
+
 @each_dtype
 @pytest.mark.parametrize("twice", [False, True], ids=["backward", "double-backward"])
 def test_the_norm_before_may_run_again(device, dtype, twice):
