@@ -240,7 +240,8 @@ def is_under_compile() -> bool:
 
 def is_exporting() -> bool:
     """In torch 2.11 the compiler takes `torch.compiler.is_exporting()` to be always true."""
-    return torch.compiler._is_exporting_flag
+    flag: bool | None = getattr(torch.compiler, "_is_exporting_flag", None)
+    return torch.compiler.is_exporting() if flag is None else flag
 
 
 def register_inductor_fallback(overload: Any) -> None:
