@@ -284,6 +284,7 @@ def test_a_class_that_refuses_subclasses_is_reported():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no script")
 def test_scripted_parts_are_passed_over():
     block = module_with(pre_norm, Parts)
     block.f = torch.jit.script(block.f)
