@@ -315,8 +315,14 @@ def loss_function_getter(cls: Any) -> Callable[[Any], Any]:
     if getattr(getter, "__globals__", None) is not vars(modeling_utils):
         stock_property = None
 
+    @constant_under_compile
+    def is_static() -> bool:
+        return isinstance(inspect.getattr_static(cls, "loss_function"), staticmethod)
+
     def loss_function(model: Any) -> Any:
         if cls.loss_function is not stock_property:
+            if is_static():  # The compiler would bind it to the model.
+                return cls.loss_function
             return inspect.getattr_static(cls, "loss_function").__get__(model, cls)
         if (
             torch.compiler.is_compiling()

@@ -236,6 +236,9 @@ LOSS_REPLACEMENTS = {
     "method": lambda scope, cls: scope.setattr(
         cls, "loss_function", staticmethod(_scaled(loss_utils.ForCausalLMLoss)), raising=False
     ),
+    "bound method": lambda scope, cls: scope.setattr(
+        cls, "loss_function", lambda _, *a, **k: 3 * loss_utils.ForCausalLMLoss(*a, **k), False
+    ),
     "property": lambda scope, cls: scope.setattr(
         PreTrainedModel, "loss_function", property(lambda _: _scaled(loss_utils.ForCausalLMLoss))
     ),
@@ -279,7 +282,9 @@ def test_a_replaced_loss_is_followed(replacement, family, monkeypatch):
     assert "linear_cross_entropy" in ops_called(lambda: patched_before.train()(**inputs))
 
 
-@pytest.mark.parametrize("replacement", ["method", "mapping", "fixed_cross_entropy"])
+@pytest.mark.parametrize(
+    "replacement", ["method", "bound method", "property", "mapping", "fixed_cross_entropy"]
+)
 def test_a_compiled_model_follows_a_replaced_loss(replacement, monkeypatch):
     torch.compiler.reset()
     plain, patched = pair("gpt2", num_hidden_layers=1)
