@@ -22,6 +22,7 @@ at::Tensor layer_norm(const at::Tensor& input, const std::vector<int64_t>& norma
 template <class Argument>
 struct Parsed {
   using Type = Argument;
+  // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): pybind11 owns it during the call.
   static Argument get(Type value) { return value; }
 };
 

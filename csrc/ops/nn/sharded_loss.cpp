@@ -10,6 +10,7 @@
 //
 // `input` is the logits or, with a `linear_weight`, the input of the layer that makes them. Results
 // are float32, or float64 for a float64 input. The notation is that of core/nn/cross_entropy.h.
+#include <ATen/ops/log.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/where.h>
 
