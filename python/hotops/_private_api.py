@@ -310,17 +310,16 @@ def loss_function_getter(cls: Any) -> Callable[[Any], Any]:
     """
     from transformers import modeling_utils
 
-    stock_property: Any = modeling_utils.PreTrainedModel.loss_function
-    getter: Any = getattr(stock_property, "fget", None)
-    if getattr(getter, "__globals__", None) is not vars(modeling_utils):
-        stock_property = None
+    getter: Any = getattr(modeling_utils.PreTrainedModel.loss_function, "fget", None)
+    is_stock = getattr(getter, "__globals__", None) is vars(modeling_utils)
 
     @constant_under_compile
     def is_static() -> bool:
         return isinstance(inspect.getattr_static(cls, "loss_function"), staticmethod)
 
     def loss_function(model: Any) -> Any:
-        if cls.loss_function is not stock_property:
+        # The compiler notices another getter, where it might miss another property.
+        if not is_stock or getattr(cls.loss_function, "fget", None) is not getter:
             if is_static():  # The compiler would bind it to the model.
                 return cls.loss_function
             return inspect.getattr_static(cls, "loss_function").__get__(model, cls)
