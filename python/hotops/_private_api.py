@@ -319,7 +319,8 @@ def loss_function_getter(cls: Any) -> Callable[[Any], Any]:
 
     def loss_function(model: Any) -> Any:
         # The compiler notices another getter, where it might miss another property.
-        if not is_stock or getattr(cls.loss_function, "fget", None) is not getter:
+        present: Any = getattr(cls.loss_function, "fget", None)
+        if not is_stock or present is not getter:
             if is_static():  # The compiler would bind it to the model.
                 return cls.loss_function
             return inspect.getattr_static(cls, "loss_function").__get__(model, cls)
