@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from hotops.data._records import FORMATS
+
 
 class _StoreOnce(argparse.Action):
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -35,6 +37,32 @@ def refuse_repeats(parser: argparse.ArgumentParser) -> None:
     """
     for name in (None, "store"):
         parser.register("action", name, _StoreOnce)
+
+
+def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
+    """Adds the options that say how to read a corpus. `reading_options` collects their values."""
+    add = parser.add_argument
+    add("--format", choices=FORMATS, help="of all the files (by each one's name)")
+    add("--field", help="the JSON field or Parquet column with the text (text)")
+    add(
+        "--documents",
+        choices=["file", "paragraph", "line"],
+        help="what one document is in a text file; blank lines separate paragraphs (file)",
+    )
+    add("--encoding", help="of text and JSON Lines files (utf-8)")
+    add(
+        "--max-document-bytes",
+        type=int,
+        default=256 << 20,
+        metavar="BYTES",
+        help="refuse a longer document, since each is held in memory whole (256 MiB)",
+    )
+
+
+def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The keyword arguments for `read_documents`."""
+    names = "format", "field", "documents", "encoding", "max_document_bytes"
+    return {name: getattr(arguments, name) for name in names}
 
 
 @contextmanager

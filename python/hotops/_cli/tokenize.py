@@ -5,9 +5,8 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from hotops._cli.common import exiting_cleanly, refuse_repeats
+from hotops._cli.common import add_reading_arguments, exiting_cleanly, refuse_repeats
 from hotops._torchrun import torchrun_group
-from hotops.data._records import FORMATS
 from hotops.data._tokenize import Options, tokenize
 
 
@@ -17,14 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("files", nargs="+", type=Path, help="text, JSON Lines or Parquet files, read in order")
     add("--tokenizer", required=True, help="a tokenizer.json, a model's folder or its Hub name")
     add("--out", type=Path, required=True, help="a new or empty folder for the shards")
-    add("--format", choices=FORMATS, help="of all the files (by each one's name)")
-    add("--field", help="the JSON field or Parquet column with the text (text)")
-    add(
-        "--documents",
-        choices=["file", "paragraph", "line"],
-        help="what one document is in a text file; blank lines separate paragraphs (file)",
-    )
-    add("--encoding", help="of text and JSON Lines files (utf-8)")
+    add_reading_arguments(parser)
     add("--end-token", metavar="TOKEN", help="a token to put after each document (none)")
     special = parser.add_mutually_exclusive_group()
     special.add_argument(
@@ -50,13 +42,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=100_000_000,
         metavar="COUNT",
         help="end a shard with the document that brings it to this size (100000000)",
-    )
-    add(
-        "--max-document-bytes",
-        type=int,
-        default=256 << 20,
-        metavar="BYTES",
-        help="refuse a longer document, since each is held in memory whole (256 MiB)",
     )
     add("--resume", action="store_true", help="continue the stopped run in --out, if there is one")
     add("--threads", type=int, help="how many threads encode (as many as torch uses)")
