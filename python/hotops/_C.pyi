@@ -1,5 +1,5 @@
 from collections.abc import Callable, Sequence
-from typing import Any, type_check_only
+from typing import Any, TypeAlias, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,3 +104,25 @@ class BpeTrainer(metaclass=_Pybind11Type):
     def max_merges(self) -> int: ...
     # The tokenizer.json. `show` is called at times with the number of merges so far.
     def finish(self, show: Callable[[int], object], /) -> str: ...
+
+# A file's path, the byte at which its elements start, and their number.
+_ArrayFile: TypeAlias = tuple[bytes, int, int]
+
+class RunReader(metaclass=_Pybind11Type):
+    # A stream is its shards' tokens and offsets, the bytes of a token, the vocabulary's size, and
+    # the runs that it gives an epoch.
+    def __init__(
+        self,
+        streams: Sequence[tuple[Sequence[tuple[_ArrayFile, _ArrayFile]], int, int, int]],
+        run_length: int,
+        /,
+    ) -> None: ...
+    # `places` holds (first, count) pairs. `out` is [3, runs, run_length]. No seed means no shuffle.
+    def read(
+        self,
+        places: Sequence[tuple[int, int]],
+        seed: int | None,
+        epoch: int,
+        out: NDArray[np.int64],
+        /,
+    ) -> None: ...

@@ -1,0 +1,1 @@
+"""The metrics and the summary of bench_loader.py."""
