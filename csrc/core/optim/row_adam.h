@@ -5,6 +5,7 @@
 
 #include "core/common/buffer.h"
 #include "core/common/philox.h"
+#include "core/optim/rounding.h"
 
 namespace hotops::optim {
 
@@ -34,19 +35,6 @@ struct RowAdam {
     return found_infinity != nullptr && *found_infinity != 0.F;
   }
 };
-
-// Stochastic rounding: up or down to a value of `type`, so that the expected value is exact.
-HOTOPS_HOST_DEVICE float round_stochastically(float value, DType type, uint32_t random_bits) {
-  if (type == DType::kFloat32 || !std::isfinite(value)) return value;
-  const bool is_half = type == DType::kFloat16;
-  // bfloat16's lower bound keeps the spacing between values from becoming subnormal.
-  const int exponent = ilogbf(fmaxf(fabsf(value), is_half ? 0x1p-14F : 0x1p-118F));
-  const int spacing = exponent - (is_half ? 10 : 7);
-  const float steps = ldexpf(value, -spacing);
-  const float below = floorf(steps);
-  const float chance = static_cast<float>(random_bits >> 8) * 0x1p-24F;
-  return ldexpf(chance < steps - below ? below + 1.F : below, spacing);
-}
 
 // One step's arithmetic, for both devices.
 class AdamStep {

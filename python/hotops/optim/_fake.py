@@ -21,3 +21,13 @@ def _dense_table_gradient(rows: Tensor, values: Tensor, table_rows: int) -> Tens
 @register_fake("hotops::_sparse_row_adam")
 def _sparse_row_adam(*_: Any) -> None:
     return None
+
+
+@register_fake("hotops::_gradient_norm")
+def _gradient_norm(grads: list[Tensor], grad_scale: Tensor | None) -> Tensor:
+    return grads[0].new_empty((), dtype=torch.float64)
+
+
+@register_fake("hotops::_adamw")
+def _adamw(*_: Any) -> None:
+    return None

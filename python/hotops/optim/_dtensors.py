@@ -1,0 +1,54 @@
+"""What a dense optimizer needs of DTensors: their local parts, and a norm over all ranks."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hotops.optim import _fake  # noqa: F401  (defines the ops and their fake kernels)
+
+
+def has_dtensors(tensors: Iterable[Tensor]) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Slow to import.
+    kinds = set(map(type, tensors))
+    return module is not None and any(issubclass(kind, module.DTensor) for kind in kinds)
+
+
+def local_parts(tensors: Iterable[Any]) -> list[Tensor]:
+    return [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors]
+
+
+def placed_like(gradient: Any, parameter: Any) -> Any:
+    """Under sequence parallelism, a replicated parameter's gradient is still a sum over ranks."""
+    if not hasattr(parameter, "placements") or gradient.placements == parameter.placements:
+        return gradient
+    return gradient.redistribute(placements=parameter.placements)
+
+
+def global_norm(gradients: Iterable[Any], grad_scale: Tensor | None) -> Tensor:
+    """Counts each shard and each replicated value once. Every rank gets the same bits."""
+    by_sharding: dict[tuple[Any, tuple[int, ...]], list[Tensor]] = {}
+    for gradient in gradients:
+        placements = getattr(gradient, "placements", ())
+        dims = tuple(dim for dim, each in enumerate(placements) if not each.is_replicate())
+        by_sharding.setdefault((gradient.device_mesh if dims else None, dims), []).append(gradient)
+    norms: list[Tensor] = []
+    for (mesh, dims), alike in by_sharding.items():
+        parts = torch.ops.hotops._gradient_norm(local_parts(alike), grad_scale)[None]
+        for dim in dims:
+            # An all-reduce might add in another order in each replica's group.
+            parts = parts.to(mesh.device_type)
+            gathered = [torch.empty_like(parts) for _ in range(mesh.size(dim))]
+            dist.all_gather(gathered, parts, mesh.get_group(dim))
+            parts = torch.cat(gathered)
+        norms.append(parts.to(norms[0].device) if norms else parts)
+    norm: Tensor = torch.linalg.vector_norm(torch.cat(norms))
+    return norm
+
+
+def is_fsdp1_shard(parameter: Tensor) -> bool:
+    """`FullyShardedDataParallel` gives an optimizer plain tensors that are one rank's part."""
+    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
