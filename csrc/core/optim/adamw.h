@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <span>
@@ -62,9 +61,8 @@ class AdamWStep {
     const auto read = [](const float* value, double absent) {
       return value == nullptr ? absent : double{*value};
     };
-    // Below this bound, no gradient's square overflows.
     const double norm = *options.norm;
-    if (!(norm * norm <= FLT_MAX) || read(options.found_infinity, 0) != 0) return;
+    if (!std::isfinite(norm) || read(options.found_infinity, 0) != 0) return;
     const double step = *tensor.step += 1.F;
     const double rate = options.learning_rate * read(options.rate_scale, 1);
     const double clip = fmin(1., options.max_norm / (norm + 1e-6));

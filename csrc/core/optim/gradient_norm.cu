@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kRootThreads)
 #pragma unroll kLoadsInFlight
   for (int64_t i = threadIdx.x; i < count; i += kRootThreads) sum += sums[i];
   sum = sum_over_block<kRootThreads>(sum);
-  if (threadIdx.x == 0) *root = sqrt(sum);
+  if (threadIdx.x == 0) *root = norm_from(sum);
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // The 2-norm of many tensors together: the sum of squares of each chunk, and then of the chunks.
 #pragma once
 
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
 #include <span>
 
@@ -15,6 +17,11 @@ struct Gradient {
   const void* values;
   int64_t count;
 };
+
+// Infinite if the sum overflows float32, in which a gradient is squared for its second moment.
+HOTOPS_HOST_DEVICE double norm_from(double squares) {
+  return squares > FLT_MAX ? HUGE_VAL : sqrt(squares);
+}
 
 // Writes a sum for each chunk of each gradient. The values are first divided by `scale`, which may
 // be absent.

@@ -8,7 +8,7 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include <algorithm>
-#include <cmath>
+#include <functional>
 #include <numeric>
 #include <utility>
 #include <vector>
@@ -56,7 +56,8 @@ double norm_on_cpu(const LaunchList<optim::Gradient>& list, int64_t chunks, cons
       sums[chunk] = std::transform_reduce(values + begin, values + end, 0., std::plus(), square);
     });
   });
-  return std::sqrt(std::accumulate(sums.begin(), sums.end(), 0.)) / (scale ? *scale : 1.F);
+  const double divisor = scale == nullptr ? 1.F : *scale;
+  return optim::norm_from(std::accumulate(sums.begin(), sums.end(), 0.) / (divisor * divisor));
 }
 
 Tensor norm_of_list(const LaunchList<optim::Gradient>& list, const OptionalTensor& grad_scale) {

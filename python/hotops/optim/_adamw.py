@@ -157,11 +157,11 @@ class AdamW(torch.optim.AdamW):
         take_norm = _dtensors.global_norm if distributed else torch.ops.hotops._gradient_norm
         norm = take_norm(grads, getattr(self, "grad_scale", None))
         for update in updates:
-            self._apply(update, norm, distributed)
+            self._update_group(update, norm, distributed)
         torch.autograd.graph.increment_version(params)
         self.grad_norm = norm.float()
 
-    def _apply(self, update: _Update, norm: Tensor, distributed: bool) -> None:
+    def _update_group(self, update: _Update, norm: Tensor, distributed: bool) -> None:
         group, state = update.group, self.state
         states = [state[p] or self._new_state(p, group["amsgrad"]) for p in update.params]
         lists = [
