@@ -1,135 +1,144 @@
-"""Times a whole training step of transformers' models: hotops.patch beside its peers.
+"""Times whole training steps of transformers' models: hotops.patch beside its peers.
 
-The step is a forward and backward pass under bfloat16 autocast, then fused AdamW.
+A step is a forward and backward pass under bfloat16 autocast, clipping to norm 1, and AdamW.
 """
 
+import argparse
 import contextlib
-import dataclasses
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
-from common.options import argument_parser, chosen_device, chosen_peers
+from common.kernel_profile import largest
+from common.options import argument_parser, chosen_device
 from common.records import OURS, Failure
 from common.report import Report
+from training import summary
 from training.contenders import CONTENDERS
-from training.models import Setup, gpt2, llama
-from training.summary import PEAK_MEMORY, STEP_TIME
-from training.trial import StepResult, TrialProcess
+from training.kernel_kinds import IDLE, split_ms
+from training.summary import EAGER, LIGER, LIGER_VARLEN
+from training.trial import StepResult
+from training.workers import Workers, precompile_liger
+from training.workloads import FAMILIES, WORKLOADS, Workload
 
-PEERS = [name for name in CONTENDERS if name != OURS]
-SETUPS = {
-    "gpt2": Setup("gpt2", gpt2(layers=12, width=768), 16, 1024),
-    "llama": Setup(
-        "llama", llama(layers=16, width=2048, vocab_size=128256), 4, 2048, torch.bfloat16
-    ),
-}
-TINY_SETUPS = {
-    "gpt2": Setup("gpt2", gpt2(layers=1, width=64), 2, 8),
-    "llama": Setup("llama", llama(layers=1, width=256, vocab_size=999), 2, 8, torch.bfloat16),
-}
-# For --families: other architectures, with Llama 1B's sizes.
-FAMILY_OPTIONS = {"glm4": {"head_dim": 64}, "granite": {}, "olmo2": {}, "smollm3": {}}
-FAMILY_PEERS = ["eager", "liger", "liger-tuned"]
+PEERS = [name for name in CONTENDERS if not name.startswith(OURS)]
+DEFAULT_CONTENDERS = [name for name, contender in CONTENDERS.items() if not contender.fp8]
+TINY_CONTENDERS = [OURS, EAGER]
+# How far a first loss may be from the reference's, in nats: by rounding, and by noise or FP8.
+ROUNDING, NOISE = 3e-3, 2e-2
+# With the GPU idle for this share of a step, --profile also lists the host's costs.
+HOST_BOUND = 0.15
 
-# A model's name and a contender's.
-Key = tuple[str, str]
+Outcomes = dict[str, StepResult | Failure]
 
 
-class Trials:
-    """A process for each model and contender. They compile in parallel, and are timed in turn."""
-
-    def __init__(self, setups: Mapping[str, Setup], contenders: Sequence[str], device: str) -> None:
-        self._running = {
-            (model, contender): TrialProcess(setup, contender, device)
-            for model, setup in setups.items()
-            for contender in contenders
-        }
-        self.results: dict[Key, StepResult | Failure] = {}
-
-    def warm_up(self) -> None:
-        # GPU memory has room for all the compiling contenders and one other at a time.
-        compiling = [key for key in self._running if key[1].startswith("compile")]
-        for key in compiling:
-            self._running[key].start("warm_up")
-        for key in [key for key in self._running if key not in compiling]:
-            with self._process(key) as process:
-                process.start("warm_up")
-                process.wait()
-        for key in compiling:
-            with self._process(key) as process:
-                process.wait()
-
-    def measure(self, *, profile: bool) -> None:
-        for key in list(self._running):
-            with self._process(key) as process:
-                process.start("measure")
-                self._record(key, process.wait())
-                if profile and key[1] == OURS:
-                    process.start("profile")
-                    print(process.wait(), flush=True)
-                process.start("release_memory")
-                process.wait()
-
-    def _record(self, key: Key, result: StepResult) -> None:
-        losses = f"loss {result.first_loss:.3f} to {result.last_loss:.3f}"
-        print(
-            f"{' '.join(key)}: {result.step_ms:.1f} ms, {result.peak_gib:.2f} GiB, {losses}, "
-            f"first pass {result.first_pass_seconds:.1f} s",
-            flush=True,
-        )
-        # Every step sees the same batch, so its loss must fall.
-        learns = result.last_loss < result.first_loss
-        self.results[key] = result if learns else Failure("wrong", losses)
-
-    @contextlib.contextmanager
-    def _process(self, key: Key) -> Iterator[TrialProcess]:
-        """If the block fails, records the failure and ends the process to free its memory."""
-        try:
-            yield self._running[key]
-        except Exception as error:
-            self.results.setdefault(key, Failure.of(error))
-            # The cause is the other process's traceback.
-            print(f"{' '.join(key)} failed: {str(error.__cause__ or error)[-900:]}", flush=True)
-            self._running.pop(key).close()
+def measure(
+    workers: Workers, workload: Workload, contenders: Sequence[str], arguments: argparse.Namespace
+) -> Outcomes:
+    outcomes: Outcomes = {}
+    for start in range(0, len(contenders), workload.contenders_at_once):
+        workers.warm_up(workload, contenders[start : start + workload.contenders_at_once])
+        if not arguments.compile_only:
+            group = workers.measure(arguments.rounds)
+            outcomes |= group
+            print_details(workers, finished(group), profile=arguments.profile)
+        workers.free_memory()
+    return {name: outcomes[name] for name in contenders if name in outcomes}
 
 
-def as_family(setup: Setup, family: str) -> Setup:
-    config = {**setup.config, **FAMILY_OPTIONS[family], "pad_token_id": None}
-    return dataclasses.replace(setup, family=family, config=config)
+def finished(outcomes: Outcomes) -> dict[str, StepResult]:
+    return {name: x for name, x in outcomes.items() if isinstance(x, StepResult)}
+
+
+def print_details(workers: Workers, results: Mapping[str, StepResult], *, profile: bool) -> None:
+    for name, result in results.items():
+        times = " ".join(f"{time:.1f}" for time in result.times_ms)
+        print(f"{name}: {times} ms, loss {result.first_loss:.4f} to {result.last_loss:.4f}")
+    ours = [name for name in results if name not in PEERS]
+    if profile and ours:
+        name, result = ours[-1], results[ours[-1]]
+        print(f"{name} on the GPU:\n{largest(result.kernels)}")
+        if split_ms(result.kernels, result.step_ms)[IDLE] > HOST_BOUND * result.step_ms:
+            print(workers.host_costs(name))
+
+
+def loss_gaps(results: Mapping[str, StepResult]) -> dict[str, float]:
+    """Each first loss's distance from that of the plainest contender."""
+    reference = next((results[x] for x in (EAGER, LIGER, *results) if x in results), None)
+    return {name: abs(x.first_loss - reference.first_loss) for name, x in results.items()}
+
+
+def checked_times(outcomes: Outcomes, workload: Workload) -> dict[str, float | Failure]:
+    """A time counts if the first loss is right and the loss falls, as it must on one batch."""
+    results, times = finished(outcomes), dict(outcomes)
+    for name, gap in loss_gaps(results).items():
+        result = results[name]
+        tolerance = NOISE if workload.noisy or CONTENDERS[name].fp8 else ROUNDING
+        right = gap <= tolerance and result.last_loss < result.first_loss
+        losses = f"loss {result.first_loss:.4f} to {result.last_loss:.4f}, the first {gap:.4f} off"
+        times[name] = result.step_ms if right else Failure("wrong", losses)
+    return times
+
+
+def add_rows(report: Report, name: str, workload: Workload, outcomes: Outcomes) -> None:
+    case, results = {"workload": name}, finished(outcomes)
+    report.add(summary.STEP_TIME, case, checked_times(outcomes, workload))
+    report.add(summary.PEAK_MEMORY, case, outcomes | {k: x.peak_gib for k, x in results.items()})
+    report.add(summary.FIRST_LOSS_GAP, case, loss_gaps(results), compared=False)
+    last_losses = {contender: x.last_loss for contender, x in results.items()}
+    report.add(summary.LAST_LOSS, case, last_losses, compared=False)
+    for contender, x in results.items():
+        split = split_ms(x.kernels, x.step_ms)
+        report.add(summary.GPU_TIME, {**case, "contender": contender}, split)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argument_parser(__doc__)
+    add = parser.add_argument
+    choice = parser.add_mutually_exclusive_group().add_argument
+    choice("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    choice("--families", action="store_true", help="time other architectures at Llama 1B's sizes")
+    add("--contenders", nargs="+", choices=CONTENDERS, help="default: all but those in FP8")
+    add("--rounds", type=int, default=2, help="how many turns each contender takes")
+    add("--profile", action="store_true", help="list hotops's top kernels and host costs")
+    add("--compile-only", action="store_true", help="fill the compilers' caches, and time nothing")
+    arguments = parser.parse_args()
+    if arguments.rounds < 1:
+        parser.error(f"--rounds must be at least 1, but is {arguments.rounds}")
+    return arguments
 
 
 def main() -> int:
-    parser = argument_parser(__doc__, PEERS)
-    add = parser.add_argument
-    add("--models", nargs="+", choices=SETUPS, default=list(SETUPS))
-    add("--families", action="store_true", help="time other architectures, without compilation")
-    add("--profile", action="store_true", help="list the patched step's top kernels")
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
     device = chosen_device(arguments)
-    sizes = TINY_SETUPS if arguments.tiny else SETUPS
-    setups = {name: sizes[name] for name in arguments.models}
-    peers = chosen_peers(arguments, PEERS)
-    if arguments.families:
-        setups = {family: as_family(sizes["llama"], family) for family in FAMILY_OPTIONS}
-        peers = [peer for peer in peers if peer in FAMILY_PEERS]
-    contenders = [OURS, *peers]
+    workloads = FAMILIES if arguments.families else {x: WORKLOADS[x] for x in arguments.workloads}
+    if arguments.tiny:
+        workloads = {name: workload.tiny() for name, workload in workloads.items()}
+    chosen = arguments.contenders or (TINY_CONTENDERS if arguments.tiny else DEFAULT_CONTENDERS)
+    contenders = [x for x in CONTENDERS if x in chosen and any(map(CONTENDERS[x].runs, workloads))]
+    if not contenders:
+        raise SystemExit("none of these contenders takes part in these workloads")
 
-    trials = Trials(setups, contenders, device)
-    report = Report("families" if arguments.families else "step", arguments.out, device, PEERS)
-    trials.warm_up()
-    trials.measure(profile=arguments.profile)
-
-    for metric, field in (STEP_TIME, "step_ms"), (PEAK_MEMORY, "peak_gib"):
-        for model in setups:
-            results = {name: trials.results[model, name] for name in contenders}
-            row = {
-                k: x if isinstance(x, Failure) else getattr(x, field) for k, x in results.items()
-            }
-            report.add(metric, {"model": model}, row)
-    report.finish()
-    return int(any(isinstance(trials.results[model, OURS], Failure) for model in setups))
+    with contextlib.closing(Workers(contenders, device)) as workers:
+        with contextlib.ExitStack() as start_up:
+            if {LIGER, LIGER_VARLEN} & set(contenders):
+                start_up.enter_context(precompile_liger(list(workloads.values()), device))
+            # Measures the memory bandwidth, while the other processes are still importing.
+            name = "families" if arguments.families else "step"
+            report = Report(name, arguments.out, device, PEERS)
+            torch.cuda.empty_cache()
+        # Once the profiler has run in a process, it slows every launch there a little.
+        for name in sorted(workloads, key=lambda name: name != "small"):
+            with report.section(name):
+                print(f"\n== {name}", flush=True)
+                running = [x for x in contenders if CONTENDERS[x].runs(name)]
+                if outcomes := measure(workers, workloads[name], running, arguments):
+                    add_rows(report, name, workloads[name], outcomes)
+    report.finish(summary.plot_steps)
+    times = report.record.find(summary.STEP_TIME)
+    failed = {x for row in times.rows for x in row.results.keys() - row.numbers} if times else set()
+    return int(bool(failed.difference(PEERS)))
 
 
 if __name__ == "__main__":

@@ -1,108 +1,114 @@
-"""Trains a patched and a plain model from the same weights on the same batches of a text.
+"""Trains small models on a text, and compares runs that should learn the same.
 
-Both run under bfloat16 autocast. A second plain run, in float32, shows how far rounding alone
-moves the loss.
+patch: patched against plain models, on full, padded and packed batches.
+optimizer: hotops's and torch's AdamW on bfloat16 weights, against training in float32.
+fp8: FP8 against bfloat16, beside a second seed.
 """
 
 import json
-import math
 import statistics
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor, Future
+from pathlib import Path
 
 import torch
-from torch import Tensor
 
-import hotops
 from common.options import argument_parser, chosen_device
+from common.records import Failure
 from common.report import Report
 from common.text import add_text_arguments, read_tokens
+from training.experiments import EXPERIMENTS
 from training.loss_plot import plot_curves
-from training.models import Setup, gpt2, llama
-from training.summary import FINAL_LOSS, FLOAT32, LARGEST_GAP, MEAN_GAP, PATCHED, PLAIN
+from training.runs import Curve, Run, train
+from training.summary import LOSS_METRICS
+from training.workers import process_pool
 
-NO_DROPOUT = {"embd_pdrop": 0.0, "attn_pdrop": 0.0, "resid_pdrop": 0.0}
-SETUPS = {
-    "gpt2": Setup("gpt2", gpt2(layers=4, width=768, **NO_DROPOUT), 8, 256),
-    "llama": Setup("llama", llama(layers=4, width=512), 8, 256),
-}
-TINY_SETUPS = {
-    "gpt2": Setup("gpt2", gpt2(layers=1, width=64, **NO_DROPOUT), 2, 16),
-    "llama": Setup("llama", llama(layers=1, width=256), 2, 16),
-}
-PEAK_LEARNING_RATE = 3e-4
-WARMUP_SHARE = 0.1
-STEPS, TINY_STEPS = 200, 3
-
-# Each run's loss at every step.
-Curves = dict[str, list[float]]
+# The shortest part of the text that a run trains on is a tenth, and must hold a few rows.
+MIN_ROWS = 100
 
 
-def draw_batches(tokens: Tensor, setup: Setup, steps: int) -> Tensor:
-    windows = tokens.unfold(0, setup.length, 1)
-    generator = torch.Generator().manual_seed(0)
-    starts = torch.randint(len(windows), (steps, setup.batch_size), generator=generator)
-    return windows[starts].long()
+def start_runs(
+    pool: Executor, runs: Sequence[Run], folder: Path, device: str
+) -> list[Future[Curve]]:
+    """Equal runs share one future. A run that continues another is started when that one ends."""
+    distinct = [run for index, run in enumerate(runs) if run not in runs[:index]]
+    starts = [run.start for run in distinct if run.start]
+    futures: dict[int, Future[Curve]] = {}
+
+    def weights(run: Run | None) -> Path | None:
+        return folder / f"{distinct.index(run)}.pt" if run in starts else None
+
+    for run in sorted(distinct, key=lambda run: (run.start is not None, run not in starts)):
+        if run.start:
+            futures[distinct.index(run.start)].exception()  # Waits for it.
+        arguments = run, folder / "tokens.pt", device, weights(run.start), weights(run)
+        futures[distinct.index(run)] = pool.submit(train, *arguments)
+    return [futures[distinct.index(run)] for run in runs]
 
 
-def train(setup: Setup, run: str, batches: Tensor, vocab_size: int) -> list[float]:
-    device = batches.device.type
-    model = setup.build(device, vocab_size=vocab_size)
-    if run == PATCHED:
-        hotops.patch(model)
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
-    losses = []
-    for step, ids in enumerate(batches):
-        with torch.autocast(device, torch.bfloat16, enabled=run != FLOAT32):
-            loss = model(input_ids=ids, labels=ids).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.param_groups[0]["lr"] = learning_rate(step, len(batches))
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
-    return torch.stack(losses).tolist()
-
-
-def learning_rate(step: int, steps: int) -> float:
-    warmup = min(1.0, (step + 1) / (WARMUP_SHARE * steps))
-    return PEAK_LEARNING_RATE * warmup * (1 + math.cos(math.pi * step / steps)) / 2
-
-
-def add_rows(report: Report, model: str, curves: Curves) -> None:
-    report.add(FINAL_LOSS, {"model": model}, {run: curves[run][-1] for run in curves})
+def add_rows(
+    report: Report, experiment: str, case: str, futures: Mapping[str, Future[Curve]]
+) -> dict[str, list[float]]:
+    """Returns the losses of the runs that finished. The first run must be among them."""
+    baseline_name, *others = futures
+    baseline = futures[baseline_name].result()
+    failures = {name: Failure.of(x.exception()) for name, x in futures.items() if x.exception()}
+    curves = {name: x.result() for name, x in futures.items() if name not in failures}
     gaps = {
-        run: [abs(loss - plain) for loss, plain in zip(curves[run], curves[PLAIN], strict=True)]
-        for run in (PATCHED, FLOAT32)
+        name: [abs(a - b) for a, b in zip(curves[name].losses, baseline.losses, strict=True)]
+        for name in others
+        if name in curves
     }
-    for metric, summarize in (MEAN_GAP, statistics.fmean), (LARGEST_GAP, max):
-        report.add(metric, {"model": model}, {run: summarize(gaps[run]) for run in gaps})
+    figures = (
+        {name: curve.held_out_loss for name, curve in curves.items()},
+        {name: 100 * abs(curves[name].held_out_loss / baseline.held_out_loss - 1) for name in gaps},
+        {name: statistics.fmean(gaps[name]) for name in gaps},
+        {name: max(gaps[name]) for name in gaps},
+    )
+    for metric, results in zip(LOSS_METRICS[experiment], figures, strict=True):
+        report.add(metric, {"case": case}, results | failures)
+    return {name: curve.losses for name, curve in curves.items()}
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     add_text_arguments(parser)
-    parser.add_argument("--models", nargs="+", choices=SETUPS, default=list(SETUPS))
-    parser.add_argument("--steps", type=int, help=f"default: {STEPS}")
+    add = parser.add_argument
+    add("--only", nargs="+", choices=EXPERIMENTS, default=["patch", "optimizer"])
+    add("--steps", type=int, help="in place of each experiment's own number")
+    add("--jobs", type=int, help="how many runs share the GPU (default: 8, or 1 with --tiny)")
     arguments = parser.parse_args()
+    for option in "steps", "jobs":
+        if (count := getattr(arguments, option)) is not None and count < 1:
+            parser.error(f"--{option} must be at least 1, but is {count}")
     device = chosen_device(arguments)
-    setups, steps = (TINY_SETUPS, TINY_STEPS) if arguments.tiny else (SETUPS, STEPS)
-    steps = steps if arguments.steps is None else arguments.steps
-    if steps < 1:
-        parser.error(f"--steps must be at least 1, but is {steps}")
-    tokens, tokenizer = read_tokens(arguments, max(setup.length for setup in setups.values()))
 
+    def sized(run: Run) -> Run:
+        run = run.tiny() if arguments.tiny else run
+        return run.but(steps=arguments.steps or run.steps, start=run.start and sized(run.start))
+
+    cases = {(x, case): runs for x in arguments.only for case, runs in EXPERIMENTS[x].items()}
+    runs = [sized(run) for named_runs in cases.values() for run in named_runs.values()]
+    tokens, _ = read_tokens(arguments, MIN_ROWS * max(run.shape[1] for run in runs))
     report = Report("loss_gaps", arguments.out, device)
-    models: dict[str, Curves] = {}
-    results = {"machine": report.record.machine, "losses": models}
-    for name in arguments.models:
-        batches = draw_batches(tokens, setups[name], steps).to(device)
-        models[name] = {
-            run: train(setups[name], run, batches, tokenizer.vocab_size)
-            for run in (PLAIN, PATCHED, FLOAT32)
-        }
-        add_rows(report, name, models[name])
-        (arguments.out / "loss_curves.json").write_text(json.dumps(results) + "\n")
+    losses = {}
+    jobs = arguments.jobs or (1 if arguments.tiny else 8)
+    with tempfile.TemporaryDirectory() as folder, process_pool(jobs) as pool:
+        # The vocabulary is the tokens that occur: the rest would only make the head slow.
+        torch.save(tokens.unique(return_inverse=True)[1], Path(folder, "tokens.pt"))
+        started = iter(start_runs(pool, runs, Path(folder), device))
+        for (experiment, case), names in cases.items():
+            futures = {name: next(started) for name in names}
+            with report.section(case):
+                losses[case] = add_rows(report, experiment, case, futures)
+                for future in futures.values():
+                    future.result()  # Shows a failed run's traceback, and fails the section.
+    results = {"machine": report.record.machine, "losses": losses}
+    (arguments.out / "loss_curves.json").write_text(json.dumps(results) + "\n")
+    if losses:
+        plot_curves(losses, arguments.out / "loss_curves.png")
     report.finish()
-    plot_curves(models, PLAIN, arguments.out / "loss_curves.png")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,9 @@ from common.timing import memory_bandwidth
 PACKAGES = (
     "triton",
     "liger-kernel",
+    "torchao",
     "transformers",
+    "peft",
     "tokenizers",
     "gigatoken",
     "tiktoken",

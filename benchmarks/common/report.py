@@ -38,12 +38,15 @@ class Report:
         self._peers = peers
         self._start = time.perf_counter()
 
-    def add(self, metric: Metric, case: Columns, results: Results) -> None:
+    def add(
+        self, metric: Metric, case: Columns, results: Results, *, compared: bool = True
+    ) -> None:
+        """Unless `compared`, the table doesn't say how many times better hotops is."""
         if self.record.find(metric) is None:
             self.record.tables.append(Table(*metric, peers=[], rows=[]))
         table = self.record[metric]
         table.rows.append(Row(case, dict(results)))
-        table.peers = [name for name in table.contenders if name in self._peers]
+        table.peers = [name for name in table.contenders if compared and name in self._peers]
         self._write()
         cells = ", ".join(f"{name} {format_result(x)}" for name, x in results.items())
         print(f"{heading(table)}: {describe(case)}: {cells}", flush=True)

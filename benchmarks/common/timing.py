@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import random
 import statistics
 import time
@@ -72,6 +73,20 @@ def wall_times_us(
 def wall_time_us(call: Call, **options: int) -> float:
     """As wall_times_us, for one contender."""
     return wall_times_us({"call": call}, **options)["call"]
+
+
+def consecutive_times_us(call: Call, device: str, calls: int) -> list[float]:
+    """The wall time from the end of one call to the end of the next, with no wait between them."""
+    if device == "cpu":
+        return [_mean_wall_time_us(call, 1) for _ in range(calls)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
+    _wait_for_gpu()
+    events[0].record()
+    for event in events[1:]:
+        call()
+        event.record()
+    _wait_for_gpu()
+    return [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(events)]
 
 
 @functools.cache

@@ -1,16 +1,48 @@
 """The metrics of the three training benchmarks, and their summaries for the manual."""
 
+import dataclasses
+from typing import NamedTuple
+
+from matplotlib.figure import Figure
+
+from common.plots import bar_chart
 from common.records import Metric, Record
 from common.tables import markdown
 
 # bench_step.py
 STEP_TIME = Metric("step time", "ms")
 PEAK_MEMORY = Metric("peak memory", "GiB")
+FIRST_LOSS_GAP = Metric("first loss's gap from the reference", "nats")
+LAST_LOSS = Metric("last loss", "nats")
+GPU_TIME = Metric("GPU time by kind of kernel", "ms")
+OURS_WITH_ADAMW, OURS_WITH_FP8 = "hotops-adamw", "hotops-fp8"
+EAGER, LIGER, LIGER_VARLEN = "eager", "liger-tuned", "liger-varlen"
 MODEL_NAMES = {"gpt2": "GPT-2", "llama": "Llama"}
 
+
 # loss_curves.py
-FINAL_LOSS = Metric("final loss", "nats")
-MEAN_GAP = Metric("mean gap from the plain loss", "nats")
+class LossMetrics(NamedTuple):
+    held_out: Metric
+    held_out_gap: Metric
+    mean_gap: Metric
+    largest_gap: Metric
+
+
+def _loss_metrics(subject: str, baseline: str) -> LossMetrics:
+    return LossMetrics(
+        Metric(f"held-out loss {subject}", "nats"),
+        Metric(f"held-out loss's gap from {baseline}", "%"),
+        Metric(f"mean gap from {baseline}", "nats"),
+        Metric(f"largest gap from {baseline}", "nats"),
+    )
+
+
+# By experiment.
+LOSS_METRICS = {
+    "patch": _loss_metrics("with and without the patch", "the plain loss"),
+    "optimizer": _loss_metrics("by optimizer", "the float32 loss"),
+    "fp8": _loss_metrics("with and without FP8", "the bfloat16 loss"),
+}
 LARGEST_GAP = Metric("largest gap from the plain loss", "nats")
 PLAIN, PATCHED, FLOAT32 = "plain", "patched", "plain in float32"
 
@@ -28,6 +60,10 @@ def step_summary(record: Record) -> list[str]:
     }
     rows = ([name, *(x[name] for x in columns.values())] for name in tables[0].contenders)
     return [markdown(["", *columns], rows)]
+
+
+def plot_steps(record: Record) -> Figure:
+    return bar_chart(dataclasses.replace(record, tables=[record[STEP_TIME], record[PEAK_MEMORY]]))
 
 
 def families_summary(record: Record) -> list[str]:

@@ -1,104 +1,98 @@
-"""One contender training one model, in a process of its own: Liger's patch is global."""
+"""One contender training one model."""
 
+import contextlib
 import dataclasses
-import multiprocessing
-import time
-from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+import statistics
 
 import torch
 from torch import Tensor
 
-from common.kernel_profile import top_kernels
-from common.timing import wall_time_us
+from common.kernel_profile import Cost, Profile, top_functions, top_kernels
+from common.timing import consecutive_times_us
 from training.contenders import CONTENDERS
-from training.models import Setup
+from training.workloads import Workload
+
+LEARNING_RATE = 1e-4
 
 
 @dataclasses.dataclass
 class StepResult:
-    step_ms: float
+    times_ms: list[float]
     peak_gib: float
-    first_pass_seconds: float
     first_loss: float
     last_loss: float
+    kernels: list[Cost]
+
+    @property
+    def step_ms(self) -> float:
+        return statistics.median(self.times_ms)
 
 
 class Trial:
-    def __init__(self, setup: Setup, contender: str, device: str) -> None:
-        self._device = device
-        self._model = setup.build(device)
-        shape = (setup.batch_size, setup.length)
-        self._ids = torch.randint(self._model.config.vocab_size, shape, device=device)
-        self._loss_of = CONTENDERS[contender](self._model, self._ids.numel())
-        self._optimizer = torch.optim.AdamW(self._model.parameters(), lr=1e-4, fused=True)
+    """Between calls it holds only the weights, which leaves the GPU's memory to the others."""
+
+    def __init__(self, workload: Workload, contender: str, device: str) -> None:
+        self._workload, self._contender, self._device = workload, CONTENDERS[contender], device
+        self._model = workload.model.build(device)
+        self._loss = self._contender.prepare(self._model, workload.batch(device), workload)
+        self._losses: list[Tensor] = []
+        self._times_us: list[float] = []
+        self._peak_bytes = 0
 
     def warm_up(self) -> None:
-        """Runs one pass, which compiles what is needed, then frees everything but the weights."""
-        start = time.perf_counter()
-        self._first_loss = self._forward_and_backward().item()
-        self._first_pass_seconds = time.perf_counter() - start
-        self.release_memory()
+        """Compiles what a pass needs, and leaves the weights as they are."""
+        # All contenders do this at once, so memory may run out, in torch or in a library under it.
+        # The first turn then does the rest, and raises any error that has another cause.
+        with contextlib.suppress(RuntimeError):
+            self._forward_and_backward()
+        self._model.zero_grad()
+        torch.cuda.empty_cache()
 
-    def measure(self) -> StepResult:
+    def take_turn(self, last: bool) -> None:
         on_gpu = self._device == "cuda"
+        self._start_turn()
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        step_us = wall_time_us(self._step, calls=3, rounds=3)
+        steps = self._workload.steps_per_turn
+        self._times_us += consecutive_times_us(self._step, self._device, steps)
+        if on_gpu:
+            self._peak_bytes = max(self._peak_bytes, torch.cuda.max_memory_allocated())
+        if last:
+            # Straight after the timed steps, so that the GPU's clock is the same.
+            self._profile = Profile(self._step, self._device)
+        self._end_turn()
+
+    def result(self) -> StepResult:
         return StepResult(
-            step_ms=step_us / 1e3,
-            peak_gib=torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0,
-            first_pass_seconds=self._first_pass_seconds,
-            first_loss=self._first_loss,
-            last_loss=self._last_loss.item(),
+            times_ms=[time / 1e3 for time in self._times_us],
+            peak_gib=self._peak_bytes / 2**30,
+            first_loss=self._losses[0].item(),
+            last_loss=self._losses[-1].item(),
+            kernels=self._profile.costs(),
         )
 
-    def profile(self) -> str:
-        return top_kernels(self._step, self._device)
+    def host_costs(self) -> str:
+        self._start_turn()
+        ops, functions = top_kernels(self._step, "cpu"), top_functions(self._step)
+        self._end_turn()
+        return f"on the host, by op:\n{ops}\non the host, by function:\n{functions}"
 
-    def release_memory(self) -> None:
-        self._optimizer.zero_grad()
+    def _start_turn(self) -> None:
+        self._optimizer = self._contender.optimizer(self._model, lr=LEARNING_RATE)
+        self._step()  # Allocates the memory.
+
+    def _end_turn(self) -> None:
         self._optimizer.state.clear()
+        del self._optimizer
         torch.cuda.empty_cache()
 
     def _forward_and_backward(self) -> Tensor:
         with torch.autocast(self._device, torch.bfloat16):
-            loss = self._loss_of(self._ids)
+            loss = self._loss()
         loss.backward()
         return loss.detach()
 
     def _step(self) -> None:
-        self._last_loss = self._forward_and_backward()
+        self._losses.append(self._forward_and_backward())
         self._optimizer.step()
         self._optimizer.zero_grad()
-
-
-class TrialProcess:
-    """Runs a Trial's methods in another process, in the order in which they are asked for."""
-
-    def __init__(self, *trial_arguments: Any) -> None:
-        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._calls = [self._pool.submit(_create_trial, *trial_arguments)]
-
-    def start(self, method: str) -> None:
-        self._calls.append(self._pool.submit(_call_trial, method))
-
-    def wait(self) -> Any:
-        """The last call's result. Raises the error of the first call that failed."""
-        return [call.result() for call in self._calls][-1]
-
-    def close(self) -> None:
-        self._pool.shutdown()
-
-
-# The one Trial of a TrialProcess's worker.
-_trial: Trial
-
-
-def _create_trial(*arguments: Any) -> None:
-    global _trial
-    _trial = Trial(*arguments)
-
-
-def _call_trial(method: str) -> Any:
-    return getattr(_trial, method)()
