@@ -17,10 +17,10 @@ from hotops._private_api import (
     own_parameters,
     submodules,
 )
-from hotops.ngram._averaging import unshared
 from hotops.ngram._checkpoints import TableSize, rows_needed
 from hotops.ngram._distributed._peers import AVERAGING, Peers, is_inside_ddp
 from hotops.ngram._distributed._sharded_lookup import check_on_host, fail_lookup, look_up_sharded
+from hotops.ngram._guarded_buffers import unshared
 from hotops.ngram._hasher import NGramHasher
 from hotops.ngram._interception import unintercepted
 from hotops.ngram._pinned import empty_on_host, is_on_host, keep_on_host, record_read

@@ -15,9 +15,9 @@ from torch.overrides import has_torch_function_variadic
 
 from hotops._arguments import MAX_INT64, checked_int
 from hotops._native import _C
-from hotops._private_api import own_buffers, replace_buffers
+from hotops._private_api import HF_INITIALIZED, own_buffers, replace_buffers
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernel)
-from hotops.ngram._averaging import GuardedBuffers, was_rounded
+from hotops.ngram._averaging import was_rounded
 from hotops.ngram._checkpoints import TableSize, find_conflicts
 from hotops.ngram._constants import (
     MAX_TABLE_SIZE,
@@ -29,9 +29,11 @@ from hotops.ngram._constants import (
     deepseek_multipliers,
     qwen_multipliers,
 )
+from hotops.ngram._guarded_buffers import GuardedBuffers
 from hotops.ngram._transformers.pretrained import FinishesLoading
 
 _MAX_ORDER = 8
+_CONSTANTS = ("multipliers", "primes", "offsets", "token_map", "_settings_json")
 
 
 class NGramHasher(FinishesLoading):
@@ -151,7 +153,23 @@ class NGramHasher(FinishesLoading):
     def reset_parameters(self) -> None:
         """Puts back the constants that the constructor chose."""
         for name, values in self._initial.items():
-            self.get_buffer(name).copy_(torch.tensor(values, device="cpu"))
+            own_buffers(self)[name].copy_(torch.tensor(values, device="cpu"))
+
+    def __getattr__(self, name: str) -> Any:
+        buffers = None if is_compiling() or name not in _CONSTANTS else own_buffers(self)
+        if isinstance(buffers, GuardedBuffers) and name in buffers:
+            return buffers.guarded(name)
+        return super().__getattr__(name)
+
+    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
+        """Assignment comes here too. An average of a constant leaves the constant in place."""
+        buffers = own_buffers(self)
+        # from_pretrained passes uninitialized memory through a shared hasher.
+        is_loading = not hasattr(self, HF_INITIALIZED) and any(
+            hasattr(value, HF_INITIALIZED) for value in (tensor, buffers.get(name))
+        )
+        if is_loading or not isinstance(buffers, GuardedBuffers) or buffers.accepts(name, tensor):
+            super().register_buffer(name, tensor, persistent)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -214,7 +232,7 @@ class NGramHasher(FinishesLoading):
 
     def _readable(self, name: str) -> Tensor:
         """A constant's values, even on the meta device."""
-        constant = self.get_buffer(name)
+        constant: Tensor = own_buffers(self)[name]
         return torch.tensor(self._initial[name], device="cpu") if constant.is_meta else constant
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "NGramHasher":
@@ -290,8 +308,9 @@ class NGramHasher(FinishesLoading):
             if conflicts := find_conflicts(loaded, "", initial, self._settings(), self._tables):
                 raise RuntimeError("cannot load this n-gram hash:\n\t" + "\n\t".join(conflicts))
             if was_rounded(loaded):
-                for name, value in loaded.items():
-                    self.register_buffer(name, initial[name].to(value.device))
+                with self._unguarded():
+                    for name, value in loaded.items():
+                        self.register_buffer(name, initial[name].to(value.device))
 
     def _saved_constants(self, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
         names = (name for name, _ in self.named_buffers() if prefix + name in state_dict)

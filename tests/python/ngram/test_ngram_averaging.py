@@ -77,6 +77,8 @@ IN_PLACE_UPDATES = {
     "lerp": lambda old, new: old.lerp_(new, 0.1),
     "foreach": lambda old, new: torch._foreach_lerp_([old], [new], 0.1),
     "operators": with_operators,
+    "flat": lambda old, new: old.view(-1).copy_(0.9 * old.view(-1) + 0.1 * new.view(-1)),
+    "part": lambda old, new: old.__setitem__(slice(0, len(old)), 0.9 * old + 0.1 * new),
 }
 
 
@@ -104,6 +106,83 @@ def test_an_ema_over_the_buffers(update):
     average, model = make_model().double().float(), make_model()
     for old, new in zip(average.buffers(), model.buffers(), strict=True):
         IN_PLACE_UPDATES[update](old, new)
+    assert_is_mixture(average, [average], [1])
+
+
+def in_place(update):
+    return lambda hasher, name, new: update(getattr(hasher, name), new)
+
+
+def mean_with(hasher, name, new):
+    return 0.9 * hasher.get_buffer(name) + 0.1 * new
+
+
+UPDATES_BY_NAME = {
+    **{name: in_place(update) for name, update in IN_PLACE_UPDATES.items()},
+    "setattr": lambda h, name, new: setattr(h, name, mean_with(h, name, new)),
+    "setattr cast": lambda h, name, new: setattr(h, name, mean_with(h, name, new).to(new.dtype)),
+    "register": lambda h, name, new: h.register_buffer(name, mean_with(h, name, new)),
+    "set data": lambda h, name, new: setattr(h.get_buffer(name), "data", mean_with(h, name, new)),
+}
+
+
+@pytest.mark.parametrize("update", UPDATES_BY_NAME)
+def test_an_ema_that_finds_the_constants_by_name(device, update):
+    average = make_model(device)
+
+    def step(model):
+        for name in dict(model[0].hasher.named_buffers()):
+            UPDATES_BY_NAME[update](average[0].hasher, name, model.get_buffer(f"0.hasher.{name}"))
+
+    step(make_model(device))
+    assert_is_mixture(average, [average], [1])
+    with pytest.raises(RuntimeError, match="same hash"):
+        step(make_model(device, seed=1))
+    assert_is_mixture(average, [average], [1])
+
+
+def test_a_constant_can_be_changed_on_purpose():
+    hasher, token_map = make_model()[0].hasher, TOKEN_MAP.flip(0)
+    multipliers = torch.tensor(hasher.multipliers.tolist()) - 2
+    hasher.token_map = token_map.clone()
+    hasher.multipliers -= 2
+    for ids in hasher.token_map, token_map:
+        ids[773] -= 1
+        ids[0] = 7
+        ids[1000:2000] = torch.arange(1000)
+    expected = make_model(token_map=token_map, multipliers=multipliers)[0].hasher
+    assert torch.equal(hasher(IDS), expected(IDS))
+
+
+def test_compiled_code_reads_a_constant_by_attribute():
+    hasher = make_model()[0].hasher
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def hashes(ids):
+        return hasher(ids) - hasher.offsets
+
+    for _ in range(2):
+        assert torch.equal(hashes(IDS), hasher(IDS) - hasher.offsets)
+        hasher.offsets = hasher.offsets.flip(1)
+
+
+def test_compiled_code_takes_the_constants_as_inputs():
+    hasher = make_model()[0].hasher
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def hashes(ids, *constants):
+        rows = torch.ops.hotops.ngram_hash(ids, *constants, (2, 3), VOCAB, 0)
+        return rows - constants[2][:, :1] + constants[3][ids].sum()
+
+    constants = hasher.multipliers, hasher.primes, hasher.offsets, hasher.token_map
+    assert torch.equal(hashes(IDS, *constants), hasher(IDS) + TOKEN_MAP[IDS].sum())
+
+
+@pytest.mark.parametrize("update", ["copy", "cast back", "mul add"])
+def test_a_compiled_ema(update):
+    average, model = make_model(), make_model()
+    step = torch.compile(IN_PLACE_UPDATES[update], backend="aot_eager")
+    step(average[0].hasher.multipliers, model[0].hasher.multipliers)
     assert_is_mixture(average, [average], [1])
 
 

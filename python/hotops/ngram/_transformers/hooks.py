@@ -13,6 +13,7 @@ from hotops._private_api import (
     attention_implementation,
     checkpoint_function,
     disable_dynamo,
+    own_buffers,
     set_checkpoint_function,
     submodules,
 )
@@ -168,7 +169,7 @@ class LayerHook:
         self, engram: Any, call: _Call, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Tensor:
         # With a device map, the decoder layer moves its inputs only after this hook.
-        device = engram.embedding.hasher.primes.device
+        device = own_buffers(engram.embedding.hasher)["primes"].device
         hidden: Tensor = (args[0] if args else kwargs["hidden_states"]).to(device)
         key = self._layer_id, 0
         while call.history is not None and key in call.history.layers:
