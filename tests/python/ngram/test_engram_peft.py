@@ -2,7 +2,9 @@
 
 import copy
 import json
+import pickle
 import re
+from pathlib import Path
 
 import peft
 import pytest
@@ -19,6 +21,7 @@ from attached_models import (
 )
 from engram_oracle import randomize
 from packaging.version import Version
+from peft.tuners.tuners_utils import BaseTuner
 
 from hotops.ngram import (
     attach,
@@ -141,6 +144,7 @@ def test_a_plain_model_refuses_the_adapter_even_without_hotops(adapter, load, mo
     with pytest.raises((ValueError, re.error), match=r"hotops\.ngram\.attach"):
         load(plain_model("llama"), adapter)
     monkeypatch.setattr("torch.nn.modules.module._global_module_registration_hooks", {})
+    monkeypatch.setattr(BaseTuner, "inject_adapter", BaseTuner.inject_adapter.__wrapped__)
     with pytest.raises(re.error, match=r"hotops\.ngram\.attach.*head_dim=4"):
         load(plain_model("llama"), adapter)
 
@@ -159,23 +163,69 @@ def test_layers_with_other_settings_refuse_the_adapter(adapter, load, hashing, o
         load(model, adapter)
 
 
-def test_an_adapter_without_a_notice(tmp_path):
-    """As the first release saved it."""
+def remove_notice(folder):
+    """Leaves the adapter as the first release saved it."""
+    file = Path(folder, "adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"modules_to_save": ["engram"]}))
+
+
+def test_an_adapter_without_a_notice_loads(tmp_path):
     model, batch = plain_model("llama"), left_padded("cpu")
-    base, fewer = copy.deepcopy(model), copy.deepcopy(model)
     attach(model, small_hasher(), 4)
+    base = copy.deepcopy(model)
     model = peft.get_peft_model(model, lora())
     trained = train(model, batch)
     model.save_pretrained(tmp_path)
-    file = tmp_path / "adapter_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"modules_to_save": ["engram"]}))
+    remove_notice(tmp_path)
+    assert_close(load_as_first(copy.deepcopy(base), tmp_path)(**batch).logits, trained)
+    model = peft.get_peft_model(base, lora())
+    model.load_adapter(tmp_path, "second")
+    model.set_adapter("second")
+    assert_close(model(**batch).logits, trained)
+
+
+@each_loader
+def test_a_plain_model_refuses_an_adapter_without_a_notice(adapter, load):
+    remove_notice(adapter)
+    model = plain_model("llama")
     with pytest.raises(ValueError, match="includes Engram layers"):
-        load_as_first(base, tmp_path)
-    attach(base, small_hasher(), 4)
-    assert_close(load_as_first(base, tmp_path)(**batch).logits, trained)
-    attach(fewer, small_hasher(layer_ids=(0,)), 4, conv_kernel=0)
-    with pytest.raises((ValueError, RuntimeError), match=r"skipped weights|mismatch"):
-        fewer.load_adapter(str(tmp_path))
+        load(model, adapter)
+    assert "second" not in repr(model) and b"hotops" not in pickle.dumps(model)
+
+
+@each_loader
+@pytest.mark.parametrize(
+    ("hashing", "options"),
+    [({"layer_ids": (0,)}, {}), ({}, {"bias": False}), ({}, {"conv_kernel": 0})],
+    ids=str,
+)
+def test_other_layers_refuse_an_adapter_without_a_notice(adapter, load, hashing, options):
+    remove_notice(adapter)
+    model = plain_model("llama")
+    attach(model, small_hasher(**hashing), 4, **options)
+    with pytest.raises((ValueError, RuntimeError), match=r"Engram layers|mismatch"):
+        load(model, adapter)
+
+
+def test_an_adapter_of_loaded_layers_needs_them(tmp_path):
+    with_memory("llama").save_pretrained(tmp_path / "base")
+    model = from_pretrained(tmp_path / "base")
+    peft.get_peft_model(model, lora(target_modules="all-linear")).save_pretrained(tmp_path / "lora")
+    with pytest.raises(RuntimeError, match=r"no place for .* Engram layers"):
+        load_as_first(plain_model("llama"), tmp_path / "lora")
+
+
+def test_a_reference_adapter_made_as_trl_does_has_the_loaded_hash(adapter):
+    model, batch = plain_model("llama"), left_padded("cpu")
+    attach(model, small_hasher(seed=5), 4)
+    model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True).eval()
+    expected = model(**batch).logits
+    model.add_adapter("ref", copy.copy(model.peft_config["default"]))
+    for name, parameter in model.named_parameters():
+        if ".default." in name:
+            model.get_parameter(name.replace(".default.", ".ref.")).data.copy_(parameter.data)
+    model.set_adapter("ref")
+    assert torch.equal(model(**batch).logits, expected)
 
 
 def test_a_method_that_reads_its_config_early(tmp_path):

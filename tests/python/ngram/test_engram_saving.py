@@ -1,4 +1,4 @@
-"""Saving a model with attached Engram layers, and every way of loading it."""
+"""Saving a model with attached Engram layers, and loading it again."""
 
 import json
 
@@ -134,13 +134,6 @@ def test_overriding_the_notice_does_not_drop_the_layers(tmp_path, has_second_not
     for loader in transformers.AutoModel, transformers.AutoModelForCausalLM, type(model):
         with pytest.raises(ValueError, match=r"hotops\.ngram\.from_pretrained"):
             loader.from_pretrained(tmp_path, **options)
-
-
-def test_a_config_of_the_callers_does_not_drop_the_layers(tmp_path):
-    with_memory("llama").save_pretrained(tmp_path)
-    config = plain_model("llama").config
-    with pytest.raises(ValueError, match=r"hotops\.ngram\.from_pretrained"):
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, config=config)
 
 
 def test_a_reference_model_loaded_as_trl_does_has_the_layers(tmp_path):

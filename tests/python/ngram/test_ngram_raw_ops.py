@@ -83,6 +83,7 @@ GPU_ONLY_CALLS = {
 
 def test_every_op_has_a_call():
     defined = raw_calls.ops_defined_in("ngram") | raw_calls.ops_defined_in("optim")
+    defined -= {"_adamw", "_gradient_norm"}  # See optim/test_adamw.py.
     assert defined == CALLS.keys() | GPU_ONLY_CALLS.keys()
 
 

@@ -37,10 +37,13 @@ def unwrapped(model: Any) -> Any:
 def mark_untrained_as_new(model: nn.Module) -> None:
     """For layers that were saved before any training."""
     for module in model.modules():
-        if isinstance(module, Engram):
-            value = module.value_proj.weight
-            if is_whole(value) and not value.any():
-                setattr(module, _IS_NEW, True)
+        if isinstance(module, Engram) and _is_untrained(module):
+            setattr(module, _IS_NEW, True)
+
+
+def _is_untrained(engram: Engram) -> bool:
+    value = engram.value_proj.weight
+    return is_whole(value) and not value.any()
 
 
 def check_adapters_can_save_layers(model: Any) -> None:
@@ -80,10 +83,8 @@ def _intercept_new_tuner(parent: nn.Module, name: str, child: nn.Module | None) 
     """
     if name != "model" or child is None:
         return
-    if isinstance(parent, getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", ())):
-        if record_of(child) is None:
-            vars(parent)["inject_adapter"] = functools.partial(_inject_into_plain_model, parent)
-        else:
+    if isinstance(parent, _guard_peft() or ()):
+        if record_of(child) is not None:
             _intercept(parent)
     elif type(parent).__module__.startswith("peft.tuners.") and _blocks_with_new_layers(child):
         raise _cannot_save_layers(parent)
@@ -96,12 +97,24 @@ def _intercept(tuner: Any) -> None:
         tuner.add_weighted_adapter = functools.partial(_add_weighted_adapter, tuner)
 
 
-def _inject_into_plain_model(
-    tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any
-) -> Any:
-    del tuner.inject_adapter  # From here on, nothing of hotops stays on this model.
-    check_layers_fit(tuner.peft_config[adapter_name], model, None)
-    return tuner.inject_adapter(model, adapter_name, *args, **kwargs)
+def _guard_peft() -> Any:
+    """Returns PEFT's `BaseTuner`, or None if the program has not imported it."""
+    if base := getattr(sys.modules.get("peft.tuners.tuners_utils"), "BaseTuner", None):
+        _check_each_injection(base)
+    return base
+
+
+@functools.cache
+def _check_each_injection(base: Any) -> None:
+    """It changes the class, so that a model without Engram layers holds nothing of hotops."""
+    original = base.inject_adapter
+
+    @functools.wraps(original)
+    def inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+        check_layers_fit(tuner.peft_config[adapter_name], model, record_of(model))
+        return original(tuner, model, adapter_name, *args, **kwargs)
+
+    base.inject_adapter = inject_adapter
 
 
 def _before_injection(tuner: Any, model: Any, config: Any, adapter_name: str) -> Any:
@@ -117,7 +130,21 @@ def _inject_adapter(tuner: Any, model: Any, adapter_name: str, *args: Any, **kwa
     for block in bare:
         if not isinstance(block.engram, Engram):
             _train_the_original(block.engram, adapter_name)
+    for block in _blocks_with_new_layers(model):
+        _inherit_hash(block.engram, adapter_name)
     return result
+
+
+def _inherit_hash(wrapper: Any, adapter: str) -> None:
+    """Gives a further adapter's blank layer the hash that was loaded with the first adapter.
+
+    TRL makes its reference by adding an adapter and copying the parameters, but not the buffers.
+    """
+    layers = getattr(wrapper, "modules_to_save", {})
+    if adapter in layers and _is_untrained(layers[adapter]):
+        first = layers["default"] if "default" in layers else next(iter(layers.values()))
+        if first is not layers[adapter]:
+            layers[adapter].embedding.hasher.load_state_dict(first.embedding.hasher.state_dict())
 
 
 def _add_layers_to_config(tuner: Any, model: Any, adapter_name: str) -> Any:
@@ -191,4 +218,5 @@ def _check_no_overlap(entries: Iterable[str], model: nn.Module, blocks: list[Any
                 )
 
 
+_guard_peft()  # For the models that exist already.
 register_module_module_registration_hook(_intercept_new_tuner)

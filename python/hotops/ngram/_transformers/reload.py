@@ -59,7 +59,7 @@ def from_pretrained(
         return _load(cls, source, record, engram_dtype, options)
 
     result = load(found, options)
-    load_guard.redirect(found, source, load)
+    load_guard.redirect(found, source, options, load)
     return result
 
 
