@@ -1,22 +1,25 @@
 """Shows what ten times the input costs, in CPU time and peak memory, for each kind of file.
 
 All the inputs are synthetic. Each measurement has a process of its own, and one thread.
+With --corpus, it times `python -m hotops tokenize` on all cores instead.
 """
 
+import argparse
 import functools
+import os
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import torch
-import transformers
 
-from common.options import argument_parser
+from common.options import argument_parser, chosen_peers
 from common.plots import dot_chart
 from common.processes import host_cost, in_child_process
 from common.records import OURS
 from common.report import Measurement, Report
+from files import corpus
 from files.cases import CASES
 from files.summary import CPU_TIME, PEAK_MEMORY, SCALES
 
@@ -56,12 +59,32 @@ def measure(name: str, rounds: int, tiny: bool) -> list[Measurement]:
     return measurements
 
 
+def time_the_command(arguments: argparse.Namespace) -> None:
+    report = Report("corpus", arguments.out, "cpu", [corpus.PEER])
+    size = (
+        (2, 2, 1) if arguments.tiny else (arguments.megabytes, arguments.threads, arguments.rounds)
+    )
+    with_peer = bool(chosen_peers(arguments, [corpus.PEER]))
+    with report.section("corpus"), tempfile.TemporaryDirectory() as scratch:
+        for measurement in corpus.measure(Path(scratch), *size, with_peer):
+            report.add(*measurement)
+    report.finish()
+
+
 def main() -> None:
-    parser = argument_parser(__doc__)
+    parser = argument_parser(__doc__, [corpus.PEER])
+    parser.add_argument("--corpus", action="store_true", help="time the tokenize command")
+    parser.add_argument("--megabytes", type=int, default=1500, help="of text, for --corpus")
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for --corpus")
     parser.add_argument("--files", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")
     parser.add_argument("--jobs", type=int, default=1, help="files measured at once")
     arguments = parser.parse_args()
+    if arguments.corpus:
+        time_the_command(arguments)
+        return
+    import transformers
+
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     transformers.LlamaForCausalLM  # noqa: B018  (imports it once, for all the children)

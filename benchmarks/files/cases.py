@@ -16,7 +16,6 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import torch
-import transformers
 from pyarrow import parquet
 
 from hotops import Tokenizer, ngram
@@ -90,6 +89,8 @@ def write_pq_model(path: Path, count: int) -> None:
 
 
 def write_engram_model(path: Path, rows: int) -> None:
+    import transformers
+
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=100, num_hidden_layers=1, **sizes)
     model = transformers.LlamaForCausalLM(config)

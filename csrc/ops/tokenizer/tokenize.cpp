@@ -1,7 +1,11 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <torch/library.h>
+
+#include <algorithm>
+#include <optional>
 
 #include "core/tokenizer/tokenizer.h"
 #include "ops/common/core_errors.h"
@@ -65,6 +69,49 @@ std::tuple<at::Tensor, at::Tensor> tokenize(const TokenizerPointer& holder, cons
           at::from_blob(packed->offsets.data(), {offsets.numel()}, keep_alive, at::kLong)};
 }
 
+template <class Id>
+void store_documents(const tokenizer::PackedIds& packed, std::optional<int64_t> end_id, Id* ids,
+                     int64_t* offsets) {
+  Id* end = ids;
+  offsets[0] = 0;
+  for (size_t i = 1; i < packed.offsets.size(); ++i) {
+    end = std::transform(packed.ids.data() + packed.offsets[i - 1],
+                         packed.ids.data() + packed.offsets[i], end,
+                         [](tokenizer::TokenId id) { return static_cast<Id>(id); });
+    if (end_id) *end++ = static_cast<Id>(*end_id);
+    offsets[i] = end - ids;
+  }
+}
+
+// The ids as a shard stores them: never truncated or padded, with `end_id` after each document, and
+// in an unsigned `dtype` that the caller has chosen to fit.
+std::tuple<at::Tensor, at::Tensor> tokenize_documents(
+    const TokenizerPointer& holder, const at::Tensor& text, const at::Tensor& offsets,
+    bool add_special_tokens, bool split_special_tokens, std::optional<int64_t> end_id,
+    at::ScalarType dtype, int64_t threads) {
+  check_vector("text", text, at::kByte);
+  check_vector("offsets", offsets, at::kLong);
+  TORCH_CHECK_VALUE(dtype == at::kByte || dtype == at::kUInt16 || dtype == at::kUInt32,
+                    "tokenize: expected uint8, uint16 or uint32 for dtype, but got ", dtype);
+  const at::Tensor bytes = text.contiguous();
+  const auto packed = with_python_errors([&] {
+    return holder->engine.encode_shared(slice_texts(bytes, offsets), static_cast<int>(threads),
+                                        {add_special_tokens, split_special_tokens, false});
+  });
+  const int64_t count = std::ssize(packed->ids) + (end_id ? offsets.numel() - 1 : 0);
+  const at::Tensor ids = at::empty({count}, dtype);
+  const at::Tensor id_offsets = at::empty({offsets.numel()}, at::kLong);
+  auto* edges = id_offsets.mutable_data_ptr<int64_t>();
+  if (dtype == at::kByte) {
+    store_documents(*packed, end_id, ids.mutable_data_ptr<uint8_t>(), edges);
+  } else if (dtype == at::kUInt16) {
+    store_documents(*packed, end_id, ids.mutable_data_ptr<uint16_t>(), edges);
+  } else {
+    store_documents(*packed, end_id, ids.mutable_data_ptr<uint32_t>(), edges);
+  }
+  return {ids, id_offsets};
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
@@ -90,6 +137,12 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
       "bool add_special_tokens=True, bool split_special_tokens=False) -> (Tensor, Tensor)");
   // Registered for all devices, so that a CUDA tensor gets our error message, not the dispatcher's.
   library.impl("tokenize", c10::DispatchKey::CompositeExplicitAutograd, &tokenize);
+  library.def(
+      "_tokenize_documents(__torch__.torch.classes.hotops._Tokenizer tokenizer, Tensor text, "
+      "Tensor offsets, bool add_special_tokens, bool split_special_tokens, int? end_id, "
+      "ScalarType dtype, int threads) -> (Tensor, Tensor)");
+  library.impl("_tokenize_documents", c10::DispatchKey::CompositeExplicitAutograd,
+               &tokenize_documents);
 }
 
 }  // namespace hotops::ops

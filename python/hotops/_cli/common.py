@@ -1,13 +1,14 @@
 """What all commands share: options that can't override each other, and the way to exit."""
 
 import argparse
+import re
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from hotops.data._records import FORMATS
+from hotops.data._formats import FORMATS
 
 
 class _StoreOnce(argparse.Action):
@@ -43,13 +44,26 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     """Adds the options that say how to read a corpus. `reading_options` collects their values."""
     add = parser.add_argument
     add("--format", choices=FORMATS, help="of all the files (by each one's name)")
-    add("--field", help="the JSON field or Parquet column with the text (text)")
+    add(
+        "--field",
+        action="append",
+        help="the field or column with the text, such as body or doc.body; repeat the option to "
+        "join several (text)",
+    )
+    add("--separator", type=_unescaped, help=r"what to put between several fields (\n\n)")
     add(
         "--documents",
         choices=["file", "paragraph", "line"],
         help="what one document is in a text file; blank lines separate paragraphs (file)",
     )
-    add("--encoding", help="of text and JSON Lines files (utf-8)")
+    add("--encoding", help="of text, JSON and CSV files (utf-8)")
+    add("--delimiter", type=_unescaped, help="of CSV files (the header's , ; | or tab)")
+    add("--no-quoting", action="store_true", help="read the quotes in CSV files as plain text")
+    add(
+        "--skip-bad-records",
+        action="store_true",
+        help="leave out, count and list the records that can't be read, instead of stopping",
+    )
     add(
         "--max-document-bytes",
         type=int,
@@ -61,8 +75,14 @@ def add_reading_arguments(parser: argparse.ArgumentParser) -> None:
 
 def reading_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments for `read_documents`."""
-    names = "format", "field", "documents", "encoding", "max_document_bytes"
+    names = ["format", "field", "separator", "documents", "encoding", "delimiter", "no_quoting"]
+    names += ["max_document_bytes", "skip_bad_records"]
     return {name: getattr(arguments, name) for name in names}
+
+
+def _unescaped(text: str) -> str:
+    """Shells make it awkward to type a line end or a tab."""
+    return re.sub(r"\\([nt\\])", lambda x: {"n": "\n", "t": "\t"}.get(x[1], x[1]), text)
 
 
 @contextmanager

@@ -1,19 +1,25 @@
-"""python -m hotops tokenize: text, JSON Lines or Parquet files in, token shards out."""
+"""python -m hotops tokenize: corpus files in, token shards out."""
 
 import argparse
 import dataclasses
-import sys
 from pathlib import Path
 
-from hotops._cli.common import add_reading_arguments, exiting_cleanly, refuse_repeats
+from hotops._cli.common import (
+    add_reading_arguments,
+    exiting_cleanly,
+    reading_options,
+    refuse_repeats,
+)
 from hotops._torchrun import torchrun_group
+from hotops.data._folder import EXPORTS
+from hotops.data._formats import warn
 from hotops.data._tokenize import Options, tokenize
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     refuse_repeats(parser)
     add = parser.add_argument
-    add("files", nargs="+", type=Path, help="text, JSON Lines or Parquet files, read in order")
+    add("files", nargs="+", type=Path, help="files, or folders of them, read in order")
     add("--tokenizer", required=True, help="a tokenizer.json, a model's folder or its Hub name")
     add("--out", type=Path, required=True, help="a new or empty folder for the shards")
     add_reading_arguments(parser)
@@ -43,21 +49,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="COUNT",
         help="end a shard with the document that brings it to this size (100000000)",
     )
+    add(
+        "--export",
+        action="append",
+        default=[],
+        choices=EXPORTS,
+        help="also write Megatron's .bin and .idx, or nanoGPT's train.bin",
+    )
     add("--resume", action="store_true", help="continue the stopped run in --out, if there is one")
-    add("--threads", type=int, help="how many threads encode (as many as torch uses)")
+    add("--threads", type=int, help="how many threads read and encode (as many as torch uses)")
     add("-q", "--quiet", action="store_true", help="show no progress")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    options = Options(**{x.name: getattr(arguments, x.name) for x in dataclasses.fields(Options)})
+    values = vars(arguments) | {"reading": reading_options(arguments)}
+    options = Options(**{field.name: values[field.name] for field in dataclasses.fields(Options)})
     with exiting_cleanly("tokenize"), torchrun_group(on_gpu=False) as group:
         manifest = tokenize(options, group)
     if manifest is None:
         return
     for source in manifest["sources"]:
         if source["documents"] == 0:
-            print(f"hotops tokenize: warning: {source['path']} holds no document", file=sys.stderr)
+            warn(f"{source['path']} holds no document")
+    skipped = sum(source.get("skipped", 0) for source in manifest["sources"])
     print(
         f"{options.out}: documents {manifest['documents']:,}, tokens {manifest['tokens']:,}, "
         f"shards {len(manifest['shards']):,}, dtype {manifest['dtype']}"
+        + f", bad records skipped {skipped:,}"
+        * arguments.skip_bad_records
     )

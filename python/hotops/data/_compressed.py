@@ -1,13 +1,17 @@
-"""Decompresses .gz, .bz2 and .xz files, and refuses damage in any of their streams."""
+"""Decompresses files, and refuses damage in any of their streams."""
 
 import bz2
 import gzip
+import importlib
 import io
 import lzma
+import sys
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-_READ_BYTES = 1 << 16
+import pyarrow as pa
+
+_READ_BYTES = 1 << 18
 
 
 class _JoinedStreams(io.RawIOBase):
@@ -41,8 +45,32 @@ class _JoinedStreams(io.RawIOBase):
         return start
 
 
-DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    ".gz": gzip.open,
-    ".bz2": lambda file: io.BufferedReader(_JoinedStreams(file, bz2.BZ2Decompressor)),
-    ".xz": lambda file: io.BufferedReader(_JoinedStreams(file, lzma.LZMADecompressor)),
+def _zstandard(file: io.BufferedReader) -> Any:
+    try:
+        pa.input_stream(pa.py_buffer(file.peek()), "zstd").read(1)
+    except OSError as error:
+        if "too much memory" in str(error):
+            return _long_window_zstandard(file)
+    return pa.input_stream(file, "zstd", _READ_BYTES)
+
+
+def _long_window_zstandard(file: BinaryIO) -> Any:
+    """pyarrow can't be told to accept a window above 128 MiB, as `zstd --long=31` writes."""
+    package = "compression" if sys.version_info >= (3, 14) else "backports"
+    try:
+        zstd = importlib.import_module(f"{package}.zstd")
+    except ImportError:
+        raise OSError(
+            "a Zstandard window above 128 MiB needs: pip install backports.zstd"
+        ) from None
+    return zstd.open(file, options={zstd.DecompressionParameter.window_log_max: 31})
+
+
+# By suffix: the format's name, and what opens it.
+DECOMPRESSORS: dict[str, tuple[str, Callable[[Any], Any]]] = {
+    ".gz": ("gzip", gzip.open),
+    ".zst": ("Zstandard", _zstandard),
+    ".zstd": ("Zstandard", _zstandard),
+    ".bz2": ("bzip2", lambda file: io.BufferedReader(_JoinedStreams(file, bz2.BZ2Decompressor))),
+    ".xz": ("xz", lambda file: io.BufferedReader(_JoinedStreams(file, lzma.LZMADecompressor))),
 }

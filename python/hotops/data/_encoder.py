@@ -1,17 +1,16 @@
-"""Encodes batches of documents, and names the document that the tokenizer refuses."""
+"""Loads the run's tokenizer, and encodes a chunk's documents to the ids that a shard stores."""
 
 import hashlib
+import re
 from pathlib import Path
-from typing import TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 
-from hotops.data._corpus import Batch
-from hotops.tokenizer import Tokenizer
-
-# Document i is ids[offsets[i] : offsets[i + 1]].
-Packed: TypeAlias = tuple[NDArray[np.int32], NDArray[np.int64]]
+from hotops.data._arrays import Texts, byte_tensor, bytes_of, offsets_of, take
+from hotops.data._shards import Packed, narrowest_dtype
+from hotops.data._source import Documents, Source
+from hotops.tokenizer import Tokenizer, _hub
 
 
 class Encoder:
@@ -23,40 +22,91 @@ class Encoder:
         add_special_tokens: bool,
         split_special_tokens: bool,
         threads: int,
+        skip_bad_records: bool,
     ) -> None:
-        is_file = name.endswith(".json") or Path(name).is_file()
-        self.tokenizer = Tokenizer.from_file(name) if is_file else Tokenizer.from_pretrained(name)
+        self.tokenizer = _load(name)
         self.sha256 = hashlib.sha256(self.tokenizer._json).hexdigest()
         self.add_special_tokens = add_special_tokens
         self.split_special_tokens = split_special_tokens or self.tokenizer.split_special_tokens
         self._threads = threads
+        self._skips = skip_bad_records
         self.end_id = None
         if end_token is not None:
             self.end_id = self.tokenizer.token_to_id(end_token)
             if self.end_id is None:
                 raise ValueError(f"--end-token: {name} has no token {end_token!r}")
         # A post-processor may add ids that the vocabulary lacks.
-        added, _ = self._pack((b"",))
+        added, _ = self.tokenizer._engine.encode_packed((b"",), 1, add_special_tokens, False, False)
         self.vocab_size = max(self.tokenizer.vocab_size, int(added.max(initial=0)) + 1)
+        self.dtype = narrowest_dtype(self.vocab_size - 1)
+        self._engine = self.tokenizer.as_module()._engine
 
-    def encode(self, batch: Batch) -> Packed:
+    def encode(self, documents: Documents) -> Documents:
+        """A document that the tokenizer refuses becomes a fault."""
+        texts, numbers, faults, length = documents
         try:
-            ids, offsets = self._pack(tuple(text for _, _, text in batch))
+            return documents._replace(content=self._pack(texts))
         except ValueError:
-            self._raise_for_the_bad_document(batch)
-            raise
-        if self.end_id is None:
-            return ids, offsets
-        return np.insert(ids, offsets[1:], self.end_id), offsets + np.arange(len(offsets))
+            refusals = self._refusals(texts)
+        faults = faults + [(int(numbers[index]), why) for index, why in refusals.items()]
+        kept = np.arange(len(texts) if self._skips else min(refusals) + 1)
+        kept = np.delete(kept, list(refusals))
+        return Documents(self._pack(take(texts, kept)), numbers[kept], faults, length)
 
-    def _pack(self, texts: tuple[bytes, ...]) -> Packed:
-        special = self.add_special_tokens, self.split_special_tokens
-        # The last argument turns off any truncation and padding in the tokenizer's file.
-        return self.tokenizer._engine.encode_packed(texts, self._threads, *special, False)
+    def _pack(self, texts: Texts) -> Packed:
+        data, offsets = bytes_of(texts), offsets_of(texts)
+        # Each thread encodes a chunk of its own, but a huge document needs several.
+        threads = min(self._threads, max(1, len(data) // Source.chunk_bytes))
+        ids, id_offsets = torch.ops.hotops._tokenize_documents(
+            self._engine,
+            byte_tensor(data),
+            torch.from_numpy(offsets - offsets[0]),
+            self.add_special_tokens,
+            self.split_special_tokens,
+            self.end_id,
+            getattr(torch, self.dtype.name),
+            threads,
+        )
+        return Packed(ids.numpy(), id_offsets.numpy())
 
-    def _raise_for_the_bad_document(self, batch: Batch) -> None:
-        for source, number, text in batch:
+    def _refusals(self, texts: Texts) -> dict[int, str]:
+        refusals: dict[int, str] = {}
+        start = 0
+        while self._skips or not refusals:
             try:
-                self._pack((text,))
+                self._pack(texts[start:])
+                break
             except ValueError as error:
-                raise source.error(number, str(error).removeprefix("text 0: ")) from None
+                if not (match := re.match(r"text (\d+): (.*)", str(error), re.DOTALL)):
+                    raise
+                refusals[start + int(match[1])] = match[2]
+                start += int(match[1]) + 1
+        return refusals
+
+
+def _load(name: str) -> Tokenizer:
+    if name.endswith(".json") or Path(name).is_file():
+        return Tokenizer.from_file(name)
+    if not any(_hub.find_file(name, file) for file in (_hub.TOKENIZER_CONFIG, "config.json")):
+        return Tokenizer.from_pretrained(name)
+    # For many models, transformers builds another pipeline than the one in tokenizer.json.
+    advice = "For the ids of the model's tokenizer.json, pass that file as --tokenizer"
+    try:
+        from transformers import AutoTokenizer
+    except ImportError:
+        raise ImportError(f"{name}: a model needs: pip install transformers. {advice}") from None
+    from hotops.integrations.transformers import _download_files
+
+    _download_files(name, {})
+    try:
+        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = Tokenizer.from_huggingface(loaded)
+    except Exception as error:  # transformers raises all kinds on a bad file.
+        raise ValueError(
+            f"{name}: cannot load transformers' tokenizer: {error}\n{advice}"
+        ) from None
+    # Without its files, transformers makes a tokenizer that has only the special tokens.
+    files = _hub.TOKENIZER, *loaded.vocab_files_names.values(), "tekken.json", "tiktoken.model"
+    if not any(_hub.find_file(name, file) for file in files):
+        raise FileNotFoundError(f"{name} has no {_hub.TOKENIZER}, and no other vocabulary")
+    return tokenizer

@@ -13,12 +13,16 @@ MARKER = "UNFINISHED"
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 ADVICE = "Empty it or pass another --out, so that two runs' shards can't mix"
+# The files of each --export.
+EXPORTS = {"megatron": ("megatron.bin", "megatron.idx"), "nanogpt": ("train.bin",)}
 
-_NOTE = re.compile(rf"{MARKER}\.(settings|owners|moves|rank\d+)\.json")
-_SHARD = re.compile(r"(tokens|offsets)-\d+\.npy(\.rank\d+)?")
+_NOTE = re.compile(rf"{MARKER}\.(settings|owners|moves|merge|rank\d+)\.json")
+_SHARD = re.compile(r"(?:tokens|offsets)-(\d+)\.npy(?:\.rank(\d+))?")
+_EXPORT = re.compile("|".join(re.escape(name) for names in EXPORTS.values() for name in names))
 # The temporary files of `replacing`, which a kill leaves behind.
 _PARTIAL = re.compile(
-    rf"({_NOTE.pattern}|{_SHARD.pattern}|(manifest|tokenizer)\.json)\.[0-9a-f]{{8}}\.partial"
+    rf"({_NOTE.pattern}|{_SHARD.pattern}|{_EXPORT.pattern}|(manifest|tokenizer)\.json)"
+    r"\.[0-9a-f]{8}\.partial"
 )
 
 
@@ -58,7 +62,8 @@ def unfinished_run(
         stopped = note.read()
         # If the stopped run wrote no shard, start afresh, so that a wrong option can be corrected.
         if stopped is None or not has_shards(folder) or (folder / MANIFEST).exists():
-            _check_empty(folder, ignored={TOKENIZER} if stopped is not None else set())
+            own = {TOKENIZER, *(path.name for path in _matching(folder, _EXPORT))}
+            _check_empty(folder, ignored=own if stopped is not None else set())
             _clear(folder)
         elif resume:
             _check_same(folder, stopped, settings)
@@ -67,8 +72,7 @@ def unfinished_run(
                 f"{folder}: another run was stopped in this folder. {ADVICE}; "
                 "or pass --resume to continue that run"
             )
-        for path in _matching(folder, _PARTIAL):
-            path.unlink()
+        _delete(folder, _PARTIAL)
         try:
             (folder / MARKER).touch()
             note.write(settings)
@@ -81,11 +85,32 @@ def unfinished_run(
         _remove_notes(folder)
 
 
-def tidy_finished_run(folder: Path) -> None:
-    """Removes what is left of a run that was killed just after it wrote its manifest."""
-    if (folder / MARKER).exists() or (folder / LOCK_NAME).exists():
-        with exclusive(folder):
-            _remove_notes(folder)
+@contextmanager
+def finished_run(folder: Path, *, will_write: bool) -> Iterator[None]:
+    """Removes what a kill left beside the manifest. Locks the folder only if it will change."""
+    if not (will_write or (folder / MARKER).exists() or (folder / LOCK_NAME).exists()):
+        yield
+        return
+    with exclusive(folder):
+        _delete(folder, _PARTIAL)
+        _remove_notes(folder)
+        yield
+
+
+def holds_a_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (MARKER, "tokens-000000.npy"))
+
+
+def delete_shards(folder: Path, rank: int, first: int) -> None:
+    """Deletes a rank's shards from number `first` on."""
+    for path in sorted(folder.iterdir()):
+        match = _SHARD.fullmatch(path.name)
+        if match and int(match[2] or 0) == rank and int(match[1]) >= first:
+            path.unlink()
+
+
+def delete_exports(folder: Path) -> None:
+    _delete(folder, _EXPORT)
 
 
 def has_shards(folder: Path) -> bool:
@@ -94,6 +119,11 @@ def has_shards(folder: Path) -> bool:
 
 def _matching(folder: Path, pattern: re.Pattern[str]) -> list[Path]:
     return [path for path in folder.iterdir() if pattern.fullmatch(path.name)]
+
+
+def _delete(folder: Path, pattern: re.Pattern[str]) -> None:
+    for path in _matching(folder, pattern):
+        path.unlink()
 
 
 def _check_empty(folder: Path, ignored: set[str]) -> None:
@@ -118,10 +148,12 @@ def _check_same(
 def _clear(folder: Path) -> None:
     """Removes all that a run writes before its first shard."""
     (folder / TOKENIZER).unlink(missing_ok=True)
+    delete_exports(folder)
     _remove_notes(folder)
 
 
 def _remove_notes(folder: Path) -> None:
-    for path in _matching(folder, _NOTE):
-        path.unlink()
+    """Also removes the later ranks' own shards, which the final ones have replaced."""
+    _delete(folder, re.compile(r"(tokens|offsets)-\d+\.npy\.rank\d+"))
+    _delete(folder, _NOTE)
     (folder / MARKER).unlink(missing_ok=True)

@@ -6,34 +6,29 @@ checksum that the earlier run noted, or else if encoding them again gives the st
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from hotops.data._corpus import Corpus, Document, FileState, batches
-from hotops.data._encoder import Encoder
+from hotops.data._corpus import Batch, Corpus, has_checksum, place
 from hotops.data._folder import ADVICE, MANIFEST
-from hotops.data._records import Advance, Source
 from hotops.data._shards import StoredDocuments, find_shard
+from hotops.data._source import Advance, Source
 
 
-def documents_after(
-    stored: StoredDocuments, corpus: Corpus, states: Sequence[FileState], encoder: Encoder
-) -> Iterator[Document]:
-    """Checks that the corpus starts with a stopped run's documents, and returns the others."""
-    start = corpus.skip_unchanged(states, len(stored))
-    documents = corpus.documents()
-    end, different = _compare(
-        itertools.islice(documents, len(stored) - start), stored, start, encoder
-    )
+def batches_after(stored: StoredDocuments, start: int, batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Checks that they start with a stopped run's documents from `start` on. Returns the rest."""
+    end, rest = _compare(batches, stored, start, len(stored))
     if end == len(stored):
-        return documents
-    shard = stored.file_of(end)
-    problem = f"{different} is not the document that is" if different else "no file has all that is"
+        return itertools.chain([rest] if rest else [], batches)
+    problem = "no file has all that is"
+    if rest:
+        problem = f"{place(rest.source, rest.numbers[0])} is not the document that is"
     raise ValueError(
-        f"cannot resume, as the runs differ in the files: {problem} stored in {shard}. Give the "
-        "stopped run's files and options, or delete that shard to have it and the later ones "
-        "written again"
+        f"cannot resume, as the runs differ in the files: {problem} stored in "
+        f"{stored.file_of(end)}. Give the stopped run's files and options, or delete that shard "
+        "to have it and the later ones written again"
     )
 
 
@@ -59,34 +54,34 @@ class FinishedRun:
         for index, shard in enumerate(shards):
             if find_shard(folder, index) != shard:
                 raise self._refusal(f"but its shard {index} is missing or damaged")
-        self._stored = StoredDocuments(folder, shards)
+        self.stored = StoredDocuments(folder, shards)
         self._starts = [0, *itertools.accumulate(counts)]
 
-    def check(self, index: int, source: Source, encoder: Encoder, advance: Advance) -> None:
-        """Checks that the shards hold this file's documents for the run's `index`th file."""
+    def check(self, index: int, source: Source, corpus: Corpus, advance: Advance) -> None:
+        """Checks that the run's `index`th file gave the documents of `source`, as `corpus` has."""
         path = self.manifest["sources"][index]["path"]
         start, stop = self._starts[index : index + 2]
         # The name decides how the bytes are read. Manifests need not have checksums.
-        checksums = self.manifest.get("source_sha256") if path == str(source.path) else None
-        if checksums and source.path.is_file() and checksums[index] == source.sha256(None, advance):
+        checksums = self.manifest.get("source_xxh128") if path == str(source.path) else None
+        if checksums and has_checksum(source, None, checksums[index], advance):
             advance(source.path.stat().st_size)
             return
-        documents = Corpus([source], advance).documents()
-        if _compare(documents, self._stored, start, encoder) != (stop, None):
-            raise self._refusal(f"but on other documents than {source.path} has")
+        with closing(corpus.batches()) as batches:
+            end, rest = _compare(batches, self.stored, start, stop)
+            if end < stop or rest or next(batches, None):
+                raise self._refusal(f"but on other documents than {source.path} has")
 
     def _refusal(self, detail: str) -> FileExistsError:
         return FileExistsError(f"{self._folder}: a run has finished there, {detail}. {ADVICE}")
 
 
 def _compare(
-    documents: Iterable[Document], stored: StoredDocuments, start: int, encoder: Encoder
-) -> tuple[int, str | None]:
-    """The number of the first stored document that isn't matched, and the input that differs."""
-    for batch in batches(documents):
-        equal = stored.count_equal(start, *encoder.encode(batch))
+    batches: Iterator[Batch], stored: StoredDocuments, start: int, stop: int
+) -> tuple[int, Batch | None]:
+    """The first stored document that isn't matched, and what is left of the last batch taken."""
+    while start < stop and (batch := next(batches, None)):
+        equal = stored.count_equal(start, batch.content[: stop - start])
         start += equal
-        if equal < len(batch):
-            source, number, _ = batch[equal]
-            return start, source.place(number)
+        if equal < len(batch.numbers):
+            return start, batch.after(equal)
     return start, None

@@ -1,42 +1,42 @@
 """Tokenizes a corpus into a folder of token shards, on one rank or several."""
 
 import errno
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tqdm import tqdm
 
 from hotops._arguments import checked_int
 from hotops._lockstep import Group, Lockstep
-from hotops.data._corpus import Corpus, FileState, batches
+from hotops.data._corpus import Corpus, FileState
 from hotops.data._encoder import Encoder
+from hotops.data._export import check_exports, export
 from hotops.data._folder import (
+    EXPORTS,
     MANIFEST,
     MARKER,
     TOKENIZER,
     Note,
+    delete_exports,
+    delete_shards,
+    finished_run,
     has_shards,
-    tidy_finished_run,
     unfinished_run,
 )
+from hotops.data._formats import find_sources, warn
+from hotops.data._merge import merge_shards, undo_merge
 from hotops.data._ranks import Progress, balanced_owners, resumed_owners
-from hotops.data._records import FORMATS, ReadOptions, Source, format_of
-from hotops.data._resume import FinishedRun, documents_after
-from hotops.data._shards import (
-    Shard,
-    ShardWriter,
-    StoredDocuments,
-    finish_folder,
-    full_shards,
-    narrowest_dtype,
-    undo_numbering,
-)
+from hotops.data._resume import FinishedRun, batches_after
+from hotops.data._shards import Shard, ShardWriter, StoredDocuments, full_shards, write_manifest
+from hotops.data._source import ReadOptions, Source
 from hotops.tokenizer._inputs import thread_count
 
 _MAY_DIFFER_BETWEEN_RANKS = ("tokenizer", "threads", "quiet")
+_USUAL = ReadOptions()
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,12 @@ class Options:
     files: list[Path]
     tokenizer: str
     out: Path
-    format: str | None
-    field: str | None
-    documents: str | None
-    encoding: str | None
+    reading: dict[str, Any]  # the keyword arguments of `read_documents`
     end_token: str | None
     add_special_tokens: bool
     split_special_tokens: bool
     shard_tokens: int
-    max_document_bytes: int
+    export: list[str]
     resume: bool
     threads: int | None
     quiet: bool
@@ -77,21 +74,31 @@ class _Job:
         self._options = options
         self._ranks = ranks
         self._resources = resources
-        self._sources = _sources(options)
-        self._sizes = [path.stat().st_size for path in options.files]
+        self._sources = find_sources(
+            options.files,
+            out=options.out,
+            warn=warn if ranks.leads else lambda _: None,
+            **options.reading,
+        )
+        self._reading = self._sources[0].options
+        self._paths = [str(source.path) for source in self._sources]
+        self._sizes = [source.path.stat().st_size for source in self._sources]
+        self._threads = thread_count(options.threads, "--threads")
         self._encoder = Encoder(
             options.tokenizer,
             end_token=options.end_token,
             add_special_tokens=options.add_special_tokens,
             split_special_tokens=options.split_special_tokens,
-            threads=thread_count(options.threads, "--threads"),
+            threads=self._threads,
+            skip_bad_records=self._reading.skip_bad_records,
         )
-        self._dtype = narrowest_dtype(self._encoder.vocab_size - 1)
-        shared = {k: v for k, v in vars(options).items() if k not in _MAY_DIFFER_BETWEEN_RANKS}
+        check_exports(options.export, self._encoder.vocab_size)
+        shared = options.reading | vars(options) | {"files": self._paths}
+        shared = {k: v for k, v in shared.items() if k not in _MAY_DIFFER_BETWEEN_RANKS}
         ranks.agree(**shared, file_sizes=self._sizes, tokenizer_sha256=self._encoder.sha256)
         bar = tqdm(
             desc="Tokenizing",
-            total=sum(self._sizes) if all(path.is_file() for path in options.files) else None,
+            total=sum(self._sizes) if all(x.path.is_file() for x in self._sources) else None,
             unit="B",
             unit_scale=True,
             leave=False,
@@ -100,38 +107,51 @@ class _Job:
         self._progress = Progress(ranks, resources.enter_context(bar))
 
     def check_finished(self) -> dict[str, Any] | None:
-        run = FinishedRun(self._options.out, self._facts(), len(self._sources))
-        for index, owner in enumerate(balanced_owners(self._sizes, self._ranks.size)):
-            if owner == self._ranks.rank:
-                run.check(index, self._sources[index], self._encoder, self._progress.advance)
+        out, ranks = self._options.out, self._ranks
+        run = FinishedRun(out, self._facts(), len(self._sources))
+        for index, owner in enumerate(balanced_owners(self._sizes, ranks.size)):
+            if owner == ranks.rank:
+                source = self._sources[index]
+                run.check(index, source, self._corpus([source], None), self._progress.advance)
         self._progress.barrier()
-        if not self._ranks.leads:
-            return None
-        tidy_finished_run(self._options.out)
-        return run.manifest
+        if ranks.leads:
+            files = [out / file for name in self._options.export for file in EXPORTS[name]]
+            will_write = not all(file.exists() for file in files)
+            with _explaining_a_full_disk(out), finished_run(out, will_write=will_write):
+                self._export(run.stored)
+        self._progress.barrier()
+        return run.manifest if ranks.leads else None
 
     def write(self) -> dict[str, Any] | None:
-        out, ranks = self._options.out, self._ranks
+        out, ranks, shard_tokens = self._options.out, self._ranks, self._options.shard_tokens
         with _explaining_a_full_disk(out):
             self._open_folder()
             own = self._write_own_shards()
             self._progress.barrier()
-            results = ranks.exchange(own)
+            each_ranks_states, each_ranks_shards = zip(*ranks.exchange(own), strict=True)
+            states = [state for theirs in each_ranks_states for state in theirs]
+            facts = self._facts() | self._source_facts(states)
+            new_writer = partial(ShardWriter, out, self._encoder.dtype, shard_tokens)
+            shards = merge_shards(
+                out, each_ranks_shards, shard_tokens, new_writer, ranks, self._progress
+            )
+            if ranks.leads:
+                self._export(StoredDocuments(out, shards))
+            self._progress.barrier()
             if not ranks.leads:
                 return None
-            states = [state for theirs, _ in results for state in theirs]
-            facts = {
-                **self._facts(),
-                "sources": [
-                    {"path": str(source.path), "documents": state["documents"]}
-                    for source, state in zip(self._sources, states, strict=True)
-                ],
-                "source_sha256": [state["sha256"] for state in states],
-            }
-            shards = [shard for _, theirs in results for shard in theirs]
-            manifest = finish_folder(out, self._dtype, shards, facts)
+            manifest = write_manifest(out, self._encoder.dtype, shards, facts)
             self._resources.close()  # So that no rank returns before the folder is tidy.
             return manifest
+
+    def _corpus(self, sources: list[Source], spill_folder: Path | None) -> Corpus:
+        encode, advance = self._encoder.encode, self._progress.advance
+        return Corpus(sources, self._threads, encode, advance, spill_folder)
+
+    def _export(self, stored: StoredDocuments) -> None:
+        report = partial(self._progress.advance, 0)
+        for name in self._options.export:
+            export(self._options.out, name, stored, self._encoder.vocab_size, report)
 
     def _open_folder(self) -> None:
         options, ranks = self._options, self._ranks
@@ -140,7 +160,7 @@ class _Job:
                 options.out, self._settings(), resume=options.resume, is_only_writer=ranks.size == 1
             )
             self._resources.enter_context(run)
-            undo_numbering(options.out)
+            undo_merge(options.out)
         ranks.wait()
         if not (options.out / MARKER).exists():
             raise FileNotFoundError(
@@ -150,35 +170,41 @@ class _Job:
     def _write_own_shards(self) -> tuple[list[FileState], list[Shard]]:
         out, ranks, shard_tokens = self._options.out, self._ranks, self._options.shard_tokens
         owners_note, states_note = Note(out, "owners"), Note(out, f"rank{ranks.rank}")
-        paths = list(map(str, self._options.files))
         if stopped := owners_note.read():
-            owners = resumed_owners(paths, stopped)
+            owners = resumed_owners(self._paths, stopped)
         else:
             owners = balanced_owners(self._sizes, ranks.size)
         own = [x for x, owner in zip(self._sources, owners, strict=True) if owner == ranks.rank]
-        corpus = Corpus(own, self._progress.advance)
+        corpus = self._corpus(own, out)
 
         kept = full_shards(out, ranks.rank, shard_tokens)
-        # Version 0.1 noted plain counts, which prove nothing about the files.
-        states: Any = [state for state in states_note.read() or () if isinstance(state, dict)]
-        documents = documents_after(StoredDocuments(out, kept), corpus, states, self._encoder)
-        # No rank changes the folder before all have accepted their shards.
-        self._progress.barrier()
-        if ranks.leads:
-            owners_note.write(list(zip(paths, owners, strict=True)))
-            self._encoder.tokenizer.save(out / TOKENIZER)
-        ranks.wait()
+        stored = StoredDocuments(out, kept)
+        # Earlier versions noted plain counts or another checksum. Their files are encoded again.
+        states = [x for x in states_note.read() or () if isinstance(x, dict) and "xxh128" in x]
+        start = corpus.skip_unchanged(cast(list[FileState], states), len(stored))
+        with closing(corpus.batches()) as all_batches:
+            batches = batches_after(stored, start, all_batches)
+            # No rank changes the folder before all have accepted their shards.
+            self._progress.barrier()
+            if ranks.leads:
+                delete_exports(out)
+                owners_note.write(list(zip(self._paths, owners, strict=True)))
+                self._encoder.tokenizer.save(out / TOKENIZER)
+            # Shards after a short or missing one are written again, maybe from other documents.
+            delete_shards(out, ranks.rank, first=len(kept))
+            ranks.wait()
 
-        writer = ShardWriter(out, self._dtype, shard_tokens, ranks.rank, kept)
-        with _explaining_a_bad_record(out), writer:
-            # Write the note before the shard, or an old note could seem to describe a new shard.
-            for batch in batches(documents):
-                ids, offsets = self._encoder.encode(batch)
-                if not writer.has_room_for(len(ids)):
-                    states_note.write(corpus.states())
-                writer.add(ids, offsets)
-            states_note.write(corpus.states())
-        return corpus.states(), writer.shards
+            # The note comes before the shard, or an old note could seem to describe a new shard.
+            def note() -> Callable[[], None]:
+                return partial(states_note.write, corpus.states())
+
+            writer = ShardWriter(
+                out, self._encoder.dtype, shard_tokens, len(kept), ranks.rank, note
+            )
+            with _explaining_a_bad_record(out), writer:
+                for batch in batches:
+                    writer.add(batch.content)
+        return corpus.states(), kept + writer.shards
 
     def _settings(self) -> dict[str, object]:
         """What must not change on resuming. The files are checked by their content instead."""
@@ -193,7 +219,11 @@ class _Job:
 
     def _facts(self) -> dict[str, object]:
         """The manifest's entries that are known before the run."""
-        reading = self._sources[0].options
+        reading = self._reading
+        # Options that are newer than the format are left out unless they are used.
+        newer = ["separator", "delimiter", "no_quoting", "skip_bad_records"]
+        newer += ["max_document_bytes"] * reading.skip_bad_records
+        used = {x: getattr(reading, x) for x in newer if getattr(reading, x) != getattr(_USUAL, x)}
         return {
             "vocab_size": self._encoder.vocab_size,
             "end_token_id": self._encoder.end_id,
@@ -201,38 +231,25 @@ class _Job:
             "split_special_tokens": self._encoder.split_special_tokens,
             "tokenizer_sha256": self._encoder.sha256,
             "options": {
-                "format": self._options.format,
-                "field": reading.field,
+                "format": self._options.reading["format"],
+                "field": reading.field[0] if len(reading.field) == 1 else list(reading.field),
                 "documents": reading.documents,
                 "encoding": reading.encoding,
                 "shard_tokens": self._options.shard_tokens,
+                **used,
             },
         }
 
-
-def _sources(options: Options) -> list[Source]:
-    """Finds missing files, unknown formats and options that no file uses, before the long part."""
-    for path in options.files:
-        if not path.exists():
-            raise FileNotFoundError(f"{path}: there is no such file")
-        if path.is_dir():
-            raise IsADirectoryError(f"{path}: expected a file, but this is a folder")
-    formats = [options.format or format_of(path) for path in options.files]
-    given = {
-        name: value
-        for name in ("field", "documents", "encoding")
-        if (value := getattr(options, name)) is not None
-    }
-    for name in given:
-        users = [key for key, format in FORMATS.items() if name in format.options]
-        if set(users).isdisjoint(formats):
-            raise ValueError(
-                f"--{name} applies to the format {' or '.join(users)}, but {options.files[0]} is "
-                f"read as {formats[0]}. Leave the option out, or name the right --format"
-            )
-    max_bytes = checked_int("--max-document-bytes", options.max_document_bytes, 1, 2**62)
-    reading = ReadOptions(**given, max_bytes=max_bytes)
-    return [Source(*pair, reading) for pair in zip(options.files, formats, strict=True)]
+    def _source_facts(self, states: list[FileState]) -> dict[str, object]:
+        keys = ["documents", *["skipped", "skipped_records"] * self._reading.skip_bad_records]
+        sources: list[dict[str, Any]] = [
+            {"path": path} | {key: value for key, value in state.items() if key in keys}
+            for path, state in zip(self._paths, states, strict=True)
+        ]
+        bad = next((source for source in sources if source.get("skipped")), None)
+        if bad and not any(source["documents"] for source in sources):
+            raise ValueError(f"all records are bad. {bad['path']}: {bad['skipped_records'][0]}")
+        return {"sources": sources, "source_xxh128": [state["xxh128"] for state in states]}
 
 
 @contextmanager

@@ -1,15 +1,20 @@
-"""Damaged, mislabelled and deeply nested text, JSON Lines and Parquet files."""
+"""Damaged, mislabelled and deeply nested files."""
 
 import bz2
 import gzip
 import lzma
 import random
+import sys
 
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
-from hotops.data import _compressed, _records, read_text
+from hotops.data import _compressed, read_documents, read_text
+from hotops.data._source import Source
 
 COMPRESSORS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress}
+COMPRESSORS["zst"] = lambda data: pa.compress(data, "zstd", asbytes=True)
 each_compressor = pytest.mark.parametrize("suffix", COMPRESSORS)
 
 
@@ -18,9 +23,9 @@ def read(tmp_path):
     def read(name, content, encoding=None):
         path = tmp_path / name
         path.write_bytes(content)
-        options = _records.ReadOptions("text", "line", encoding, 1 << 28)
-        source = _records.Source(path, _records.format_of(path), options)
-        return [text.decode() for _, text in source.documents(_records.ReadMeter())]
+        documents = "line" if ".txt" in name else None
+        batches = read_documents(path, documents=documents, encoding=encoding)
+        return [text for batch in batches for text in batch]
 
     return read
 
@@ -41,7 +46,7 @@ def test_wide_text_without_a_mark_needs_its_encoding(read, name, text, expected,
 
 
 def test_a_later_nul_is_text(read, monkeypatch):
-    monkeypatch.setattr(_records, "_READ_BYTES", 100)
+    monkeypatch.setattr(Source, "chunk_bytes", 100)
     with pytest.raises(ValueError, match="line 512: a NUL"):
         read("a.txt", b"a\n" * 511 + b"b\0")
     assert read("a.txt", b"a\n" * 512 + b"\0") == ["a"] * 512 + ["\0"]
@@ -73,6 +78,7 @@ def test_nesting(read):
 @pytest.mark.parametrize("step", [1, 64, 1 << 16])
 def test_joined_streams_are_all_read(read, monkeypatch, suffix, padding, step):
     monkeypatch.setattr(_compressed, "_READ_BYTES", step)
+    padding *= suffix != "zst"  # Zstandard has skippable frames for that.
     parts = [random.Random(0).randbytes(2000).hex(), "", "\n" + "a" * 100_000, "\nlast"]
     content = b"".join(COMPRESSORS[suffix](part.encode()) + bytes(padding) for part in parts)
     assert read(f"a.txt.{suffix}", content) == "".join(parts).split()
@@ -84,6 +90,8 @@ def test_no_damage_to_a_later_stream_loses_documents_silently(read, suffix):
     for place in range(1, len(second)):
         with pytest.raises(ValueError, match="cannot read from here on"):
             read(f"a.txt.{suffix}", first + second[:place])
+        if suffix == "zst":
+            continue  # pyarrow writes no checksum.
         damaged = second[:place] + bytes([second[place] ^ 0x80]) + second[place + 1 :]
         try:
             assert read(f"a.txt.{suffix}", first + damaged) == ["one", "two"]
@@ -91,8 +99,41 @@ def test_no_damage_to_a_later_stream_loses_documents_silently(read, suffix):
             assert "cannot read from here on" in str(error)
 
 
+def zstandard_frame(window_log, text):
+    """One block, which is stored as it is."""
+    block_header = (len(text) << 3 | 1).to_bytes(3, "little")
+    return b"\x28\xb5\x2f\xfd\0" + bytes([window_log - 10 << 3]) + block_header + text
+
+
+def test_zstandard_with_a_skippable_frame(read):
+    skippable = b"\x50\x2a\x4d\x18\2\0\0\0ab"
+    assert read("a.txt.zst", skippable + zstandard_frame(27, b"one") + skippable) == ["one"]
+
+
+def test_zstandard_with_a_long_window(read):
+    pytest.importorskip("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+    content = zstandard_frame(31, b"one\n") + zstandard_frame(31, b"two")
+    assert read("a.txt.zst", content) == ["one", "two"]
+    with pytest.raises(ValueError, match="cannot read from here on"):
+        read("a.txt.zst", content[:-1])
+
+
+@pytest.mark.parametrize("new_writer", [pa.ipc.new_stream, pa.ipc.new_file])
+def test_no_cut_or_damage_to_arrow_crashes(read, new_writer):
+    stream, batch = pa.BufferOutputStream(), pa.record_batch({"text": ["one", "two"]})
+    with new_writer(stream, batch.schema) as writer:
+        writer.write(batch)
+        writer.write(batch)
+    whole = stream.getvalue().to_pybytes()
+    assert read("a.arrow", whole) == ["one", "two"] * 2
+    offsets = whole.index(b"\3\0\0\0\6\0\0\0")
+    damaged = whole[:offsets] + b"\3\0\0\x70" + whole[offsets + 4 :]
+    for content in damaged, *(whole[:place] for place in range(0, len(whole), 4)):
+        with pytest.raises(ValueError, match=r"a\.arrow: "):
+            read("a.arrow", content)
+
+
 def parquet_file(columns, **options):
-    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     stream = pa.BufferOutputStream()
     parquet.write_table(pa.table(columns), stream, store_schema=False, **options)
     return stream.getvalue().to_pybytes()

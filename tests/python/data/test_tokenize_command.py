@@ -9,18 +9,23 @@ import lzma
 import os
 import runpy
 import shlex
+import struct
 import sys
 import threading
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import tokenizers
+import xxhash
 from corpus_samples import END, random_texts, trained_json
+from pyarrow import parquet
 from tokenizers import models, pre_tokenizers, processors
 
-from hotops.data import _corpus, _records, _shards
+from hotops.data import _shards
+from hotops.data._source import Source
 
 TEXTS = ["First one.", "", "naïve\r\ncafé 🙂\u2028", f"a{END}b", *random_texts(200, 30)]
 
@@ -45,8 +50,6 @@ def tokenize(tmp_path, monkeypatch):
 
 @pytest.fixture
 def write_parquet():
-    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-
     def write(values, convert=lambda pa, array: array):
         table = pa.table({"id": range(len(values)), "text": convert(pa, pa.array(values))})
         parquet.write_table(table, "texts.parquet", row_group_size=50)
@@ -113,8 +116,8 @@ def test_the_layout_of_version_1(tokenize, capsys):
             {"path": "texts.jsonl", "documents": len(TEXTS)},
             {"path": "one.txt", "documents": 1},
         ],
-        "source_sha256": [
-            hashlib.sha256(Path(name).read_bytes()).hexdigest()
+        "source_xxh128": [
+            xxhash.xxh3_128(Path(name).read_bytes()).hexdigest()
             for name in ("texts.jsonl", "one.txt")
         ],
         "shards": [files | counts],
@@ -124,10 +127,10 @@ def test_the_layout_of_version_1(tokenize, capsys):
     assert "Tokenizing" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("batch", [1, 7, 1000])
+@pytest.mark.parametrize("chunk_bytes", [1, 300, 1 << 20])
 @pytest.mark.parametrize("size", [1, 300])
-def test_a_shard_ends_with_the_document_that_fills_it(tokenize, monkeypatch, batch, size):
-    monkeypatch.setattr(_corpus, "_BATCH_DOCUMENTS", batch)
+def test_a_shard_ends_with_the_document_that_fills_it(tokenize, monkeypatch, chunk_bytes, size):
+    monkeypatch.setattr(Source, "chunk_bytes", chunk_bytes)
     Path("texts.jsonl").write_bytes(json_lines(TEXTS[:60]).encode())
     expected = ids_of(TEXTS[:60])
     assert tokenize(f"texts.jsonl --shard-tokens {size} --threads 2") == expected
@@ -176,11 +179,28 @@ def test_a_folder_goes_to_from_pretrained(tokenize):
     assert tokenize("texts.jsonl --tokenizer .") == ids_of(TEXTS)
 
 
+def test_a_models_folder_gives_the_ids_of_transformers(tokenize, data_dir, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    Path("model").mkdir()
+    Path("model/tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    assert_refused(tokenize, "texts.jsonl --tokenizer model", "has no tokenizer.json|cannot load")
+    file = lzma.decompress((data_dir / "tokenizers/llama-2.json.xz").read_bytes())
+    Path("model/tokenizer.json").write_bytes(file)
+    texts = ["a</s>b", " Hey", "<s>Hey"]
+    Path("texts.jsonl").write_text(json_lines(texts))
+    expected = transformers.AutoTokenizer.from_pretrained("model")(texts)["input_ids"]
+    assert expected != ids_of(texts, tokenizers.Tokenizer.from_buffer(file))
+    with monkeypatch.context() as patches:
+        patches.setitem(sys.modules, "transformers", None)
+        assert_refused(tokenize, "texts.jsonl --tokenizer model", "pip install transformers")
+    assert tokenize("texts.jsonl --tokenizer model") == expected
+
+
 @pytest.mark.parametrize("line_end, mark", [("\n", ""), ("\r\n", "\ufeff"), ("\r", "")])
 @pytest.mark.parametrize("last", ["", "\n", "\n\n"])
 @pytest.mark.parametrize("unit", ["file", "paragraph", "line"])
 def test_the_documents_of_a_text_file(tokenize, monkeypatch, unit, last, line_end, mark):
-    monkeypatch.setattr(_records, "_READ_BYTES", 2 + len(last))
+    monkeypatch.setattr(Source, "chunk_bytes", 2 + len(last))
     text = "\none\n två \n \t\n\nthree\x0b\u2028four" + last
     Path("a.txt").write_bytes((mark + text.replace("\n", line_end)).encode())
     expected = {
@@ -218,7 +238,7 @@ def test_reads_a_pipe(tokenize):
 def test_an_empty_file_gives_a_warning_and_no_document(tokenize, capsys, name):
     Path(name).write_bytes(b"\xef\xbb\xbf")
     assert tokenize(f"{name} --quiet") == []
-    assert capsys.readouterr().err == f"hotops tokenize: warning: {name} holds no document\n"
+    assert capsys.readouterr().err == f"hotops: warning: {name} holds no document\n"
 
 
 @pytest.mark.parametrize(
@@ -235,8 +255,8 @@ def test_an_empty_file_gives_a_warning_and_no_document(tokenize, capsys, name):
 def test_reads_parquet(tokenize, write_parquet, convert):
     write_parquet(TEXTS * 2, convert)
     assert tokenize("texts.parquet") == ids_of(TEXTS * 2)
-    checksum = hashlib.sha256(Path("texts.parquet").read_bytes()).hexdigest()
-    assert manifest()["source_sha256"] == [checksum]
+    checksum = xxhash.xxh3_128(Path("texts.parquet").read_bytes()).hexdigest()
+    assert manifest()["source_xxh128"] == [checksum]
 
 
 @pytest.mark.parametrize(
@@ -252,12 +272,6 @@ def test_reads_parquet(tokenize, write_parquet, convert):
 def test_names_a_bad_row(tokenize, write_parquet, values, options, message):
     write_parquet(values)
     assert_refused(tokenize, f"texts.parquet {options}", f"texts.parquet: {message}")
-
-
-def test_only_parquet_needs_pyarrow(tokenize, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert_refused(tokenize, "texts.jsonl --format parquet", "pip install pyarrow")
-    assert tokenize("texts.jsonl") == ids_of(TEXTS)
 
 
 @pytest.mark.parametrize(
@@ -298,10 +312,13 @@ def test_names_a_document_that_the_tokenizer_refuses(tokenize):
         ("a.txt", "a\nééé".encode(), "--max-document-bytes 5 --documents line", "line 2: "),
         ("a.txt.gz", gzip.compress(b"one\ntwo")[:-9], "", r"line \d: cannot read"),
         ("a.txt.xz", b"not compressed at all", "", "line 1: cannot read"),
-        ("a.jsonl.zst", b"", "", "cannot tell the format"),
-        ("a.parquet", b"not Parquet at all", "", ".*(magic bytes|pyarrow)"),
+        ("a.jsonl.lz4", b"", "", r"cannot unpack \.lz4"),
+        ("a.html.gz", b"", "", "cannot tell the format"),
+        ("a.jsonl", gzip.compress(b"{}"), "", "expected text, but the content is gzip"),
+        ("a.parquet", b"version https://git-lfs.x/v1\noid sha256:1", "", ".*Git LFS pointer"),
+        ("a.parquet", b"not Parquet at all", "", ".*magic bytes"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_names_a_bad_file(tokenize, name, content, options, message):
     Path(name).write_bytes(content)
@@ -312,7 +329,7 @@ def test_names_a_bad_file(tokenize, name, content, options, message):
     "options, message",
     [
         ("absent.txt", "absent.txt: there is no such file"),
-        (".", "this is a folder"),
+        ("--separator x", "--field once for each"),
         ("--tokenizer absent.json", "absent.json"),
         ("--end-token '</s>'", "no token '</s>'"),
         ("--encoding hex", "--encoding"),
@@ -337,7 +354,7 @@ def test_an_earlier_run_is_left_as_it_is(tokenize):
 
 
 def test_a_run_under_way_shows_only_whole_shards_and_keeps_others_out(tokenize, monkeypatch):
-    monkeypatch.setattr(_corpus, "_BATCH_DOCUMENTS", 50)
+    monkeypatch.setattr(Source, "chunk_bytes", 2000)
     add = _shards.ShardWriter.add
 
     def add_and_look(writer, *batch):
@@ -355,8 +372,7 @@ def test_a_run_under_way_shows_only_whole_shards_and_keeps_others_out(tokenize, 
 @pytest.mark.parametrize(
     "options",
     [
-        "--field id --field text",
-        "--field=text --fie id",
+        "--encoding=utf-8 --enc ascii",
         "--format text --format jsonl",
         "--shard-tokens 100000000 --shard-tokens 5",
         "--end-token a --end-token s",
@@ -395,13 +411,92 @@ def test_each_format_takes_its_own_options(tokenize):
 
 
 def test_memory_does_not_grow_with_the_file(tokenize, monkeypatch):
-    monkeypatch.setattr(_corpus, "_BATCH_BYTES", 100_000)
-    monkeypatch.setattr(_records, "_READ_BYTES", 100_000)
+    monkeypatch.setattr(Source, "chunk_bytes", 100_000)
     monkeypatch.setitem(globals(), "stored_documents", list)
     Path("a.jsonl").write_bytes(json_lines(["the sad " * 1250]).encode() * 2000)
     tracemalloc.start()
     try:
-        tokenize("a.jsonl")
+        tokenize("a.jsonl --threads 2")
         assert tracemalloc.get_traced_memory()[1] < 5_000_000
     finally:
         tracemalloc.stop()
+
+
+def out_files(folder="out"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+def test_any_number_of_threads_gives_the_same_files(tokenize, write_parquet, monkeypatch):
+    write_parquet(TEXTS)
+    for suffix in "gz", "zst":
+        with pa.output_stream(f"texts.jsonl.{suffix}") as file:
+            file.write(json_lines(TEXTS).encode())
+    line = "texts.jsonl.gz texts.parquet texts.jsonl.zst texts.jsonl --shard-tokens 3000"
+    assert tokenize(f"{line} --threads 1") == ids_of(TEXTS * 4)
+    monkeypatch.setattr(Source, "chunk_bytes", 500)
+    for threads in 1, 2, 7:
+        tokenize(f"{line} --threads {threads} --out {threads}")
+        assert out_files(str(threads)) == out_files()
+
+
+def test_the_output_may_be_inside_the_input_folder(tokenize):
+    Path("data").mkdir()
+    Path("texts.jsonl").rename("data/texts.jsonl")
+    Path("out").symlink_to("data/first")
+    for arguments in "first", "first --resume", "second":
+        assert tokenize(f"data --out data/{arguments}") == ids_of(TEXTS)
+    assert out_files("data/first") == out_files("data/second")
+
+
+@pytest.mark.parametrize("chunk_bytes", [7, 1 << 20])
+def test_skipped_records_are_counted_and_listed(tokenize, monkeypatch, capsys, chunk_bytes):
+    monkeypatch.setattr(Source, "chunk_bytes", chunk_bytes)
+    tokenizer = tokenizers.Tokenizer(models.WordLevel({"a": 0, "b": 1}, "<unk>"))
+    tokenizer.save("tokenizer.json")
+    Path("a.jsonl").write_text(json_lines(["unknown", "a", None, "c", "b"]) + "{")
+    assert tokenize("a.jsonl --skip-bad-records -q") == [[0], [1]]
+    (source,), (summary, warnings) = manifest()["sources"], capsys.readouterr()
+    assert summary.endswith("bad records skipped 4\n") and source["skipped"] == 4
+    assert [x.split(":")[0] for x in source["skipped_records"]] == [f"line {x}" for x in "1346"]
+    listed = [f"hotops: warning: skipped a.jsonl: {x}" for x in source["skipped_records"]]
+    assert warnings.splitlines() == listed
+
+
+def test_skipping_every_record_is_an_error(tokenize):
+    assert_refused(tokenize, "texts.jsonl --field body --skip-bad-records", "all records are bad")
+
+
+def test_fields_are_joined_in_the_order_given(tokenize):
+    Path("a.jsonl").write_text('{"doc": {"body": "b"}, "title": "t"}')
+    assert tokenize(r"a.jsonl --field title --field doc.body --separator ':\n'") == ids_of(
+        ["t:\nb"]
+    )
+
+
+@pytest.mark.parametrize("added, dtype, code", [(5, "<u2", 8), (70_000, "<i4", 4)])
+@pytest.mark.parametrize("is_later", [False, True])
+def test_exports_for_megatron(tokenize, added, dtype, code, is_later):
+    tokenizer = oracle()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", added)])
+    tokenizer.save("tokenizer.json")
+    if is_later:
+        tokenize("texts.jsonl --shard-tokens 1000")
+    expected = ids_of(TEXTS, tokenizer)
+    assert tokenize("texts.jsonl --shard-tokens 1000 --export megatron --resume") == expected
+    index, data = Path("out/megatron.idx").read_bytes(), Path("out/megatron.bin").read_bytes()
+    count = len(TEXTS)
+    assert index[:34] == b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, count, count + 1)
+    numbers = struct.unpack(f"<{count}i{count}q{count + 1}q", index[34:])
+    places = zip(numbers[:count], numbers[count : 2 * count], strict=True)
+    assert [np.frombuffer(data, dtype, *place).tolist() for place in places] == expected
+    assert numbers[2 * count :] == tuple(range(count + 1))
+
+
+def test_exports_for_nanogpt(tokenize):
+    stored = tokenize("texts.jsonl --shard-tokens 1000 --export nanogpt")
+    assert np.fromfile("out/train.bin", np.uint16).tolist() == list(itertools.chain(*stored))
+
+
+def test_nanogpt_takes_only_narrow_ids(tokenize):
+    tokenizers.Tokenizer(models.WordLevel({"a": 65536})).save("tokenizer.json")
+    assert_refused(tokenize, "texts.jsonl --export nanogpt", "nanoGPT reads uint16")

@@ -15,13 +15,16 @@ import threading
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from corpus_samples import random_texts, trained_json
+from pyarrow import parquet
 
-from hotops.data import _corpus, _encoder, _records, _shards
+from hotops.data import _blocks, _encoder, _shards
+from hotops.data._source import Source
 
 FILES = {"a.jsonl": 25, "empty.jsonl": 0, "b.jsonl": 3, "c.jsonl": 40}
-DEFAULTS = {"--tokenizer": "tokenizer.json", "--shard-tokens": 70}
+DEFAULTS = {"--tokenizer": "tokenizer.json", "--shard-tokens": 70, "--threads": 1}
 # Version 0.1 left v1_unfinished after a Ctrl-C, on the documents and tokenizer of v1.
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -30,7 +33,7 @@ STORED = Path(__file__).parents[1] / "stored"
 def corpus(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", [])
-    monkeypatch.setattr(_corpus, "_BATCH_DOCUMENTS", 7)
+    monkeypatch.setattr(Source, "chunk_bytes", 200)
     Path("tokenizer.json").write_bytes(trained_json().encode())
     texts = iter(["", *random_texts(sum(FILES.values()), 12)])
     for name, count in FILES.items():
@@ -45,7 +48,7 @@ def tokenize(options="", out="out", files=FILES):
         "tokenize",
         *files,
         *defaults,
-        *f"-q --threads 1 --out {out} {options}".split(),
+        *f"-q --out {out} {options}".split(),
     ]
     runpy.run_module("hotops", run_name="__main__")
     return contents(out)
@@ -80,11 +83,12 @@ def is_killed(step, options=""):
 
 
 def test_a_run_killed_at_any_step_resumes_to_the_same_bytes():
-    expected = tokenize(out="unbroken")
+    options = "--export megatron --threads 3"
+    expected = tokenize(options, "unbroken")
     assert "tokens-000003.npy" in expected
-    for step in itertools.takewhile(is_killed, itertools.count()):
-        is_killed(step % 9, "--resume")
-        assert tokenize("--resume") == expected, step
+    for step in itertools.takewhile(lambda x: is_killed(x, options), itertools.count()):
+        is_killed(step % 9, f"{options} --resume")
+        assert tokenize(f"{options} --resume") == expected, step
         shutil.rmtree("out")
     assert step > 20
 
@@ -140,27 +144,55 @@ def test_any_stop_keeps_the_finished_shards(stop, message, options):
     assert tokenize("--resume") == expected
 
 
+def test_a_disk_that_fills_at_any_write_loses_nothing(monkeypatch):
+    expected, fsync = tokenize("--export nanogpt", "unbroken"), os.fsync
+    for step in itertools.count():
+        steps = itertools.count(-step)
+        with monkeypatch.context() as patches:
+            patches.setattr(
+                os, "fsync", lambda x, steps=steps: fsync(x) if next(steps) else fill_the_disk()
+            )
+            try:
+                tokenize("--export nanogpt")
+                break
+            except SystemExit as stop:
+                assert "the disk is full" in str(stop)
+        assert tokenize("--export nanogpt --resume") == expected, step
+        shutil.rmtree("out")
+    assert step > 15
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_skipped_records_are_the_same_after_resuming(shards):
+    for name in "a.jsonl", "c.jsonl":
+        edit(name, lambda lines: ["{\n", *lines[:20], "[]\n", *lines[20:]])
+    stop_at_shard(shards, options="--skip-bad-records")
+    with pytest.raises(SystemExit, match=r"a\.jsonl: line 1: "):
+        tokenize("--resume")
+    assert tokenize("--skip-bad-records --resume") == tokenize("--skip-bad-records", "unbroken")
+
+
 def test_unchanged_files_are_not_parsed_or_encoded_again(monkeypatch):
     expected = tokenize(out="unbroken")
     *kept, last = json.loads(expected["manifest.json"])["shards"]
     stop_at_shard(len(kept))
-    read, documents = [], _records.Source.documents
+    read, checked_file = [], _blocks._CheckedFile
     encoded, encode = [], _encoder.Encoder.encode
+    monkeypatch.setattr(_blocks, "_CheckedFile", lambda *x: read.append(x[0]) or checked_file(*x))
     monkeypatch.setattr(
-        _records.Source, "documents", lambda *x: read.append(x[0].path.name) or documents(*x)
+        _encoder.Encoder, "encode", lambda *x: encoded.extend(x[1].numbers) or encode(*x)
     )
-    monkeypatch.setattr(_encoder.Encoder, "encode", lambda *x: encoded.extend(x[1]) or encode(*x))
     for name in FILES:
         os.utime(name, (1, 1))
     assert tokenize("--resume") == expected
-    assert (read, len(encoded)) == (["c.jsonl"], last["documents"])
+    assert (read, len(encoded)) == ([Path("c.jsonl")], last["documents"])
 
 
 @pytest.mark.parametrize("read_bytes", [16, 1 << 20])
 @pytest.mark.parametrize("mended", [[], ['{"text": "mended"}\n']], ids=["deleted", "replaced"])
 @pytest.mark.parametrize("name, line", [("a.jsonl", 24), ("b.jsonl", 0), ("c.jsonl", 30)])
 def test_resumes_after_a_bad_record_is_mended(monkeypatch, name, line, mended, read_bytes):
-    monkeypatch.setattr(_records, "_READ_BYTES", read_bytes)
+    monkeypatch.setattr(Source, "chunk_bytes", read_bytes)
     edit(name, lambda lines: [*lines[:line], '{"text": null}\n', *lines[line:]])
     for options in "", "--resume":
         with pytest.raises(SystemExit, match=f"(?s){name}: line {line + 1}: .*--resume"):
@@ -172,7 +204,6 @@ def test_resumes_after_a_bad_record_is_mended(monkeypatch, name, line, mended, r
 
 
 def test_resumes_after_a_bad_parquet_row_is_mended():
-    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
     texts = random_texts(60, 12)
     parquet.write_table(pa.table({"text": [*texts, None]}), "a.parquet")
     with pytest.raises(SystemExit, match=r"(?s)row 61.*--resume"):
@@ -247,7 +278,7 @@ def test_text_that_is_appended_to_a_stored_document_is_noticed():
 
 def test_a_short_last_shard_is_filled_up(monkeypatch):
     with monkeypatch.context() as patches, pytest.raises(SystemExit, match="disk is full"):
-        patches.setattr("hotops.data._tokenize.finish_folder", lambda *_: fill_the_disk())
+        patches.setattr("hotops.data._tokenize.write_manifest", lambda *_: fill_the_disk())
         tokenize(files=["a.jsonl"])
     assert len(np.load(max(Path("out").glob("tokens-*")))) < 70
     assert tokenize("--resume") == tokenize(out="unbroken")
@@ -314,7 +345,7 @@ def test_the_marker_may_have_been_removed_by_hand():
 
 def test_a_finished_run_is_not_repeated(monkeypatch, capsys):
     expected, summary = tokenize("--resume"), capsys.readouterr()
-    monkeypatch.delattr(_records.Source, "documents")
+    monkeypatch.delattr(_blocks, "_CheckedFile")
     assert (tokenize("--resume"), capsys.readouterr()) == (expected, summary)
 
 

@@ -20,8 +20,8 @@ import hotops
 from hotops import __main__
 from hotops._atomic import LOCK_NAME
 from hotops._cli import tokenize as tokenize_command
-from hotops.data import _corpus as corpus_reader
 from hotops.data import _ranks, _tokenize
+from hotops.data._source import Source
 from hotops.pq import _cluster_files as cluster_command
 from hotops.pq._io.checkpoint import Checkpoint
 
@@ -98,21 +98,7 @@ def _assert_clustered_as_alone(folder, printed):
 
 
 def _corpus(out):
-    """The manifest without its shards, and the documents."""
-    manifest, documents = json.loads((out / "manifest.json").read_text()), []
-    names = {"manifest.json", "tokenizer.json"}
-    for number, shard in enumerate(manifest.pop("shards")):
-        files = [f"{kind}-{number:06}.npy" for kind in ("tokens", "offsets")]
-        tokens, offsets = (np.load(out / name) for name in files)
-        assert list(shard.items()) == [
-            *zip(("tokens_file", "offsets_file"), files, strict=True),
-            ("documents", len(offsets) - 1),
-            ("tokens", len(tokens)),
-        ]
-        documents += [tokens[begin:end].tolist() for begin, end in itertools.pairwise(offsets)]
-        names.update(files)
-    assert {path.name for path in out.iterdir()} == names
-    return manifest, documents
+    return {path.name: path.read_bytes() for path in out.iterdir()}
 
 
 @each_world
@@ -168,7 +154,7 @@ def test_a_failed_cluster_job_names_the_cause_and_leaves_nothing(folder):
 
 def _tokenize_corpora(world, folder, corpora):
     with (
-        mock.patch.object(corpus_reader, "_BATCH_DOCUMENTS", 40),
+        mock.patch.object(Source, "chunk_bytes", 2000),
         mock.patch.object(_ranks, "_REPORT_SECONDS", 0),
     ):
         return [
@@ -178,8 +164,8 @@ def _tokenize_corpora(world, folder, corpora):
 
 
 @pytest.mark.parametrize("world", [World(2), World(3)], ids=str)
-def test_tokenize_stores_the_documents_of_one_process(world, folder):
-    corpora = [CORPUS, "2.jsonl", "1.jsonl", "3.jsonl 0.jsonl 3.jsonl"]
+def test_tokenize_stores_the_shards_of_one_process(world, folder):
+    corpora = [CORPUS, "2.jsonl", "1.jsonl", "3.jsonl 0.jsonl 3.jsonl --export megatron"]
     first, *others = world.run(_tokenize_corpora, folder, corpora)
     assert all("Tokenizing" in progress for _, progress in first)
     assert all(output == ("", "") for outputs in others for output in outputs)
@@ -207,19 +193,19 @@ def _die_while_tokenizing(world, folder, line, rank, method, survivors):
         _together(world, folder, line)
 
 
-# `replace` ends a file, and `rename` gives a later rank's shard its number.
-@pytest.mark.parametrize("death", [(0, "replace", 5), (2, "replace", 3), (0, "rename", 3)], ids=str)
+# `replace` ends a file. A rank's last calls write the final shards.
+@pytest.mark.parametrize(
+    "death", [(0, "replace", 5), (2, "replace", 3), (0, "replace", 13), (1, "replace", 9)], ids=str
+)
 def test_a_killed_tokenize_job_resumes_to_the_same_bytes(folder, death):
     line = f"{TOKENIZE} {CORPUS} --resume"
     with pytest.raises(AssertionError, match=r"exit codes .*-9"):
         World(3).run(_die_while_tokenizing, folder, line.format("resumed"), *death)
     with pytest.raises(AssertionError, match="differ in the number of ranks"):
         World(2).run(_together, folder, line.format("resumed"))
-    stored = []
-    for out in "resumed", "unbroken":
-        World(3).run(_together, folder, line.format(out))
-        stored.append({path.name: path.read_bytes() for path in (folder / out).iterdir()})
-    assert stored[0] == stored[1]
+    World(3).run(_together, folder, line.format("resumed"))
+    _command(folder, line.format("alone"))
+    assert _corpus(folder / "resumed") == _corpus(folder / "alone")
 
 
 def _assert_stopped(folder, line, message):
@@ -235,7 +221,7 @@ def _fail_to_tokenize(world, folder):
     _assert_refused(folder, other, "disagree on tokenizer_sha256")
     _assert_refused(folder, line.replace("--out out", "--out ."), "not empty")
     _assert_stopped(folder / "node" if rank else folder, line, "a folder that all ranks share")
-    with mock.patch.object(_tokenize, "finish_folder", side_effect=OSError("full")):
+    with mock.patch.object(_tokenize, "write_manifest", side_effect=OSError("full")):
         _assert_stopped(folder, line, "full")
     _together(world, folder, f"{line} --resume")
     other = line.replace("3.jsonl", "2.jsonl")

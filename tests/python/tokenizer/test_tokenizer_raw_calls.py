@@ -70,7 +70,7 @@ TRAINER_CALLS = {"add": (("a b", "é"),), "max_merges": (), "finish": (int,)}
 
 
 def test_every_op_and_method_has_a_call():
-    assert raw_calls.ops_defined_in("tokenizer") == {"tokenize"}
+    assert raw_calls.ops_defined_in("tokenizer") == {"tokenize", "_tokenize_documents"}
     special = {"init", "len", "eq", "obj_flatten", "getstate", "setstate"}
     assert raw_calls.methods_of("_Tokenizer") == {f"__{name}__" for name in special}
     for bound, calls in [(_C.Tokenizer, TOKENIZER_CALLS), (_C.BpeTrainer, TRAINER_CALLS)]:
@@ -81,6 +81,9 @@ def test_variations_of_the_op(small_json):
     text, offsets = packed_bytes(["a b", "", "é中 and the rest"])
     arguments = {"tokenizer": Engine(small_json, 1 << 16), "text": text, "offsets": offsets}
     assert "text spread" in raw_calls.check_variations(ops.tokenize, arguments)
+    arguments |= {"add_special_tokens": True, "split_special_tokens": False, "end_id": 1}
+    arguments |= {"dtype": torch.uint16, "threads": 2}
+    assert "text spread" in raw_calls.check_variations(ops._tokenize_documents, arguments)
 
 
 def test_the_ops_class(small_json):
