@@ -2,6 +2,8 @@
 
 #include <ATen/ops/zeros.h>
 
+#include <algorithm>
+
 #include "core/nn/cross_entropy.h"
 #include "ops/common/column_sums.h"
 #include "ops/common/device.h"
@@ -20,6 +22,7 @@ constexpr int64_t kEnoughLogitBytes = int64_t{500} << 20;
 // A 16-bit weight's gradient is accumulated in its own dtype for up to this many chunks. That saves
 // a float32 copy of it, for 1.6 times the error of rounding once.
 constexpr int64_t kMostRoundings = 4;
+constexpr int64_t kClassTile = 128;
 
 int64_t chunk_tokens(const Tensor& input, int64_t classes) {
   int64_t tokens = kCpuChunkTokens;
@@ -37,9 +40,8 @@ int64_t chunk_tokens(const Tensor& input, int64_t classes) {
 // weights, so their logits are 0, which is also their gradient.
 int64_t padded_classes(const Tensor& weight) {
   constexpr int64_t kAligned = 8;
-  constexpr int64_t kTile = 128;
   const int64_t classes = weight.size(0);
-  return weight.is_cuda() && classes % kAligned != 0 ? ceil_div(classes, kTile) * kTile : classes;
+  return weight.is_cuda() && classes % kAligned != 0 ? KeptLogits::columns(classes) : classes;
 }
 
 Tensor padded(const Tensor& parameter, int64_t rows, at::ScalarType type) {
@@ -54,15 +56,15 @@ Tensor padded(const Tensor& parameter, int64_t rows, at::ScalarType type) {
 
 // The parameters' gradients come padded, and in the dtype that they were summed in.
 LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const Tensor& raw_bias,
-                           WantedGradients wanted, FunctionRef<void(Chunk, const Tensor&)> visit,
+                           WantedGradients wanted, const KeptLogits& kept, KeepingVisit visit,
                            at::ScalarType grad_input_dtype) {
   const at::ScalarType type = input.scalar_type();
   const at::ScalarType wide = c10::promoteTypes(type, at::kFloat);
   const int64_t tokens = input.size(0);
   const int64_t step = chunk_tokens(input, raw_weight.size(0));
-  const int64_t columns = padded_classes(raw_weight);
-  const Tensor weight = padded(raw_weight, columns, type);
-  const Tensor bias = padded(raw_bias, columns, type);
+  const auto [classes, weight, bias] = PaddedLinear(raw_weight, raw_bias, type);
+  const int64_t columns = weight.size(0);
+  const int64_t kept_tokens = kept.values.defined() ? kept.values.size(0) : 0;
 
   Tensor grad_input;
   Tensor grad_weight;
@@ -76,12 +78,24 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
   if (wanted[2]) grad_bias = at::zeros({columns}, input.options().dtype(wide));
 
   const Tensor buffer = empty_on(input, {step, columns}, type);
+  if (kept_tokens > 0) buffer.slice(1, classes).zero_();  // No matmul writes these rows' padding.
   for (int64_t first = 0; first < tokens; first += step) {
     const Chunk chunk{first, std::min(step, tokens - first)};
     const Tensor x = chunk.of(input);
     const Tensor logits = buffer.narrow(0, 0, chunk.count);
-    linear_forward_into(logits, x, weight, bias);
-    visit(chunk, logits.narrow(1, 0, raw_weight.size(0)));
+    const int64_t split = std::clamp<int64_t>(kept_tokens - first, 0, chunk.count);
+    if (split > 0) {
+      const Chunk part{first, split};
+      const Tensor stored = part.of(kept.values).slice(1, 0, columns);
+      if (!kept.filled) linear_forward_into(stored, part.of(input), weight, bias);
+      visit(part, stored.slice(1, 0, classes), logits.slice(0, 0, split).slice(1, 0, classes));
+    }
+    if (split < chunk.count) {
+      const Chunk part{first + split, chunk.count - split};
+      linear_forward_into(logits.slice(0, split), part.of(input), weight, bias);
+      const Tensor fresh = logits.slice(0, split).slice(1, 0, classes);
+      visit(part, fresh, fresh);
+    }
     if (wanted[0]) gemm_into(chunk.of(grad_input), logits, weight, /*accumulate=*/false);
     if (wanted[1]) gemm_into(grad_weight, logits.t(), x, /*accumulate=*/first > 0);
     if (wanted[2]) grad_bias.add_(column_sums(logits, wide));
@@ -91,14 +105,37 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
 
 }  // namespace
 
+PaddedLinear::PaddedLinear(const Tensor& raw_weight, const Tensor& raw_bias, at::ScalarType type)
+    : classes(raw_weight.size(0)),
+      weight(padded(raw_weight, padded_classes(raw_weight), type)),
+      bias(padded(raw_bias, weight.size(0), type)) {}
+
+Tensor PaddedLinear::logits(const Tensor& input) const {
+  const Tensor all = empty_on(input, {input.size(0), weight.size(0)}, weight.scalar_type());
+  linear_forward_into(all, input, weight, bias);
+  return all.slice(1, 0, classes);
+}
+
+int64_t KeptLogits::columns(int64_t classes) { return ceil_div(classes, kClassTile) * kClassTile; }
+
 LinearGradients chunked_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
                                WantedGradients wanted,
                                FunctionRef<void(Chunk, const Tensor&)> visit,
                                std::optional<at::ScalarType> grad_input_dtype) {
+  const auto in_place = [&](Chunk chunk, const Tensor& logits, const Tensor& /*gradient*/) {
+    visit(chunk, logits);
+  };
+  return chunked_linear(input, weight, bias, wanted, KeptLogits{}, in_place, grad_input_dtype);
+}
+
+LinearGradients chunked_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                               WantedGradients wanted, const KeptLogits& kept, KeepingVisit visit,
+                               std::optional<at::ScalarType> grad_input_dtype) {
   const WithoutAutocast guard;
   // The logits are freed before the rounded copies are made.
-  const auto [grad_input, grad_weight, grad_bias] = run_chunks(
-      packed(input), weight, bias, wanted, visit, grad_input_dtype.value_or(input.scalar_type()));
+  const auto [grad_input, grad_weight, grad_bias] =
+      run_chunks(packed(input), weight, bias, wanted, kept, visit,
+                 grad_input_dtype.value_or(input.scalar_type()));
   const auto like = [](const Tensor& gradient, const Tensor& parameter) {
     if (!gradient.defined()) return gradient;
     return gradient.narrow(0, 0, parameter.size(0)).to(parameter.scalar_type());

@@ -1,18 +1,48 @@
+// A linear layer whose output, the logits, exists for only one chunk of tokens at a time.
 #pragma once
 
+#include <array>
+
 #include "core/common/function_ref.h"
-#include "ops/nn/linear_loss_impl.h"
+#include "ops/common/buffers.h"
 
 namespace hotops::ops {
+
+// For the input, the linear weight and the bias.
+using WantedGradients = std::array<bool, 3>;
+using LinearGradients = std::array<at::Tensor, 3>;
 
 // Consecutive tokens.
 struct Chunk {
   int64_t first;
   int64_t count;
 
+  // An undefined tensor stays so.
   [[nodiscard]] at::Tensor of(const at::Tensor& tokens) const {
-    return tokens.narrow(0, first, count);
+    return tokens.defined() ? tokens.narrow(0, first, count) : tokens;
   }
+};
+
+// A layer in the dtype of its matmuls. On a GPU it gains classes until rows of logits are aligned.
+struct PaddedLinear {
+  PaddedLinear(const at::Tensor& raw_weight, const at::Tensor& raw_bias, at::ScalarType type);
+
+  // Without the added classes.
+  [[nodiscard]] at::Tensor logits(const at::Tensor& input) const;
+
+  int64_t classes;
+  at::Tensor weight;
+  at::Tensor bias;
+};
+
+// The first tokens' logits, which a forward pass keeps so that the backward pass can skip their
+// matmul.
+struct KeptLogits {
+  // The width of `values`, which is the same on every device. _fake.py repeats it.
+  static int64_t columns(int64_t classes);
+
+  at::Tensor values;
+  bool filled = false;
 };
 
 // Runs a linear layer a chunk of tokens at a time, and calls visit(chunk, logits) on each. If any
@@ -21,6 +51,14 @@ struct Chunk {
 LinearGradients chunked_linear(const at::Tensor& input, const at::Tensor& weight,
                                const at::Tensor& bias, WantedGradients wanted,
                                FunctionRef<void(Chunk, const at::Tensor&)> visit,
+                               std::optional<at::ScalarType> grad_input_dtype = {});
+
+// The same, but visit(chunk, logits, gradient) writes to `gradient`, which is the logits unless
+// they are kept.
+using KeepingVisit = FunctionRef<void(Chunk, const at::Tensor&, const at::Tensor&)>;
+LinearGradients chunked_linear(const at::Tensor& input, const at::Tensor& weight,
+                               const at::Tensor& bias, WantedGradients wanted,
+                               const KeptLogits& kept, KeepingVisit visit,
                                std::optional<at::ScalarType> grad_input_dtype = {});
 
 }  // namespace hotops::ops

@@ -3,6 +3,7 @@
 #include "ops/common/matmul.h"
 #include "ops/common/without_autocast.h"
 #include "ops/nn/cross_entropy_impl.h"
+#include "ops/nn/head.h"
 #include "ops/nn/linear_loss_impl.h"
 
 namespace hotops::ops {
@@ -10,31 +11,17 @@ namespace {
 
 using at::Tensor;
 
-Tensor aten_logits(const Tensor& input, const Tensor& weight, const Tensor& bias) {
-  const at::ScalarType type = input.scalar_type();
-  return linear_forward(input, weight.to(type), as_type(bias, type));
-}
-
 LinearGradients aten_linear_loss_backward(const Tensor& grad_loss,
                                           const LinearLossOperands& operands,
                                           const LossOptions& options) {
   const WithoutAutocast guard;
   const auto& [input, weight, bias, target, class_weights] = operands;
-  const Tensor logits = aten_logits(input, weight, or_undefined(bias));
+  const Tensor logits = Head{input, weight, or_undefined(bias)}.logits();
   const Tensor gradient =
       aten_cross_entropy_gradient(grad_loss, logits, target, or_undefined(class_weights), options)
           .to(logits.scalar_type());
   return {gemm(gradient, weight.to(input.scalar_type())), gemm(gradient.t(), input),
           bias ? gradient.sum(0) : Tensor()};
-}
-
-// A gradient that the forward pass made, times the upstream gradient.
-Tensor times_upstream(const Tensor& gradient, const Tensor& grad_loss) {
-  if (!gradient.defined()) return gradient;
-  const Tensor matrix = as_rows(gradient);
-  const Tensor scaled =
-      cross_entropy_rescaled(matrix, grad_loss.new_ones_symint({matrix.sym_size(0)}), grad_loss);
-  return gradient.dim() == 1 ? scaled.squeeze(0) : scaled;
 }
 
 struct LinearLoss : torch::autograd::Function<LinearLoss> {
@@ -43,8 +30,7 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
   static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
                         const OptionalTensor& bias, const Tensor& target,
                         const OptionalTensor& class_weights, const LossOptions& options) {
-    const WantedGradients wanted{input.requires_grad(), weight.requires_grad(),
-                                 bias && bias->requires_grad()};
+    const WantedGradients wanted = Head{input, weight, or_undefined(bias)}.learned();
     // Usually the forward pass also computes the gradients. It can't when each token has its own
     // upstream gradient, or in float16, which needs the loss scale before the matmuls.
     const bool defers =
@@ -54,9 +40,7 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
     context->save_for_backward({input, weight, or_undefined(bias), target,
                                 or_undefined(class_weights), row_terms, gradients[0], gradients[1],
                                 gradients[2]});
-    context->saved_data["input"] = wanted[0];
-    context->saved_data["weight"] = wanted[1];
-    context->saved_data["bias"] = wanted[2];
+    save_wanted(context, wanted);
     options.save(context);
     return loss;
   }
@@ -72,13 +56,10 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
     if (needs_aten_backward(grad_loss)) {
       gradients = aten_linear_loss_backward(grad_loss, operands, options);
     } else if (row_terms.defined()) {
-      auto& data = context->saved_data;
-      const WantedGradients wanted{data["input"].toBool(), data["weight"].toBool(),
-                                   data["bias"].toBool()};
-      gradients = linear_loss_backward(grad_loss, row_terms, operands, wanted, options);
+      gradients =
+          linear_loss_backward(grad_loss, row_terms, operands, saved_wanted(context), options);
     } else {
-      gradients = {times_upstream(saved[6], grad_loss), times_upstream(saved[7], grad_loss),
-                   times_upstream(saved[8], grad_loss)};
+      gradients = times_upstream({saved[6], saved[7], saved[8]}, grad_loss);
     }
     return {gradients[0], gradients[1], gradients[2], {}, {}, {}};
   }
@@ -86,26 +67,12 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
 
 void check_arguments(const Tensor& input, const Tensor& linear_weight, const Tensor& bias,
                      const Tensor& target, const Tensor& weight) {
-  TORCH_CHECK(input.dim() >= 1 && linear_weight.dim() == 2 && linear_weight.sym_size(0) >= 1 &&
-                  input.sym_size(-1) == linear_weight.sym_size(1),
-              kLinearLossOp,
-              ": expected an input of shape [..., features] and a linear_weight of shape "
-              "[classes, features], but got ",
-              input.sym_sizes(), " and ", linear_weight.sym_sizes());
-  TORCH_CHECK_TYPE(input.is_floating_point() && linear_weight.is_floating_point(), kLinearLossOp,
-                   ": expected a floating-point input and linear_weight, but got ",
-                   input.scalar_type(), " and ", linear_weight.scalar_type());
-  check_same_device(kLinearLossOp, "linear_weight", linear_weight, input);
+  Head{input, linear_weight, bias}.check(kLinearLossOp);
   const c10::SymInt classes = linear_weight.sym_size(0);
-  for (const auto& [name, vector] : {std::pair("linear_bias", bias), std::pair("weight", weight)}) {
-    if (!vector.defined()) continue;
-    TORCH_CHECK(vector.dim() == 1 && vector.sym_size(0) == classes, kLinearLossOp, ": expected a ",
-                name, " for each of ", classes, " classes, but got shape ", vector.sym_sizes());
-    check_same_device(kLinearLossOp, name, vector, input);
-  }
+  check_class_vector(kLinearLossOp, "weight", weight, classes, input);
 
   check_target_dtype(kLinearLossOp, target);
-  at::SymDimVector shape(input.sym_sizes().slice(0, input.dim() - 1));
+  at::SymDimVector shape(token_shape(input));
   if (target.is_floating_point()) shape.push_back(classes);
   TORCH_CHECK_VALUE(target.sym_sizes() == c10::SymIntArrayRef(shape), kLinearLossOp,
                     ": expected a target of shape ", c10::SymIntArrayRef(shape), " to hold ",
@@ -120,7 +87,7 @@ Tensor loss_of_rows(const Tensor& x, const Tensor& linear_weight, const Tensor& 
   const bool soft = target.is_floating_point();
   const Tensor labels = soft ? as_rows(target) : target.to(at::kLong).flatten();
   if (soft || !kernels_cover({x, linear_weight, bias, weight}) || needs_gradient({weight})) {
-    const Tensor logits = aten_logits(x, linear_weight, bias);
+    const Tensor logits = Head{x, linear_weight, bias}.logits();
     const at::ScalarType wide = c10::promoteTypes(logits.scalar_type(), at::kFloat);
     return aten_cross_entropy(logits.to(wide), labels, as_type(weight, wide), options);
   }
@@ -146,7 +113,7 @@ Tensor linear_cross_entropy(const Tensor& input, const Tensor& linear_weight, co
   Tensor loss = loss_of_rows(as_rows(input).to(matmul_dtype(input)), linear_weight,
                              or_undefined(linear_bias), target, or_undefined(weight), options);
   if (options.reduction == at::Reduction::None && input.dim() != 2) {
-    loss = loss.view_symint(input.sym_sizes().slice(0, input.dim() - 1));
+    loss = loss.view_symint(token_shape(input));
   }
   return loss.to(out_dtype.value_or((autocast_enabled(input) ? loss : input).scalar_type()));
 }

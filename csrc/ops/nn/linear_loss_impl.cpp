@@ -3,8 +3,8 @@
 #include <ATen/ops/where.h>
 
 #include "ops/common/device.h"
-#include "ops/nn/chunked_linear.h"
 #include "ops/nn/cross_entropy_impl.h"
+#include "ops/nn/head.h"
 
 namespace hotops::ops {
 namespace {
@@ -13,23 +13,10 @@ using at::Tensor;
 
 void check_linear_loss_operands(const LinearLossOperands& operands, WantedGradients wanted) {
   const auto& [input, weight, bias, target, class_weights] = operands;
-  TORCH_CHECK(input.dim() == 2 && weight.dim() == 2 && weight.size(0) >= 1 &&
-                  weight.size(0) <= kMaxRowWidth,
-              kLinearLossOp, ": expected two matrices and from 1 to ", kMaxRowWidth,
-              " classes, but got ", input.sizes(), " and ", weight.sizes());
-  const int64_t classes = weight.size(0);
-  check_kernel_dtype(kLinearLossOp, "input", input.scalar_type());
-  check_kernel_dtype(kLinearLossOp, "linear_weight", weight.scalar_type());
-  check_tensor(kLinearLossOp, "linear_weight", weight, {classes, input.size(1)},
-               weight.scalar_type(), input);
+  Head{input, weight, or_undefined(bias)}.check_operands(kLinearLossOp, wanted);
   check_tensor(kLinearLossOp, "target", target, {input.size(0)}, at::kLong, input);
-  if (bias) check_kernel_dtype(kLinearLossOp, "linear_bias", bias->scalar_type());
-  if (bias)
-    check_tensor(kLinearLossOp, "linear_bias", *bias, {classes}, bias->scalar_type(), input);
   if (class_weights)
-    check_tensor(kLinearLossOp, "weight", *class_weights, {classes}, at::kFloat, input);
-  TORCH_CHECK(bias || !wanted[2], kLinearLossOp,
-              ": the gradient of an absent linear_bias was asked for");
+    check_tensor(kLinearLossOp, "weight", *class_weights, {weight.size(0)}, at::kFloat, input);
 }
 
 // The cross-entropy of each chunk's logits, as a part of the whole batch's.

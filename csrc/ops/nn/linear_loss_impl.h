@@ -1,8 +1,7 @@
 // The helper ops under the linear loss. They hold the logits of one chunk of tokens at a time.
 #pragma once
 
-#include <array>
-
+#include "ops/nn/chunked_linear.h"
 #include "ops/nn/loss_options.h"
 
 namespace hotops::ops {
@@ -16,10 +15,6 @@ struct LinearLossOperands {
   at::Tensor target;             // int64
   OptionalTensor class_weights;  // float32
 };
-
-// For the input, the linear weight and the bias.
-using WantedGradients = std::array<bool, 3>;
-using LinearGradients = std::array<at::Tensor, 3>;
 
 struct LinearLossResults {
   at::Tensor loss;       // float32

@@ -7,6 +7,12 @@
 
 namespace hotops::ops {
 
+// An at::Reduction.
+int64_t parse_reduction(const char* op, std::string_view reduction);
+
+// 0 for none.
+double parse_softcap(const char* op, const char* name, std::optional<double> softcap);
+
 struct LossOptions {
   int64_t reduction;  // an at::Reduction
   int64_t ignore_index;

@@ -11,6 +11,8 @@ from hotops._fake import contiguous_like, register_fake
 _NO_REDUCTION = 0
 _ROW_TERMS = 3
 _ROW_STATISTICS = 4
+_TOKEN_STATISTICS = 3
+_CLASS_TILE = 128
 
 
 def _loss(logits: Tensor, reduction: int) -> Tensor:
@@ -168,6 +170,34 @@ def _linear_cross_entropy_backward(
     *_: Any,
 ) -> tuple[Tensor | None, ...]:
     return _gradients((input, linear_weight, linear_bias), wanted)
+
+
+@register_fake("hotops::_linear_log_probs_forward")
+def _linear_log_probs_forward(
+    input: Tensor, linear_weight: Tensor, *others: Any
+) -> tuple[Tensor | None, ...]:
+    entropy, statistics, kept_tokens, differentiates = others[-4:]
+    tokens, tiles = input.shape[0], (linear_weight.shape[0] + _CLASS_TILE - 1) // _CLASS_TILE
+    return (
+        _sums_like(input, tokens),
+        _sums_like(input, tokens) if entropy else None,
+        _sums_like(input, tokens, _TOKEN_STATISTICS) if statistics else None,
+        input.new_empty((kept_tokens, tiles * _CLASS_TILE)),
+        contiguous_like(input) if differentiates else None,
+    )
+
+
+@register_fake("hotops::_linear_log_probs_backward")
+def _linear_log_probs_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    return _gradients(arguments, wanted=arguments[-1])
+
+
+@register_fake("hotops::_linear_kl_div")
+def _linear_kl_div(*arguments: Any) -> tuple[Tensor | None, ...]:
+    input, wanted, entropy = arguments[0], arguments[9], arguments[-1]
+    divergence = _sums_like(input, input.shape[0])
+    entropies = contiguous_like(divergence) if entropy else None
+    return divergence, entropies, *_gradients(arguments, wanted)
 
 
 def _sums_like(input: Tensor, *shape: int) -> Tensor:

@@ -13,6 +13,7 @@ from hotops._native import _C
 from hotops._private_api import implicit_softmax_dim, legacy_reduction
 from hotops.nn._distributed import _sharded_ops, any_dtensor
 from hotops.nn._fast_path import is_tracing
+from hotops.nn._post_training import linear_kl_div, linear_log_probs, stable_head
 
 __all__ = [
     "add_layer_norm",
@@ -24,6 +25,8 @@ __all__ = [
     "gelu",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_kl_div",
+    "linear_log_probs",
     "rms_norm",
     "softmax",
     "swiglu",
@@ -363,12 +366,7 @@ def linear_cross_entropy(
             softcap=softcap,
         )
         return unfused.to(out_dtype or unfused.dtype)
-    if not is_compiling():
-        # The backward pass may compute the logits again, and must get the same ones even if the
-        # parameters' `.data` has been assigned to since.
-        linear_weight = linear_weight[...]
-        if isinstance(linear_bias, Tensor):
-            linear_bias = linear_bias.clone()
+    linear_weight, linear_bias = stable_head(linear_weight, linear_bias)
     loss: Tensor = _ops.linear_cross_entropy.default(
         input,
         linear_weight,

@@ -102,7 +102,19 @@ def _linear_cross_entropy(name, **options):
     )
 
 
-# An op's two outputs are joined along the first dim.
+def _log_probs_and_entropy(function, x, weight, bias, target):
+    options = {"temperature": 0.7, "softcap": 4.0, "return_entropy": True}
+    return torch.stack(function(x, weight, target, linear_bias=bias, **options), 1)
+
+
+def _divergence_and_entropy(function, x, weight, bias, teacher_input, teacher_weight, target):
+    """The teacher's tensors are integers, so they need no gradient."""
+    teacher = teacher_input.to(x.dtype) / 8, teacher_weight.to(x.dtype) / 8
+    options = {"mask": target >= 0, "beta": 0.3, "reduction": "none", "return_entropy": True}
+    return torch.stack(function(x, weight, *teacher, linear_bias=bias, **options), 1)
+
+
+# An op's two outputs are joined into one matrix.
 OPS = {
     op.name: op
     for op in (
@@ -206,6 +218,22 @@ OPS = {
             label_smoothing=0.1,
             z_loss=0.01,
             softcap=4.0,
+        ),
+        Op(
+            "linear_log_probs",
+            functools.partial(_log_probs_and_entropy, H.linear_log_probs),
+            functools.partial(_log_probs_and_entropy, references.linear_log_probs),
+            lambda x: [*linear_layer(x, 37), token_targets(x, 37)],
+        ),
+        Op(
+            "linear_kl_div",
+            functools.partial(_divergence_and_entropy, H.linear_kl_div),
+            functools.partial(_divergence_and_entropy, references.linear_kl_div),
+            lambda x: [
+                *linear_layer(x, 37),
+                *(torch.randint(-8, 9, (rows, 11), device=x.device) for rows in (len(x), 37)),
+                token_targets(x, 37),
+            ],
         ),
     )
 }

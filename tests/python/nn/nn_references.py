@@ -99,3 +99,58 @@ def linear_cross_entropy(x, linear_weight, target, linear_bias=None, *, out_dtyp
     logits = F.linear(x, linear_weight.to(x.dtype), bias).reshape(-1, len(linear_weight))
     loss = cross_entropy(logits.to(_accumulation_dtype(x)), target.flatten(), **options)
     return _rounded(loss.view(target.shape) if loss.dim() else loss, out_dtype or x.dtype)
+
+
+def head_logits(x, weight, bias=None, temperature=1.0, softcap=None, logit_scale=1.0):
+    logits = F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+    z = logits.to(_accumulation_dtype(x)) * logit_scale
+    return (z if softcap is None else softcap * torch.tanh(z / softcap)) / temperature
+
+
+def _entropy(log_p):
+    return -(log_p.exp() * log_p).sum(-1)
+
+
+def linear_log_probs(
+    x, weight, target, linear_bias=None, *, ignore_index=-100, return_entropy=False, **transform
+):
+    log_p = head_logits(x, weight, linear_bias, **transform).log_softmax(-1)
+    counted = target != ignore_index
+    log_probs = log_p.gather(-1, (target * counted)[..., None])[..., 0] * counted
+    return (log_probs, _entropy(log_p) * counted) if return_entropy else log_probs
+
+
+def linear_kl_div(
+    x,
+    weight,
+    teacher_input,
+    teacher_weight,
+    *,
+    mask=None,
+    temperature=1.0,
+    beta=0.0,
+    reduction="mean",
+    linear_bias=None,
+    teacher_bias=None,
+    teacher_softcap=None,
+    teacher_logit_scale=1.0,
+    return_entropy=False,
+    **transform,
+):
+    teacher = teacher_bias, temperature, teacher_softcap, teacher_logit_scale
+    log_t = head_logits(teacher_input.to(x.dtype), teacher_weight, *teacher).log_softmax(-1)
+    log_s = head_logits(x, weight, linear_bias, temperature, **transform).log_softmax(-1)
+
+    def kl(log_p, log_q):
+        return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+    if beta in (0, 1):
+        losses = kl(log_s, log_t) if beta else kl(log_t, log_s)
+    else:
+        log_m = ((1 - beta) * log_s.exp() + beta * log_t.exp()).log()
+        losses = beta * kl(log_t, log_m) + (1 - beta) * kl(log_s, log_m)
+    counted = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask != 0
+    loss = losses * counted
+    if reduction != "none":
+        loss = loss.sum() / (counted.sum() if reduction == "mean" else 1)
+    return (loss, _entropy(log_s) * counted) if return_entropy else loss

@@ -52,6 +52,18 @@ RAW_CALLS = {
         ops.linear_cross_entropy,
         lambda x: (x, *trained(linear_layer(x, 19, torch.float32)[0]), targets(x)),
     ),
+    "linear_log_probs": (
+        ops.linear_log_probs,
+        lambda x: (x, *trained(linear_layer(x, 19, torch.float32)[0]), targets(x)),
+    ),
+    "linear_log_probs_frozen": (
+        ops.linear_log_probs,
+        lambda x: (x, linear_layer(x, 19)[0], targets(x), None, 0.7, 4.0, 2.0, -100, True, True),
+    ),
+    "linear_kl_div": (
+        ops.linear_kl_div,
+        lambda x: (x, *trained(linear_layer(x, 19)[0]), x.detach(), linear_layer(x, 19)[0]),
+    ),
     "softmax": (ops.softmax, lambda x: (x, 0, torch.float32)),
     "causal_softmax": (ops.softmax, lambda x: (x, -1, None, True, 0.5)),
     "dropout": (ops.dropout, lambda x: (x, 0.25, torch.tensor([7], device=x.device))),

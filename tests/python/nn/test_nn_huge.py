@@ -112,6 +112,27 @@ def test_linear_cross_entropy(tokens, classes):
     assert_ends_match(results, reference, [ends(x), weight, ends(target)], ends(x[:, 0]))
 
 
+def test_linear_log_probs():
+    """Each of two chunks has more than 2^31 logits, and the last rows are at the end of one."""
+    classes = 1_100_003
+    x = torch.randn(4224, 32, device="cuda", dtype=torch.bfloat16)
+    weight, target = linear_layer(x, classes)[0], token_targets(x, classes)
+    results = evaluate(H.linear_log_probs, [x, weight, target], x[:, 0])
+    kept = [ends(x), weight, ends(target)]
+    assert_ends_match(results, references.linear_log_probs, kept, ends(x[:, 0]))
+
+
+def test_linear_kl_div():
+    x = torch.randn(4224, 32, device="cuda", dtype=torch.bfloat16)
+    weight, teacher_weight = (linear_layer(x, 1_100_003)[0] for _ in range(2))
+
+    def loss(function):
+        return lambda x, w: function(x, w, x.detach(), teacher_weight, beta=0.5, reduction="none")
+
+    results = evaluate(loss(H.linear_kl_div), [x, weight], x[:, 0])
+    assert_ends_match(results, loss(references.linear_kl_div), [ends(x), weight], ends(x[:, 0]))
+
+
 @pytest.mark.parametrize(
     ("name", "row_shape"),
     [

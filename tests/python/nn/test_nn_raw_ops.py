@@ -43,6 +43,33 @@ def linear_loss_call(**options):
     return loss_call("input", 19, **layer, **options)
 
 
+def head_call(**options):
+    return (
+        rows("input")
+        | {"linear_weight": torch.randn(19, 16), "linear_bias": torch.randn(19)}
+        | options
+    )
+
+
+def log_probs_call(**options):
+    return head_call(
+        target=torch.tensor([0, 18, -100, 3, 3]), softcap=9.0, ignore_index=-100, **options
+    )
+
+
+def kl_div_call(**options):
+    teacher = {
+        "teacher_input": torch.randn(5, 8),
+        "teacher_weight": torch.randn(19, 8),
+        "teacher_bias": torch.randn(19),
+    }
+    return head_call(**teacher, mask=torch.arange(5) != 2, beta=0.3, softcap=9.0, **options)
+
+
+def upstream_gradients():
+    return random(5, names="grad_result grad_entropy") | {"wanted": [True] * 3}
+
+
 def with_row_terms(forward, arguments):
     return arguments | {"row_terms": forward(**arguments)[1], "grad_loss": torch.randn(5)}
 
@@ -113,6 +140,17 @@ CALLS = {
             ops._linear_cross_entropy_forward, linear_loss_call(**LOSS, wanted=[False] * 3)
         )
         | {"wanted": [True] * 3}
+    ),
+    "linear_log_probs": lambda: log_probs_call(return_entropy=True, return_statistics=True),
+    "_linear_log_probs_forward": lambda: log_probs_call(
+        scale=0.5, entropy=True, statistics=True, kept_tokens=2, differentiates=True
+    ),
+    "_linear_log_probs_backward": lambda: log_probs_call(
+        scale=0.5, kept=torch.randn(2, 128), **upstream_gradients()
+    ),
+    "linear_kl_div": lambda: kl_div_call(return_entropy=True),
+    "_linear_kl_div": lambda: kl_div_call(
+        scale=0.5, teacher_scale=0.7, teacher_softcap=0.0, entropy=True, **upstream_gradients()
     ),
     "_sharded_loss_statistics": shard_call,
     "_sharded_loss_sums": lambda: {"statistics": torch.rand(5, 4), "max": torch.ones(5)},

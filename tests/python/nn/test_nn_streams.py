@@ -4,6 +4,7 @@ import pytest
 import torch
 from nn_cases import OPS, Op, targets
 from nn_oracle import assert_same_bits, each_shape, evaluate, random_upstream
+from nn_probes import capture
 
 from hotops.nn import functional as H
 
@@ -15,18 +16,6 @@ OVERWRITING_LOSS = Op(
 )
 each_op = pytest.mark.parametrize("op", [*OPS.values(), OVERWRITING_LOSS], ids=lambda op: op.name)
 each_size = each_shape([(61, 769), (5, 50257)])
-
-
-def capture(step):
-    """A CUDA graph of `step`, and the tensors that each replay fills."""
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=stream):
-        results = step()
-    return graph, results
 
 
 @each_op

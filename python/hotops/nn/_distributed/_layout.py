@@ -35,10 +35,10 @@ class Layout:
                 self.shape = torch.broadcast_shapes(self.shape, tensor.shape)  # type: ignore[no-untyped-call]
         self.placements = [self._kept(inputs, whole_dims, i) for i in range(self.mesh.ndim)]
 
-    def local(self, tensor: Any, shared_dim: int | None = None) -> Any:
+    def local(self, tensor: Any, shared_dims: Collection[int] = ()) -> Any:
         """This rank's shard of an optional operand. A plain tensor counts as replicated.
 
-        The operand is not sharded along `shared_dim`, or where it broadcasts.
+        The operand is not sharded along `shared_dims`, or where it broadcasts.
         """
         if tensor is None:
             return None
@@ -48,7 +48,7 @@ class Layout:
         placements, gradient = [], []
         for placement in self.placements:
             dim = _sharded_dim(placement, len(self.shape))
-            if dim is not None and dim != shared_dim and self._spans(tensor, dim):
+            if dim is not None and dim not in shared_dims and self._spans(tensor, dim):
                 placements.append(_moved(placement, tensor.dim() + dim))
                 gradient.append(placements[-1])
             else:  # An operand that all shards use gets a partial gradient from each.

@@ -1,4 +1,4 @@
-"""Every op but the losses on DTensors: each rank runs the kernel on its own shard."""
+"""Every op but cross-entropy on DTensors: each rank runs the kernel on its own shard."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -83,7 +83,7 @@ def apply_rotary(
     of_q, of_k = Layout([q], [-1]), Layout([k], [-1])
 
     def rotate(layout: Layout, first: Tensor, second: Tensor) -> Any:
-        tables = layout.local(cos, shared_dim=_HEADS), layout.local(sin, shared_dim=_HEADS)
+        tables = layout.local(cos, [_HEADS]), layout.local(sin, [_HEADS])
         return _ops.apply_rotary.default(first, second, *tables, interleaved)
 
     local_q, local_k = of_q.local(q), of_k.local(k)
@@ -93,6 +93,71 @@ def apply_rotary(
         local_q = rotate(of_q, local_q, local_q[:, :0])[0]
         local_k = rotate(of_k, local_k, local_k[:, :0])[0]
     return of_q.result(local_q, like=q), of_k.result(local_k, like=k)
+
+
+def linear_log_probs(
+    input: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *options: object
+) -> list[Tensor]:
+    op = _ops.linear_log_probs.default
+    op(*map(_as_meta, (input, weight, target, bias)), *options)
+    layout = Layout([input], [-1])
+    head = layout.local(input), _whole(layout, weight)
+    outputs = op(*head, _local_tokens(layout, target), _whole(layout, bias), *options)
+    return [layout.result(output, target.shape) for output in outputs]
+
+
+def linear_kl_div(
+    input: Tensor,
+    weight: Tensor,
+    teacher_input: Tensor,
+    teacher_weight: Tensor,
+    bias: Tensor | None,
+    teacher_bias: Tensor | None,
+    mask: Tensor | None,
+    reduction: str,
+    *options: object,
+) -> list[Tensor]:
+    op = _ops.linear_kl_div.default
+    tensors = input, weight, teacher_input, teacher_weight, bias, teacher_bias, mask
+    op(*map(_as_meta, tensors), reduction, *options)
+    layout = Layout([input], [-1])
+    local_mask = _local_tokens(layout, mask)
+    loss, *entropy = op(
+        layout.local(input),
+        _whole(layout, weight),
+        layout.local(teacher_input.detach()),
+        _whole(layout, teacher_weight.detach()),
+        _whole(layout, bias),
+        _whole(layout, None if teacher_bias is None else teacher_bias.detach()),
+        local_mask,
+        "none" if reduction == "none" else "sum",
+        *options,
+    )
+    tokens = input.shape[:-1]
+    loss = layout.result(loss, tokens) if reduction == "none" else _total(layout, loss)
+    if reduction not in ("none", "sum"):
+        if mask is None:
+            loss = loss / max(tokens.numel(), 1)
+        else:
+            loss = loss / _total(layout, local_mask.count_nonzero()).clamp(min=1)
+    return [loss, *(layout.result(values, tokens) for values in entropy)]
+
+
+def _whole(layout: Layout, parameter: Tensor | None) -> Any:
+    """All of a head's weight or bias, whose dims are not those of the tokens."""
+    return layout.local(parameter, [-2, -1])
+
+
+def _local_tokens(layout: Layout, values: Tensor | None) -> Any:
+    """This rank's part of a tensor that has a value for each token."""
+    return None if values is None else layout.local(values.unsqueeze(-1)).squeeze(-1)
+
+
+def _total(layout: Layout, value: Tensor) -> Tensor:
+    """The sum of a scalar over the shards, replicated."""
+    shards = [p if p.is_replicate() else dist.tensor.Shard(0) for p in layout.placements]
+    values = layout.spread(value.unsqueeze(0), shards)
+    return values.redistribute(placements=[dist.tensor.Replicate()] * len(shards)).sum()
 
 
 def dropout(input: Tensor, p: float, seed: Any) -> Tensor:
@@ -115,6 +180,6 @@ def _shared_by_replicas(seed: Tensor, layout: Layout) -> Tensor:
     return layout.spread(seed, placements).full_tensor()
 
 
-def _as_meta(tensor: Tensor) -> Tensor:
+def _as_meta(tensor: Tensor | None) -> Tensor | None:
     """A meta tensor of the global shape. Checking the arguments with it makes all ranks raise."""
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
