@@ -13,7 +13,7 @@ from common.report import Report
 from common.tables import describe
 from common.timing import Call, device_time_us, memory_ceiling_us, one_thread, wall_times_us
 from hotops.ngram import NGramEmbedding, NGramHasher
-from ngram.hash_peers import hash_in_numpy, hash_in_torch, look_up_in_torch
+from ngram.hash_peers import PlainHasher, hash_in_numpy, hash_in_torch, look_up_in_torch
 from ngram.summary import DECODING_STEP, HASH_GPU_TIME, HASH_ONE_CORE, HASH_WALL_TIME, HOST_TABLE
 
 PEERS = ["eager", "compile", "numpy-remainder", "numpy-division"]
@@ -68,7 +68,10 @@ def time_hash(report: Report, peers: list[str], hasher: NGramHasher, ids: Tensor
         "orders": len(hasher.orders),
         "heads": hasher.heads,
     }
-    calls = {OURS: functools.partial(hasher, ids), **torch_peers(peers, hash_in_torch, hasher, ids)}
+    calls = {
+        OURS: functools.partial(hasher, ids),
+        **torch_peers(peers, hash_in_torch, PlainHasher.of(hasher), ids),
+    }
     rows = checked_result(case, calls)
     report.add(HASH_WALL_TIME, case, wall_times_us(calls))
     if ids.is_cuda:
@@ -79,10 +82,10 @@ def time_hash(report: Report, peers: list[str], hasher: NGramHasher, ids: Tensor
 
 def time_one_core(report: Report, peers: list[str], hasher: NGramHasher, ids: Tensor) -> None:
     case = {"shape": list(ids.shape)}
-    calls = {OURS: functools.partial(hasher, ids)}
+    calls, plain = {OURS: functools.partial(hasher, ids)}, PlainHasher.of(hasher)
     for name, by_division in ("numpy-remainder", False), ("numpy-division", True):
         if name in peers:
-            calls[name] = functools.partial(hash_in_numpy, hasher, ids, by_division=by_division)
+            calls[name] = functools.partial(hash_in_numpy, plain, ids, by_division=by_division)
     checked_result(case, calls)
     with one_thread():
         report.add(HASH_ONE_CORE, case, wall_times_us(calls, calls=20))
@@ -92,9 +95,10 @@ def time_decoding(report: Report, peers: list[str], embedding: NGramEmbedding) -
     ids = torch.randint(VOCAB_SIZE, (8, 3), device=embedding.weight.device)
     token, history = ids[:, 2:].contiguous(), ids[:, :2].contiguous()
     case = {"shape": list(token.shape), "cuda_graph": False}
+    hasher = PlainHasher.of(embedding.hasher)
     calls = {
         OURS: functools.partial(embedding, token, history=history),
-        **torch_peers(peers, look_up_in_torch, embedding, token, history),
+        **torch_peers(peers, look_up_in_torch, hasher, embedding.weight, token, history),
     }
     checked_result(case, calls)
     report.add(DECODING_STEP, case, wall_times_us(calls))

@@ -1,13 +1,34 @@
 """The n-gram hash and lookup, written in torch ops and in NumPy."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from hotops.ngram import NGramEmbedding, NGramHasher
+from hotops.ngram import NGramHasher
 
 
-def hash_in_torch(hasher: NGramHasher, input_ids: Tensor, history: Tensor | None = None) -> Tensor:
+class PlainHasher(NamedTuple):
+    """A hasher's constants as plain tensors. Its own guard against writes would slow the peers."""
+
+    orders: tuple[int, ...]
+    heads: int
+    pad_id: int
+    token_map: Tensor
+    multipliers: Tensor
+    primes: Tensor
+    offsets: Tensor
+
+    @classmethod
+    def of(cls, hasher: NGramHasher) -> "PlainHasher":
+        tensors = hasher.token_map, hasher.multipliers, hasher.primes, hasher.offsets
+        return cls(hasher.orders, hasher.heads, hasher.pad_id, *(x.clone() for x in tensors))
+
+
+def hash_in_torch(
+    hasher: NGramHasher | PlainHasher, input_ids: Tensor, history: Tensor | None = None
+) -> Tensor:
     span, length = max(hasher.orders), input_ids.shape[1]
     if history is None:
         padded = torch.nn.functional.pad(input_ids, (span - 1, 0), value=hasher.pad_id)
@@ -23,7 +44,7 @@ def hash_in_torch(hasher: NGramHasher, input_ids: Tensor, history: Tensor | None
     return (mixed[..., None] % primes).flatten(-2) + hasher.offsets
 
 
-def hash_in_numpy(hasher: NGramHasher, input_ids: Tensor, *, by_division: bool) -> Tensor:
+def hash_in_numpy(hasher: PlainHasher, input_ids: Tensor, *, by_division: bool) -> Tensor:
     """The first layer's rows. NumPy has SIMD code for dividing by one number, but none for %."""
     span, (batch, length) = max(hasher.orders), input_ids.shape
     padded = np.full((batch, span - 1 + length), hasher.pad_id)
@@ -46,6 +67,8 @@ def hash_in_numpy(hasher: NGramHasher, input_ids: Tensor, *, by_division: bool) 
     return torch.from_numpy(rows[:, :, None])
 
 
-def look_up_in_torch(embedding: NGramEmbedding, input_ids: Tensor, history: Tensor) -> Tensor:
-    rows = hash_in_torch(embedding.hasher, input_ids, history)
-    return torch.nn.functional.embedding(rows, embedding.weight).flatten(2)
+def look_up_in_torch(
+    hasher: PlainHasher, table: Tensor, input_ids: Tensor, history: Tensor
+) -> Tensor:
+    rows = hash_in_torch(hasher, input_ids, history)
+    return torch.nn.functional.embedding(rows, table).flatten(2)
