@@ -66,7 +66,6 @@ __device__ __forceinline__ void update_pack(const AdamWTensor& tensor, const Ste
   if (amsgrad) old_max = read(maxima);
   // DDP's and FSDP's gradients are slices of flat buffers, so often they alone are unaligned.
   const auto gradient = as_reals(read(gradients, kWhole && are_aligned(gradients)));
-  if (step.is_skipped()) return;
 
   auto value = as_reals(old_value);
   auto first = as_reals(old_first);
@@ -91,6 +90,7 @@ __global__ void __launch_bounds__(kUpdateThreads, 4)
   const int index = table.find();
   const AdamWTensor& tensor = table.tensors[index];
   const Step step = steps[index];
+  if (step.is_skipped()) return;
   const bool aligned = are_aligned(tensor.values, tensor.first_moments, tensor.second_moments,
                                    tensor.max_second_moments);
   const int64_t chunk = blockIdx.x - table.first_blocks[index];

@@ -1,0 +1,1 @@
+"""What bench_optim.py shares with publish.py."""
