@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from hotops.data._arrays import bytes_of, column_texts, joined
+from hotops.data._arrays import bytes_of, column_texts, joined, offsets_of, take
 from hotops.data._blocks import peeked, read_blocks, with_lf
 from hotops.data._records import (
     BEGIN,
@@ -42,6 +42,7 @@ class _Header:
     line: int
     delimiter: str
     names: list[str]
+    columns: list[int]  # of the fields
 
 
 def csv_parts(source: Source, checksum: Checksum) -> list[Part]:
@@ -71,7 +72,7 @@ def _header(source: Source, start: bytes) -> _Header:
     """Without --delimiter, the right one is that which gives the fields a column each."""
     usual = "\t" if ".tsv" in map(str.lower, source.path.suffixes) else ","
     quoting = csv.QUOTE_NONE if source.options.no_quoting else csv.QUOTE_MINIMAL
-    headers = []
+    refusals = [(0, 0, f"expected a header row in the first {_HEADER_BYTES:,} bytes")]
     for delimiter in source.options.delimiter or usual + _DELIMITERS:
         first = find_records(start, _syntax(source), delimiter).where(slice(1))
         if len(first.table) == 0:
@@ -81,18 +82,31 @@ def _header(source: Source, start: bytes) -> _Header:
             raise UnreadableError(faults[0][1], faults[0][0])
         cells = [text.decode().replace("\0", "\ufffd")]  # Python 3.10's reader refuses a NUL.
         names = next(csv.reader(cells, delimiter=delimiter, quoting=quoting))
-        headers.append(_Header(text, line, delimiter, names))
-        if all(names.count(field) == 1 for field in source.options.field):
-            return headers[-1]
-    if not headers:
-        raise UnreadableError(f"expected a header row in the first {_HEADER_BYTES:,} bytes")
-    header = max(headers, key=lambda header: len(header.names))
-    field = next(field for field in source.options.field if header.names.count(field) != 1)
-    raise UnreadableError(
-        f"expected one {field!r} among the columns {header.names!r:.200}. The first row must name "
-        "the columns: remove any rows above that, or name the --field or the --delimiter",
-        header.line,
-    )
+        try:
+            columns = [_column_of(field, names) for field in source.options.field]
+            return _Header(text, line, delimiter, names, columns)
+        except ValueError as error:
+            refusals.append((len(names), line, str(error)))
+    _, line, problem = max(refusals, key=lambda refusal: refusal[0])
+    raise UnreadableError(problem, line)
+
+
+def _column_of(field: str, names: list[str]) -> int:
+    """People type headers, so case and spaces count only if a name is there exactly."""
+    found = [index for index, name in enumerate(names) if name == field] or [
+        index for index, name in enumerate(names) if name.strip().casefold() == field.casefold()
+    ]
+    if len(found) != 1:
+        raise ValueError(
+            f"expected one {field!r} among the columns {names!r:.200}. The first row must name "
+            "the columns: remove any rows above that, or name the --field or the --delimiter"
+        )
+    if found[0] > 0 and (name := names[found[0]]) != field and name.startswith(" "):
+        raise ValueError(
+            f"a space follows the delimiter before {field!r}, and would be part of each text. "
+            f"Save the file without those spaces, or keep them with --field {name!r}"
+        )
+    return found[0]
 
 
 def _parse(source: Source, header: _Header, records: Records) -> Documents:
@@ -112,7 +126,7 @@ def _parse(source: Source, header: _Header, records: Records) -> Documents:
     if len(records.table) == 0:
         return no_documents(faults, records.lines)
     data = bytes_of(records.texts(with_line_ends=True))
-    wanted = [str(header.names.index(field)) for field in source.options.field]
+    wanted = list(map(str, header.columns))
     try:
         table = arrow_csv.read_csv(
             pa.BufferReader(data),
@@ -128,13 +142,19 @@ def _parse(source: Source, header: _Header, records: Records) -> Documents:
                 ignore_empty_lines=False,
             ),
             arrow_csv.ConvertOptions(
-                include_columns=wanted, column_types=dict.fromkeys(wanted, pa.large_binary())
+                include_columns=sorted(set(wanted)),
+                column_types=dict.fromkeys(wanted, pa.large_binary()),
             ),
         )
     except (pa.ArrowException, OverflowError) as error:
         raise UnreadableError(f"cannot read from here on: {error}") from None
-    texts = joined([column_texts(table[name]) for name in wanted], source.options.separator)
-    return Documents(texts, records.table[:, LINE], faults, records.lines)
+    columns = [column_texts(table[name]) for name in wanted]
+    texts = joined(columns, source.options.separator)
+    # Like a blank line, a row without text gives no document. Rows of totals and units are such.
+    rows = np.flatnonzero(np.sum([np.diff(offsets_of(column)) for column in columns], axis=0))
+    if len(rows) < len(texts):
+        texts = take(texts, rows)
+    return Documents(texts, records.table[rows, LINE], faults, records.lines)
 
 
 def _without_repeated_headers(header: _Header, records: Records) -> Records:

@@ -144,7 +144,8 @@ class _Parser:
             return self._options.separator.encode().join(texts)
         except json.JSONDecodeError as error:
             place = f"its line {error.lineno}, " * (error.lineno > 1) + f"column {error.colno}"
-            problem = f"expected {expected}: {error.msg} ({place})"
+            near = text[max(0, error.pos - 20) : error.pos + 20]
+            problem = f"expected {expected}: {error.msg} ({place}, near {near!r})"
         except RecursionError:
             problem = "the JSON is nested too deeply"
         except ValueError as error:

@@ -17,7 +17,7 @@ from hotops.data._source import Source
 
 PIECES = [*' \t\n"\\,;[]{}é🙂a', '\\"', "text", "\u2028"]
 _random = random.Random(0)
-TEXTS = ["".join(_random.choices(PIECES, k=_random.randrange(12))) for _ in range(60)]
+TEXTS = ["".join(_random.choices(PIECES, k=_random.randrange(1, 12))) for _ in range(60)]
 # The other fields change their types, as pyarrow's own inference can't bear.
 RECORDS = [
     {"id": [number, str(number), None, {"text": [1.5]}][number % 4], "text": text}
@@ -127,6 +127,7 @@ def test_bad_json_records_are_named_or_skipped(chunk_bytes, name, capsys):
         ("a.json", '[{"text": "a"}]\n[{"text": "b"}]', "line 2: expected the file to end"),
         ("a.csv", 'id,text\n1,"a\nb"\n2,"c\n3,d', "line 4: .*a quote is not closed"),
         ("a.csv", "Export\nid,text\n1,a", r"line 1: .*columns \['Export'\]"),
+        ("a.csv", 'id, text\n1, "a"', "line 1: a space follows the delimiter"),
         ("a.csv", "text,text\na,b", "line 1: expected one 'text'"),
     ],
 )
@@ -146,11 +147,12 @@ def test_bad_csv_rows_are_named_or_skipped(chunk_bytes, capsys):
     content = b'id,text\n1,"a\nb"\n2,c,d\n3\n4,"Hi," he said\n5,\xe9\n6,5" nail\n7,'
     with pytest.raises(ValueError, match="line 4: expected the header's 2 cells, got 3"):
         read("a.csv", content)
-    assert read("a.csv", content, skip_bad_records=True) == ["a\nb", '5" nail', ""]
+    assert read("a.csv", content, skip_bad_records=True) == ["a\nb", '5" nail']
     assert skipped_lines(capsys) == [4, 5, 6, 7]
 
 
 def test_csv_options():
+    assert read("a.csv", "ID ,TEXT \n1,a\nTotal,") == read("a.csv", "Text,text\n1,a") == ["a"]
     assert read("a.tsv", 'id\ttext\n1\t"Hi," he said', no_quoting=True) == ['"Hi," he said']
     assert read("a.csv", "id:text\n1:a,b", delimiter=":") == ["a,b"]
     assert read("a.csv", "a,b,c\n007,NA,null", field=["c", "a", "b"]) == ["null\n\n007\n\nNA"]

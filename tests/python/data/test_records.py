@@ -70,7 +70,7 @@ def test_nesting(read):
 
     assert read("a.jsonl", record(500)) == ["a"]
     with pytest.raises(ValueError, match=r"a\.jsonl: line 2: the JSON is nested too deeply"):
-        read("a.jsonl", record(1) + record(10**6))
+        read("a.jsonl", record(1) + record(10**6)[:-3])
 
 
 @each_compressor

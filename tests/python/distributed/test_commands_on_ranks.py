@@ -195,7 +195,7 @@ def _die_while_tokenizing(world, folder, line, rank, method, survivors):
 
 # `replace` ends a file. A rank's last calls write the final shards.
 @pytest.mark.parametrize(
-    "death", [(0, "replace", 5), (2, "replace", 3), (0, "replace", 13), (1, "replace", 9)], ids=str
+    "death", [(0, "replace", 5), (2, "replace", 3), (0, "replace", 13), (1, "replace", 7)], ids=str
 )
 def test_a_killed_tokenize_job_resumes_to_the_same_bytes(folder, death):
     line = f"{TOKENIZE} {CORPUS} --resume"
