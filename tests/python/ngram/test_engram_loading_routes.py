@@ -106,8 +106,9 @@ def test_an_adapter_that_names_its_base(tmp_path, hub):
 def test_a_reference_loaded_by_the_id_alone_is_not_another_model(hub, place):
     """TRL's trainers pass on neither the revision nor the subfolder."""
     policy = from_pretrained(REPO, **hub, **place)
-    with pytest.raises(ValueError, match=r"was loaded with .*revision"):
-        type(policy).from_pretrained(policy.config.name_or_path, **hub)
+    for options in {}, {"revision": None}:
+        with pytest.raises(ValueError, match=r"was loaded with .*revision"):
+            type(policy).from_pretrained(policy.config.name_or_path, **hub, **options)
     plain = type(policy).from_pretrained(REPO, revision="nested", subfolder="", **hub)
     assert "Engram" not in repr(plain)
 

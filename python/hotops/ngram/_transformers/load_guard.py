@@ -58,7 +58,9 @@ def redirect(model_class: Any, source: str, first_options: dict[str, Any], loade
 
 def _check_chooses_too(source: object, choices: dict[str, Any], options: dict[str, Any]) -> None:
     """TRL knows only the path, and would take another model for its reference."""
-    if omitted := {name: value for name, value in choices.items() if name not in options}:
+    # PEFT's auto classes pass revision=None when they know of none.
+    given = options.keys() - ({"revision"} if options.get("revision") is None else set())
+    if omitted := {name: value for name, value in choices.items() if name not in given}:
         defaults = {name: _CHOICES[name] for name in omitted}
         raise ValueError(
             f"{source}: the model with Engram layers was loaded with {omitted}, which this call "
