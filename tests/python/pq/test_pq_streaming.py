@@ -1,5 +1,6 @@
 """Batches, threads, memory budgets and very many rows."""
 
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -112,6 +113,50 @@ def test_small_chunks_of_mixed_kinds_keep_their_values_and_order(device):
     chunks += [rows[40:50], rows[50:1900], rows[1900:]]
     codes = small_encoder().transform(chunks, device=device, batch_size=500)
     assert_same(codes, pq_oracle.encode(rows, small_encoder().codewords)[0])
+
+
+@pytest.mark.parametrize("kind", ["array", "tensor", "tensor on the device"])
+@pytest.mark.parametrize("reuses_memory", [False, True])
+def test_joined_chunks_of_any_size_and_layout(device, kind, reuses_memory):
+    rows = counts(40_000).astype(np.float32)
+    sizes = [0, 1, 3000, 0, 7, *[1] * 9000, 900, 12_000, 5, 20]
+    table = rows if kind == "array" else torch.from_numpy(rows).requires_grad_()
+    table = table.to(device) if kind == "tensor on the device" else table
+    bounds = [0, *np.cumsum(sizes).tolist(), len(rows)]
+    chunks = [table[start:end] for start, end in itertools.pairwise(bounds)]
+    for index in 2, 4, -2:
+        by_column = np.asfortranarray if kind == "array" else lambda x: x.T.contiguous().T
+        chunks[index] = by_column(chunks[index])
+
+    @torch.no_grad()
+    def refilled():
+        buffer = table * 0
+        for chunk in chunks:
+            buffer[: len(chunk)] = chunk
+            yield buffer[: len(chunk)]
+
+    source = refilled() if reuses_memory else chunks
+    codes = small_encoder().transform(source, device=device, batch_size=25_000)
+    assert_same(codes, small_encoder().transform(rows, device="cpu"))
+
+
+@pytest.mark.parametrize("source", [list, iter])
+def test_a_bad_chunk_among_joined_ones_is_named(source):
+    chunks = np.split(counts(), 100)
+    with pytest.raises(ValueError, match="the one at row 2000 has 3"):
+        small_encoder().transform(source([*chunks, counts()[:5, :3]]))
+    with pytest.raises(ValueError, match=r"shape \[rows, columns\]"):
+        small_encoder().transform(source([*chunks, 7]))
+    with pytest.raises(ZeroDivisionError):
+        small_encoder().transform(chunks[index // (50 - index) % 9] for index in range(100))
+
+
+def test_chunks_of_megabytes_are_joined_for_the_gpu(cuda):
+    rows = np.tile(counts(50_000).astype(np.float32), (60, 1))
+    with mock.patch.object(torch.ops.hotops, "_pq_encode", wraps=torch.ops.hotops._pq_encode) as op:
+        codes = small_encoder().transform(iter(np.array_split(rows, 77)), device=cuda)
+    assert op.call_count <= 1 + rows.nbytes // (32 * MIB)
+    assert_same(codes, small_encoder().transform(rows, device=cuda))
 
 
 def test_data_larger_than_the_budget_stays_within_it(cuda):

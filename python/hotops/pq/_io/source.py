@@ -1,6 +1,6 @@
 """An input table, whether an array, a tensor or a source of chunks, read in slices."""
 
-import itertools
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hotops.pq._io.join import HOST_JOINING, Joining, Reading, joined
 from hotops.pq._rescaling import check_fits_float64
 
 Array: TypeAlias = Tensor | NDArray[Any]
@@ -25,9 +26,6 @@ _KERNEL_DTYPES = (
     torch.float64,
 )
 _WIDENED_DTYPES = {torch.bool: torch.uint8, torch.int8: torch.int16}
-# Smaller chunks are joined. For larger ones, the copy would cost more than the steps that it saves.
-_SMALL_CHUNK_BYTES = 1 << 20
-_JOINED_BYTES = 16 << 20
 
 
 class UnusableRowError(ValueError):
@@ -43,7 +41,7 @@ class UnusableRowError(ValueError):
 
 
 class Source:
-    """Rows of numbers. `count` is None until a source of chunks has been read once."""
+    """Rows of numbers. `count` is None until chunks that are not in a list have been read once."""
 
     def __init__(self, name: str, data: Data, *, rereads: bool) -> None:
         self.name = name
@@ -73,12 +71,14 @@ class Source:
                 f"but got {type(data).__name__}"
             )
 
-        chunks = iter(self._open())
-        peeked = list(itertools.islice(chunks, 1))
-        if not peeked:
+        reading = Reading.of(self._open())
+        if not reading.ahead:
             raise ValueError(f"expected {name} to give at least one chunk, but it gave none")
-        first = self._checked_table(peeked[0])
-        self._started: Iterable[Any] | None = itertools.chain([first], chunks)
+        first = self._checked_table(reading.ahead[0])
+        self._started: Reading | None = reading._replace(ahead=[first])
+        if isinstance(data, list | tuple) and not self.is_one_table:
+            with contextlib.suppress(TypeError):  # A bad chunk gets its error when it is read.
+                self.count = sum(map(len, data))
         no_rows = _as_tensor(first[:0])
         self.width: int = first.shape[1]
         self.device = no_rows.device
@@ -90,13 +90,20 @@ class Source:
     def holds_integers(self) -> bool:
         return not any(dtype.is_floating_point for dtype in self.dtypes)
 
-    def slices(self, most_rows: int) -> Iterator[tuple[int, Tensor]]:
+    def slices(
+        self, most_rows: int, joining: Joining = HOST_JOINING
+    ) -> Iterator[tuple[int, Tensor]]:
         """Each slice with the index of its first row. A slice is valid until the next is read."""
-        chunks = self._checked_chunks()
-        if not self.is_one_table:
-            chunks = _joined(chunks, most_rows)
+        reading, self._started = self._started or Reading.of(self._open()), None
+        chunks: Iterable[Array]
+        if self.is_one_table:
+            chunks = reading.ahead
+        else:
+            chunks = joined(reading, self._checked_chunk, most_rows, self.count, joining)
         first_row = 0
         for chunk in chunks:
+            if self.count is not None and first_row + len(chunk) > self.count:
+                raise self._changed("more")
             for start in range(0, len(chunk), most_rows):
                 given = chunk[start : start + most_rows]
                 if isinstance(given, np.ndarray):
@@ -105,29 +112,22 @@ class Source:
                 self._inspect(first_row + start, rows)
                 yield first_row + start, rows
             first_row += len(chunk)
+        if self.count not in (None, first_row):
+            raise self._changed(str(first_row))
+        self.count = first_row
 
     def kernel_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """The dtype in which the kernels read a slice of `dtype`."""
         return row_dtype(dtype)
 
-    def _checked_chunks(self) -> Iterator[Array]:
-        chunks, self._started = self._started or self._open(), None
-        count = 0
-        for chunk in map(self._checked_table, chunks):
-            rows, width = chunk.shape
-            if width != self.width:
-                raise ValueError(
-                    f"expected every chunk of {self.name} to have {self.width} columns, "
-                    f"but the one at row {count} has {width}"
-                )
-            count += rows
-            if self.count is not None and count > self.count:
-                raise self._changed("more")
-            if rows > 0:
-                yield chunk
-        if self.count not in (None, count):
-            raise self._changed(str(count))
-        self.count = count
+    def _checked_chunk(self, values: Any, first_row: int) -> Array:
+        chunk = self._checked_table(values)
+        if chunk.shape[1] != self.width:
+            raise ValueError(
+                f"expected every chunk of {self.name} to have {self.width} columns, "
+                f"but the one at row {first_row} has {chunk.shape[1]}"
+            )
+        return chunk
 
     def _inspect(self, first_row: int, rows: Tensor) -> None:
         self.dtypes.add(rows.dtype)
@@ -205,37 +205,6 @@ def _check_integer_columns(name: str, frame: Any, table: NDArray[np.float64]) ->
                 f"float64 would merge distinct rows: column {label!r} of {name} has integers "
                 "beyond 2^53 that lie close together. Subtract that column's offset"
             )
-
-
-def _joined(chunks: Iterable[Array], most_rows: int) -> Iterator[Array]:
-    """Joins consecutive small chunks, since each step has a fixed cost. Large ones pass uncopied.
-
-    A chunk is copied before the next is read, because its source may reuse its memory.
-    """
-    buffer: Any = None
-    buffer_kind, capacity, filled = None, 0, 0
-    for chunk in chunks:
-        rows = chunk.shape[0]
-        is_small = chunk.nbytes <= _SMALL_CHUNK_BYTES and 2 * rows <= most_rows
-        kind = chunk.device if isinstance(chunk, Tensor) else None, chunk.dtype
-        if filled > 0 and not (is_small and kind == buffer_kind and filled + rows <= capacity):
-            yield buffer[:filled]
-            filled = 0
-        if not is_small:
-            yield chunk
-            continue
-        if filled == 0:
-            capacity = min(most_rows, _JOINED_BYTES * rows // chunk.nbytes)
-            shape = capacity, chunk.shape[1]
-            if isinstance(chunk, Tensor):
-                buffer = chunk.new_empty(shape)
-            else:
-                buffer = np.empty(shape, chunk.dtype)
-            buffer_kind = kind
-        buffer[filled : filled + rows] = chunk
-        filled += rows
-    if filled > 0:
-        yield buffer[:filled]
 
 
 def _is_one_table(data: object) -> bool:

@@ -93,7 +93,7 @@ class Stream:
     def _read(self) -> Iterator[tuple[int, Tensor]]:
         room, self._resident_budget = self._resident_budget, 0
         kept = []
-        for first_row, rows in self.source.slices(self._chunk_rows):
+        for first_row, rows in self.source.slices(self._chunk_rows, self.upload.joining()):
             if self._convert is None:
                 chunk = self.upload(rows, self.source.kernel_dtype(rows.dtype))
             else:

@@ -7,7 +7,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from hotops.pq._io.join import HOST_JOINING, Joining
+
 STAGING_BYTES = 32 << 20
+# A step on the GPU costs the host as much as copying some 15 MB does.
+_JOINED_BYTES = 64 << 20
 
 
 @functools.cache
@@ -23,6 +27,13 @@ class Uploader:
         self._device = device
         self._slots = itertools.cycle(range(2))
         self._in_flight: dict[int, tuple[Tensor, torch.cuda.Event]] = {}
+        self._lent: Tensor | None = None
+
+    def joining(self) -> Joining:
+        """Host rows are copied to pinned memory anyway, so chunks are joined by that copy."""
+        if self._device.type != "cuda":
+            return HOST_JOINING
+        return Joining(_JOINED_BYTES // 2, _JOINED_BYTES, self._lend)
 
     def __call__(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
         if self._device.type != "cuda" or rows.device.type != "cpu":
@@ -31,7 +42,11 @@ class Uploader:
         side = _side_stream(self._device, "to the GPU")
         with torch.cuda.stream(side):
             uploaded = torch.empty(rows.shape, dtype=dtype, device=self._device)
-            if rows.is_pinned() and rows.is_contiguous() and rows.dtype == dtype:
+            is_ready = rows.is_contiguous() and rows.dtype == dtype
+            if is_ready and self._lent is not None and rows.data_ptr() == self._lent.data_ptr():
+                # Through the allocator's own tensor, which it then keeps until the copy is done.
+                uploaded.copy_(_viewed_as(uploaded, self._lent), non_blocking=True)
+            elif is_ready and rows.is_pinned():
                 # Blocking, as the caller may refill its buffer; it waits for the side stream only.
                 uploaded.copy_(rows)
             else:
@@ -42,6 +57,10 @@ class Uploader:
         uploaded.record_stream(compute)
         return uploaded
 
+    def _lend(self, size: int) -> Tensor:
+        self._lent = _pinned_bytes(size)
+        return self._lent
+
     def _send(self, part: Tensor, target: Tensor, side: torch.cuda.Stream) -> None:
         slot = next(self._slots)
         buffer = None
@@ -49,11 +68,19 @@ class Uploader:
             buffer, sent = self._in_flight[slot]
             sent.synchronize()
         if buffer is None or len(buffer) < target.nbytes:
-            buffer = torch.empty(target.nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
-        staged = buffer[: target.nbytes].view(target.dtype).view(target.shape)
+            buffer = _pinned_bytes(target.nbytes)
+        staged = _viewed_as(target, buffer)
         torch.ops.hotops._pq_stage(staged, part)
         target.copy_(staged, non_blocking=True)
         self._in_flight[slot] = buffer, side.record_event()
+
+
+def _pinned_bytes(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def _viewed_as(like: Tensor, buffer: Tensor) -> Tensor:
+    return buffer[: like.nbytes].view(like.dtype).view(like.shape)
 
 
 class Downloader:
