@@ -15,7 +15,7 @@ from hotops._patch._rules.activation import Activation, recognise_activation
 from hotops._patch._rules.block import Block, Wrapper
 from hotops._patch._rules.drop_in import DROP_INS, drop_in_rule
 from hotops._patch._rules.in_place import may_change_a_child, unsafe_norms
-from hotops._patch._rules.masks import find_counted_positions
+from hotops._patch._rules.masks import find_masks
 from hotops._patch._rules.mlp import recognise_mlp
 from hotops._patch._rules.norm import NORM_OPS, NormFunction, recognise_norm
 from hotops._patch._rules.projections import find_projections, is_linear
@@ -25,6 +25,7 @@ from hotops._patch._rules.transposed_linear import recognise_transposed_linear
 from hotops._patch._tracing.guards import Guards
 from hotops._patch._tracing.symbol import Unrecognised
 from hotops._patch._tracing.trace import Tracer, required
+from hotops._patch._varlen._mask import attention_tables
 from hotops._private_api import function_inside_hub_wrapper, own_parameters, submodules
 
 
@@ -126,11 +127,13 @@ def _block(module: nn.Module, original: ModuleClass) -> Choice:
     functions = {name: f for name, f in plain.items() if isinstance(f, FunctionType)}
     choices = {name: _remembered(None, f, None, _function) for name, f in functions.items()}
     rules = tuple((name, named[name], c.rule) for name, c in choices.items() if c.rule)
+    if rules:  # The forward is copied anyway. Others reach the same kernels through SDPA.
+        rules += attention_tables(named)
     reasons = [f"{name}: {choice.reason}" for name, choice in choices.items() if choice.reason]
 
     tracer = Tracer(original.forward, module)
     children = [child for child in submodules(module).values() if child is not None]
-    found: list[Wrapper | None] = [None if rules else find_counted_positions(tracer, functions)]
+    found: list[Wrapper | None] = [None if rules else find_masks(tracer, functions)]
     has_norm = any(isinstance(rule_of(child), NormRule) for child in children)
     unsafe: tuple[str, ...] = ()
     if has_norm or sum(map(is_linear, children)) > 1:

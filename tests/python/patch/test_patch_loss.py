@@ -130,7 +130,9 @@ def test_what_models_do_to_their_logits(model_type, device):
         with torch.set_grad_enabled(training):
             ours, theirs = (model.train(training)(**inputs) for model in (patched, plain))
         assert is_unread(ours.logits)
-        torch.testing.assert_close((ours.loss, ours.logits), (theirs.loss, theirs.logits))
+        torch.testing.assert_close(ours.loss, theirs.loss)
+        computed = inputs["attention_mask"].bool() if training else ...
+        torch.testing.assert_close(ours.logits[computed], theirs.logits[computed])
 
 
 def _step_that_also_reads(model, inputs):

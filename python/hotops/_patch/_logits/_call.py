@@ -9,7 +9,8 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from hotops._patch._logits._weights import WatchedWeight, is_capturing
+from hotops._patch._logits._weights import WatchedWeight
+from hotops._patch._transfers import Array, HostCopy, is_capturing, may_read
 from hotops._private_api import saved_tensor_hooks
 
 
@@ -42,6 +43,7 @@ class Call:
         self.grad_enabled = torch.is_grad_enabled()
         self.has_returned = False
         self.weights: list[WatchedWeight] = []
+        self.labels: HostCopy | None = None
         if defers and not traced:
             self.hooks = saved_tensor_hooks()
             self.inference = torch.is_inference_mode_enabled()
@@ -56,6 +58,14 @@ class Call:
             saved_tensor_hooks() in (None, self.hooks)
             and torch.is_inference_mode_enabled() == self.inference
         )
+
+    def on_host(self, target: Tensor) -> Array | None:
+        """The values of a loss's target, if they can be had without making the GPU wait."""
+        if not may_read(target):
+            return None
+        if target.is_cpu:
+            return target.numpy()
+        return None if self.labels is None else self.labels.read_as(target)
 
     def watch(self, weight: Tensor) -> Tensor:
         """Returns the weight to compute the logits from."""

@@ -16,6 +16,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from hotops._patch._logits._call import Call, Deferred
 from hotops._patch._logits._form import RULES, Form, follow
 from hotops._patch._logits._loss import can_fuse, fused_loss
+from hotops._patch._transfers import Array
 from hotops._private_api import (
     has_saved_tensor_hooks,
     is_in_autograd_function,
@@ -73,9 +74,11 @@ class LazyLogits(Tensor):
             return None
         return self.form
 
-    def fused_loss(self, form: Form, target: Tensor, options: dict[str, Any]) -> Tensor:
+    def fused_loss(
+        self, form: Form, target: Tensor, options: dict[str, Any], on_host: Array | None
+    ) -> Tensor:
         self.call.check_weights(wait=False)
-        loss = fused_loss(form, target, options)
+        loss = fused_loss(form, target, options, on_host)
         for deferred in self.call.unread() if loss.requires_grad else ():
             deferred.is_bypassed = True
         return loss
@@ -268,7 +271,7 @@ def _getter(argument: Any) -> Callable[[], Any]:
 def _cross_entropy(input: Tensor, target: Tensor, **options: Any) -> Tensor:
     form = input.fusable_form() if isinstance(input, LazyLogits) else None
     if isinstance(input, LazyLogits) and form and can_fuse(form, target, options):
-        return input.fused_loss(form, target, options)
+        return input.fused_loss(form, target, options, input.call.on_host(target))
     input, target = map_only(LazyLogits, plain, (input, target))
     return functional.cross_entropy(input, target, **options)
 

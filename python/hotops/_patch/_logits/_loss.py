@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hotops._patch._logits._form import Form, without_autocast
+from hotops._patch._transfers import Array, rounded_count, upload
 from hotops.nn import functional
 from hotops.nn._fast_path import autocast_dtype, is_ordinary
 
@@ -28,8 +29,17 @@ def can_fuse(form: Form, target: object, options: dict[str, Any]) -> bool:
     )
 
 
-def fused_loss(form: Form, target: Tensor, options: dict[str, Any]) -> Tensor:
+def fused_loss(
+    form: Form, target: Tensor, options: dict[str, Any], on_host: Array | None = None
+) -> Tensor:
+    """If `on_host` has the target's values, tokens whose target is ignored skip the head."""
     hidden, weight = form.operands()
+    shape, rows = target.shape, None
+    if on_host is not None and target.device == hidden.device:
+        rows = _scored_rows(on_host, options.get("ignore_index"), hidden.device)
+    if rows is not None:
+        hidden = hidden.flatten(0, -2).index_select(0, rows)
+        target = target.flatten().index_select(0, rows)
     bias, scale, softcap = form.bias, form.scale, None
     if form.cap is not None:  # cap * tanh(x) is the op's soft cap of cap * x, for either sign.
         scale, softcap = scale * form.cap, abs(form.cap)
@@ -39,7 +49,7 @@ def fused_loss(form: Form, target: Tensor, options: dict[str, Any]) -> Tensor:
     if autocast_dtype(hidden) is not None:
         dtype = torch.float32
     with without_autocast(hidden):
-        return functional.linear_cross_entropy(
+        loss = functional.linear_cross_entropy(
             hidden,
             weight,
             target,
@@ -51,3 +61,15 @@ def fused_loss(form: Form, target: Tensor, options: dict[str, Any]) -> Tensor:
             softcap=softcap,
             out_dtype=dtype,
         )
+    if rows is None or loss.dim() == 0:
+        return loss
+    return loss.new_zeros(shape.numel()).index_copy(0, rows, loss).view(shape)
+
+
+def _scored_rows(target: Array, ignore_index: int | None, device: torch.device) -> Tensor | None:
+    """None for all rows. Some ignored ones round up the count, so there are always a few."""
+    is_ignored = target.ravel() == (-100 if ignore_index is None else ignore_index)
+    count = rounded_count(is_ignored.size - int(is_ignored.sum()))
+    if count >= is_ignored.size:
+        return None
+    return upload(is_ignored.argsort(kind="stable")[:count], device)

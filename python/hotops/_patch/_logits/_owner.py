@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,6 +16,8 @@ from hotops._patch._logits._call import Call, running
 from hotops._patch._logits._head import Head, linear_layers
 from hotops._patch._rule import ModuleClass, Rule, bare_forward
 from hotops._patch._stock import home_of
+from hotops._patch._transfers import Array, HostCopy, may_read
+from hotops._patch._varlen._request import LabelledCall, Request
 from hotops._private_api import is_exporting, is_under_compile
 from hotops.nn._fast_path import is_tracing
 
@@ -47,6 +50,24 @@ class Owner(Rule):
                 return Call(defers=bool(defers), traced=True, trains_with_labels=True)
             return Call(defers=True, trains_with_labels=trains and has_labels)
 
+        def run_with_labels(model: Any, call: Call, labels: Any, args: Any, kwargs: Any) -> Any:
+            """The labels set out for the host now, so that the head need not wait for them."""
+            is_shifted = kwargs.get("shift_labels") is not None
+            target = kwargs["shift_labels"] if is_shifted else labels
+            if labels is None or not may_read(target) or target.dtype != torch.int64:
+                return original.forward(model, *args, **kwargs)
+            copy = call.labels = HostCopy(target)
+            if not (call.trains_with_labels and has_stock_loss and has_stock_loss(model)):
+                return original.forward(model, *args, **kwargs)
+            ignored = kwargs.get("ignore_index", -100)
+
+            def scored() -> Array:
+                values = copy.read() if is_shifted else _stock_loss.shifted(copy.read(), ignored)
+                return np.asarray(values != ignored)
+
+            with Request(scored, LabelledCall(model, args, kwargs)):
+                return original.forward(model, *args, **kwargs)
+
         def forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
             if is_exporting() or is_tracing():  # Such a program can return only plain tensors.
                 return original.forward(model, *args, **kwargs)
@@ -54,7 +75,10 @@ class Owner(Rule):
             call = make_call(model, any(each is not None for each in given))
             outer, running.call = running.call, call
             try:
-                output = original.forward(model, *args, **kwargs)
+                if call.defers and not call.traced and given:
+                    output = run_with_labels(model, call, given[0], args, kwargs)
+                else:
+                    output = original.forward(model, *args, **kwargs)
             finally:
                 running.call = outer
             call.finish()

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +19,7 @@ from hotops._patch._logits._loss import can_fuse
 from hotops._patch._logits._traced import TracedLogits
 from hotops._patch._rule import ModuleClass
 from hotops._patch._stock import Binding, Function, is_unchanged, snapshot
+from hotops._patch._transfers import Array
 from hotops._private_api import HF_LOSS_MODULE, loss_function_getter
 from hotops.nn import functional
 from hotops.nn._fast_path import is_ordinary
@@ -75,24 +77,38 @@ def _causal_lm_loss(
     shift_labels: Tensor | None = None,
     **model_arguments: Any,
 ) -> Tensor:
+    on_host = None
+    if isinstance(logits, LazyLogits):
+        on_host = logits.call.on_host(labels if shift_labels is None else shift_labels)
     if shift_labels is None:
+        on_host = None if on_host is None else shifted(on_host, ignore_index)
         shift_labels = nn.functional.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     target = shift_labels.flatten().to(logits.device)
     reduction = "mean" if num_items_in_batch is None else "sum"
     options = {"ignore_index": ignore_index, "reduction": reduction}
-    loss = _float32_loss(logits, vocab_size, target, options)
+    loss = _float32_loss(logits, vocab_size, target, options, on_host)
     if isinstance(num_items_in_batch, Tensor):
         return loss / num_items_in_batch.to(loss.device)
     return loss if num_items_in_batch is None else loss / num_items_in_batch
 
 
-def _float32_loss(logits: Any, classes: int, target: Tensor, options: dict[str, Any]) -> Tensor:
+def shifted(labels: Array, ignore_index: int) -> Array:
+    """The label that scores each position."""
+    target = np.full_like(labels, ignore_index)
+    target[..., :-1] = labels[..., 1:]
+    return target
+
+
+def _float32_loss(
+    logits: Any, classes: int, target: Tensor, options: dict[str, Any], on_host: Array | None
+) -> Tensor:
     if isinstance(logits, (LazyLogits, TracedLogits)):
         form = logits.fusable_form()
         if form is not None and form.class_dim == -1 and form.shape[-1] == classes:
             form = form.with_rows(lambda hidden: hidden.reshape(-1, hidden.shape[-1]))
             if can_fuse(form, target, options):
-                return logits.fused_loss(form.changed(dtype=torch.float32), target, options)
+                form = form.changed(dtype=torch.float32)
+                return logits.fused_loss(form, target, options, on_host)
         logits = plain(logits) if isinstance(logits, LazyLogits) else logits.computed()
     if not is_ordinary(logits):
         return nn.functional.cross_entropy(logits.float().view(-1, classes), target, **options)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hotops._patch._logits._call import Call
 from hotops._patch._logits._form import RULES, Form, follow
 from hotops._patch._logits._loss import can_fuse, fused_loss
+from hotops._patch._transfers import Array
 from hotops._private_api import is_in_autograd_function
 
 _NOT_A_TENSOR = (
@@ -56,9 +57,11 @@ class TracedLogits:
     def fusable_form(self) -> Form | None:
         return self.form if self.value is None and torch.is_grad_enabled() else None
 
-    def fused_loss(self, form: Form, target: Tensor, options: dict[str, Any]) -> Tensor:
+    def fused_loss(
+        self, form: Form, target: Tensor, options: dict[str, Any], on_host: Array | None = None
+    ) -> Tensor:
         self.call.check_weights(wait=False)
-        return fused_loss(form, target, options)
+        return fused_loss(form, target, options, on_host)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hotops._patch._transfers import is_capturing
 from hotops._private_api import assert_async, tensor_version
 
 _CURE = "or call hotops.patch(model, keep_logits=True)."
@@ -15,14 +16,6 @@ _CAPTURED = (
     f"Read them during the capture, {_CURE}"
 )
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def is_capturing(tensor: Tensor) -> bool:
-    return (
-        tensor.is_cuda
-        and not torch.compiler.is_compiling()
-        and torch.cuda.is_current_stream_capturing()
-    )
 
 
 class WatchedWeight:

@@ -1,6 +1,7 @@
-"""A stack of layers need not look for packed sequences in positions that it has counted itself.
+"""A stack of layers that makes its masks with transformers' functions gets ours in their place.
 
-transformers reads that answer from the GPU, and so lets the queue of kernels run dry in each step.
+See `_varlen/_stack.py`. The stack also need not look for packed sequences in positions that it
+has counted itself: reading that answer lets the GPU's queue of kernels run dry in each step.
 """
 
 from collections.abc import Callable
@@ -14,43 +15,41 @@ from hotops._patch._rule import Argument, ModuleClass
 from hotops._patch._stock import is_stock
 from hotops._patch._tracing.symbol import Node
 from hotops._patch._tracing.trace import Tracer, parameters
+from hotops._patch._varlen._stack import StackCall, mask_maker
 
-MASK_MAKERS = ("create_causal_mask", "create_sliding_window_causal_mask")
+_CAUSAL, _SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
 _HOME = "transformers.masking_utils"
 
 
 @dataclass(frozen=True)
-class CountedPositions:
+class Masks:
     makers: tuple[tuple[str, Callable[..., Any]], ...]
-    unless: tuple[Argument, ...]  # Given one of these, the positions may be other than a count.
-    summary = "skips a needless check for packed sequences"
+    # Without these arguments, the positions are a count. None if that is not known.
+    unless: tuple[Argument, ...] | None
+    summary = "skips padding and dense masks"
 
     def around(self, inner: Callable[..., Any], original: ModuleClass) -> Callable[..., Any]:
-        ours = with_globals(original.forward, {n: (f, _unpacked(f)) for n, f in self.makers})
+        meanings = {n: (f, mask_maker(f, is_stock(f, _SLIDING, _HOME))) for n, f in self.makers}
+        ours, unless = with_globals(original.forward, meanings), self.unless
 
-        def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            counts = all(each.of(args, kwargs) is None for each in self.unless)
-            return (ours if counts else inner)(model, *args, **kwargs)
+        def forward(stack: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            counts = unless is not None and all(each.of(args, kwargs) is None for each in unless)
+            return StackCall(stack, ours, counts).run(args, kwargs)
 
         return forward
 
 
-def _unpacked(make_mask: Callable[..., Any]) -> Callable[..., Any]:
-    """A mask takes nothing from the positions but where packed sequences start."""
-
-    def make_unpacked_mask(*args: Any, position_ids: object = None, **kwargs: Any) -> Any:
-        return make_mask(*args, **kwargs)
-
-    return make_unpacked_mask
-
-
-def find_counted_positions(tracer: Tracer, functions: dict[str, Any]) -> CountedPositions | None:
+def find_masks(tracer: Tracer, functions: dict[str, Any]) -> Masks | None:
     """`functions` are the global ones that the forward names."""
     makers = {
         name: function
         for name, function in functions.items()
-        if any(is_stock(function, maker, _HOME) for maker in MASK_MAKERS)
+        if any(is_stock(function, maker, _HOME) for maker in (_CAUSAL, _SLIDING))
     }
+    return Masks(tuple(makers.items()), _uncounted(tracer, makers)) if makers else None
+
+
+def _uncounted(tracer: Tracer, makers: dict[str, Any]) -> tuple[Argument, ...] | None:
     given = [each.name for each in parameters(tracer.function)[:1]]
 
     def counts(given: list[str]) -> list[bool]:
@@ -59,11 +58,10 @@ def find_counted_positions(tracer: Tracer, functions: dict[str, Any]) -> Counted
         masks = (each for each in calls if any(each.args[0].args[0] is f for f in makers.values()))
         return [_is_count(p) for each in masks if (p := each.kwargs.get("position_ids"))]
 
-    if not makers or not (usual := counts(given)) or not all(usual):
+    if not (usual := counts(given)) or not all(usual):
         return None
     unless = [name for name in tracer.optional(given) if not all(counts([*given, name]))]
-    arguments = tuple(Argument.named(tracer.function, name) for name in unless)
-    return CountedPositions(tuple(makers.items()), arguments)
+    return tuple(Argument.named(tracer.function, name) for name in unless)
 
 
 def _is_count(node: Any) -> bool:

@@ -1,0 +1,141 @@
+"""Runs a stack's layers on one row of tokens, while its own code sees the padded batch.
+
+Embeddings, positions and rotary tables are thus made as ever, whatever the model does there.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hotops._patch._varlen._layout import Layout
+from hotops._patch._varlen._mask import LazyMask
+from hotops._patch._varlen._sequences import Sequences
+
+CACHE_NAMES = ("cache", "past_key_values")
+
+
+class _Layer:
+    """A layer, as its stack sees it for one call."""
+
+    def __init__(self, layer: nn.Module, run: Callable[..., Any]) -> None:
+        self._layer, self._run = layer, run
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._run(self._layer, args, kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+
+@contextmanager
+def layers_run_by(stack: nn.Module, name: str, run: Callable[..., Any]) -> Iterator[None]:
+    """Makes the stack call `run(layer, args, kwargs)` for each layer of its list `name`."""
+    stack.__dict__[name] = [_Layer(layer, run) for layer in getattr(stack, name)]
+    try:
+        yield
+    finally:
+        stack.__dict__.pop(name, None)
+
+
+class _Cache:
+    """Stores keys and values through `store`, and gives attention those that it brought."""
+
+    def __init__(self, cache: Any, store: Callable[..., None]) -> None:
+        self._cache, self._store = cache, store
+
+    def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._store(self._cache, key, value, *args, **kwargs)
+        return key, value
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cache, name)
+
+
+class Packer:
+    """Finds the arguments of a layer that have an entry for each token, and converts each once."""
+
+    def __init__(self, shape: tuple[int, int]) -> None:
+        from transformers import DynamicCache
+
+        self.shape = shape
+        self._cache_class = DynamicCache
+        self._converted: dict[int, tuple[Any, Any]] = {}
+
+    def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+        """`args` are those after the hidden states."""
+        return [*map(self._convert, args)], {k: self._convert(v) for k, v in kwargs.items()}
+
+    def pack(self, tensor: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def mask(self, padded: LazyMask) -> LazyMask:
+        raise NotImplementedError
+
+    def store(self, cache: Any, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError
+
+    def _convert(self, value: Any) -> Any:
+        if value is None or type(value) is bool:
+            return value
+        if id(value) not in self._converted:
+            self._converted[id(value)] = value, self._new(value)
+        return self._converted[id(value)][1]
+
+    def _new(self, value: Any) -> Any:
+        if type(value) is LazyMask:
+            return self.mask(value)
+        if type(value) in (tuple, list):
+            return type(value)(map(self._convert, value))
+        if isinstance(value, Tensor) and value.shape[:2] in (self.shape, (1, self.shape[1])):
+            return self.pack(value)
+        return _Cache(value, self.store) if type(value) is self._cache_class else value
+
+
+class Unpadded(Packer):
+    """`places` are the tokens to keep. `last` is the layer after which to restore the padding.
+
+    If that is None, the stack's code looks at the hidden states between layers.
+    """
+
+    def __init__(
+        self, shape: tuple[int, int], layout: Layout, places: Tensor, last: nn.Module | None
+    ) -> None:
+        super().__init__(shape)
+        self._layout, self._places, self._last = layout, places, last
+        self._is_packed = False
+
+    def run(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hidden = args[0] if self._is_packed else self.pack(args[0])
+        rest, kwargs = self.arguments(args[1:], kwargs)
+        output = layer(hidden, *rest, **kwargs)
+        self._is_packed = self._last is not None and layer is not self._last
+        if self._is_packed:
+            return output
+        if isinstance(output, Tensor):
+            return self._unpack(output)
+        return self._unpack(output[0]), *output[1:]
+
+    def pack(self, tensor: Tensor) -> Tensor:
+        tokens = tensor.expand(*self.shape, *tensor.shape[2:]).flatten(0, 1)
+        return tokens.index_select(0, self._places.to(tensor.device))[None]
+
+    def mask(self, padded: LazyMask) -> LazyMask:
+        sequences, device = Sequences(self._layout, padded.window), padded.device
+        shape = 1, self._layout.length
+        return LazyMask(
+            shape, device, padded.window, sequences, partial(sequences.dense_mask, device)
+        )
+
+    def store(self, cache: Any, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> None:
+        padded = (self._unpack(x.transpose(1, 2)).transpose(1, 2) for x in (key, value))
+        cache.update(*padded, *args, **kwargs)
+
+    def _unpack(self, packed: Tensor) -> Tensor:
+        tokens = packed.squeeze(0)
+        padded = tokens.new_zeros(self.shape[0] * self.shape[1], *tokens.shape[1:])
+        padded.index_copy_(0, self._places.to(tokens.device), tokens)
+        return torch.unflatten(padded, 0, self.shape)

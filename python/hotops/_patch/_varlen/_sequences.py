@@ -1,0 +1,105 @@
+"""Causal attention within each sequence of a layout, on the fastest kernel that takes it."""
+
+import torch
+from torch import Tensor, nn
+from torch.backends import cuda
+
+from hotops._patch._transfers import upload
+from hotops._patch._varlen._blocks import Blocks, visible_keys
+from hotops._patch._varlen._layout import Layout
+from hotops._patch._varlen._private import flash_attention
+from hotops.nn._fast_path import autocast_dtype, is_ordinary
+
+_FLASH_ALIGNMENT = 8  # Of its head sizes.
+
+
+class Sequences:
+    """What one attention mask says. A token sees `window` tokens at most, itself included."""
+
+    def __init__(self, layout: Layout, window: int | None) -> None:
+        tokens = layout.tokens
+        self.layout = layout
+        self.window = window
+        self._blocks: dict[tuple[int, torch.dtype], Blocks] = {}
+        # Flash attention's window counts only the tokens that it is given.
+        has_holes = tokens is not None and tokens.has_holes
+        self._suits_flash = window is None or not has_holes
+        self._flash_window = None if window is None or layout.longest <= window else window
+        self._strays = 0 if tokens is None else len(tokens.places) - int(tokens.bounds[-1])
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None
+    ) -> Tensor | None:
+        """Takes [rows, heads, length, head size], and returns [rows, length, heads, head size].
+
+        None if these operands need a dense mask.
+        """
+        layout = self.layout
+        for x in (query, key, value):
+            if not is_ordinary(x) or x.shape[::2] != (layout.rows, layout.length) or x.dim() != 4:
+                return None
+        if key.shape[1] != value.shape[1] or query.shape[1] % key.shape[1] != 0:
+            return None
+        if (dtype := autocast_dtype(query)) is not None:
+            query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+        has_flash = self._suits_flash and _has_flash(query, key, value, dropout)
+        q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        if has_flash and layout.bounds is None:
+            return self._flash(q, k, v, dropout, scale)
+        if not has_flash and layout.tokens is None:
+            return None
+
+        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+        if layout.blind is not None:
+            v = v.masked_fill(layout.blind.to(v.device), 0)
+        if not has_flash:
+            output = self._plan(0, q).attention(q, k, v, dropout, scale)
+        elif self._strays == 0:
+            output = self._flash(q, k, v, dropout, scale)
+        else:
+            end = len(q) - self._strays
+            output = self._flash(q[:end], k[:end], v[:end], dropout, scale)
+            output = torch.cat([output, self._plan(end, q).attention(q, k, v, dropout, scale)])
+        return output.view(layout.rows, layout.length, *output.shape[1:])
+
+    def dense_mask(self, device: torch.device) -> Tensor:
+        """For a layout of one row."""
+        tokens = self.layout.tokens
+        assert tokens is not None
+        ranges = tokens.key_ranges(self.window)
+        ranges[1, tokens.real : tokens.bounds[-1]] = 0
+        return visible_keys(upload(ranges, device), 0, self.layout.length)[None, None]
+
+    def _flash(
+        self, q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None
+    ) -> Tensor:
+        size, value_size = q.shape[-1], v.shape[-1]
+        padded = _flash_size(q, v)
+        if size != padded or value_size != padded:
+            scale = size**-0.5 if scale is None else scale
+            q, k, v = (nn.functional.pad(x, (0, padded - x.shape[-1])) for x in (q, k, v))
+        bounds, longest = self.layout.bounds, self.layout.longest
+        bounds = None if bounds is None else bounds.to(q.device)
+        output = flash_attention(q, k, v, bounds, longest, self._flash_window, dropout, scale)
+        return output if value_size == padded else output[..., :value_size].contiguous()
+
+    def _plan(self, start: int, like: Tensor) -> Blocks:
+        assert self.layout.tokens is not None
+        if (start, like.dtype) not in self._blocks:
+            self._blocks[start, like.dtype] = Blocks(self.layout.tokens, self.window, start, like)
+        return self._blocks[start, like.dtype]
+
+
+def _flash_size(query: Tensor, value: Tensor) -> int:
+    size = max(query.shape[-1], value.shape[-1])
+    return size + -size % _FLASH_ALIGNMENT
+
+
+def _has_flash(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
+    """torch knows the card's limits, and whether the user has turned the kernel off."""
+    if not query.is_cuda or query.dtype != value.dtype or value.stride(-1) != 1:
+        return False
+    if value.shape[-1] > query.shape[-1]:
+        return False
+    # Narrower values get the keys' size.
+    return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, key, None, dropout, True, True))
