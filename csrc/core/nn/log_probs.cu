@@ -74,6 +74,7 @@ __global__ void __launch_bounds__(kMaxGroupBlock)
     write(problem.statistics, first, ahead == 0.f && !isnan(total) ? 1.f : 0.f);
     write(problem.statistics, first + 1, row.z(extra[0] / static_cast<float>(problem.classes)));
     write(problem.statistics, first + 2, logf(extra[1]) - 2.f * log_total);
+    write(problem.statistics, first + 3, target_shifted - log_total);
   }
   if (problem.gradient.values == nullptr) return;
 

@@ -9,8 +9,8 @@
 
 namespace hotops::nn {
 
-// Whether the target is the first argmax (1 or 0), the mean of z, and log(sum of p^2).
-inline constexpr int kTokenStatistics = 3;
+// Whether the target is the first argmax (1 or 0), the mean of z, log(sum of p^2), and log p[t].
+inline constexpr int kTokenStatistics = 4;
 
 // Each result may be absent. An ignored row's results and gradient are 0.
 struct LogProbs {

@@ -33,10 +33,6 @@ struct Head {
   [[nodiscard]] at::Tensor logits() const;
 };
 
-// With a frozen head, a token's upstream gradient only scales that token's row of the input's
-// gradient. So a forward pass can make that gradient even for a loss that it doesn't reduce.
-inline constexpr WantedGradients kFrozenHead{true, false, false};
-
 inline c10::SymIntArrayRef token_shape(const at::Tensor& input) {
   return input.sym_sizes().slice(0, input.dim() - 1);
 }
@@ -48,8 +44,8 @@ void check_class_vector(const char* op, const char* name, const at::Tensor& vect
 void save_wanted(AutogradContext* context, WantedGradients wanted);
 WantedGradients saved_wanted(AutogradContext* context);
 
-// Gradients that a forward pass made, times the upstream gradient: a scalar or, for a frozen head,
-// a value for each token.
+// Gradients that a forward pass made, times the upstream gradient: a scalar or, if there is only
+// the input's gradient, a value for each token.
 LinearGradients times_upstream(LinearGradients gradients, const at::Tensor& upstream);
 
 }  // namespace hotops::ops

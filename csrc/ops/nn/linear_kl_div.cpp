@@ -163,16 +163,6 @@ std::pair<KlDivResults, LinearGradients> kl_div_in_chunks(const Head& student, c
   return {{divergence, entropy}, {grad_input, grad_weight, grad_bias}};
 }
 
-// A mean over no tokens is 0, so that a rank without any can take part in a step.
-Tensor mean_over(const Tensor& mask, int64_t reduction, const Tensor& value) {
-  return reduction == at::Reduction::Mean ? value / mask.sum().clamp_min(1) : value;
-}
-
-KlDivResults reduced_kl_div(KlDivResults results, const Tensor& mask, int64_t reduction) {
-  if (reduction == at::Reduction::None) return results;
-  return {mean_over(mask, reduction, results.divergence.sum()), results.entropy};
-}
-
 // A teacher often runs in inference mode, whose tensors autograd refuses to save.
 Tensor saveable(const Tensor& tensor) {
   return tensor.defined() && tensor.is_inference() ? tensor.clone() : tensor;
@@ -182,20 +172,15 @@ struct LinearKlDiv : torch::autograd::Function<LinearKlDiv> {
   static constexpr bool is_traceable = true;
 
   static variable_list forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
-                               const OptionalTensor& bias, const Head& teacher, const Tensor& mask,
-                               int64_t reduction, const KlDivOptions& options) {
+                               const OptionalTensor& bias, const Head& teacher,
+                               const TokenReduction& reduction, const KlDivOptions& options) {
     const Head student{input, weight, or_undefined(bias)};
     const WantedGradients wanted = student.learned();
-    // float16 needs the loss scale before the matmuls.
-    const bool differentiates = input.scalar_type() != at::kHalf &&
-                                (reduction != at::Reduction::None || wanted == kFrozenHead);
-    TokenUpstream upstream;
-    if (differentiates) {
-      upstream.result = mean_over(
-          mask, reduction, at::ones_symint(mask.sym_sizes(), mask.options().dtype(at::kFloat)));
-    }
-    const auto [rows, gradients] = kl_div_in_chunks(
-        student, teacher, mask, upstream, differentiates ? wanted : WantedGradients{}, options);
+    const Tensor& mask = reduction.counted;
+    const bool early = reduction.allows_early_gradients(student);
+    const TokenUpstream upstream{early ? reduction.unit_upstream() : Tensor(), {}};
+    const auto [rows, gradients] = kl_div_in_chunks(student, teacher, mask, upstream,
+                                                    early ? wanted : WantedGradients{}, options);
 
     context->set_materialize_grads(false);
     context->save_for_backward({input, weight, student.bias, saveable(teacher.input),
@@ -203,73 +188,63 @@ struct LinearKlDiv : torch::autograd::Function<LinearKlDiv> {
                                 gradients[0], gradients[1], gradients[2]});
     save_wanted(context, wanted);
     auto& data = context->saved_data;
-    data["differentiated"] = differentiates;
-    data["reduction"] = reduction;
+    data["early"] = early;
+    data["reduction"] = reduction.kind;
     data["scale"] = options.student.scale;
     data["softcap"] = options.student.softcap;
     data["teacher_scale"] = options.teacher.scale;
     data["teacher_softcap"] = options.teacher.softcap;
     data["beta"] = options.beta;
-    const KlDivResults results = reduced_kl_div(rows, mask, reduction);
-    return only_defined({results.divergence, results.entropy});
+    return only_defined({reduction.of(rows.divergence), rows.entropy});
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& upstreams) {
-    auto upstream = TokenUpstream::received(upstreams);
-    if (!upstream.any()) return variable_list(7);
+    const auto upstream = TokenUpstream::received(upstreams);
+    if (!upstream.any()) return variable_list(6);
     const variable_list saved = context->get_saved_variables();
     const Head student{saved[0], saved[1], saved[2]};
     const Head teacher{saved[3], saved[4], saved[5]};
     const Tensor& mask = saved[6];
     auto& data = context->saved_data;
-    const int64_t reduction = data["reduction"].toInt();
-    const bool uses_aten =
-        needs_aten_backward(upstream.result) || needs_aten_backward(upstream.entropy);
+    const TokenReduction reduction{data["reduction"].toInt(), mask};
     const KlDivOptions options{
         {data["scale"].toDouble(), data["softcap"].toDouble()},
         {data["teacher_scale"].toDouble(), data["teacher_softcap"].toDouble()},
         data["beta"].toDouble(),
-        /*entropy=*/uses_aten};
+        /*entropy=*/true};
     LinearGradients gradients;
-    if (!uses_aten && data["differentiated"].toBool() && !upstream.entropy.defined()) {
-      const Tensor scales = reduction == at::Reduction::None
-                                ? upstream.result.masked_fill(mask.logical_not(), 0)
-                                : upstream.result;
-      gradients = times_upstream({saved[7], saved[8], saved[9]}, scales);
-      return {gradients[0], gradients[1], gradients[2], {}, {}, {}, {}};
-    }
-    if (upstream.result.defined()) {
-      upstream.result = mean_over(mask, reduction, upstream.result).expand_symint(mask.sym_sizes());
-    }
-    if (uses_aten) {
+    if (upstream.needs_aten()) {
       const auto again = [&](const Head& aliases) {
         const KlDivResults rows =
             AtenKlDiv(aliases.logits(), teacher.logits(), mask, options).results();
         return at::stack({rows.divergence, rows.entropy});
       };
-      gradients = head_gradients_through_aten(again, student, upstream);
+      gradients = head_gradients_through_aten(again, student, reduction.spread(upstream));
+    } else if (data["early"].toBool() && !upstream.entropy.defined()) {
+      gradients = reduction.finish({saved[7], saved[8], saved[9]}, upstream.result);
     } else {
-      gradients =
-          kl_div_in_chunks(student, teacher, mask, upstream, saved_wanted(context), options).second;
+      gradients = kl_div_in_chunks(student, teacher, mask, reduction.spread(upstream),
+                                   saved_wanted(context), options)
+                      .second;
     }
-    return {gradients[0], gradients[1], gradients[2], {}, {}, {}, {}};
+    return {gradients[0], gradients[1], gradients[2], {}, {}, {}};
   }
 };
 
-KlDivResults kl_div_of_rows(const Head& student, const Head& teacher, const Tensor& mask,
-                            int64_t reduction, const KlDivOptions& options) {
+KlDivResults kl_div_of_rows(const Head& student, const Head& teacher,
+                            const TokenReduction& reduction, const KlDivOptions& options) {
   const auto& [input, weight, bias] = student;
+  KlDivResults rows;
   if (!kernels_cover({input, weight, bias, teacher.input, teacher.weight, teacher.bias})) {
-    const AtenKlDiv rows(student.logits(), teacher.logits(), mask, options);
-    return reduced_kl_div(rows.results(), mask, reduction);
-  }
-  if (needs_gradient({input, weight, bias})) {
+    rows = AtenKlDiv(student.logits(), teacher.logits(), reduction.counted, options).results();
+  } else if (needs_gradient({input, weight, bias})) {
     const variable_list results =
-        LinearKlDiv::apply(input, weight, if_defined(bias), teacher, mask, reduction, options);
+        LinearKlDiv::apply(input, weight, if_defined(bias), teacher, reduction, options);
     return {results[0], options.entropy ? results[1] : Tensor()};
+  } else {
+    rows = kl_div_in_chunks(student, teacher, reduction.counted, {}, {}, options).first;
   }
-  return reduced_kl_div(kl_div_in_chunks(student, teacher, mask, {}, {}, options).first, mask,
-                        reduction);
+  return {reduction.of(rows.divergence), rows.entropy};
 }
 
 void check_kl_div_arguments(const Head& student, const Head& teacher, const OptionalTensor& mask) {
@@ -317,7 +292,7 @@ std::vector<Tensor> linear_kl_div(const Tensor& input, const Tensor& linear_weig
   const Tensor counted =
       mask ? mask->to(at::kBool).flatten()
            : at::ones_symint({student.input.sym_size(0)}, input.options().dtype(at::kBool));
-  const auto [loss, entropy] = kl_div_of_rows(student, teacher, counted, code, options);
+  const auto [loss, entropy] = kl_div_of_rows(student, teacher, {code, counted}, options);
   const c10::SymIntArrayRef shape = token_shape(input);
   std::vector<Tensor> outputs{code == at::Reduction::None ? loss.view_symint(shape) : loss};
   if (return_entropy) outputs.push_back(entropy.view_symint(shape));

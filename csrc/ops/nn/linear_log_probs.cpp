@@ -1,7 +1,7 @@
 // linear_log_probs: each token's log-probability of its target, without storing all the logits.
 //
-// The weight's gradient needs each token's upstream gradient, so the backward pass needs the
-// logits. The forward pass keeps some of them, and the rest are computed again.
+// Without a reduction, the weight's gradient needs each token's upstream gradient, so the backward
+// pass needs the logits. The forward pass keeps some of them, and the rest are computed again.
 #include <ATen/core/Reduction.h>
 #include <ATen/ops/nll_loss.h>
 #include <ATen/ops/stack.h>
@@ -10,6 +10,7 @@
 #include "core/nn/log_probs.h"
 #include "ops/common/device.h"
 #include "ops/common/matmul.h"
+#include "ops/nn/loss_options.h"
 #include "ops/nn/token_softmax.h"
 
 namespace hotops::ops {
@@ -49,8 +50,10 @@ LogProbResults aten_log_probs(const Tensor& logits, const Tensor& target,
   if (options.entropy) results.entropy = aten_entropy(log_p).masked_fill(ignored, 0);
   if (options.statistics) {
     const Tensor is_top1 = z.argmax(1).eq(target).logical_and(losses.isnan().logical_not());
+    // The second term is 0 but for log_softmax's rounding, which the first has doubled.
+    const Tensor log_sum_sq = (2 * log_p).logsumexp(1) - 2 * log_p.logsumexp(1);
     const Tensor columns =
-        at::stack({is_top1.to(z.scalar_type()), z.mean(1), (2 * log_p).logsumexp(1)}, 1);
+        at::stack({is_top1.to(z.scalar_type()), z.mean(1), log_sum_sq, -losses}, 1);
     results.statistics = columns.masked_fill(ignored.unsqueeze(1), 0);
   }
   return results;
@@ -116,15 +119,13 @@ LinearGradients log_probs_in_chunks(const Head& head, const Tensor& raw_target,
   return chunked_linear(head.input, head.weight, head.bias, wanted, kept, visit);
 }
 
-// The three results, the first `kept_tokens` tokens' logits and, if `differentiates`, the input's
-// gradient for the sum of the log-probabilities.
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> log_probs_forward_kernel(
+// The three results, the first `kept_tokens` tokens' logits, and the wanted gradients.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> log_probs_forward_kernel(
     const Tensor& input, const Tensor& linear_weight, const OptionalTensor& linear_bias,
     const Tensor& target, double scale, double softcap, int64_t ignore_index, bool entropy,
     bool statistics, c10::SymInt kept_tokens,  // NOLINT(performance-unnecessary-value-param)
-    bool differentiates) {
+    const OptionalTensor& grad_result, WantedGradients wanted) {
   const Head head{input, linear_weight, or_undefined(linear_bias)};
-  const WantedGradients wanted = differentiates ? kFrozenHead : WantedGradients{};
   head.check_operands(kLogProbsOp, wanted);
   const int64_t tokens = input.size(0);
   const int64_t classes = linear_weight.size(0);
@@ -138,11 +139,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> log_probs_forward_kernel(
       empty_on(input, {tokens}, at::kFloat),
       entropy ? empty_on(input, {tokens}, at::kFloat) : Tensor(),
       statistics ? empty_on(input, {tokens, nn::kTokenStatistics}, at::kFloat) : Tensor()};
-  const TokenUpstream ones{differentiates ? results.log_probs.new_ones({tokens}) : Tensor(), {}};
-  const LinearGradients gradients =
-      log_probs_in_chunks(head, target, results, ones, wanted, {kept, /*filled=*/false},
+  const auto upstream = TokenUpstream::checked(kLogProbsOp, grad_result, {}, input);
+  const auto [grad_input, grad_weight, grad_bias] =
+      log_probs_in_chunks(head, target, results, upstream, wanted, {kept, /*filled=*/false},
                           {{scale, softcap}, ignore_index, entropy, statistics});
-  return {results.log_probs, results.entropy, results.statistics, kept, gradients[0]};
+  return {results.log_probs, results.entropy, results.statistics, kept,
+          grad_input,        grad_weight,     grad_bias};
 }
 
 std::tuple<Tensor, Tensor, Tensor> log_probs_backward_kernel(
@@ -162,11 +164,12 @@ std::tuple<Tensor, Tensor, Tensor> log_probs_backward_kernel(
 }
 
 auto log_probs_forward(const Head& head, const Tensor& target, const LogProbOptions& options,
-                       const c10::SymInt& kept_tokens, bool differentiates) {
+                       const c10::SymInt& kept_tokens, const Tensor& upstream,
+                       WantedGradients wanted) {
   return call_helper<log_probs_forward_kernel>(
       "hotops::_linear_log_probs_forward", head.input, head.weight, if_defined(head.bias), target,
       options.transform.scale, options.transform.softcap, options.ignore_index, options.entropy,
-      options.statistics, kept_tokens, differentiates);
+      options.statistics, kept_tokens, if_defined(upstream), wanted);
 }
 
 // About half of the tokens, but never more logits than the weight has values. Rounding up keeps a
@@ -181,24 +184,29 @@ struct LinearLogProbs : torch::autograd::Function<LinearLogProbs> {
 
   static variable_list forward(AutogradContext* context, const Tensor& input, const Tensor& weight,
                                const OptionalTensor& bias, const Tensor& target,
-                               const LogProbOptions& options) {
+                               const TokenReduction& reduction, const LogProbOptions& options) {
     const Head head{input, weight, or_undefined(bias)};
-    // float16 needs the loss scale before the matmuls.
-    const bool differentiates = head.learned() == kFrozenHead && input.scalar_type() != at::kHalf;
-    const auto [log_probs, entropy, statistics, kept, grad_input] = log_probs_forward(
-        head, target, options, differentiates ? 0 : tokens_to_keep(input), differentiates);
+    const bool early = reduction.allows_early_gradients(head);
+    const auto [log_probs, entropy, statistics, kept, grad_input, grad_weight, grad_bias] =
+        early
+            ? log_probs_forward(head, target, options, 0, reduction.unit_upstream(), head.learned())
+            : log_probs_forward(head, target, options, tokens_to_keep(input), {}, {});
     context->set_materialize_grads(false);
-    context->save_for_backward({input, weight, head.bias, target, kept, grad_input});
+    context->save_for_backward({input, weight, head.bias, target, reduction.counted, kept,
+                                grad_input, grad_weight, grad_bias});
     save_wanted(context, head.learned());
-    context->saved_data["scale"] = options.transform.scale;
-    context->saved_data["softcap"] = options.transform.softcap;
-    context->saved_data["ignore_index"] = options.ignore_index;
-    return only_defined({log_probs, entropy, statistics});
+    auto& data = context->saved_data;
+    data["early"] = early;
+    data["reduction"] = reduction.kind;
+    data["scale"] = options.transform.scale;
+    data["softcap"] = options.transform.softcap;
+    data["ignore_index"] = options.ignore_index;
+    return only_defined({reduction.of(log_probs), entropy, statistics});
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& upstreams) {
     const auto upstream = TokenUpstream::received(upstreams);
-    if (!upstream.any()) return variable_list(5);
+    if (!upstream.any()) return variable_list(6);
     const variable_list saved = context->get_saved_variables();
     const Head head{saved[0], saved[1], saved[2]};
     const Tensor& target = saved[3];
@@ -206,47 +214,54 @@ struct LinearLogProbs : torch::autograd::Function<LinearLogProbs> {
     const LogProbOptions options{{data["scale"].toDouble(), data["softcap"].toDouble()},
                                  data["ignore_index"].toInt(),
                                  /*entropy=*/true};
+    const TokenReduction reduction{data["reduction"].toInt(), saved[4]};
     LinearGradients gradients;
-    if (needs_aten_backward(upstream.result) || needs_aten_backward(upstream.entropy)) {
+    if (upstream.needs_aten()) {
       const auto again = [&](const Head& aliases) {
         const LogProbResults results = aten_log_probs(aliases.logits(), target, options);
         return at::stack({results.log_probs, results.entropy});
       };
-      gradients = head_gradients_through_aten(again, head, upstream);
-    } else if (saved[5].defined() && !upstream.entropy.defined()) {
-      const Tensor scales = upstream.result.masked_fill(target.eq(options.ignore_index), 0);
-      gradients = times_upstream({saved[5]}, scales);
+      gradients = head_gradients_through_aten(again, head, reduction.spread(upstream));
+    } else if (data["early"].toBool() && !upstream.entropy.defined()) {
+      gradients = reduction.finish({saved[6], saved[7], saved[8]}, upstream.result);
     } else {
+      const TokenUpstream each = reduction.spread(upstream);
       std::tie(gradients[0], gradients[1], gradients[2]) = call_helper<log_probs_backward_kernel>(
           "hotops::_linear_log_probs_backward", head.input, head.weight, if_defined(head.bias),
           target, options.transform.scale, options.transform.softcap, options.ignore_index,
-          saved[4], if_defined(upstream.result), if_defined(upstream.entropy),
-          saved_wanted(context));
+          saved[5], if_defined(each.result), if_defined(each.entropy), saved_wanted(context));
     }
-    return {gradients[0], gradients[1], gradients[2], {}, {}};
+    return {gradients[0], gradients[1], gradients[2], {}, {}, {}};
   }
 };
 
-LogProbResults log_probs_of_rows(const Head& head, const Tensor& target,
+LogProbResults log_probs_of_rows(const Head& head, const Tensor& target, int64_t kind,
                                  const LogProbOptions& options) {
   const auto& [input, weight, bias] = head;
-  if (!kernels_cover({input, weight, bias})) return aten_log_probs(head.logits(), target, options);
-  if (needs_gradient({input, weight, bias})) {
+  const TokenReduction reduction{kind, target.ne(options.ignore_index)};
+  LogProbResults rows;
+  if (!kernels_cover({input, weight, bias})) {
+    rows = aten_log_probs(head.logits(), target, options);
+  } else if (needs_gradient({input, weight, bias})) {
     const variable_list results =
-        LinearLogProbs::apply(input, weight, if_defined(bias), target, options);
+        LinearLogProbs::apply(input, weight, if_defined(bias), target, reduction, options);
     return {results[0], options.entropy ? results[1] : Tensor(),
             options.statistics ? results.back() : Tensor()};
+  } else {
+    const auto results = log_probs_forward(head, target, options, 0, {}, {});
+    rows = {std::get<0>(results), std::get<1>(results), std::get<2>(results)};
   }
-  const auto results = log_probs_forward(head, target, options, 0, /*differentiates=*/false);
-  return {std::get<0>(results), std::get<1>(results), std::get<2>(results)};
+  return {reduction.of(rows.log_probs), rows.entropy, rows.statistics};
 }
 
-// The log-probabilities, then the entropy and the three statistics if they are asked for.
+// The log-probabilities, then the entropy and the statistics if they are asked for.
 std::vector<Tensor> linear_log_probs(const Tensor& input, const Tensor& linear_weight,
                                      const Tensor& target, const OptionalTensor& linear_bias,
-                                     double temperature, std::optional<double> softcap,
-                                     double logit_scale, int64_t ignore_index, bool return_entropy,
+                                     std::string_view reduction, double temperature,
+                                     std::optional<double> softcap, double logit_scale,
+                                     int64_t ignore_index, bool return_entropy,
                                      bool return_statistics) {
+  const int64_t kind = parse_reduction(kLogProbsOp, reduction);
   const LogProbOptions options{
       LogitTransform::parse(kLogProbsOp, "", logit_scale, softcap, temperature), ignore_index,
       return_entropy, return_statistics};
@@ -260,17 +275,16 @@ std::vector<Tensor> linear_log_probs(const Tensor& input, const Tensor& linear_w
   check_same_device(kLogProbsOp, "target", target, input);
 
   head.input = as_rows(input).to(matmul_dtype(input));
-  const LogProbResults results = log_probs_of_rows(head, target.to(at::kLong).flatten(), options);
-  std::vector<Tensor> outputs{results.log_probs};
-  if (return_entropy) outputs.push_back(results.entropy);
-  if (return_statistics) {
-    const Tensor columns = results.statistics.detach();
-    outputs.push_back(columns.select(1, 0).ne(0));
-    for (const int64_t column : {1, 2}) {
-      outputs.push_back(columns.select(1, column).clone(at::MemoryFormat::Contiguous));
-    }
+  const auto [log_probs, entropy, statistics] =
+      log_probs_of_rows(head, target.to(at::kLong).flatten(), kind, options);
+  std::vector<Tensor> outputs{kind == at::Reduction::None ? log_probs.view_symint(shape)
+                                                          : log_probs};
+  if (return_entropy) outputs.push_back(entropy.view_symint(shape));
+  for (int64_t index = 0; return_statistics && index < nn::kTokenStatistics; ++index) {
+    const Tensor column = statistics.detach().select(1, index);
+    const Tensor values = index == 0 ? column.ne(0) : column.clone(at::MemoryFormat::Contiguous);
+    outputs.push_back(values.view_symint(shape));
   }
-  for (Tensor& output : outputs) output = output.view_symint(shape);
   return outputs;
 }
 
@@ -283,8 +297,9 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
   define_helper<log_probs_forward_kernel>(
       library, "_linear_log_probs_forward",
       operands +
-          "bool entropy, bool statistics, SymInt kept_tokens, bool differentiates) -> "
-          "(Tensor, Tensor, Tensor, Tensor, Tensor)");
+          "bool entropy, bool statistics, SymInt kept_tokens, Tensor? grad_result, bool[3] wanted) "
+          "-> "
+          "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
   define_helper<log_probs_backward_kernel>(
       library, "_linear_log_probs_backward",
       operands +
@@ -293,7 +308,8 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
   define_public<linear_log_probs>(
       library, kLogProbsOp,
       "(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, "
-      "float temperature=1.0, float? softcap=None, float logit_scale=1.0, int ignore_index=-100, "
+      "str reduction=\"none\", float temperature=1.0, float? softcap=None, float logit_scale=1.0, "
+      "int ignore_index=-100, "
       "bool return_entropy=False, bool return_statistics=False) -> Tensor[]");
 }
 

@@ -1,6 +1,7 @@
 #include "ops/nn/token_softmax.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 
@@ -52,6 +53,35 @@ TokenUpstream TokenUpstream::checked(const char* op, const OptionalTensor& resul
 nn::LogitGradient TokenUpstream::for_kernel(const at::Tensor& gradient) const {
   if (!gradient.defined()) return {};
   return {gradient.mutable_data_ptr(), gradient.stride(0), floats_of(result), floats_of(entropy)};
+}
+
+at::Tensor TokenReduction::of(const at::Tensor& results) const {
+  if (kind == at::Reduction::None) return results;
+  return kind == at::Reduction::Sum ? results.sum() : results.sum() / counted.sum().clamp_min(1);
+}
+
+TokenUpstream TokenReduction::spread(const TokenUpstream& upstream) const {
+  at::Tensor share = upstream.result;
+  if (!share.defined()) return upstream;
+  if (kind == at::Reduction::Mean) share = share / counted.sum().clamp_min(1);
+  return {share.expand_symint(counted.sym_sizes()), upstream.entropy};
+}
+
+bool TokenReduction::allows_early_gradients(const Head& head) const {
+  // float16 needs the loss scale before the matmuls.
+  if (head.input.scalar_type() == at::kHalf) return false;
+  // With a frozen head, a token's upstream gradient only scales its row of the input's gradient.
+  return kind != at::Reduction::None || head.learned() == WantedGradients{true, false, false};
+}
+
+at::Tensor TokenReduction::unit_upstream() const {
+  return spread({at::ones({}, counted.options().dtype(at::kFloat)), {}}).result;
+}
+
+LinearGradients TokenReduction::finish(const LinearGradients& early,
+                                       const at::Tensor& upstream) const {
+  if (kind != at::Reduction::None) return times_upstream(early, upstream);
+  return times_upstream(early, upstream.masked_fill(counted.logical_not(), 0));
 }
 
 at::Tensor times_probability(const at::Tensor& p, const at::Tensor& values) {

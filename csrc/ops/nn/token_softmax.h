@@ -41,12 +41,34 @@ struct TokenUpstream {
   }
 
   [[nodiscard]] bool any() const { return result.defined() || entropy.defined(); }
+  [[nodiscard]] bool needs_aten() const {
+    return needs_aten_backward(result) || needs_aten_backward(entropy);
+  }
   [[nodiscard]] TokenUpstream of(Chunk chunk) const {
     return {chunk.of(result), chunk.of(entropy)};
   }
 
   // `gradient` is undefined if none is wanted.
   [[nodiscard]] nn::LogitGradient for_kernel(const at::Tensor& gradient) const;
+};
+
+// How the tokens' results become an op's result.
+struct TokenReduction {
+  int64_t kind;        // an at::Reduction
+  at::Tensor counted;  // bool; the other tokens' results are 0
+
+  // A mean over no tokens is 0, so that a rank without any can take part in a step.
+  [[nodiscard]] at::Tensor of(const at::Tensor& results) const;
+
+  // Each token's upstream gradients, from those of the op's results.
+  [[nodiscard]] TokenUpstream spread(const TokenUpstream& upstream) const;
+
+  // Whether the forward pass can make the head's gradients, and so spare the backward pass the
+  // logits. It makes them for unit_upstream(), and finish() completes them.
+  [[nodiscard]] bool allows_early_gradients(const Head& head) const;
+  [[nodiscard]] at::Tensor unit_upstream() const;
+  [[nodiscard]] LinearGradients finish(const LinearGradients& early,
+                                       const at::Tensor& upstream) const;
 };
 
 // A Function cannot return an undefined tensor.

@@ -11,7 +11,7 @@ from hotops._fake import contiguous_like, register_fake
 _NO_REDUCTION = 0
 _ROW_TERMS = 3
 _ROW_STATISTICS = 4
-_TOKEN_STATISTICS = 3
+_TOKEN_STATISTICS = 4
 _CLASS_TILE = 128
 
 
@@ -174,16 +174,16 @@ def _linear_cross_entropy_backward(
 
 @register_fake("hotops::_linear_log_probs_forward")
 def _linear_log_probs_forward(
-    input: Tensor, linear_weight: Tensor, *others: Any
+    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None, *others: Any
 ) -> tuple[Tensor | None, ...]:
-    entropy, statistics, kept_tokens, differentiates = others[-4:]
+    entropy, statistics, kept_tokens, _, wanted = others[-5:]
     tokens, tiles = input.shape[0], (linear_weight.shape[0] + _CLASS_TILE - 1) // _CLASS_TILE
     return (
         _sums_like(input, tokens),
         _sums_like(input, tokens) if entropy else None,
         _sums_like(input, tokens, _TOKEN_STATISTICS) if statistics else None,
         input.new_empty((kept_tokens, tiles * _CLASS_TILE)),
-        contiguous_like(input) if differentiates else None,
+        *_gradients((input, linear_weight, linear_bias), wanted),
     )
 
 

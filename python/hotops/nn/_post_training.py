@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hotops.nn._distributed import _sharded_ops, any_dtensor
+from hotops.nn._distributed import _sharded_heads, any_dtensor
 
 _ops = torch.ops.hotops
 
@@ -16,6 +16,7 @@ class TokenStatistics(NamedTuple):
     is_top1: Tensor  # whether argmax(z) is the target
     mean_logits: Tensor  # mean(z)
     log_sum_sq_probs: Tensor  # log(sum(p²))
+    log_probs: Tensor  # log(p[target]), also when the op reduces it
 
 
 def stable_head(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -38,6 +39,7 @@ def linear_log_probs(
     softcap: float | None = None,
     logit_scale: float = 1.0,
     ignore_index: int = -100,
+    reduction: str = "none",
     return_entropy: bool = False,
     return_statistics: bool = False,
 ) -> Any:
@@ -45,18 +47,20 @@ def linear_log_probs(
 
     `input` is [..., features] and `target` is [...]. The logits are multiplied by `logit_scale`,
     soft-capped, and then divided by `temperature`. Results are float32, and 0 where the target is
-    ignored. `return_entropy` and `return_statistics` make the result a tuple, and add to it, in
-    this order, a differentiable entropy and a `TokenStatistics`.
+    ignored. A `reduction` of "sum" or "mean" applies to the log-probabilities alone.
+
+    `return_entropy` and `return_statistics` make the result a tuple, and add to it, in this order,
+    each token's differentiable entropy and a `TokenStatistics`.
     """
     options = temperature, softcap, logit_scale, ignore_index, return_entropy, return_statistics
-    if any_dtensor(input, linear_weight, target, linear_bias):
-        outputs = _sharded_ops.linear_log_probs(input, linear_weight, target, linear_bias, *options)
-    else:
-        weight, bias = stable_head(linear_weight, linear_bias)
-        outputs = _ops.linear_log_probs.default(input, weight, target, bias, *options)
+    op = _sharded_heads.linear_log_probs
+    if not any_dtensor(input, linear_weight, target, linear_bias):
+        op = _ops.linear_log_probs.default
+        linear_weight, linear_bias = stable_head(linear_weight, linear_bias)
+    outputs = op(input, linear_weight, target, linear_bias, reduction, *options)
     results: list[Any] = [outputs[0], outputs[1]] if return_entropy else [outputs[0]]
     if return_statistics:
-        results.append(TokenStatistics(outputs[-3], outputs[-2], outputs[-1]))
+        results.append(TokenStatistics(outputs[-4], outputs[-3], outputs[-2], outputs[-1]))
     return results[0] if len(results) == 1 else tuple(results)
 
 
@@ -86,7 +90,7 @@ def linear_kl_div(
     """
     student = softcap, logit_scale
     options = temperature, beta, *student, teacher_softcap, teacher_logit_scale, return_entropy
-    op = _sharded_ops.linear_kl_div
+    op = _sharded_heads.linear_kl_div
     if not any_dtensor(
         input, linear_weight, teacher_input, teacher_weight, linear_bias, teacher_bias, mask
     ):

@@ -81,6 +81,24 @@ def assert_matches(ours, reference, *inputs, upstream=None):
     assert_all_accurate(evaluate(ours, inputs, upstream), torchs, exact)
 
 
+def assert_reduced_matches(ours, reference, *inputs, loss_scale=0.3):
+    """The same, where the first output may be a float32 scalar made from 16-bit logits.
+
+    In one number torch's rounding errors may cancel by luck, so ours is compared with torch's.
+    """
+    upstream = tree_leaves(random_upstream(reference, inputs))
+    is_scalar = upstream[0].dim() == 0
+    if is_scalar:
+        upstream[0].fill_(loss_scale)
+    exact = evaluate(reference, widened(inputs), upstream)
+    torchs = evaluate(reference, inputs, upstream)
+    actual = evaluate(ours, inputs, upstream)
+    if is_scalar:
+        torch.testing.assert_close(actual.pop(0), torchs.pop(0), rtol=1e-4, atol=0)
+        del exact[0]
+    assert_all_accurate(actual, torchs, exact)
+
+
 def assert_all_accurate(actual, torchs, exact):
     for index, results in enumerate(zip(actual, torchs, exact, strict=True)):
         assert_accurate(*results, name=f"result {index} of the outputs and gradients")

@@ -111,12 +111,30 @@ def _entropy(log_p):
     return -(log_p.exp() * log_p).sum(-1)
 
 
+def _reduced(values, counted, reduction):
+    values = values * counted
+    return (
+        values
+        if reduction == "none"
+        else values.sum() / (counted.sum() if reduction == "mean" else 1)
+    )
+
+
 def linear_log_probs(
-    x, weight, target, linear_bias=None, *, ignore_index=-100, return_entropy=False, **transform
+    x,
+    weight,
+    target,
+    linear_bias=None,
+    *,
+    ignore_index=-100,
+    reduction="none",
+    return_entropy=False,
+    **transform,
 ):
     log_p = head_logits(x, weight, linear_bias, **transform).log_softmax(-1)
     counted = target != ignore_index
-    log_probs = log_p.gather(-1, (target * counted)[..., None])[..., 0] * counted
+    log_probs = log_p.gather(-1, (target * counted)[..., None])[..., 0]
+    log_probs = _reduced(log_probs, counted, reduction)
     return (log_probs, _entropy(log_p) * counted) if return_entropy else log_probs
 
 
@@ -150,7 +168,5 @@ def linear_kl_div(
         log_m = ((1 - beta) * log_s.exp() + beta * log_t.exp()).log()
         losses = beta * kl(log_t, log_m) + (1 - beta) * kl(log_s, log_m)
     counted = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask != 0
-    loss = losses * counted
-    if reduction != "none":
-        loss = loss.sum() / (counted.sum() if reduction == "mean" else 1)
+    loss = _reduced(losses, counted, reduction)
     return (loss, _entropy(log_s) * counted) if return_entropy else loss

@@ -5,12 +5,10 @@ from nn_cases import linear_layer
 from nn_oracle import (
     ARGUMENT_ERRORS,
     DTYPES,
-    assert_all_accurate,
+    assert_reduced_matches,
     assert_same_bits,
     each_sampled,
     evaluate,
-    random_upstream,
-    widened,
 )
 from nn_probes import assert_replays, largest_tensor, matmul_count
 
@@ -46,28 +44,14 @@ def divergence(student, teacher, function=H.linear_kl_div, **options):
     return function(*student[:2], *teacher[:2], **biases, **options)
 
 
-def assert_divergence_matches(student, teacher, frozen=False, loss_scale=1, **options):
+def assert_divergence_matches(student, teacher, frozen=False, loss_scale=3.0, **options):
     learned = 1 if frozen else 3
 
-    def results(function, inputs):
-        def call(*tensors):
-            return divergence([*tensors, *student[learned:]], teacher, function, **options)
+    def bound(function):
+        return lambda *s: divergence([*s, *student[learned:]], teacher, function, **options)
 
-        return evaluate(call, inputs[:learned], upstream)
-
-    upstream = random_upstream(
-        lambda: divergence(student, teacher, references.linear_kl_div, **options), []
-    )
-    if loss_scale != 1:
-        upstream = torch.full_like(upstream, loss_scale)
-    actual = results(H.linear_kl_div, student)
-    torchs = results(references.linear_kl_div, student)
-    exact = results(references.linear_kl_div, widened(student))
-    if actual[0].dim() == 0:
-        # In one number torch's error may cancel by luck. Ours has the same logits.
-        torch.testing.assert_close(actual[0], torchs[0], rtol=1e-4, atol=0)
-        actual, torchs, exact = actual[1:], torchs[1:], exact[1:]
-    assert_all_accurate(actual, torchs, exact)
+    functions = bound(H.linear_kl_div), bound(references.linear_kl_div)
+    assert_reduced_matches(*functions, *student[:learned], loss_scale=loss_scale)
 
 
 @each_sampled(

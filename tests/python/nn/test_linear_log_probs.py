@@ -8,6 +8,7 @@ from nn_oracle import (
     ARGUMENT_ERRORS,
     DTYPES,
     assert_matches,
+    assert_reduced_matches,
     assert_same_bits,
     each_dtype,
     each_sampled,
@@ -41,13 +42,14 @@ def random_inputs(shape, classes, device, dtype=torch.float32, ignore_index=-100
     return [x, weight, token_targets(x, classes, ignore_index), bias]
 
 
+def bind(function, inputs, frozen, **options):
+    """A function of all the inputs or, if the head is frozen, of the first."""
+    return lambda *tensors: function(*tensors, *(inputs[1:] if frozen else []), **options)
+
+
 def assert_log_probs_match(inputs, frozen=False, **options):
-    learned = 1 if frozen else len(inputs)
-
-    def bound(function):
-        return lambda *tensors: function(*tensors, *inputs[learned:], **options)
-
-    assert_matches(bound(ours), bound(references.linear_log_probs), *inputs[:learned])
+    bound = [bind(f, inputs, frozen, **options) for f in (ours, references.linear_log_probs)]
+    assert_matches(*bound, *inputs[: 1 if frozen else 4])
 
 
 @each_sampled(
@@ -90,6 +92,33 @@ def test_kept_logits_that_end_inside_a_later_chunk(device):
     assert_log_probs_match(random_inputs((MANY_TOKENS[device], features), 19, device))
 
 
+@each_sampled(
+    8, reduction=["sum", "mean"], dtype=DTYPES, options=OPTIONS, frozen=[False, True, False, False]
+)
+def test_a_reduction_is_that_of_the_tokens_results(device, reduction, dtype, options, frozen):
+    options = OPTIONS[options]
+    inputs = random_inputs(
+        (MANY_TOKENS[device], 8), 19, device, dtype, options.get("ignore_index", -100)
+    )
+    bound = [
+        bind(f, inputs, frozen, reduction=reduction, **options)
+        for f in (ours, references.linear_log_probs)
+    ]
+    assert_reduced_matches(
+        *bound, *inputs[: 1 if frozen else 4], loss_scale=8 if reduction == "sum" else 2**12
+    )
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_a_mean_over_no_tokens_is_zero(device, tokens):
+    inputs = random_inputs((tokens, 8), 19, device)
+    inputs[2].fill_(-100)
+    results = evaluate(
+        functools.partial(ours, reduction="mean"), inputs, torch.ones((), device=device)
+    )
+    assert not any(result.any() for result in results)
+
+
 @pytest.mark.parametrize("learned", [1, 3], ids=["weight", "bias"])
 def test_only_one_parameter_learns(device, learned):
     inputs = random_inputs((37, 24), 19, device)
@@ -122,10 +151,13 @@ def test_statistics(device, dtype, classes):
     last_argmax = classes - 1 - z.flip(1).argmax(1)
     target = torch.where(torch.arange(38, device=device) % 2 == 0, z.argmax(1), last_argmax)
     target[4::5] = -100
-    _, statistics = ours(x.requires_grad_(), weight, target, return_statistics=True, **options)
+    _, statistics = ours(
+        x.requires_grad_(), weight, target, reduction="sum", return_statistics=True, **options
+    )
+    assert_same_bits(statistics.log_probs, ours(x, weight, target, **options))
     assert_same_bits(statistics.is_top1, z.argmax(1) == target)
     expected = z.mean(1), z.softmax(1).square().sum(1).log()
-    torch.testing.assert_close(statistics[1:], [e.float() * (target >= 0) for e in expected])
+    torch.testing.assert_close(statistics[1:3], [e.float() * (target >= 0) for e in expected])
     assert not any(values.requires_grad for values in statistics)
 
 
@@ -196,11 +228,12 @@ def test_matmuls_and_memory(device):
     tokens, classes = MANY_TOKENS[device], 128
     x, weight, target, _ = leaves(random_inputs((tokens, 24), classes, device))
 
-    def step(weight):
-        ours(x, weight, target, return_entropy=True)[0].sum().backward()
+    def step(weight, **options):
+        ours(x, weight, target, return_entropy=True, **options)[0].sum().backward()
 
     size = tokens * weight.numel()
     assert matmul_count(lambda: step(weight), size) == pytest.approx(4 - 24 / tokens)
+    assert matmul_count(lambda: step(weight, reduction="sum"), size) == 3
     assert matmul_count(lambda: step(weight.detach()), size) == 2
     assert matmul_count(torch.no_grad()(lambda: ours(x, weight, target)), size) == 1
     assert largest_tensor(lambda: step(weight)) < tokens * classes / 2
@@ -241,6 +274,7 @@ def test_inductor_compiles_once(device, frozen):
         ({"temperature": 0.0}, "temperature above 0"),
         ({"temperature": 1e-300}, "float32's range"),
         ({"logit_scale": -1.0}, "logit_scale above 0"),
+        ({"reduction": "max"}, "reduction.*max"),
         ({"softcap": 0.0}, "softcap"),
     ],
 )

@@ -56,9 +56,21 @@ RAW_CALLS = {
         ops.linear_log_probs,
         lambda x: (x, *trained(linear_layer(x, 19, torch.float32)[0]), targets(x)),
     ),
-    "linear_log_probs_frozen": (
+    "linear_log_probs_sum": (
         ops.linear_log_probs,
-        lambda x: (x, linear_layer(x, 19)[0], targets(x), None, 0.7, 4.0, 2.0, -100, True, True),
+        lambda x: (
+            x,
+            linear_layer(x, 19)[0],
+            targets(x),
+            None,
+            "sum",
+            0.7,
+            4.0,
+            2.0,
+            -100,
+            True,
+            True,
+        ),
     ),
     "linear_kl_div": (
         ops.linear_kl_div,

@@ -143,7 +143,12 @@ CALLS = {
     ),
     "linear_log_probs": lambda: log_probs_call(return_entropy=True, return_statistics=True),
     "_linear_log_probs_forward": lambda: log_probs_call(
-        scale=0.5, entropy=True, statistics=True, kept_tokens=2, differentiates=True
+        scale=0.5,
+        entropy=True,
+        statistics=True,
+        kept_tokens=2,
+        grad_result=torch.randn(5),
+        wanted=[True] * 3,
     ),
     "_linear_log_probs_backward": lambda: log_probs_call(
         scale=0.5, kept=torch.randn(2, 128), **upstream_gradients()

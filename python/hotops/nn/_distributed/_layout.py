@@ -126,6 +126,11 @@ class ToLocal(torch.autograd.Function):
         ), None
 
 
+def as_meta(tensor: Tensor | None) -> Tensor | None:
+    """A meta tensor of the global shape. Checking the arguments with it makes all ranks raise."""
+    return None if tensor is None else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
 def _memory_order(tensor: Tensor) -> list[int]:
     """The dims, outermost first."""
     dims = list(range(tensor.dim()))
