@@ -101,7 +101,7 @@ def run_case(report: Report, case: Case, peers: Sequence[str]) -> bool:
         time_compute_bound(report, case, trials)
     else:
         time_memory_bound(report, case, trials)
-    if workload.loss_scale == 1 and case.device == "cuda":
+    if (workload.loss_scale == 1 or workload.matmuls) and case.device == "cuda":
         measure_memory(report, case, trials)
     return OURS in passed(trials)
 

@@ -10,7 +10,7 @@ from common.records import OURS
 from nn.cases import Case
 from nn.workloads import Function, Result, Workload
 
-PEERS = ("eager", "compile", "liger")
+PEERS = ("eager", "compile", "liger", "trl")
 TUNED_LIGER = "liger-tuned"
 # The error of five roundings to bfloat16.
 TOLERANCE = 0.02
@@ -90,6 +90,7 @@ def _uncompiled_functions(workload: Workload) -> dict[str, Function | None]:
         "compile": workload.eager,
         "liger": workload.liger,
         TUNED_LIGER: workload.tuned_liger,
+        "trl": workload.trl,
     }
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from common.records import Metric
 from hotops.nn import functional as H
+from nn import heads
 from nn.summary import BACKWARD, FORWARD, FORWARD_AND_BACKWARD
 
 Shape = tuple[int, ...]
@@ -45,6 +46,7 @@ class Workload:
     liger: Function | None = None
     # A second entry for Liger, where its default settings aren't its fastest.
     tuned_liger: Function | None = None
+    trl: Function | None = None
     make_inputs: Callable[[Shape], list[Tensor]] = random_input
     # This many of the last inputs get no gradient.
     constant_inputs: int = 0
@@ -235,6 +237,25 @@ def _liger_linear_loss_in_large_chunks(x: Tensor, weight: Tensor, targets: Tenso
     return _liger_linear_loss(x, weight, targets, chunk_mem_const=multiple)
 
 
+def _divergence(name: str, beta: float) -> Workload:
+    """The teacher has the student's shape."""
+    return Workload(
+        name,
+        ((8192, 4096, 128256),),
+        {},
+        ours=functools.partial(H.linear_kl_div, beta=beta),
+        eager=functools.partial(heads.eager_divergence, beta),
+        liger=functools.partial(heads.liger_divergence, beta),
+        tuned_liger=functools.partial(heads.liger_compiled_divergence, beta),
+        trl=functools.partial(heads.trl_divergence, beta),
+        make_inputs=lambda shape: _linear_loss_inputs(shape)[:2] + _linear_loss_inputs(shape)[:2],
+        constant_inputs=2,
+        loss_scale=1.0,
+        matmuls=4,
+        needs_16_bits=True,
+    )
+
+
 _TANH_GEGLU = functools.partial(H.geglu, approximate="tanh")
 _TANH_GELU = functools.partial(F.gelu, approximate="tanh")
 
@@ -348,6 +369,22 @@ WORKLOADS = {
             loss_scale=1.0,
             matmuls=3,
         ),
+        Workload(
+            "linear_log_probs",
+            ((8192, 4096, 128256), (8192, 1024, 151936)),
+            {},
+            ours=H.linear_log_probs,
+            eager=heads.eager_log_probs,
+            liger=heads.liger_log_probs,
+            tuned_liger=heads.liger_grpo_log_probs,
+            trl=heads.trl_log_probs,
+            make_inputs=_linear_loss_inputs,
+            constant_inputs=1,
+            matmuls=3,
+            needs_16_bits=True,
+        ),
+        _divergence("linear_kl_div", 0.0),
+        _divergence("linear_jensen_shannon", 0.5),
         SMALL_CALL,
     )
 }
