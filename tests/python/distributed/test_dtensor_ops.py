@@ -42,6 +42,45 @@ def _causal(x):
     return (0.5 * x).masked_fill(later, -torch.inf).softmax(-1)
 
 
+# The head has as many classes as the last dim of the tokens has places, which must not mislead.
+HEAD = (5, 8)
+TARGET = torch.tensor([0, 4, -100, 2, 1, 3, 3]).repeat(6)[:40].view(SHAPE[:-1])
+
+
+def _our_heads(x, weight, bias):
+    target, teacher = TARGET.to(x.device), (x.detach(), -weight.detach())
+    return (
+        *functional.linear_log_probs(x, weight, target, linear_bias=bias, return_entropy=True),
+        functional.linear_kl_div(x, weight, *teacher, linear_bias=bias, reduction="none"),
+    )
+
+
+def _heads(x, weight, bias):
+    log_p, target = F.linear(x, weight, bias).log_softmax(-1), TARGET.to(x.device)
+    teacher = F.linear(x, -weight).detach().softmax(-1)
+    return (
+        -F.nll_loss(log_p.movedim(-1, 1), target, reduction="none"),
+        -(log_p.exp() * log_p).sum(-1) * (target >= 0),
+        F.kl_div(log_p, teacher, reduction="none").sum(-1),
+    )
+
+
+def _our_reduced_heads(x, weight, bias):
+    target, teacher = TARGET.to(x.device), (x.detach(), -weight.detach())
+    return (
+        functional.linear_log_probs(x, weight, target, linear_bias=bias, reduction="mean"),
+        functional.linear_kl_div(x, weight, *teacher, linear_bias=bias),
+        functional.linear_kl_div(
+            x, weight, *teacher, linear_bias=bias, mask=target > 0, reduction="sum"
+        ),
+    )
+
+
+def _reduced_heads(*inputs):
+    log_probs, _, divergence = _heads(*inputs)
+    return log_probs[TARGET >= 0].mean(), divergence.mean(), divergence[TARGET > 0].sum()
+
+
 # Ours, torch's, the shapes of the inputs and of the parameters, and the dims that may be sharded.
 CASES = {
     "layer_norm": (
@@ -82,6 +121,7 @@ CASES = {
         hotops.nn.Softmax(is_causal=True, scale=0.5),
         *(_causal, [(3, 2, 2)], [], (0, 1)),
     ),
+    "heads": (_our_heads, _heads, [SHAPE], [HEAD, HEAD[:1]], (0, 1, 2)),
     "rotary": (functional.apply_rotary, _rotary, [SHAPE, (2, 1, 5, 8)], [(5, 6), (5, 6)], (0, 1)),
     "one-head rotary": (
         functional.apply_rotary,
@@ -210,6 +250,11 @@ def _on_a_grid(world):
         for placements in [(first, last), (last, last), (Replicate(), last)]:
             _check_kept(mesh, name, placements)
     _check_kept(mesh, "rms_norm", (_StridedShard(1, split_factor=2), Shard(1)))
+    for of_x in [(Shard(0), Shard(2)), (Replicate(), Shard(2)), (Partial(), Shard(3))]:
+        given = [of_x, (Shard(0), Replicate()), (Replicate(), Shard(0))]
+        _compare(
+            "reduced", _our_reduced_heads, _reduced_heads, [SHAPE, HEAD, HEAD[:1]], mesh, given
+        )
     alike = _mask(mesh, [Shard(0), Shard(1)])
     torch.manual_seed(dist.get_rank())
     return alike, _mask(mesh, [Replicate(), Shard(0)]), _mask(mesh, [Shard(0), Replicate()], seed=3)
