@@ -43,7 +43,7 @@ FORMATS = {
 _ARCHIVE = re.compile(r"\.(zip|7z|rar|tgz|tar(\.\w+)?|lz4|lzma|lzo|lz|br|snappy|sz|z)$", re.I)
 # What describes a corpus, as the Hub, `datasets`, Spark and hotops name it.
 _METADATA = re.compile(
-    r"(readme|licen[sc]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.\w+)?"
+    r"(readme([-_][a-z]{2})?|licen[sc]e|copying|notice|changelog|(md5|sha\d+|check)sums?)(\.md|\.txt)?"
     r"|(dataset_(info|infos|dict)|state|manifest|metadata|croissant|tokenizer)\.json"
     r"|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow|_success|_(common_)?metadata",
     re.I,
@@ -125,6 +125,10 @@ def _corpus_files(
         raise ValueError(f"{folder}: the folder has no file of a known format{found}")
     if others:
         warn(f"{folder}: left out as metadata or of no known format: {names}")
+    examples = {_named_format(path): path.relative_to(folder) for path in reversed(files)}
+    if len(examples) > 1 and not format:  # One of them may be a note, and not data.
+        names = ", ".join(repr(str(path)) for path in sorted(examples.values()))
+        warn(f"{folder}: reading files of several formats, such as {names}")
     return files
 
 

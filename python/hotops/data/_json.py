@@ -103,9 +103,9 @@ class _Parser:
             return pa.nulls(count, pa.large_binary())
         texts = self._parse_together(records, is_dense)
         if texts is not None:
-            for index in np.flatnonzero(null_rows(texts)).tolist():
-                self._parse_one(records, index, problems)
-            return texts
+            nulls = np.flatnonzero(null_rows(texts)).tolist()
+            if all(self._parse_one(records, index, problems) is None for index in nulls):
+                return texts
         if count <= _GROUPS:
             return texts_from([self._parse_one(records, index, problems) for index in range(count)])
         step = max(_GROUPS, -(-count // _GROUPS))

@@ -9,6 +9,7 @@ a budget, and then on disk.
 import pickle
 import tempfile
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
@@ -34,10 +35,11 @@ def results_in_order(
 ) -> Generator[Any, None, None]:
     """An exception comes in its task's turn. Without a `spill_folder`, nothing waits on disk."""
     pipeline = _Pipeline(threads, 2 * threads * task_size, spill_folder)
+    close = weakref.finalize(pipeline, pipeline.close)  # At exit, unless it was called before.
     try:
         yield from pipeline.results(streams)
     finally:
-        pipeline.close()
+        close()
 
 
 @dataclass
@@ -94,13 +96,13 @@ class _Pipeline:
         self._spill_folder = spill_folder
         self._lanes: deque[_Lane] = deque()
         self._held = 0
-        self._workers = 0
-        self._running = 0  # the workers that will soon come back, which those on a pipe may not
+        self._workers: list[threading.Thread] = []
+        self._on_pipes: set[threading.Thread] = set()  # These may never come back.
+        self._idle = 0
         self._is_closed = False
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
         self._has_result = threading.Condition(self._lock)
-        self._idle = 0
 
     def results(self, streams: Iterator[Stream]) -> Iterator[Any]:
         while True:
@@ -126,23 +128,29 @@ class _Pipeline:
 
     def close(self) -> None:
         """Waits for the workers: one that is inside torch when Python exits aborts the process."""
+        if threading.current_thread() in self._workers:  # The garbage collector runs anywhere.
+            threading.Thread(target=self.close).start()
+            return
         with self._lock:
             self._is_closed = True
             self._has_work.notify_all()
-            self._has_result.wait_for(lambda: self._running == 0)
-            for lane in self._lanes:
-                if not lane.is_being_read:
-                    lane.stream.tasks.close()
-                lane.spill.close()
+            workers = set(self._workers) - self._on_pipes
+        for worker in workers:
+            worker.join()
+        for lane in self._lanes:
+            if not lane.is_being_read:
+                lane.stream.tasks.close()
+            lane.spill.close()
 
     def _offer_work(self) -> None:
         if self._is_closed or self._next_lane() is None:
             return
         if self._idle:
             self._has_work.notify()
-        elif self._workers < self._threads:
-            threading.Thread(target=self._work, name="hotops-reader", daemon=True).start()
-            self._workers += 1
+        elif len(self._workers) < self._threads:
+            worker = threading.Thread(target=self._work, name="hotops-reader", daemon=True)
+            worker.start()
+            self._workers.append(worker)
 
     def _next_lane(self) -> _Lane | None:
         ahead = self._held_ahead()
@@ -181,14 +189,15 @@ class _Pipeline:
                 lane.slots.append(slot)
                 self._resize(lane, slot, lane.stream.task_size)
                 lane.is_being_read = True
-                self._running += not lane.stream.is_pipe
+                if lane.stream.is_pipe:
+                    self._on_pipes.add(threading.current_thread())
                 self._offer_work()
             self._fill(lane, slot)
 
     def _fill(self, lane: _Lane, slot: _Slot) -> None:
         task, failure = _attempt(lambda: next(lane.stream.tasks, None))
         with self._lock:
-            self._running += lane.stream.is_pipe
+            self._on_pipes.discard(threading.current_thread())
             lane.is_being_read, lane.has_ended = False, task is None
             self._resize(lane, slot, task.size if task else 0)
             self._offer_work()
@@ -206,8 +215,7 @@ class _Pipeline:
             slot.fetch, slot.is_ready = fetch, True
             if is_on_disk:
                 self._resize(lane, slot, 0)
-            self._running -= 1
-            if self._is_closed or (lane is self._lanes[0] and slot is lane.slots[0]):
+            if lane is self._lanes[0] and slot is lane.slots[0]:
                 self._has_result.notify()
 
 

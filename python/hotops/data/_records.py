@@ -49,6 +49,13 @@ def find_records(text: bytes, syntax: str, delimiter: str = "") -> Records:
     return Records(text, table.numpy(), size, lines)
 
 
+def overlong_chunk(source: Source) -> Chunk:
+    """Stands for a line or a file that is too long to hold, if it is to be skipped."""
+    if not source.options.skip_bad_records:
+        raise UnreadableError(source.too_long)
+    return Chunk(0, partial(no_documents, [(0, source.too_long)], 1))
+
+
 def line_chunks(
     source: Source, blocks: Iterator[bytes], parse: Parser
 ) -> Generator[Chunk, None, None]:
@@ -74,7 +81,7 @@ def line_chunks(
         held_size += len(block) - end
         if held_size > limit:
             held = []
-            yield Chunk(0, partial(no_documents, [(0, source.too_long)], 1))
+            yield overlong_chunk(source)
     if 0 < held_size <= limit:
         yield chunk([*held, b"\n"])
 

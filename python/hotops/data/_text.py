@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from hotops.data._blocks import is_slow_to_read, read_blocks, with_lf
-from hotops.data._records import LINE, RecordReader, Records, line_chunks, screened
-from hotops.data._source import Checksum, Chunk, Documents, Part, Source, no_documents
+from hotops.data._records import LINE, RecordReader, Records, line_chunks, overlong_chunk, screened
+from hotops.data._source import Checksum, Chunk, Documents, Part, Source
 
 # What text usually compresses by. It only limits how many whole files are read at once.
 _COMPRESSION_RATIO = 4
@@ -30,7 +30,7 @@ def _whole_file(source: Source, blocks: Iterator[bytes]) -> Generator[Chunk, Non
         held.append(block)
         size += len(block)
         if size > source.options.max_document_bytes:
-            yield Chunk(0, partial(no_documents, [(0, source.too_long)], 0))
+            yield overlong_chunk(source)
             return
     if size > 0:
         records = Records(b"".join(held), np.array([[0, size, 0, 1]]), size, 0)

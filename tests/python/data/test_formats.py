@@ -6,6 +6,8 @@ import io
 import json
 import os
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow as pa
@@ -79,6 +81,10 @@ def test_text_formats_however_they_are_saved(chunk_bytes, name, monkeypatch):
 def test_files_without_records(name):
     assert read(name, "") == read(name, " \n\n") == []
     assert read(name, {"a.json": "[ ]", "a.csv": "id,text"}.get(name, "\ufeff")) == []
+
+
+def test_a_key_may_have_escapes():
+    assert read("a.jsonl", r'{"te\u0078t": "a"}') == ["a"]
 
 
 @pytest.mark.parametrize("other", ["NaN", "1e999", "9" * 30, r'"\ud800"', '1, "x": 2'])
@@ -186,6 +192,29 @@ def test_nested_and_joined_fields(chunk_bytes, name, capsys):
     assert skipped_lines(capsys) == [10, 31]
     with pytest.raises(ValueError, match=r"'title' among the \w+ \['n', 'body'\]"):
         read(name, field="doc.title")
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.feather", "a.arrow"])
+def test_tables_without_text(name):
+    WRITERS[name](pa.table({"text": pa.array([], pa.string())}), name)
+    assert read(name) == []
+    WRITERS[name](pa.table({"text": [None, None]}), name)
+    assert read(name, skip_bad_records=True) == []
+    WRITERS[name](pa.table({"text": ["", ""]}), name)
+    assert read(name) == ["", ""]
+
+
+def test_an_endless_line_is_refused():
+    with pytest.raises(ValueError, match="line 1: the document is longer"):
+        read("/dev/zero", format="jsonl", encoding="utf-8", max_document_bytes=10)
+
+
+def test_a_program_can_exit_in_the_middle_of_a_corpus():
+    Path("a.jsonl").write_text(FILES["lines.jsonl"] * 5000)
+    program = "import hotops; x = hotops.data.read_documents('a.jsonl', num_threads=4); next(x)"
+    package = str(Path(_json.__file__).parents[2])
+    environment = os.environ | {"PYTHONPATH": package}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True, timeout=120)
 
 
 def write_tree(files):
