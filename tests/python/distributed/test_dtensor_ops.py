@@ -59,7 +59,7 @@ def _heads(x, weight, bias):
     log_p, target = F.linear(x, weight, bias).log_softmax(-1), TARGET.to(x.device)
     teacher = F.linear(x, -weight).detach().softmax(-1)
     return (
-        -F.nll_loss(log_p.movedim(-1, 1), target, reduction="none"),
+        log_p.gather(-1, target.clamp(min=0)[..., None])[..., 0] * (target >= 0),
         -(log_p.exp() * log_p).sum(-1) * (target >= 0),
         F.kl_div(log_p, teacher, reduction="none").sum(-1),
     )
