@@ -18,6 +18,27 @@ class Report:
         return "\n".join(lines)
 
 
+class TrainerReport(Report):
+    """`models` has a report for each model, by its attribute of the trainer.
+
+    The two tables join those reports, with that attribute in front of each module's name.
+    """
+
+    def __init__(self, models: dict[str, Report]) -> None:
+        super().__init__()
+        self.models = models
+        for model, report in models.items():
+            self.swapped |= _inside(model, report.swapped)
+            self.left_alone |= _inside(model, report.left_alone)
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{model}: {report}" for model, report in self.models.items())
+
+
+def _inside(parent: str, table: dict[str, str]) -> dict[str, str]:
+    return {f"{parent}.{name}" if name else parent: remark for name, remark in table.items()}
+
+
 def _modules(table: dict[str, str]) -> str:
     return f"{len(table)} module{'' if len(table) == 1 else 's'}"
 

@@ -1,0 +1,144 @@
+"""Finds a trainer's models, and patches each one beneath the forwards that it has been given."""
+
+import sys
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+from hotops._patch import _walk
+from hotops._patch._classes import original_class, rule_of
+from hotops._patch._report import Report, TrainerReport
+from hotops._patch._trainer import _forwards
+from hotops._patch._trainer._code import CannotFollow, words_in_loss
+from hotops._patch._trainer._distillation import DIVERGENCE_LOSS, distillation_methods
+from hotops._patch._trainer._forwards import Link
+from hotops._patch._trainer._fused_head import FUSED_HEAD, replace_fused_head
+
+PatchModel = Callable[[nn.Module], Report]
+
+_MODELS = ("model", "ref_model", "teacher_model", "teacher_models")
+
+
+def is_trainer(value: object) -> bool:
+    # Importing it takes seconds, and whoever has a trainer has done so.
+    module = sys.modules.get("transformers.trainer")
+    return module is not None and isinstance(value, module.Trainer)
+
+
+def patch_trainer(trainer: Any, patch_model: PatchModel) -> Report:
+    _remove_methods(trainer)
+    models = _models(trainer)
+    reports = {name: _patch(model, patch_model) for name, model in models.items()}
+    if any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
+        _replace_heads(trainer, models, reports)
+    if getattr(trainer, "model_init", None) is not None:  # `train` then starts with a new model.
+
+        def call_model_init(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+            model = type(trainer).call_model_init(trainer, *args, **kwargs)
+            _patch(model, patch_model)
+            return model
+
+        _add_methods(trainer, {"call_model_init": call_model_init})
+    return TrainerReport(reports)
+
+
+def unpatch_trainer(trainer: Any) -> None:
+    _remove_methods(trainer)
+    for model in _models(trainer).values():
+        unpatch_model(model)
+
+
+def unpatch_model(model: nn.Module) -> None:
+    _walk.unpatch(model)
+    for module in model.modules():
+        _point_at_class(module)
+
+
+def _models(trainer: Any) -> dict[str, nn.Module]:
+    found = {}
+    for name in _MODELS:
+        value = getattr(trainer, name, None)
+        if isinstance(value, dict):  # TRL gives a single teacher the key None.
+            found |= {name if key is None else f"{name}[{key!r}]": m for key, m in value.items()}
+        else:
+            found[name] = value
+    return {
+        name: trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
+        for name, model in found.items()
+        if isinstance(model, nn.Module)
+    }
+
+
+def _patch(model: nn.Module, patch_model: PatchModel) -> Report:
+    with _forwards.chains_hidden(model):
+        report = patch_model(model)
+    for module in model.modules():
+        _point_at_class(module)
+    return report
+
+
+def _point_at_class(module: nn.Module) -> None:
+    """Makes the instance's chain of forwards end in its present class, and have TRL's head."""
+
+    def replace(link: Link) -> Link:
+        if not _forwards.is_class_forward(module, link):
+            return link
+        theirs: Link = original_class(module).forward
+        return theirs if rule_of(module) is None else _forwards.current_forward(theirs)
+
+    _forwards.replace_links(module, replace)
+
+
+def _replace_heads(trainer: Any, models: dict[str, nn.Module], reports: dict[str, Report]) -> None:
+    """Replaces TRL's head in each model, and says so under the name of the model's own head."""
+    words = words_in_loss(trainer)
+    distillation = {}
+    for name, model in models.items():
+        if (head := _head_name(model)) is None:
+            continue
+        label, report = original_class(model.get_submodule(head)).__name__, reports[name]
+        try:
+            if DIVERGENCE_LOSS in words:
+                op, distillation = "linear_kl_div", distillation_methods(trainer)
+            elif FUSED_HEAD in words:
+                op = "linear_log_probs"
+                replace_fused_head(model)
+            else:
+                raise CannotFollow(f"{type(trainer).__name__} uses no fused head that hotops knows")
+            _check_options(trainer)
+        except CannotFollow as reason:
+            report.swapped.pop(head, None)
+            report.left_alone[head] = f"{label}: TRL keeps its own head, as {reason}"
+        else:
+            report.left_alone.pop(head, None)
+            report.swapped[head] = f"{label}: {op} in place of TRL's head"
+    _add_methods(trainer, distillation)
+
+
+def _check_options(trainer: Any) -> None:
+    """For the report only. Each call decides from its arguments, and drops padding either way."""
+    if getattr(trainer.accelerator.state.deepspeed_plugin, "zero_stage", None) == 3:
+        raise CannotFollow("DeepSpeed's ZeRO-3 partitions the weight")
+    if getattr(getattr(trainer, "vllm_generation", None), "return_sampling_mask", False):
+        raise CannotFollow("it normalises over the tokens that vLLM sampled from")
+    if getattr(trainer.args, "score_centering", False):
+        raise CannotFollow("score_centering scores several tokens at each position")
+
+
+def _head_name(model: Any) -> str | None:
+    """None for a model without a vocabulary to score, such as a reward model."""
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    return next((name for name, module in model.named_modules() if module is head), None)
+
+
+def _add_methods(trainer: Any, methods: dict[str, Link]) -> None:
+    for name, method in methods.items():
+        vars(trainer).setdefault(name, MethodType(_forwards.mark(method, None), trainer))
+
+
+def _remove_methods(trainer: Any) -> None:
+    for name, value in list(vars(trainer).items()):
+        if isinstance(value, MethodType) and _forwards.replaced_by(value.__func__) is None:
+            delattr(trainer, name)
