@@ -15,9 +15,9 @@ namespace {
 namespace py = pybind11;
 
 using ArrayFields = std::tuple<std::string, int64_t, int64_t>;
-// The shards, the bytes of a token, the vocabulary's size and the runs an epoch.
-using StreamFields =
-    std::tuple<std::vector<std::pair<ArrayFields, ArrayFields>>, int, int64_t, int64_t>;
+// The shards, the bytes of a token, the vocabulary's size, and the rest of a MixedStream.
+using StreamFields = std::tuple<std::vector<std::pair<ArrayFields, ArrayFields>>, int, int64_t,
+                                int64_t, int64_t, int64_t>;
 
 data::RunReader make_run_reader(const std::vector<StreamFields>& fields, int64_t run_length) {
   const auto array_file = [](const ArrayFields& array) {
@@ -25,15 +25,15 @@ data::RunReader make_run_reader(const std::vector<StreamFields>& fields, int64_t
   };
   std::vector<data::MixedStream> streams;
   streams.reserve(fields.size());
-  for (const auto& [shards, token_bytes, vocab_size, runs_an_epoch] : fields) {
+  for (const auto& [shards, token_bytes, vocab_size, first_run, runs, runs_an_epoch] : fields) {
     std::vector<data::ShardFiles> files;
     files.reserve(shards.size());
     for (const auto& [tokens, offsets] : shards) {
       files.push_back({array_file(tokens), array_file(offsets)});
     }
     streams.push_back(
-        {std::make_shared<data::TokenStream>(std::move(files), token_bytes, vocab_size),
-         runs_an_epoch});
+        {std::make_shared<data::TokenStream>(std::move(files), token_bytes, vocab_size), first_run,
+         runs, runs_an_epoch});
   }
   return {std::move(streams), run_length};
 }

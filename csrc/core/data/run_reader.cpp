@@ -38,8 +38,7 @@ uint64_t permuted(uint64_t index, uint64_t size, uint64_t key) {
 RunReader::RunReader(std::vector<MixedStream> streams, int64_t run_length)
     : streams_(std::move(streams)), run_length_(run_length) {
   for (const MixedStream& stream : streams_) {
-    if (!stream.tokens || run_length < 1 || stream.tokens->size() < run_length ||
-        stream.runs_an_epoch < 1) {
+    if (!stream.tokens || run_length < 1 || stream.runs < 1 || stream.runs_an_epoch < 1) {
       throw std::invalid_argument("every stream must give at least one run");
     }
     epoch_size_ += stream.runs_an_epoch;
@@ -52,7 +51,7 @@ RunReader::Run RunReader::run_at(int64_t place, std::optional<Shuffle> shuffle) 
   if (place < 0 || place >= epoch_size_) throw std::out_of_range("the run is out of range");
   int64_t places = epoch_size_;
   for (size_t i = 0;; ++i) {
-    const auto& [stream, share] = streams_[i];
+    const auto& [stream, first_run, runs, share] = streams_[i];
     const auto taken_before = [&, own = share](int64_t end) {
       return static_cast<int64_t>((Wide(end) * own + places / 2) / places);
     };
@@ -62,14 +61,13 @@ RunReader::Run RunReader::run_at(int64_t place, std::optional<Shuffle> shuffle) 
       places -= share;
       continue;
     }
-    const uint64_t runs = stream->size() / run_length_;
     const Wide count = Wide(shuffle ? shuffle->epoch : 0) * share + taken;
     auto run = static_cast<uint64_t>(count % runs);
     if (shuffle) {
       const uint64_t key = keyed_hash(keyed_hash(shuffle->seed, 0), i);
       run = permuted(run, runs, keyed_hash(key, static_cast<uint64_t>(count / runs)));
     }
-    return {stream.get(), static_cast<int64_t>(run) * run_length_};
+    return {stream.get(), (first_run + static_cast<int64_t>(run)) * run_length_};
   }
 }
 

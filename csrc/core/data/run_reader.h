@@ -16,7 +16,9 @@ namespace hotops::data {
 
 struct MixedStream {
   std::shared_ptr<const TokenStream> tokens;
-  int64_t runs_an_epoch;  // If that is more than it has, it starts again in a new order.
+  int64_t first_run;
+  int64_t runs;
+  int64_t runs_an_epoch;  // If that is more than `runs`, it starts again in a new order.
 };
 
 struct Shuffle {

@@ -1,5 +1,6 @@
 """Folders of token shards as a dataset of fixed-length runs."""
 
+import copy
 import hashlib
 import math
 import numbers
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from hotops._arguments import checked_int
+from hotops._arguments import checked_int, checked_share
 from hotops._native import _C
 from hotops.data._shard_folder import ShardFolder
 from hotops.tokenizer import Tokenizer
@@ -61,9 +62,24 @@ class TokenDataset(Dataset[dict[str, Tensor]]):
                     f"sequence of {self.sequence_length:,}"
                 )
         self.vocab_size = max(each.vocab_size for each in self._folders)
-        runs = [each.tokens // self.sequence_length for each in self._folders]
-        self._runs_an_epoch = _weighted_runs(runs, list(weights.values())) if weights else runs
-        self._reader = self._new_reader()
+        self._weights = list(weights.values()) if weights else None
+        self._select([range(each.tokens // self.sequence_length) for each in self._folders])
+
+    def split(self, share: float) -> tuple["TokenDataset", "TokenDataset"]:
+        """A dataset to train on, and one of the last `share` of each folder's runs to hold out."""
+        if not 0 < checked_share("share", share) < 1:
+            raise ValueError(f"expected share to be above 0 and below 1, but got {share}")
+        counts = [max(1, round(share * len(runs))) for runs in self._runs]
+        for folder, runs, count in zip(self._folders, self._runs, counts, strict=True):
+            if count == len(runs):
+                raise ValueError(
+                    f"{folder.path}: holding out {share} of its {len(runs):,} runs leaves nothing "
+                    "to train on. Use more text or a smaller share"
+                )
+        training, held_out = copy.copy(self), copy.copy(self)
+        training._select([runs[:-count] for runs, count in zip(self._runs, counts, strict=True)])
+        held_out._select([runs[-count:] for runs, count in zip(self._runs, counts, strict=True)])
+        return training, held_out
 
     def tokenizer(self) -> Tokenizer:
         """Loads the tokenizer that made the shards."""
@@ -89,10 +105,18 @@ class TokenDataset(Dataset[dict[str, Tensor]]):
         vars(self).update(state)
         self._reader = self._new_reader()
 
+    def _select(self, runs: list[range]) -> None:
+        """Sets which runs of each folder the dataset has."""
+        self._runs, counts = runs, list(map(len, runs))
+        self._runs_an_epoch = _weighted_runs(counts, self._weights) if self._weights else counts
+        self._reader = self._new_reader()
+
     def _new_reader(self) -> _C.RunReader:
         streams = [
-            (folder.shards, folder.token_bytes, folder.vocab_size, runs)
-            for folder, runs in zip(self._folders, self._runs_an_epoch, strict=True)
+            (folder.shards, folder.token_bytes, folder.vocab_size, runs.start, len(runs), count)
+            for folder, runs, count in zip(
+                self._folders, self._runs, self._runs_an_epoch, strict=True
+            )
         ]
         return _C.RunReader(streams, self.sequence_length)
 

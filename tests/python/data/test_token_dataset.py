@@ -105,6 +105,20 @@ def test_weights_hold_in_every_stretch_and_no_run_is_left_out(tmp_path):
         assert [counts[i] for i in range(3)] == pytest.approx([10, 6, 4], abs=1)
 
 
+def test_a_split_holds_out_the_end_of_each_folder(tmp_path):
+    first, second = numbered_runs(tmp_path / "a", 10), numbered_runs(tmp_path / "b", 20, first=100)
+    dataset = TokenDataset({first: 1, second: 1}, 4)
+    training, held_out = pickle.loads(pickle.dumps(dataset.split(0.2)))
+    (shuffled,) = TokenLoader(training, 32)
+    assert sorted(shuffled["input_ids"][:, 0]) == sorted([*range(8), *range(8), *range(100, 116)])
+    assert first_ids(held_out) == [8, 116, 9, 117, 8, 118, 9, 119]
+    assert first_ids(held_out.split(0.01)[1]) == [9, 119]
+    assert len(dataset) == 40
+    for share, message in [(0, "above 0 and below 1"), (0.99, "leaves nothing to train on")]:
+        with pytest.raises(ValueError, match=message):
+            dataset.split(share)
+
+
 def test_mixed_folders_need_one_vocabulary(tmp_path):
     first = write_shards(tmp_path / "first", SHARDS)
     indented = json.dumps(json.loads(tokenizer_json()), indent=1)
