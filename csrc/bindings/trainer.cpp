@@ -49,9 +49,11 @@ void add(BpeTrainer& self, const py::tuple& texts) {
 void bind_trainer(py::module_& module) {
   py::class_<BpeTrainer>(module, "BpeTrainer")
       .def(py::init([](int64_t vocab_size, std::vector<std::string> special_tokens,
-                       int64_t min_frequency, int threads) {
-        return BpeTrainer({vocab_size, std::move(special_tokens), min_frequency, threads});
-      }))
+                       int64_t min_frequency, int threads, std::string pattern) {
+             return BpeTrainer({vocab_size, std::move(special_tokens), min_frequency, threads,
+                                std::move(pattern)});
+           }),
+           py::arg(), py::arg(), py::arg(), py::arg(), py::arg("pattern") = "")
       .def("add", &add)
       .def("max_merges", [](const BpeTrainer& self) { return self.max_merges(); })
       .def("finish", [](BpeTrainer& self, const py::function& show) {

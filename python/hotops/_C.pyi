@@ -101,7 +101,13 @@ def parse_template(json: str, is_pair: bool, add_special: bool, /) -> list[dict[
 class BpeTrainer(metaclass=_Pybind11Type):
     # Not for use from several threads at once.
     def __init__(
-        self, vocab_size: int, special_tokens: Sequence[bytes], min_frequency: int, threads: int, /
+        self,
+        vocab_size: int,
+        special_tokens: Sequence[bytes],
+        min_frequency: int,
+        threads: int,
+        /,
+        pattern: str = "",
     ) -> None: ...
     def add(self, texts: tuple[str | bytes, ...], /) -> None: ...
     def max_merges(self) -> int: ...
@@ -112,11 +118,11 @@ class BpeTrainer(metaclass=_Pybind11Type):
 _ArrayFile: TypeAlias = tuple[bytes, int, int]
 
 class RunReader(metaclass=_Pybind11Type):
-    # A stream is its shards' tokens and offsets, the bytes of a token, the vocabulary's size, and
-    # the runs that it gives an epoch.
+    # A stream is its shards' tokens and offsets, the bytes of a token, the vocabulary's size, its
+    # first run, its number of runs, and the runs that it gives an epoch.
     def __init__(
         self,
-        streams: Sequence[tuple[Sequence[tuple[_ArrayFile, _ArrayFile]], int, int, int]],
+        streams: Sequence[tuple[Sequence[tuple[_ArrayFile, _ArrayFile]], int, int, int, int, int]],
         run_length: int,
         /,
     ) -> None: ...

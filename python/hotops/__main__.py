@@ -2,7 +2,7 @@
 
 import argparse
 
-from hotops._cli import cluster, info, tokenize
+from hotops._cli import cluster, info, tokenize, train_tokenizer
 
 
 def _main() -> None:
@@ -12,11 +12,12 @@ def _main() -> None:
     command = commands.add_parser("cluster", help="cluster the vectors of .npy or .fvecs files")
     cluster.add_arguments(command)
     command.set_defaults(run=cluster.run)
-    command = commands.add_parser(
-        "tokenize", help="turn text, JSON Lines or Parquet files into .npy token shards"
-    )
+    command = commands.add_parser("tokenize", help="turn a corpus into token shards")
     tokenize.add_arguments(command)
     command.set_defaults(run=tokenize.run)
+    command = commands.add_parser("train-tokenizer", help="learn a byte-level BPE from a corpus")
+    train_tokenizer.add_arguments(command)
+    command.set_defaults(run=train_tokenizer.run)
     options = parser.parse_args()
     options.run(options)
 

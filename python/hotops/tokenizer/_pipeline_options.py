@@ -16,6 +16,7 @@ _BERT_NORMALIZER_FIELDS = {
     "tokenize_chinese_chars": "handle_chinese_chars",
     "clean_text": "clean_text",
 }
+_PREFIX_SPACE = {"type": "PrefixSpace"}
 # The stage and the type of the step that an option controls, and the value that asks for the step.
 _STEPS = {
     "do_lower_case": ("normalizer", "Lowercase", True),
@@ -61,12 +62,18 @@ def _set_prefix_space(spec: dict[str, Any], wanted: bool) -> bool:
         for step in byte_level + _find(spec, "post_processor", "RobertaProcessing"):
             step["add_prefix_space"] = wanted
         return True
+    if spec["model"].get("byte_level"):  # Format 2.0.
+        if spec.get("piece_normalizer") not in (None, _PREFIX_SPACE):
+            return False
+        spec["piece_normalizer"] = _PREFIX_SPACE if wanted else None
+        return True
     # Files converted from SentencePiece add the space in a Metaspace, or in a normalizer.
     metaspace, prepend = (
         _find(spec, "pre_tokenizer", "Metaspace"),
         _find(spec, "normalizer", "Prepend"),
     )
-    has_space = bool(prepend) or any(
+    of_pieces = [x for x in _find(spec, "piece_normalizer", "Metaspace") if x["prepend"] != "never"]
+    has_space = bool(prepend or of_pieces) or any(
         step.get("prepend_scheme") != "never" and step.get("add_prefix_space", True)
         for step in metaspace
     )
@@ -75,6 +82,8 @@ def _set_prefix_space(spec: dict[str, Any], wanted: bool) -> bool:
     for step in metaspace + _find(spec, "decoder", "Metaspace"):
         step.pop("add_prefix_space", None)
         step["prepend_scheme"] = "never"
+    for step in of_pieces:
+        step["prepend"] = "never"
     for step in prepend:
         step["prepend"] = ""
     for step in _find(spec, "decoder", "Strip"):

@@ -117,7 +117,9 @@ class PretrainedConfig:
         if "auto_map" not in self._config:
             wrong = table["declaring_a_wrong_class"]
             steps = components(spec.get("pre_tokenizer")) + components(spec.get("decoder"))
-            is_byte_level = any(step.get("type") == "ByteLevel" for step in steps)
+            is_byte_level = spec["model"].get("byte_level") or any(
+                step.get("type") == "ByteLevel" for step in steps
+            )
             if any(fnmatch(str(self._source).lower(), each) for each in wrong["repositories"]):
                 name = ""
             elif usual in _GENERIC_CLASSES or (usual and model_type in wrong["model_types"]):

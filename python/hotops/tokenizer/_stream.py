@@ -36,6 +36,7 @@ class DecodeStream:
         self._cleans_up = cleans_up
         self._skipped = settings.special_tokens if skip_special_tokens else {}
         self._is_byte_level = "ByteLevel" in settings.decoder_types
+        self._literal_ids = settings.literal_ids
         self._has_byte_fallback = "ByteFallback" in settings.decoder_types
         self._restart()
 
@@ -84,7 +85,7 @@ class DecodeStream:
             return self._take_fallback_byte(id, int(byte[1], 16))
         broken = self._replace_held(len(self._held))
         if self._is_byte_level:
-            self._utf8.decode(spelled_bytes(token))
+            self._utf8.decode(token.encode() if id in self._literal_ids else spelled_bytes(token))
         return broken + self._append([id])
 
     def _take_fallback_byte(self, id: int, byte: int) -> str:

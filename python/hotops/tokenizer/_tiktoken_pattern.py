@@ -46,6 +46,16 @@ _LEXEME = re.compile(
     r"|\(\?(?:P?<\w+>|<?[=!]|>|[a-zA-Z-]*[:)])|.",
     re.DOTALL,
 )
+# What `Tokenizer.train` takes, and the regex that the engine knows it by. "" is GPT-2's.
+PATTERN_NAMES = {"gpt2": "", "cl100k": _CL100K, "o200k": _O200K}
+TRAINING_PATTERNS = {
+    **PATTERN_NAMES,
+    **dict.fromkeys(_GPT2_SPELLINGS, ""),
+    **dict.fromkeys((_CL100K, _CL100K_POSSESSIVE, _CL100K_WITH_END, "cl100k_base"), _CL100K),
+    **dict.fromkeys((_O200K, "o200k_base"), _O200K),
+    _QWEN: _QWEN,
+    _TEKKEN: _TEKKEN,
+}
 
 
 def pre_tokenizer(

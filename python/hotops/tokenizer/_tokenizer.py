@@ -131,17 +131,22 @@ class Tokenizer:
         texts: Iterable[str | bytes],
         vocab_size: int,
         *,
+        pattern: str = "gpt2",
         special_tokens: Sequence[str] = (),
         min_frequency: int = 0,
         num_threads: int | None = None,
         verbose: bool = False,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
     ) -> "Tokenizer":
-        """Learns a byte-level BPE of at most `vocab_size` tokens, the same on any thread count."""
+        """Learns a byte-level BPE of at most `vocab_size` tokens, the same on any thread count.
+
+        `pattern` splits the texts into words: "gpt2", "cl100k" or "o200k".
+        """
         checked_int("cache_bytes", cache_bytes)
         json = _train.train_json(
             texts,
             vocab_size,
+            pattern=pattern,
             special_tokens=special_tokens,
             min_frequency=min_frequency,
             num_threads=num_threads,

@@ -1,5 +1,6 @@
 """Feeds a stream of texts to the C++ BPE trainer."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from tqdm import tqdm
 from hotops._arguments import checked_int
 from hotops._native import _C
 from hotops.tokenizer._inputs import checked_texts, thread_count
+from hotops.tokenizer._tiktoken_pattern import PATTERN_NAMES, TRAINING_PATTERNS
 
 _BATCH_CHARACTERS = 16 << 20
 _BATCH_TEXTS = 1 << 16
@@ -21,10 +23,15 @@ _CORPUS_FILE_NAME = re.compile(
 )
 
 
+class FileTexts(itertools.chain[str]):
+    """Texts that were read from files, so that none of them is a file's name given by mistake."""
+
+
 def train_json(
     texts: Iterable[str | bytes],
     vocab_size: int,
     *,
+    pattern: str,
     special_tokens: Sequence[str],
     min_frequency: int,
     num_threads: int | None,
@@ -32,15 +39,19 @@ def train_json(
 ) -> str:
     """The tokenizer.json of a byte-level BPE. Reads `texts` once, and holds one batch at a time."""
     checked_texts("texts", texts)
+    if not isinstance(pattern, str) or pattern not in TRAINING_PATTERNS:
+        names = ", ".join(map(repr, PATTERN_NAMES))
+        raise ValueError(f"pattern: expected one of {names}, or its regex, got {pattern!r:.80}")
     trainer = _C.BpeTrainer(
         checked_int("vocab_size", vocab_size, 256, 2**31 - 1),
         _encoded(special_tokens),
         checked_int("min_frequency", min_frequency, 0, 2**63 - 1),
         thread_count(num_threads),
+        TRAINING_PATTERNS[pattern],
     )
     with tqdm(desc="Counting words", unit=" texts", leave=False, disable=not verbose) as counting:
         for index, batch in enumerate(_batches(texts)):
-            if index == 0:
+            if index == 0 and not isinstance(texts, FileTexts):
                 _refuse_file_names(batch)
             trainer.add(batch)
             counting.update(len(batch))

@@ -28,7 +28,7 @@ def template(names):
 @pytest.mark.parametrize(
     ("place", "value", "message"),
     [
-        (["version"], "2.0", "version: 2.0 is not supported"),
+        (["version"], "3.0", "version: 3.0 is not supported"),
         (["normalizer"], {"type": "Novel"}, "normalizer: Novel is not supported"),
         (["pre_tokenizer"], {"type": "Novel"}, "pre_tokenizer: Novel is not supported"),
         (["post_processor"], {"type": "Novel"}, "post_processor: Novel is not supported"),

@@ -1,11 +1,16 @@
 """Tokenizer.train, against Hugging Face's trainer."""
 
 import json
+import os
 import random
+import runpy
 import signal
+import sys
+from pathlib import Path
 
 import pytest
 import tokenizers
+from tokenizer_generator import CL100K, GPT2, O200K
 from tokenizer_samples import PROSE, assert_same_ids, documents, random_texts, read_xz, with_oracle
 from tokenizers import models, pre_tokenizers, trainers
 
@@ -17,12 +22,16 @@ END = "<|endoftext|>"
 
 def trained(texts, vocab_size, **options):
     defaults = {"special_tokens": (), "min_frequency": 0, "num_threads": 2, "verbose": False}
-    return _train.train_json(texts, vocab_size, **defaults | options)
+    return _train.train_json(texts, vocab_size, **{"pattern": "gpt2"} | defaults | options)
 
 
-def oracles_model(texts, vocab_size, **options):
+def oracles_model(texts, vocab_size, regex=None, **options):
     oracle = tokenizers.Tokenizer(models.BPE())
     oracle.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    if regex:
+        split = pre_tokenizers.Split(tokenizers.Regex(regex), "isolated")
+        byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        oracle.pre_tokenizer = pre_tokenizers.Sequence([split, byte_level])
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size, initial_alphabet=alphabet, show_progress=False, **options
@@ -51,6 +60,47 @@ def assert_same_model(texts, vocab_size, **options):
 )
 def test_learns_the_oracles_model(texts, vocab_size, options):
     assert_same_model(texts, vocab_size, **options)
+
+
+@pytest.mark.parametrize("name, regex", [("gpt2", GPT2), ("cl100k", CL100K), ("o200k", O200K)])
+def test_learns_the_oracles_model_with_each_pattern(name, regex):
+    # The long text is counted in several chunks.
+    texts = [*random_texts(300, 30), PROSE[:70_000] + "".join(random_texts(3000, 30)), "12345 iPad"]
+    file = trained(texts, 2000, pattern=name)
+    assert json.loads(file)["model"] == oracles_model(texts, 2000, regex)
+    assert trained(texts, 2000, pattern=regex) == file
+    ours, oracle = with_oracle(file)
+    assert_same_ids(ours, oracle, texts[:300])
+    split = pre_tokenizers.Split(tokenizers.Regex(regex), "isolated")
+    for text in texts[:50]:
+        words = (each.pre_tokenize_str(text) for each in (split, oracle.pre_tokenizer))
+        assert len({tuple(span for _, span in each) for each in words}) == 1
+
+
+def test_another_pattern_is_refused():
+    with pytest.raises(ValueError, match="pattern: expected one of 'gpt2', 'cl100k', 'o200k'"):
+        Tokenizer.train(["a"], 300, pattern=r"\w+")
+
+
+def test_the_command_trains_on_a_corpus(tmp_path, monkeypatch):
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["hotops", "train-tokenizer", "-q", *words])
+        runpy.run_module("hotops", run_name="__main__")
+
+    monkeypatch.chdir(tmp_path)
+    # In Python, so many file names would be taken for a mistake.
+    texts = [PROSE[:3000], *(f"part{i}.txt" for i in range(9))]
+    Path("a.jsonl").write_text("".join(json.dumps({"body": text}) + "\n" for text in texts))
+    options = ["--field", "body", "--vocab-size", "400", "--pattern", "o200k", "--out", "bpe.json"]
+    run("a.jsonl", *options, "--special-token", END, "--special-token", "<pad>")
+    expected = trained([END.join(texts)], 400, pattern="o200k", special_tokens=[END, "<pad>"])
+    with pytest.raises(SystemExit, match=r"bpe.json: the file exists"):
+        run("a.jsonl", *options)
+    assert Path("bpe.json").read_text() == expected
+    Path("empty.txt").touch()
+    with pytest.raises(SystemExit, match="the files hold no text"):
+        run("empty.txt", "--out", "other.json")
+    assert sorted(os.listdir()) == ["a.jsonl", "bpe.json", "empty.txt"]
 
 
 @pytest.mark.parametrize("letters", ["a ", "aaab", "ab ", "aaaabc é"])

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "core/tokenizer/text/byte_level.h"
+
 namespace hotops::tokenizer {
 
 TokenId Detokenizer::size() const { return std::max(model_tokens->size(), added_tokens.size()); }
@@ -27,7 +29,11 @@ std::string Detokenizer::decode(std::span<const int64_t> ids, bool skip_special_
                                   " at position " + std::to_string(i));
     }
     const std::optional<std::string_view> token = token_of(ids[i]);
-    if (token && !(skip_special_tokens && special_tokens.id_of(*token))) {
+    if (!token || (skip_special_tokens && special_tokens.id_of(*token))) continue;
+    if (const auto added = spells_added_tokens ? added_tokens.token_of(ids[i]) : std::nullopt) {
+      std::string& spelling = tokens.emplace_back();
+      for (const char byte : *added) spelling += byte_level_char(byte);
+    } else {
       tokens.emplace_back(*token);
     }
   }

@@ -17,6 +17,8 @@ struct Detokenizer {
   Vocabulary normalized_tokens;  // The normalized text of added tokens, where it differs.
   Vocabulary special_tokens;
   std::vector<Decoder> decoders;
+  // Whether added tokens get their ByteLevel spelling first, so that they decode to their own text.
+  bool spells_added_tokens = false;
 
   // The highest id plus one.
   TokenId size() const;

@@ -37,7 +37,7 @@ models::BpeOptions read_bpe_options(const JsonField& model) {
           .prefix = text_or(model["continuing_subword_prefix"], ""),
           .suffix = text_or(model["end_of_word_suffix"], ""),
           .fuse_unknown = model["fuse_unk"].flag(false),
-          .byte_fallback = model["byte_fallback"].flag(false),
+          .byte_fallback = model["byte_fallback"].flag(false) && !model["byte_level"].flag(false),
           .ignore_merges = model["ignore_merges"].flag(false)};
 }
 
@@ -140,9 +140,10 @@ std::unique_ptr<const Model> ModelReader::model(const JsonField& model,
     return models::word_level(std::move(vocabulary), model["unk_token"].string());
   }
   if (type == "WordPiece") {
+    const JsonField limit = model["max_input_chars_per_word"];
     return models::word_piece(*vocabulary, model["unk_token"].string(),
                               model["continuing_subword_prefix"].string(),
-                              model["max_input_chars_per_word"].natural());
+                              limit.is_null() ? SIZE_MAX : limit.natural());
   }
   model["merges"].array();
   models::BpeOptions options = read_bpe_options(model);

@@ -75,19 +75,38 @@ Template read_special_token(const JsonField& processor, const JsonField& piece) 
   return slots;
 }
 
+// Format 2.0 gives the ids in the template itself.
+Template read_listed_ids(const JsonField& piece) {
+  const JsonField ids = piece["ids"];
+  const JsonField tokens = piece["tokens"];
+  const bool has_tokens = tokens.json().size() == ids.array().size();
+  Template slots;
+  for (size_t i = 0; i < ids.array().size(); ++i) {
+    slots.push_back({.id = read_id(ids[i]),
+                     .token = has_tokens ? tokens[i].string() : "",
+                     .type_id = read_type_id(piece["type_id"])});
+  }
+  return slots;
+}
+
 // Applies a TemplateProcessing: its "single" template to one input, or its "pair" template to two.
 Sequences fill_template(const JsonField& processor, const Sequences& inputs, bool with_special) {
   if (inputs.empty() || inputs.size() > 2) processor.fail("it must get one or two sequences");
   const JsonField pieces = processor[inputs.size() == 1 ? "single" : "pair"];
   Sequences outputs;
   for (size_t i = 0; i < pieces.array().size(); ++i) {
-    if (const JsonField sequence = pieces[i]["Sequence"]; !sequence.is_null()) {
-      const std::string name = sequence["id"].string();
-      if (name != "A" && (name != "B" || inputs.size() == 1)) sequence["id"].unsupported();
+    const JsonField piece = pieces[i];
+    const bool is_flat = !piece["seq"].is_null();  // As in format 2.0.
+    if (const JsonField sequence = is_flat ? piece : piece["Sequence"]; !sequence.is_null()) {
+      const JsonField id = sequence[is_flat ? "seq" : "id"];
+      const std::string name = id.string();
+      if (name != "A" && (name != "B" || inputs.size() == 1)) id.unsupported();
       const uint32_t type_id = read_type_id(sequence["type_id"]);
       for (Slot& slot : outputs.emplace_back(inputs[name == "A" ? 0 : 1])) slot.type_id = type_id;
     } else if (with_special) {
-      outputs.push_back(read_special_token(processor, pieces[i]["SpecialToken"]));
+      outputs.push_back(piece["ids"].is_null()
+                            ? read_special_token(processor, piece["SpecialToken"])
+                            : read_listed_ids(piece));
     }
     check_length(processor, outputs);
   }

@@ -76,24 +76,53 @@ std::map<TokenId, AddedEntry> read_added_tokens(Json& document, size_t model_tok
   return entries;
 }
 
+Format read_format(const JsonField& root) {
+  const JsonField version = root["version"];
+  if (version.is_null() || version.string() == "1.0") return Format::kVersion1;
+  if (version.string() == "2.0") return Format::kVersion2;
+  version.unsupported();
+}
+
+// Format 2.0's templates hold only ids. This adds their tokens, for the callers that show them.
+void name_template_tokens(Json& document, const Detokenizer& detokenizer) {
+  const JsonField processor = JsonField(document)["post_processor"];
+  for (const char* name : {"single", "pair"}) {
+    if (processor.is_null() || !processor[name].json().is_array()) continue;
+    for (size_t i = 0; i < processor[name].array().size(); ++i) {
+      const JsonField ids = processor[name][i]["ids"];
+      if (ids.is_null()) continue;
+      Json& tokens = document["post_processor"][name][i]["tokens"] = Json::array();
+      for (size_t j = 0; j < ids.array().size(); ++j) {
+        tokens.push_back(detokenizer.token_of(static_cast<int64_t>(ids[j].natural())).value_or(""));
+      }
+    }
+  }
+}
+
 // Reads the vocabulary, decoders, normalizers and added tokens: all that decoding needs.
 void read_tokens(Json& document, ModelReader& model, Pipeline& pipeline) {
   const JsonField root(document);
-  if (const JsonField version = root["version"]; !version.is_null() && version.string() != "1.0") {
-    version.unsupported();
-  }
+  const Format format = read_format(root);
   pipeline.detokenizer.model_tokens = model.vocabulary(root["model"]);
   pipeline.detokenizer.decoders = read_decoders(root["decoder"]);
-  pipeline.normalizers = read_normalizers(root["normalizer"]);
+  if (root["model"]["byte_level"].flag(false)) {  // `tokenizers` 1.x then ignores the decoder.
+    pipeline.detokenizer.decoders = {decoders::byte_level()};
+    pipeline.detokenizer.spells_added_tokens = true;
+  }
+  pipeline.normalizers = read_normalizers(root["normalizer"], format);
 
   std::vector<AddedToken> raw;
   std::vector<AddedToken> normalized;
   for (auto& [id, entry] : read_added_tokens(document, model.token_count(), pipeline)) {
+    // `tokenizers` 0.23 doesn't skip a special token whose text the normalizer changes; 1.x does.
+    if (format == Format::kVersion2 && entry.token.special) {
+      pipeline.detokenizer.special_tokens.add(entry.token.content, id);
+    }
     for (const std::string& alias : entry.aliases) raw.emplace_back(entry.token).content = alias;
     (entry.is_normalized ? normalized : raw).push_back(std::move(entry.token));
   }
-  pipeline.raw_tokens = AddedTokens(std::move(raw));
-  pipeline.normalized_tokens = AddedTokens(std::move(normalized));
+  pipeline.raw_tokens = AddedTokens(std::move(raw), format);
+  pipeline.normalized_tokens = AddedTokens(std::move(normalized), format);
 }
 
 // Files converted from SentencePiece replace spaces with ▁ in their last normalizer, and may then
@@ -108,6 +137,7 @@ void move_space_marker_to_pre_tokenizer(const JsonField& root, Pipeline& pipelin
   const std::string marker = normalizers.back()["content"].string();
   if (marker.empty() || utf8_length(marker[0]) != marker.size() || marker == " ") return;
   if (!pipeline.normalized_tokens.empty()) return;  // They must see the replaced spaces.
+  if (!root["piece_normalizer"].is_null() || root["model"]["byte_level"].flag(false)) return;
   for (const JsonField& step : root["pre_tokenizer"].components("pretokenizers")) {
     if (!is_on_spaces(step, "Split") || step["invert"].flag(false)) return;
   }
@@ -123,12 +153,13 @@ Pipeline read_pipeline(std::string_view json) {
   const JsonField root(document);
   Pipeline pipeline;
   read_tokens(document, model, pipeline);
-  pipeline.pre_tokenizers = read_pre_tokenizers(root["pre_tokenizer"]);
+  pipeline.pre_tokenizers = read_pre_tokenizers(root, read_format(root));
   if (pipeline.pre_tokenizers.size() > kMaxPreTokenizers) {
     root["pre_tokenizer"].fail("the limit is " + std::to_string(kMaxPreTokenizers) + " steps");
   }
   move_space_marker_to_pre_tokenizer(root, pipeline);
   pipeline.post_processor = read_post_processor(root);
+  name_template_tokens(document, pipeline.detokenizer);
   pipeline.model = model.model(root["model"], pipeline.detokenizer.model_tokens);
   pipeline.settings = document.dump();
   return pipeline;

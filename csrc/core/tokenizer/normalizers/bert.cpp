@@ -15,7 +15,7 @@ class BertRule final : public CharacterRule {
   void rewrite(Rewriter& rewriter, size_t end) const override {
     const std::string_view text = rewriter.input();
     size_t next = rewriter.position();
-    Parts parts;
+    Parts parts(options_.format);
     for (size_t at = next; at < end;) add_parts(read_utf8(text, at), parts);
     parts.sort_marks();
 
@@ -28,7 +28,11 @@ class BertRule final : public CharacterRule {
         } while (is_cleaned_away(read_utf8(text, next)));
       }
       if (options_.strip_accents && is_bert_accent(part.code)) continue;
-      (options_.lowercase ? insert_lowercase : insert_character)(rewriter, source, part.code);
+      if (options_.lowercase) {
+        insert_lowercase(rewriter, source, part.code, options_.format);
+      } else {
+        insert_character(rewriter, source, part.code);
+      }
     }
   }
 
@@ -36,14 +40,15 @@ class BertRule final : public CharacterRule {
   bool starts_cluster(const Rewriter& rewriter, size_t position) const override {
     if (!options_.strip_accents) return true;
     const char32_t code = character_at(rewriter.input(), position);
-    return !is_cleaned_away(code) && combining_class(Decomposition(code, false).codes()[0]) == 0;
+    const char32_t first = Decomposition(code, false, options_.format).codes()[0];
+    return !is_cleaned_away(code) && combining_class(first, options_.format) == 0;
   }
 
   // Reordering only matters for the few combining marks that survive accent stripping.
   NeighborRule neighbor_rule(char32_t /*code*/, std::string_view result) const override {
     bool has_mark = false;
     for (size_t at = 0; at < result.size();)
-      has_mark |= combining_class(read_utf8(result, at)) != 0;
+      has_mark |= combining_class(read_utf8(result, at), options_.format) != 0;
     return {.always = options_.strip_accents && has_mark};
   }
 

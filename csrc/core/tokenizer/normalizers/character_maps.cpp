@@ -2,6 +2,7 @@
 #include "core/tokenizer/normalizers/character_rule.h"
 #include "core/tokenizer/normalizers/steps.h"
 #include "core/tokenizer/text/byte_level.h"
+#include "core/tokenizer/unicode/format2.h"
 #include "core/tokenizer/unicode/unicode.h"
 
 namespace hotops::tokenizer {
@@ -46,15 +47,25 @@ void insert_byte_level_chars(Rewriter& rewriter, size_t source, char32_t /*code*
   }
 }
 
+template <Format kFormat>
+void insert_lowercase_of(Rewriter& rewriter, size_t source, char32_t code) {
+  insert_lowercase(rewriter, source, code, kFormat);
+}
+
 }  // namespace
 
-void insert_lowercase(Rewriter& rewriter, size_t source, char32_t code) {
+void insert_lowercase(Rewriter& rewriter, size_t source, char32_t code, Format format) {
   constexpr char32_t kDottedCapitalI = 0x130, kDotAbove = 0x307;
-  insert_character(rewriter, source, to_lowercase(code));
+  const char32_t newer = format == Format::kVersion2 ? format2::new_lowercase(code) : 0;
+  insert_character(rewriter, source, newer != 0 ? newer : to_lowercase(code));
   if (code == kDottedCapitalI) insert_character(rewriter, source, kDotAbove);
 }
 
-Normalizer lowercase_normalizer() { return character_map<insert_lowercase>(); }
+Normalizer lowercase_normalizer(Format format) {
+  return format == Format::kVersion2 ? character_map<insert_lowercase_of<Format::kVersion2>>()
+                                     : character_map<insert_lowercase_of<Format::kVersion1>>();
+}
+
 Normalizer strip_accents_normalizer() { return character_map<insert_unless_mark>(); }
 Normalizer nmt_normalizer() { return character_map<insert_for_nmt>(); }
 Normalizer byte_level_normalizer() { return character_map<insert_byte_level_chars>(); }

@@ -12,12 +12,13 @@
 namespace hotops::tokenizer {
 namespace {
 
-Normalizer read_bert(const JsonField& field) {
+Normalizer read_bert(const JsonField& field, Format format) {
   const bool lowercase = field["lowercase"].flag();
   return bert_normalizer({.clean_text = field["clean_text"].flag(),
                           .space_ideographs = field["handle_chinese_chars"].flag(),
                           .strip_accents = field["strip_accents"].flag(lowercase),
-                          .lowercase = lowercase});
+                          .lowercase = lowercase,
+                          .format = format});
 }
 
 Normalizer read_strip(const JsonField& field) {
@@ -64,6 +65,8 @@ std::string normalizer_type(const JsonField& field) {
 
 class StepReader {
  public:
+  explicit StepReader(Format format) : format_(format) {}
+
   std::vector<Normalizer> steps;
 
   void read(const JsonField& field, int depth) {
@@ -86,25 +89,26 @@ class StepReader {
     if (++tables_ > kMaxTables) {
       field.fail("more than " + std::to_string(kMaxTables) + " steps that map characters");
     }
-    if (type == "BertNormalizer") return read_bert(field);
+    if (type == "BertNormalizer") return read_bert(field, format_);
     if (type == "ByteLevel") return byte_level_normalizer();
-    if (type == "Lowercase") return lowercase_normalizer();
-    if (type == "NFC") return nfc_normalizer();
-    if (type == "NFD") return nfd_normalizer();
-    if (type == "NFKC") return nfkc_normalizer();
-    if (type == "NFKD") return nfkd_normalizer();
+    if (type == "Lowercase") return lowercase_normalizer(format_);
+    if (type == "NFC") return nfc_normalizer(format_);
+    if (type == "NFD") return nfd_normalizer(format_);
+    if (type == "NFKC") return nfkc_normalizer(format_);
+    if (type == "NFKD") return nfkd_normalizer(format_);
     if (type == "Nmt") return nmt_normalizer();
     if (type == "StripAccents") return strip_accents_normalizer();
     return read_precompiled(field["precompiled_charsmap"]);
   }
 
+  Format format_;
   int tables_ = 0;
 };
 
 }  // namespace
 
-std::vector<Normalizer> read_normalizers(const JsonField& field) {
-  StepReader reader;
+std::vector<Normalizer> read_normalizers(const JsonField& field, Format format) {
+  StepReader reader(format);
   if (!field.is_null()) reader.read(field, 0);
   return std::move(reader.steps);
 }

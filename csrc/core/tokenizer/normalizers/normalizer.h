@@ -3,6 +3,7 @@
 #include <functional>
 #include <vector>
 
+#include "core/tokenizer/format.h"
 #include "core/tokenizer/text/piece.h"
 
 namespace hotops::tokenizer {
@@ -12,6 +13,6 @@ using Normalizer = std::function<void(Rewriter& rewriter)>;
 
 class JsonField;
 // A null field gives no steps.
-std::vector<Normalizer> read_normalizers(const JsonField& field);
+std::vector<Normalizer> read_normalizers(const JsonField& field, Format format);
 
 }  // namespace hotops::tokenizer

@@ -7,9 +7,9 @@
 namespace hotops::tokenizer {
 
 void Parts::add_decomposed(char32_t code, bool compatibly, size_t taken) {
-  const Decomposition decomposition(code, compatibly);
+  const Decomposition decomposition(code, compatibly, format_);
   for (const char32_t part : decomposition.codes()) {
-    items.push_back({part, combining_class(part), std::exchange(taken, 0)});
+    items.push_back({part, combining_class(part, format_), std::exchange(taken, 0)});
   }
 }
 
@@ -30,7 +30,7 @@ void Parts::compose_pairs() {
     const bool reaches_starter =
         starter != nullptr &&
         (starter == end - 1 || end[-1].combining_class < part.combining_class);
-    const char32_t composite = reaches_starter ? compose(starter->code, part.code) : 0;
+    const char32_t composite = reaches_starter ? compose(starter->code, part.code, format_) : 0;
     if (composite != 0) {
       starter->code = composite;
       starter->taken += part.taken;

@@ -7,6 +7,7 @@
 #include <memory_resource>
 #include <vector>
 
+#include "core/tokenizer/format.h"
 #include "core/tokenizer/text/piece.h"
 
 namespace hotops::tokenizer {
@@ -22,7 +23,7 @@ struct Part {
 
 class Parts {
  public:
-  Parts() { items.reserve(kInlineParts); }
+  explicit Parts(Format format) : format_(format) { items.reserve(kInlineParts); }
 
   // Appends the decomposition of `code`. Its first part consumes `taken` input characters.
   void add_decomposed(char32_t code, bool compatibly, size_t taken = 1);
@@ -35,6 +36,7 @@ class Parts {
  private:
   static constexpr size_t kInlineParts = 32;
 
+  Format format_;
   alignas(Part) std::array<std::byte, kInlineParts * sizeof(Part)> stack_;
   std::pmr::monotonic_buffer_resource memory_{stack_.data(), stack_.size()};
 

@@ -29,7 +29,7 @@ class PrecompiledRule final : public CharacterRule {
                    [&](std::string_view, std::string_view after) { output.append(after); });
       return rewriter.drop_to(end);
     }
-    Parts parts;
+    Parts parts(Format::kVersion1);  // Either would do, as nothing is decomposed here.
     size_t begin = rewriter.position();
     for (size_t at = begin; at < end;) {
       at += utf8_length(text[at]);

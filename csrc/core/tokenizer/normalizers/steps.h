@@ -6,17 +6,17 @@
 namespace hotops::tokenizer {
 
 // normal_forms.cpp
-Normalizer nfc_normalizer();
-Normalizer nfd_normalizer();
-Normalizer nfkc_normalizer();
-Normalizer nfkd_normalizer();
+Normalizer nfc_normalizer(Format format);
+Normalizer nfd_normalizer(Format format);
+Normalizer nfkc_normalizer(Format format);
+Normalizer nfkd_normalizer(Format format);
 
 // character_maps.cpp
-Normalizer lowercase_normalizer();
+Normalizer lowercase_normalizer(Format format);
 Normalizer strip_accents_normalizer();
 Normalizer nmt_normalizer();
 Normalizer byte_level_normalizer();
-void insert_lowercase(Rewriter& rewriter, size_t source, char32_t code);
+void insert_lowercase(Rewriter& rewriter, size_t source, char32_t code, Format format);
 
 // bert.cpp
 struct BertOptions {
@@ -24,6 +24,7 @@ struct BertOptions {
   bool space_ideographs;
   bool strip_accents;
   bool lowercase;
+  Format format;
 };
 Normalizer bert_normalizer(const BertOptions& options);
 

@@ -74,7 +74,7 @@ Trace Encoder::trace(std::string_view text) {
   Buffer<TokenId> ids;
   Buffer<Span> spans;
   find_pieces(
-      {text, origins.data()}, pipeline_.pre_tokenizers.size(),
+      {text, origins.data(), true}, pipeline_.pre_tokenizers.size(),
       [&](TokenId id, const Piece& piece) {
         add(id, piece.text, piece, {0, piece.text.size()});
         ++word;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/common/function_ref.h"
+#include "core/tokenizer/format.h"
 #include "core/tokenizer/splitters/splitter.h"
 #include "core/tokenizer/text/piece.h"
 
@@ -36,7 +37,8 @@ struct PreTokenizer {
 };
 
 class JsonField;
-// A null field gives no steps.
-std::vector<PreTokenizer> read_pre_tokenizers(const JsonField& field);
+// Reads all between the normalizer and the model. Beside the member pre_tokenizer, format 2.0 has a
+// piece_normalizer before it, and the model's byte_level after it.
+std::vector<PreTokenizer> read_pre_tokenizers(const JsonField& root, Format format);
 
 }  // namespace hotops::tokenizer

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "core/tokenizer/text/byte_level.h"
+#include "core/tokenizer/unicode/properties.h"
 
 namespace hotops::tokenizer::pre_tokenizers {
 namespace {
@@ -55,6 +56,11 @@ class ByteMap {
   std::array<uint8_t, 256> lengths_{};
 };
 
+bool gets_marker(const Piece& piece, Prepend prepend) {
+  if (prepend == Prepend::kAtTextStart) return piece.starts_the_text();
+  return prepend == Prepend::kAlways || (prepend == Prepend::kFirstPiece && piece.is_first);
+}
+
 }  // namespace
 
 PreTokenizer map_to_byte_level() {
@@ -67,15 +73,38 @@ PreTokenizer map_to_byte_level() {
   return {.run = run, .is_byte_level = true};
 }
 
-PreTokenizer prefix_marker(std::string marker, bool only_first) {
-  const auto run = [marker = std::move(marker), only_first](const Piece& piece,
-                                                            StepScratch& scratch, NextStage next) {
+PreTokenizer prefix_marker(std::string marker, Prepend prepend) {
+  const auto run = [marker = std::move(marker), prepend](const Piece& piece, StepScratch& scratch,
+                                                         NextStage next) {
     const bool has_marker = piece.text[0] == ' ' || piece.text.starts_with(marker);
     Rewriter rewriter(piece, scratch.storage);
-    if (!has_marker && (!only_first || piece.starts_the_text())) rewriter.prepend(marker);
+    if (!has_marker && gets_marker(piece, prepend)) rewriter.prepend(marker);
     next(rewriter.finish());
   };
-  return {.run = run, .depends_on_text_start = only_first};
+  return {.run = run, .depends_on_text_start = prepend == Prepend::kAtTextStart};
+}
+
+PreTokenizer mark_words(std::string marker, Prepend prepend) {
+  return {[marker = std::move(marker), prepend, &spaces = properties::spaces()](
+              const Piece& piece, StepScratch& scratch, NextStage next) {
+    const std::string_view text = piece.text;
+    Rewriter rewriter(piece, scratch.storage);
+    bool needs_marker = gets_marker(piece, prepend);
+    bool has_word = false;
+    for (size_t end = 0; end < text.size();) {
+      const size_t begin = end;
+      if (spaces.contains(read_utf8(text, end))) {
+        rewriter.drop_to(end);
+        needs_marker |= has_word;
+        continue;
+      }
+      if (needs_marker && !text.substr(begin).starts_with(marker)) rewriter.prepend(marker);
+      rewriter.keep_to(end);
+      needs_marker = false;
+      has_word = true;
+    }
+    if (has_word) next(rewriter.finish());
+  }};
 }
 
 PreTokenizer mark_spaces(std::string marker) {

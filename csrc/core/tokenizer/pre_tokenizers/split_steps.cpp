@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "core/tokenizer/unicode/format2.h"
 #include "core/tokenizer/unicode/properties.h"
 
 namespace hotops::tokenizer::pre_tokenizers {
@@ -76,6 +77,11 @@ PreTokenizer by_members(Behavior behavior, const properties::CodeBitmap& members
   return by_characters(behavior, [&members](char32_t code) { return members.contains(code); });
 }
 
+const properties::CodeBitmap& punctuation_of(Format format) {
+  return format == Format::kVersion2 ? format2::punctuation_marks()
+                                     : properties::punctuation_marks();
+}
+
 enum class Kind { kSpace, kWord, kSymbol, kAlone };
 
 // Emits each run of characters of one Kind, and drops the spaces.
@@ -131,13 +137,13 @@ PreTokenizer by_delimiter(char32_t delimiter) {
   return by_characters(Behavior::kRemoved, [=](char32_t code) { return code == delimiter; });
 }
 
-PreTokenizer by_punctuation(Behavior behavior) {
-  return by_members(behavior, properties::punctuation_marks());
+PreTokenizer by_punctuation(Behavior behavior, Format format) {
+  return by_members(behavior, punctuation_of(format));
 }
 
-PreTokenizer by_digits(bool individually) {
+PreTokenizer by_digits(bool individually, Format format) {
   return by_members(individually ? Behavior::kIsolated : Behavior::kContiguous,
-                    properties::numerals());
+                    format == Format::kVersion2 ? format2::numerals() : properties::numerals());
 }
 
 PreTokenizer by_scripts() {
@@ -182,11 +188,10 @@ PreTokenizer by_spaces_and_word_edges() {
                   });
 }
 
-PreTokenizer by_spaces_and_punctuation() {
-  return by_kinds(splitters::before_spaces(true),
-                  [&marks = properties::punctuation_marks()](char32_t code) {
-                    return marks.contains(code) ? Kind::kAlone : Kind::kWord;
-                  });
+PreTokenizer by_spaces_and_punctuation(Format format) {
+  return by_kinds(splitters::before_spaces(true), [&marks = punctuation_of(format)](char32_t code) {
+    return marks.contains(code) ? Kind::kAlone : Kind::kWord;
+  });
 }
 
 }  // namespace hotops::tokenizer::pre_tokenizers

@@ -31,19 +31,34 @@ class StringPattern final : public Pattern {
   std::string needle_;
 };
 
+RegexSyntax syntax_of(const JsonField& regex) {
+  if (!regex.json().is_object()) return RegexSyntax::kOniguruma;
+  const JsonField syntax = regex["syntax"];
+  if (syntax.string() == "fancy_regex") return RegexSyntax::kRust;
+  if (syntax.string() == "oniguruma") return RegexSyntax::kRustAsOniguruma;
+  syntax.unsupported();
+}
+
 }  // namespace
+
+JsonField regex_source(const JsonField& regex) {
+  if (!regex.json().is_object()) return regex;
+  syntax_of(regex);  // Refuses an unknown one.
+  return regex["pattern"];
+}
 
 std::shared_ptr<const Pattern> read_pattern(const JsonField& field) {
   if (field["String"].is_null() == field["Regex"].is_null()) {
     field.fail("expected either a String or a Regex");
   }
   const bool is_regex = field["String"].is_null();
-  const JsonField source = field[is_regex ? "Regex" : "String"];
+  const JsonField source = is_regex ? regex_source(field["Regex"]) : field["String"];
   const std::string& text = source.string();
   // An empty string matches around each character, as an empty regex does.
   if (!is_regex && !text.empty()) return std::make_shared<StringPattern>(text);
+  const RegexSyntax syntax = syntax_of(field["Regex"]);
   try {
-    return compile_pcre2(translate_to_pcre2(text), "the regex " + text);
+    return compile_pcre2(translate_to_pcre2(text, syntax), "the regex " + text);
   } catch (const std::invalid_argument& error) {
     source.fail(error.what());
   }

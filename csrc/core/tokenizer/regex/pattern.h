@@ -8,8 +8,7 @@
 
 namespace hotops::tokenizer {
 
-// The pattern of a Split or Replace: a literal string, or a regex in Oniguruma's syntax. It is
-// thread-safe.
+// The pattern of a Split or Replace: a literal string, or a regex. It is thread-safe.
 class Pattern {
  public:
   virtual ~Pattern() = default;
@@ -21,5 +20,8 @@ class Pattern {
 class JsonField;
 // Reads {"String": ...} or {"Regex": ...}.
 std::shared_ptr<const Pattern> read_pattern(const JsonField& field);
+
+// The text of the member "Regex", which format 2.0 holds in an object beside its "syntax".
+JsonField regex_source(const JsonField& regex);
 
 }  // namespace hotops::tokenizer

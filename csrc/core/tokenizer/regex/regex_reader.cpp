@@ -20,7 +20,10 @@ CodeSet property(std::string_view name) { return properties::named(name).value()
 
 }  // namespace
 
-CodeSet bare_word_characters() {
+CodeSet RegexReader::word_characters(bool in_bracket) const {
+  constexpr CodeRange kJoiners{0x200C, 0x200D};
+  if (syntax_ == RegexSyntax::kRust) return property("word") | CodeSet({kJoiners});
+  if (in_bracket) return property("word");
   // Outside brackets Oniguruma uses its own Latin-1 table, which adds superscripts and fractions.
   return property("word") | CodeSet({{0xB2, 0xB3}, {0xB9, 0xB9}, {0xBC, 0xBE}});
 }
@@ -49,12 +52,13 @@ std::string_view RegexReader::take_through(char closer) {
 
 char32_t RegexReader::take_literal() {
   if (!take("\\")) return take_code();
-  if (take("x{")) {
+  if (take("x{") || (is_rust() && (take("u{") || take("U{")))) {
     const char32_t code = take_number(16, 1, 8);
     if (!take("}")) fail("a } is missing");
     return code;
   }
-  if (take("x")) return take_escaped_bytes();
+  if (take("x")) return is_rust() ? take_number(16, 2, 2) : take_escaped_bytes();
+  if (is_rust() && take("U")) return take_number(16, 8, 8);
   if (take("u")) return take_number(16, 4, 4);
   if (sees("0")) return take_number(8, 1, 3);
   const char32_t code = take_code();
@@ -92,7 +96,7 @@ char32_t RegexReader::take_escaped_bytes() {
 }
 
 std::optional<CodeSet> RegexReader::take_class_escape(bool in_bracket) {
-  const auto word = [&] { return in_bracket ? property("word") : bare_word_characters(); };
+  const auto word = [&] { return word_characters(in_bracket); };
   if (take("\\d")) return property("digit");
   if (take("\\D")) return ~property("digit");
   if (take("\\h")) return property("xdigit");
@@ -102,14 +106,21 @@ std::optional<CodeSet> RegexReader::take_class_escape(bool in_bracket) {
   if (take("\\w")) return word();
   if (take("\\W")) return ~word();
 
-  const bool is_capital = take("\\P{");
-  if (!is_capital && !take("\\p{")) return std::nullopt;
-  const bool is_negated = take("^") != is_capital;
-  const std::string_view name = take_through('}');
+  const bool is_capital = sees("\\P");
+  if (!is_capital && !sees("\\p")) return std::nullopt;
+  if (!is_rust() && !rest().substr(2).starts_with('{')) return std::nullopt;
+  skip(2);
+  const bool has_braces = take("{");
+  const bool is_negated = (has_braces && take("^")) != is_capital;
+  for (const char* key : {"Script=", "script=", "sc=", "General_Category=", "gc="}) {
+    if (is_rust() && has_braces) take(key);
+  }
+  const std::string name =
+      has_braces ? std::string(take_through('}')) : to_utf8(std::u32string(1, take_code()));
   std::optional<CodeSet> members = properties::named(name);
-  if (!members) unsupported("\\p{" + std::string(name) + "}");
+  if (!members) unsupported("\\p{" + name + "}");
   if (*members == property("word")) members = word();
-  return is_negated ? ~*members : *members;
+  return is_negated ? negated(*members) : *members;
 }
 
 std::optional<CodeSet> RegexReader::take_posix_class() {
@@ -117,8 +128,9 @@ std::optional<CodeSet> RegexReader::take_posix_class() {
   const bool is_negated = take("^");
   for (const std::string_view name : kPosixClasses) {
     if (!take(std::string(name) + ":]")) continue;
-    const CodeSet members = property(name == "punct" ? "posixpunct" : name);
-    return is_negated ? ~members : members;
+    CodeSet members = property(name == "punct" ? "posixpunct" : name);
+    if (is_rust()) members = members & property("ascii");
+    return is_negated ? negated(members) : members;
   }
   unsupported("a [: that opens no POSIX class");
 }
@@ -127,15 +139,25 @@ std::optional<CodeSet> RegexReader::take_inner_class() {
   if (auto members = take_posix_class()) return members;
   if (!take("[")) return take_class_escape(true);
   const auto [members, is_negated] = take_bracket();
-  return is_negated ? ~members : members;
+  return is_negated ? negated(members) : members;
+}
+
+CodeSet RegexReader::negated(const CodeSet& members) const {
+  return ~(folds_ ? properties::with_all_cases(members) : members);
+}
+
+bool RegexReader::sees_set_operator() const {
+  return sees("&&") || (is_rust() && (sees("--") || sees("~~")));
 }
 
 CodeSet RegexReader::take_union(bool is_first) {
   CodeSet classes;
   std::vector<CodeRange> ranges;
-  const auto take_range_dash = [&] { return !sees("-]") && !sees("-&&") && take("-"); };
+  const auto take_range_dash = [&] {
+    return !sees("-]") && !sees("-&&") && !sees_set_operator() && take("-");
+  };
   // A ] that comes first is a member.
-  for (; !sees("&&") && (is_first || !sees("]")); is_first = false) {
+  for (; !sees_set_operator() && (is_first || !sees("]")); is_first = false) {
     if (const auto members = take_inner_class()) {
       if (take_range_dash()) unsupported("a range that starts with a class");
       classes = classes | *members;
@@ -157,7 +179,13 @@ RegexReader::Bracket RegexReader::take_bracket() {
   const Nesting nesting(*this);
   const bool is_negated = take("^");
   CodeSet members = take_union(true);
-  while (take("&&")) members = members & take_union(false);
+  while (sees_set_operator()) {
+    const char operation = rest()[0];
+    skip(2);
+    const CodeSet other = take_union(false);
+    const CodeSet common = members & other;
+    members = operation == '&' ? common : (operation == '~' ? members | other : members) - common;
+  }
   take("]");
   return {std::move(members), is_negated};
 }

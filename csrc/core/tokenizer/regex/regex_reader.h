@@ -8,7 +8,11 @@
 
 namespace hotops::tokenizer {
 
-// A cursor over a regex in Oniguruma's syntax. It parses the items that match one character.
+// Format 1.0 has Oniguruma's regexes. Format 2.0 has those of Rust's fancy-regex, in its own syntax
+// or in a mode that takes Oniguruma's line anchors, word characters and repeated intervals.
+enum class RegexSyntax { kOniguruma, kRust, kRustAsOniguruma };
+
+// A cursor over a regex. It parses the items that match one character.
 class RegexReader {
  public:
   // A scope guard that limits the nesting of groups and classes, to prevent a stack overflow.
@@ -28,7 +32,14 @@ class RegexReader {
     bool is_negated;
   };
 
-  explicit RegexReader(std::string_view regex) : regex_(regex) {}
+  RegexReader(std::string_view regex, RegexSyntax syntax) : regex_(regex), syntax_(syntax) {}
+
+  RegexSyntax syntax() const { return syntax_; }
+  bool is_rust() const { return syntax_ != RegexSyntax::kOniguruma; }
+  // Under (?i), Rust adds the other cases to a class such as \P{Lu} before it negates it.
+  void fold_before_negating(bool folds) { folds_ = folds; }
+  // The characters of \w and \b.
+  CodeSet word_characters(bool in_bracket) const;
 
   std::string_view rest() const { return regex_.substr(position_); }
   bool at_end() const { return position_ == regex_.size(); }
@@ -54,13 +65,14 @@ class RegexReader {
   std::optional<CodeSet> take_posix_class();
   std::optional<CodeSet> take_inner_class();
   CodeSet take_union(bool is_first);
+  bool sees_set_operator() const;
+  CodeSet negated(const CodeSet& members) const;
 
   std::string_view regex_;
+  RegexSyntax syntax_;
   size_t position_ = 0;
   int depth_ = 0;
+  bool folds_ = false;
 };
-
-// The word characters of \w and \b outside brackets.
-CodeSet bare_word_characters();
 
 }  // namespace hotops::tokenizer

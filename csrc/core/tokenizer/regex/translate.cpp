@@ -10,6 +10,7 @@
 #include "core/tokenizer/regex/caseless.h"
 #include "core/tokenizer/regex/pcre2_class.h"
 #include "core/tokenizer/regex/regex_reader.h"
+#include "core/tokenizer/unicode/properties.h"
 #include "core/tokenizer/unicode/utf8.h"
 
 namespace hotops::tokenizer {
@@ -25,6 +26,9 @@ struct Options {
   bool dot_takes_newline = false;
   bool ignores_spaces = false;
   bool looks_behind = false;
+  bool anchors_lines = true;
+  // In fancy-regex, bare options leak out of most kinds of group.
+  bool confines_options = true;
 };
 
 // An unbounded repeat of one character, such as \s+, at the start of one of a part's alternatives.
@@ -89,8 +93,7 @@ Quantifier between(uint32_t least, std::optional<uint32_t> most, const char* mod
 
 bool is_blank(char byte) { return std::string_view(" \t\n\r\f").find(byte) != std::string::npos; }
 
-std::string word_boundary(bool is_negated) {
-  const std::string word = pcre2_class(bare_word_characters());
+std::string word_boundary(const std::string& word, bool is_negated) {
   const std::string before_word = "(?=" + word + ")";
   const std::string before_other = "(?!" + word + ")";
   return "(?:(?<=" + word + ")" + (is_negated ? before_word : before_other) + "|(?<!" + word + ")" +
@@ -99,10 +102,10 @@ std::string word_boundary(bool is_negated) {
 
 class Translator {
  public:
-  explicit Translator(std::string_view regex) : reader_(regex) {}
+  Translator(std::string_view regex, RegexSyntax syntax) : reader_(regex, syntax) {}
 
   std::string translate() {
-    const Part all = alternatives({});
+    const Part all = alternatives({.anchors_lines = reader_.syntax() != RegexSyntax::kRust});
     if (!reader_.at_end()) reader_.fail("a ) closes no group");
     if (has_references_ && has_named_groups_) {
       reader_.unsupported("a numbered reference beside named groups");
@@ -131,9 +134,14 @@ class Translator {
     return all;
   }
 
-  Part sequence(Options options) {
+  // In Rust's syntax, bare options such as (?i) change `options` for the later alternatives too.
+  Part sequence(Options& options) {
     Part all{.regex = "", .can_be_empty = true};
     for (skip_comments(options); !reader_.at_end() && !reader_.sees("|") && !reader_.sees(")");) {
+      if (reader_.is_rust() && take_bare_options(options)) {
+        skip_comments(options);
+        continue;
+      }
       const Part next = quantified(item(options), options);
       if (!next.regex.empty()) write_caseless(all, options);
       if (all.regex.empty()) all.adopt_runs(next, 0);
@@ -185,6 +193,10 @@ class Translator {
     const std::optional<uint32_t> high = is_range ? parse_count(inside.substr(comma + 1)) : low;
     if (!high && !(low && comma + 1 == inside.size())) return std::nullopt;
     reader_.skip(inside.size() + 2);
+    if (reader_.is_rust()) {
+      const bool is_possessive = reader_.syntax() == RegexSyntax::kRust && reader_.take("+");
+      return between(low.value_or(0), high, is_possessive ? "+" : reader_.take("?") ? "?" : "");
+    }
     if (low && high && *low > *high) return between(*high, low, "+");
     return between(low.value_or(0), high, is_range && reader_.take("?") ? "?" : "");
   }
@@ -194,28 +206,56 @@ class Translator {
   Part item(Options options) {
     if (quantifier()) reader_.fail("a quantifier has nothing to repeat");
     if (reader_.take("(")) return group(options);
+    reader_.fold_before_negating(reader_.is_rust() && options.ignores_case);
     if (reader_.take("[")) {
       const auto [members, is_negated] = reader_.take_bracket();
+      if (reader_.is_rust()) return rust_class(members, is_negated, options);
       if (options.ignores_case) return {caseless_bracket(members, is_negated)};
       return one_character(pcre2_class(is_negated ? ~members : members));
     }
-    for (const char* anchor : {"^", "$", "\\A", "\\Z", "\\z", "\\G"}) {
-      if (reader_.take(anchor)) return {anchor, true};
-    }
-    if (reader_.take("\\b")) return {word_boundary(false), true};
-    if (reader_.take("\\B")) return {word_boundary(true), true};
+    if (auto regex = anchor(options)) return {std::move(*regex), true};
     if (reader_.take("\\R")) return {R"((?>\r\n|[\n-\r\x{85}\x{2028}\x{2029}]))"};
     if (reader_.take("\\O") || (options.dot_takes_newline && reader_.take("."))) {
       return one_character(pcre2_class(~CodeSet()));
     }
     if (reader_.take("\\N") || reader_.take(".")) return one_character("[^\\n]");
     if (const auto members = reader_.take_class_escape(false)) {
+      if (reader_.is_rust()) return rust_class(*members, false, options);
       return one_character(pcre2_class(*members));
     }
     if (auto regex = back_reference(options)) return {std::move(*regex), true};
     const char32_t code = reader_.take_literal();
+    if (reader_.is_rust()) return rust_class(CodeSet::of(code), false, options);
     if (options.ignores_case) return {.regex = "", .caseless = {code}};
     return one_character(pcre2_class(CodeSet::of(code)));
+  }
+
+  // Rust folds the case of every class, but never one character to several.
+  static Part rust_class(CodeSet members, bool is_negated, Options options) {
+    if (options.ignores_case) members = properties::with_all_cases(members);
+    return one_character(pcre2_class(is_negated ? ~members : members));
+  }
+
+  std::optional<std::string> anchor(Options options) {
+    const auto word = [&] { return pcre2_class(reader_.word_characters(false)); };
+    if (reader_.is_rust()) {
+      // Only in Rust's own syntax does a line start after a text's last line break.
+      const char* line_start = reader_.syntax() == RegexSyntax::kRust ? "(?<![^\\n])" : "^";
+      if (reader_.take("^")) return options.anchors_lines ? line_start : "\\A";
+      if (reader_.take("$")) return options.anchors_lines ? "$" : "\\z";
+      if (reader_.take("\\Z")) return "(?=\\n*+\\z)";
+      if (reader_.sees("\\b{")) reader_.unsupported("\\b{");
+    }
+    if (reader_.syntax() == RegexSyntax::kRust) {
+      if (reader_.take("\\<")) return "(?:(?<!" + word() + ")(?=" + word() + "))";
+      if (reader_.take("\\>")) return "(?:(?<=" + word() + ")(?!" + word() + "))";
+    }
+    for (const char* each : {"^", "$", "\\A", "\\Z", "\\z", "\\G"}) {
+      if (reader_.take(each)) return each;
+    }
+    if (reader_.take("\\b")) return word_boundary(word(), false);
+    if (reader_.take("\\B")) return word_boundary(word(), true);
+    return std::nullopt;
   }
 
   std::optional<std::string> back_reference(Options options) {
@@ -235,6 +275,7 @@ class Translator {
   }
 
   Part group(Options options) {
+    options.confines_options = reader_.sees("?:");
     for (const std::string kind : {"?=", "?!", "?<=", "?<!"}) {
       if (!reader_.take(kind)) continue;
       options.looks_behind |= kind[1] == '<';
@@ -248,7 +289,8 @@ class Translator {
       const bool is_only_caseless = inside.regex.empty() && !inside.caseless.empty();
       return is_only_caseless ? std::move(inside) : enclose("(?:", inside, options);
     }
-    if (const bool is_angled = reader_.take("?<"); is_angled || reader_.take("?'")) {
+    const bool is_angled = reader_.take("?<") || (reader_.is_rust() && reader_.take("?P<"));
+    if (is_angled || reader_.take("?'")) {
       reader_.take_through(is_angled ? '>' : '\'');
       has_named_groups_ = true;
       return enclose("(?:", closed(options), options);
@@ -262,17 +304,34 @@ class Translator {
   }
 
   Part group_with_options(Options options) {
+    if (take_options(options) == ':') return enclose("(?:", closed(options), options);
+    // In Oniguruma, bare options group all that follows them: a(?i)b|c is a(?i:b|c).
+    return enclose("(?:", alternatives(options), options);
+  }
+
+  bool take_bare_options(Options& options) {
+    const std::string_view rest = reader_.rest();
+    const size_t end = rest.find_first_not_of("imsx-", 2);
+    if (!rest.starts_with("(?") || end == rest.npos || rest[end] != ')') return false;
+    if (!options.confines_options) reader_.unsupported("an option in a group other than (?:");
+    reader_.skip(2);
+    take_options(options);
+    return true;
+  }
+
+  // Returns the : or ) that ends them.
+  char32_t take_options(Options& options) {
     for (bool turns_on = true;;) {
       const char32_t letter = reader_.take_code();
-      if (letter == ':') return enclose("(?:", closed(options), options);
-      // Bare options group all that follows them: a(?i)b|c is a(?i:b|c).
-      if (letter == ')') return enclose("(?:", alternatives(options), options);
+      if (letter == ':' || letter == ')') return letter;
       if (letter == '-') {
         turns_on = false;
       } else if (letter == 'i') {
         options.ignores_case = turns_on;
-      } else if (letter == 'm') {
+      } else if (letter == (reader_.is_rust() ? 's' : 'm')) {
         options.dot_takes_newline = turns_on;
+      } else if (letter == 'm') {
+        options.anchors_lines = turns_on;
       } else if (letter == 'x') {
         options.ignores_spaces = turns_on;
       } else {
@@ -332,9 +391,9 @@ class Translator {
 
 }  // namespace
 
-std::string translate_to_pcre2(std::string_view regex) {
+std::string translate_to_pcre2(std::string_view regex, RegexSyntax syntax) {
   if (regex.size() > kMaxRegexBytes) throw std::invalid_argument("the regex is too large");
-  return Translator(regex).translate();
+  return Translator(regex, syntax).translate();
 }
 
 }  // namespace hotops::tokenizer

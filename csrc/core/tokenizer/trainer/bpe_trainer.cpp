@@ -57,7 +57,16 @@ int64_t max_merge_count(const BpeTrainerOptions& options) {
   return options.vocab_size - taken;
 }
 
-std::string tokenizer_json(const Tokens& special_tokens, const std::vector<SymbolPair>& merges) {
+SharedSplitter splitter_for(const std::string& pattern) {
+  if (pattern.empty()) return splitters::gpt2();
+  SharedSplitter splitter = splitters::for_patterns({&pattern, 1}).first;
+  if (!splitter) throw std::invalid_argument("pattern: training has no splitter for this regex");
+  return splitter;
+}
+
+std::string tokenizer_json(const BpeTrainerOptions& options,
+                           const std::vector<SymbolPair>& merges) {
+  const Tokens& special_tokens = options.special_tokens;
   OrderedJson file = OrderedJson::parse(R"({
     "version": "1.0", "truncation": null, "padding": null, "added_tokens": [], "normalizer": null,
     "pre_tokenizer":
@@ -68,6 +77,16 @@ std::string tokenizer_json(const Tokens& special_tokens, const std::vector<Symbo
     "model": {"type": "BPE", "dropout": null, "unk_token": null, "continuing_subword_prefix": null,
               "end_of_word_suffix": null, "fuse_unk": false, "byte_fallback": false,
               "ignore_merges": false, "vocab": {}, "merges": []}})");
+  if (!options.pattern.empty()) {
+    OrderedJson byte_level = file["pre_tokenizer"];
+    byte_level["use_regex"] = false;
+    const OrderedJson split{{"type", "Split"},
+                            {"pattern", {{"Regex", options.pattern}}},
+                            {"behavior", "Isolated"},
+                            {"invert", false}};
+    file["pre_tokenizer"] = {{"type", "Sequence"},
+                             {"pretokenizers", OrderedJson::array({split, byte_level})}};
+  }
   OrderedJson& added_tokens = file["added_tokens"];
   for (const std::string& token : special_tokens) {
     added_tokens.push_back({{"id", added_tokens.size()},
@@ -98,7 +117,7 @@ std::string tokenizer_json(const Tokens& special_tokens, const std::vector<Symbo
 BpeTrainer::BpeTrainer(BpeTrainerOptions options)
     : options_(checked(std::move(options))),
       max_merges_(max_merge_count(options_)),
-      counter_(splitters::gpt2(), options_.special_tokens, options_.threads) {}
+      counter_(splitter_for(options_.pattern), options_.special_tokens, options_.threads) {}
 
 std::string BpeTrainer::finish(TrainingProgress progress) {
   SymbolOfByte symbol_of_byte{};
@@ -106,9 +125,8 @@ std::string BpeTrainer::finish(TrainingProgress progress) {
   for (int byte = 0; byte < 256; ++byte) {
     symbol_of_byte[byte] = std::ranges::lower_bound(tokens, byte_level_char(byte)) - tokens.begin();
   }
-  return tokenizer_json(options_.special_tokens,
-                        learn_merges(counter_.take(progress), symbol_of_byte, max_merges_,
-                                     options_.min_frequency, progress));
+  return tokenizer_json(options_, learn_merges(counter_.take(progress), symbol_of_byte, max_merges_,
+                                               options_.min_frequency, progress));
 }
 
 }  // namespace hotops::tokenizer

@@ -19,10 +19,12 @@ struct BpeTrainerOptions {
   // A pair that occurs less often than this is never merged.
   int64_t min_frequency = 0;
   int threads = 1;
+  // The regex that splits words, which must have a hand-written splitter. Empty means GPT-2's.
+  std::string pattern{};
 };
 
-// Trains a byte-level BPE on words split by GPT-2's regex. The result doesn't depend on the number
-// of threads, the batching or the order of the texts.
+// Trains a byte-level BPE whose result doesn't depend on the number of threads, the batching or
+// the order of the texts.
 class BpeTrainer {
  public:
   // Throws std::invalid_argument for options that can't be met.

@@ -7,6 +7,7 @@
 #include <span>
 #include <unordered_map>
 
+#include "core/tokenizer/unicode/format2.h"
 #include "core/tokenizer/unicode/utf8.h"
 
 namespace hotops::tokenizer {
@@ -63,16 +64,19 @@ struct Compositions {
   static uint64_t key(char32_t first, char32_t second) { return uint64_t{first} << 32 | second; }
 
   // Add shorter decompositions first: all parts but the last themselves compose to one character.
-  Compositions() {
+  explicit Compositions(Format format) {
     constexpr size_t kMaxParts = 4;
     for (size_t parts = 2; parts <= kMaxParts; ++parts) {
       for (const auto [first, last] : kCanonical) {
         if (is_syllable(first)) continue;
         for (char32_t code = first; code <= last; ++code) {
           if (is_in<kNeverComposed>(code)) continue;
-          const Decomposition decomposition(code, false);
+          const Decomposition decomposition(code, false, format);
           if (decomposition.codes().size() == parts) add(decomposition.codes(), code);
         }
+      }
+      for (const auto& [code, text] : format2::new_composites()) {
+        if (format == Format::kVersion2 && text.size() == parts) add(text, code);
       }
     }
   }
@@ -88,8 +92,12 @@ struct Compositions {
   std::bitset<kFlatCodes> seconds;
 };
 
-const Compositions& compositions() {
-  static const Compositions all;
+const Compositions& compositions(Format format) {
+  if (format == Format::kVersion2) {
+    static const Compositions newer(format);
+    return newer;
+  }
+  static const Compositions all(format);
   return all;
 }
 
@@ -135,13 +143,21 @@ bool follows_linked_consonant(std::string_view text, size_t position) {
 
 }  // namespace
 
-uint8_t combining_class(char32_t code) {
-  if (!is_in<kCombining>(code)) return 0;
+uint8_t combining_class(char32_t code, Format format) {
+  if (!is_in<kCombining>(code)) {
+    return format == Format::kVersion2 ? format2::new_combining_class(code) : 0;
+  }
   return utf8proc_get_property(static_cast<utf8proc_int32_t>(code))->combining_class;
 }
 
-Decomposition::Decomposition(char32_t code, bool compatibly) {
+Decomposition::Decomposition(char32_t code, bool compatibly, Format format) {
   codes_[0] = code;
+  if (format == Format::kVersion2) {
+    if (const auto text = format2::new_decomposition(code, compatibly); !text.empty()) {
+      size_ = text.copy(codes_.data(), kLongest);
+      return;
+    }
+  }
   if (!is_in<kCanonical>(code) && !(compatibly && is_in<kCompatible>(code))) return;
   std::array<utf8proc_int32_t, kLongest> parts;
   const auto options = UTF8PROC_DECOMPOSE | (compatibly ? UTF8PROC_COMPAT : 0);
@@ -150,19 +166,20 @@ Decomposition::Decomposition(char32_t code, bool compatibly) {
   std::copy_n(parts.begin(), size_, codes_.begin());
 }
 
-char32_t compose(char32_t first, char32_t second) {
-  if (!composes_backward(second)) return 0;
+char32_t compose(char32_t first, char32_t second, Format format) {
+  if (!composes_backward(second, format)) return 0;
   if (first - kFirstLead < kLeads && is_vowel(second)) {
     return kFirstSyllable + ((first - kFirstLead) * kVowels + second - kFirstVowel) * kTrails;
   }
   if (is_open_syllable(first) && is_trail(second)) return first + second - kNoTrail;
-  const auto& pairs = compositions().pairs;
+  const auto& pairs = compositions(format).pairs;
   const auto pair = pairs.find(Compositions::key(first, second));
   return pair == pairs.end() ? 0 : pair->second;
 }
 
-bool composes_backward(char32_t code) {
-  return is_vowel(code) || is_trail(code) || (code < kFlatCodes && compositions().seconds[code]);
+bool composes_backward(char32_t code, Format format) {
+  return is_vowel(code) || is_trail(code) ||
+         (code < kFlatCodes && compositions(format).seconds[code]);
 }
 
 bool is_bert_control(char32_t code) { return is_in<kBertControls>(code); }

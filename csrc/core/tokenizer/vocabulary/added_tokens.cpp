@@ -29,7 +29,8 @@ Span with_white_space(const AddedToken& token, std::string_view text, Span match
 
 }  // namespace
 
-AddedTokens::AddedTokens(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
+AddedTokens::AddedTokens(std::vector<AddedToken> tokens, Format format)
+    : tokens_(std::move(tokens)), format_(format) {
   std::vector<Trie::Key> keys;
   for (size_t i = 0; i < tokens_.size(); ++i) {
     if (tokens_[i].content.empty()) continue;
@@ -51,12 +52,18 @@ void AddedTokens::split(const Piece& piece, bool skip_special,
     if (found.length == 0) continue;
     const AddedToken& token = tokens_[found.value];
     if (skip_special && token.special) continue;
-    if (token.single_word && !is_whole_word(text, match)) continue;
+    // Format 2.0 looks again inside a match that is no whole word, but not in stripped white space.
+    const bool is_format2 = format_ == Format::kVersion2;
+    if (token.single_word && !is_whole_word(text, match)) {
+      if (is_format2) at = filter_.next_candidate(text, match.begin + 1);
+      continue;
+    }
 
     const auto [begin, end] = with_white_space(token, text, match, done);
     if (begin > done) on_rest(piece.slice(done, begin));
     if (begin < end) on_token(token.id, piece.slice(begin, end));
     done = end;
+    if (is_format2 && at < done) at = filter_.next_candidate(text, done);
   }
   if (done < text.size()) on_rest(piece.slice(done, text.size()));
 }

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "core/tokenizer/format.h"
 #include "core/tokenizer/text/piece.h"
 #include "core/tokenizer/vocabulary/pair_filter.h"
 #include "core/tokenizer/vocabulary/trie.h"
@@ -22,7 +23,7 @@ struct AddedToken {
 class AddedTokens {
  public:
   // If two tokens have the same content, the first wins.
-  explicit AddedTokens(std::vector<AddedToken> tokens = {});
+  explicit AddedTokens(std::vector<AddedToken> tokens = {}, Format format = Format::kVersion1);
 
   bool empty() const { return tokens_.empty(); }
 
@@ -34,6 +35,7 @@ class AddedTokens {
 
  private:
   std::vector<AddedToken> tokens_;
+  Format format_;
   Trie contents_;
   PairFilter filter_;
 };
