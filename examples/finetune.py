@@ -1,10 +1,11 @@
-"""Fine-tunes a pretrained causal language model on a text file. Run it again to resume."""
+"""Fine-tunes a pretrained causal language model on text or token shards. Run it again to resume."""
 
 import argparse
 import contextlib
 import hashlib
 import json
 import math
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -15,6 +16,9 @@ import torch
 import transformers
 
 import hotops
+
+# The names of files that hold documents as records. Any other file is read as one text.
+RECORDS = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|arrows?|feather)(\.\w+)?$", re.IGNORECASE)
 
 
 class StoreOnce(argparse.Action):
@@ -28,7 +32,9 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.register("action", None, StoreOnce)
     add = parser.add_argument
-    add("text", type=Path, help="a plain, .gz, .bz2 or .xz file")
+    add("text", type=Path, help="a text file, a corpus's file or folder, or a folder of shards")
+    add("--format", help="of the corpus, as for `hotops tokenize` (by each file's name)")
+    add("--field", help="the field or column with the corpus's text (text)")
     add("--encoding", help="of the text (UTF-8)")
     add("--model", default="HuggingFaceTB/SmolLM2-135M", help="Hub name or folder (%(default)s)")
     add("--out", type=Path, default="runs/finetuned", help="a new folder (%(default)s)")
@@ -58,20 +64,49 @@ def split_examples(tokens: list[int], context: int, bos: int | None) -> tuple[An
     return examples[:-held_out], examples[-held_out:]
 
 
+def text_examples(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, Any, object]:
+    """The examples to train on and to hold out, and what tells this data from any other."""
+    has_records = args.format != "text" if args.format else RECORDS.search(args.text.name)
+    if has_records or args.field or args.text.is_dir():
+        options = {"format": args.format, "field": args.field, "encoding": args.encoding}
+        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        tokens = []
+        for texts in filter(None, hotops.data.read_documents(args.text, **options)):
+            for ids in tokenizer(texts, verbose=False)["input_ids"]:
+                tokens += ids if ids[-1:] == end else ids + end
+    else:
+        tokens = tokenizer.encode(hotops.data.read_text(args.text, args.encoding), verbose=False)
+    return *split_examples(tokens, args.context, tokenizer.bos_token_id), tokens
+
+
+def shard_examples(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, Any, object]:
+    if args.format or args.field or args.encoding:
+        raise ValueError("--format, --field and --encoding don't apply to a folder of shards")
+    dataset = hotops.data.TokenDataset(args.text, args.context)
+    id_in_shards, vocab = dataset.tokenizer().token_to_id, tokenizer.get_vocab()
+    differs = any(id_in_shards(token) not in (id, None) for token, id in vocab.items())
+    if differs or dataset.vocab_size > max(vocab.values()) + 1:
+        raise ValueError(
+            f"{args.text} has another tokenizer. Make it with --tokenizer {args.model}"
+        )
+    identity = hotops.data.TokenLoader(dataset, 1).state_dict()
+    return *dataset.split(min(0.1, 256 / len(dataset))), identity
+
+
 def finetune(args: argparse.Namespace) -> None:
-    text = hotops.data.read_text(args.text, args.encoding)
+    args.text.stat()  # A mistyped name fails before the model is downloaded.
     # bfloat16 weights would round small updates away, so only the arithmetic uses it.
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     if args.context > (longest := getattr(model.config, "max_position_embeddings", math.inf)):
         raise ValueError(f"the model takes at most {longest} tokens. Use a shorter --context")
     tokenizer = transformers.AutoTokenizer.from_pretrained(args.model)
-    tokens = tokenizer.encode(text, verbose=False)
-    training, held_out = split_examples(tokens, args.context, tokenizer.bos_token_id)
+    examples = shard_examples if any(args.text.glob("tokens-*.npy")) else text_examples
+    training, held_out, data = examples(args, tokenizer)
 
     print(hotops.patch(model))  # All that a plain transformers script needs to add.
 
     # The checkpoints' folder is named for the run, so that no other run resumes from them.
-    run = [args.model, args.steps, args.batch_size, args.context, args.learning_rate, tokens]
+    run = [args.model, args.steps, args.batch_size, args.context, args.learning_rate, data]
     work = args.out / f"unfinished-{hashlib.sha256(json.dumps(run).encode()).hexdigest()[:16]}"
     on_gpu = not args.cpu and torch.cuda.is_available()
     settings = transformers.TrainingArguments(
@@ -96,6 +131,7 @@ def finetune(args: argparse.Namespace) -> None:
         others = (path for path in args.out.rglob("[!.]*") if work not in path.parents)
         if not saved and any(path.is_file() for path in others):
             raise ValueError(f"{args.out} is not empty, and has no checkpoint of this run")
+        # Trainer's own collator would add a mask, under which packed documents see each other.
         trainer = transformers.Trainer(
             model, settings, transformers.default_data_collator, training, held_out, tokenizer
         )

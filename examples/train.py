@@ -1,4 +1,4 @@
-"""Trains GPT-2 or Llama on a text file; see --help. The code is in the folder `trainer`."""
+"""Trains GPT-2 or Llama on text or shards; see --help. The code is in the folder `trainer`."""
 
 import sys
 

@@ -33,7 +33,9 @@ def parse_arguments(
     parser = argparse.ArgumentParser(description=description)
     parser.register("action", None, StoreOnce)
     add = parser.add_argument
-    add("text", nargs="?", type=Path, help="plain or compressed (default: Python's manual)")
+    add("text", nargs="?", type=Path, help="a text, a corpus or shards (default: Python's manual)")
+    add("--format", help="of the corpus, as for `hotops tokenize` (default: by each file's name)")
+    add("--field", help="the field or column with the corpus's text (default: text)")
     add("--encoding", help="of the text (default: UTF-8)")
     add(
         "--tokenizer", type=Path, help="a tokenizer.json (default: GPT-2's, or the demo trains one)"
@@ -85,8 +87,12 @@ def parse_arguments(
         parser.error(f"--held-out must be from 0 to below 1, but is {config.held_out}")
     if not 0 <= config.seed < 2**64:
         parser.error(f"--seed must be from 0 to below 2**64, but is {config.seed}")
-    if arguments.encoding is not None and arguments.text is None:
-        parser.error("--encoding needs a text file")
+    arguments.is_shards = arguments.text is not None and any(arguments.text.glob("tokens-*.npy"))
+    for name in ("encoding", "format", "field"):
+        if getattr(arguments, name) is not None and (arguments.is_shards or not arguments.text):
+            parser.error(f"--{name} needs a text file")
+    if arguments.is_shards and arguments.tokenizer:
+        parser.error("--tokenizer doesn't apply to shards, which hold their own")
     if (arguments.stop_at or 0) > config.steps:
         parser.error(f"--stop-at {arguments.stop_at} is past the last of --steps {config.steps}")
 

@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hotops.data import TokenDataset, TokenLoader
 from trainer.config import Config
 
 # Ids and their targets, each [sequences, context].
@@ -54,11 +56,49 @@ class Batches:
 
     def _batch(self, starts: np.ndarray) -> Batch:
         windows = self._windows[torch.tensor(starts)].long()
-        ids, targets = (
-            part.contiguous().to(self._device, non_blocking=True)
-            for part in (windows[:, :-1], windows[:, 1:])
+        return shifted(windows.to(self._device, non_blocking=True))
+
+
+class ShardBatches:
+    """The same for a folder of shards, whose runs each epoch takes once in shuffled order.
+
+    The models let a token see earlier documents, so only the runs' ids are used.
+    """
+
+    def __init__(self, dataset: TokenDataset, config: Config, device: torch.device) -> None:
+        self._config = config
+        self._device = device
+        trained, self._held_out = (
+            dataset.split(config.held_out) if config.held_out else (dataset, None)
         )
-        return ids, targets
+        self._loader = self._new_loader(trained, seed=config.seed, drop_last=True)
+        self._next_step = 0
+
+    @property
+    def passes(self) -> float:
+        return self._config.steps / len(self._loader)
+
+    def draw(self, step: int, _random: np.random.Generator) -> Batch:
+        if step != self._next_step:
+            epoch, batches = divmod(step, len(self._loader))
+            place = {"epoch": epoch, "position": batches * self._config.batch_size}
+            self._loader.load_state_dict(self._loader.state_dict() | place)
+        self._next_step = step + 1
+        return shifted(next(iter(self._loader))["input_ids"])
+
+    def held_out(self) -> Iterator[Batch]:
+        if self._held_out is not None:
+            for batch in self._new_loader(self._held_out, shuffle=False):
+                yield shifted(batch["input_ids"])
+
+    def _new_loader(self, dataset: TokenDataset, **options: Any) -> TokenLoader:
+        """Every rank loads the whole batch, as the trainer divides it."""
+        size, device = self._config.batch_size, self._device
+        return TokenLoader(dataset, size, device=device, rank=0, world_size=1, **options)
+
+
+def shifted(windows: Tensor) -> Batch:
+    return windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
 
 
 @functools.lru_cache(maxsize=1)

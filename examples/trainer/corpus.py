@@ -1,7 +1,8 @@
-"""Turns a text file into token ids."""
+"""Turns a text file or a corpus into token ids."""
 
 import argparse
 import json
+import re
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -11,11 +12,24 @@ from torch import Tensor
 import hotops
 
 DEMO_VOCAB_SIZE = 4096
+# The names of files that hold documents as records. Any other file is read as one text.
+RECORDS = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|pq|arrows?|feather)(\.\w+)?$", re.IGNORECASE)
 
 
-def read_text(path: Path | None, encoding: str | None) -> str:
-    """A plain or compressed file's text; without a path, Python's own language reference."""
-    return "\n".join(topics.values()) if path is None else hotops.data.read_text(path, encoding)
+def read_text(
+    path: Path | None, encoding: str | None, format: str | None = None, field: str | None = None
+) -> str:
+    """A file's text, or a corpus's with blank lines between its documents.
+
+    Without a path, it is Python's own language reference.
+    """
+    if path is None:
+        return "\n".join(topics.values())
+    has_records = format != "text" if format else RECORDS.search(path.name)
+    if not (has_records or field or path.is_dir()):
+        return hotops.data.read_text(path, encoding)
+    batches = hotops.data.read_documents(path, format=format, field=field, encoding=encoding)
+    return "\n\n".join(text for batch in batches for text in batch)
 
 
 def download_gpt2_tokenizer() -> Path:

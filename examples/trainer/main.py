@@ -1,10 +1,11 @@
-"""Trains GPT-2 or Llama, with an Engram layer, on a text file. Run it again to resume."""
+"""Trains GPT-2 or Llama, with an Engram layer, on text or token shards. Run it again to resume."""
 
 import argparse
 import contextlib
 import dataclasses
 import hashlib
 import io
+import json
 import os
 import signal
 import statistics
@@ -12,14 +13,16 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 from tqdm import tqdm
 
 import hotops
+from hotops.data import TokenDataset, TokenLoader
 from trainer.arguments import parse_arguments
 from trainer.config import Config
-from trainer.corpus import load_tokenizer, read_text, tokenize
+from trainer.corpus import load_tokenizer, read_text, read_tokenizer, tokenize
 from trainer.distributed import (
     Group,
     OtherRankError,
@@ -108,10 +111,37 @@ def train(trainer: Trainer, folder: RunFolder, arguments: argparse.Namespace) ->
 
 
 def print_sample(trainer: Trainer, tokenizer: hotops.Tokenizer, prompt: list[int]) -> None:
-    start = prompt or trainer.tokens[:4].tolist()
+    tokens = trainer.tokens
+    start = (
+        prompt
+        or (tokens if isinstance(tokens, torch.Tensor) else tokens[0]["input_ids"])[:4].tolist()
+    )
     torch.manual_seed(trainer.config.seed)
     sample = tokenizer.decode(trainer.model.eval().generate(start, SAMPLE_TOKENS))
     print(f"\nSample:\n{sample}\n")
+
+
+# The tokens, their tokenizer, and the bytes that tell the text and the tokenizer from any other.
+Inputs = tuple[torch.Tensor | TokenDataset, hotops.Tokenizer, dict[str, bytes]]
+
+
+def load_text(arguments: argparse.Namespace, context: int, folder: RunFolder) -> Inputs:
+    text = read_text(arguments.text, arguments.encoding, arguments.format, arguments.field)
+    # Under some --encoding, version 0.1 trained on the file's byte-order mark as text.
+    if folder.saved_run.get("text") == fingerprint(f"\ufeff{text}".encode()):
+        text = f"\ufeff{text}"
+    tokenizer, tokenizer_json = load_tokenizer(arguments, text)
+    tokens = tokenize(text, tokenizer, context)
+    print(f"Text: {len(text):,} characters, {len(tokens):,} tokens")
+    return tokens, tokenizer, {"text": text.encode(), "tokenizer": tokenizer_json}
+
+
+def load_shards(shards: Path, context: int) -> Inputs:
+    dataset = TokenDataset(shards, context + 1)
+    print(f"Shards: {len(dataset):,} sequences")
+    identity = json.dumps(TokenLoader(dataset, 1, rank=0, world_size=1).state_dict()).encode()
+    file = shards / "tokenizer.json"
+    return dataset, read_tokenizer(file), {"text": identity, "tokenizer": file.read_bytes()}
 
 
 def set_up(
@@ -120,15 +150,12 @@ def set_up(
     """The trainer, resumed if the folder has a checkpoint; the folder, tokenizer and prompt."""
     if arguments.deterministic:
         make_deterministic()
-    text = read_text(arguments.text, arguments.encoding)
     folder = RunFolder(arguments.out)
-    # Under some --encoding, version 0.1 trained on the file's byte-order mark as text.
-    if folder.saved_run.get("text") == fingerprint(f"\ufeff{text}".encode()):
-        text = f"\ufeff{text}"
-    tokenizer, tokenizer_json = load_tokenizer(arguments, text)
+    if arguments.is_shards:
+        tokens, tokenizer, inputs = load_shards(arguments.text, config.context)
+    else:
+        tokens, tokenizer, inputs = load_text(arguments, config.context, folder)
     prompt = tokenizer.encode(arguments.prompt) if arguments.prompt else []
-    tokens = tokenize(text, tokenizer, config.context)
-    print(f"Text: {len(text):,} characters, {len(tokens):,} tokens")
 
     if arguments.ngrams is None and "ngrams" in folder.saved_run:
         config = dataclasses.replace(config, ngrams=folder.saved_run["ngrams"])
@@ -143,7 +170,6 @@ def set_up(
     )
 
     trainer = Trainer(model, config, tokens, compiled=arguments.compile)
-    inputs = {"text": text.encode(), "tokenizer": tokenizer_json}
     identity = dataclasses.asdict(config) | {
         name: fingerprint(data) for name, data in inputs.items()
     }

@@ -9,8 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from hotops.data import TokenDataset
 from hotops.ngram import CombinedOptimizer, SparseRowAdam, clip_grad_norm_, prepare_distributed
-from trainer.batches import Batches
+from trainer.batches import Batches, ShardBatches
 from trainer.config import Config
 from trainer.distributed import Group, all_gather
 from trainer.models.language_model import LanguageModel
@@ -55,7 +56,7 @@ class Trainer:
     ranks = 1
 
     def __init__(
-        self, model: LanguageModel, config: Config, tokens: Tensor, *, compiled: bool
+        self, model: LanguageModel, config: Config, tokens: Tensor | TokenDataset, *, compiled: bool
     ) -> None:
         self.model = model
         self.config = config
@@ -63,7 +64,11 @@ class Trainer:
         self.losses: list[float] = []
         self.held_out_losses: dict[int, float] = {}
         self._device = model.tokens.weight.device
-        self.batches = Batches(tokens, config, self._device)
+        self.batches = (
+            Batches(tokens, config, self._device)
+            if isinstance(tokens, Tensor)
+            else ShardBatches(tokens, config, self._device)
+        )
         # A compiled graph can't return a sparse gradient, so it breaks at the Engram lookup.
         self._loss_of: Any = (
             torch.compile(model, fullgraph=model.engram is None) if compiled else model
@@ -113,12 +118,14 @@ class Trainer:
     def score_held_out(self) -> float:
         """Records and returns the mean loss on the held-out text, without dropout."""
         self.model.eval()
-        batches = list(self.batches.held_out())
+        total, sequences = torch.zeros((), device=self._device), 0
         with self._autocast():
-            own = batches[self.rank :: self.ranks]
-            total = sum(len(ids) * self.model(ids, targets).float() for ids, targets in own)
+            for index, (ids, targets) in enumerate(self.batches.held_out()):
+                sequences += len(ids)
+                if index % self.ranks == self.rank:
+                    total += len(ids) * self.model(ids, targets).float()
         self.model.train()
-        loss = sum(all_gather(float(total), self.group)) / sum(len(ids) for ids, _ in batches)
+        loss = sum(all_gather(float(total), self.group)) / sequences
         self.held_out_losses[self.steps_done] = loss
         return loss
 

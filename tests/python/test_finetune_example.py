@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import hotops
+from example_corpus import write_corpus
 
 transformers = pytest.importorskip("transformers")
 pytest.importorskip("accelerate")
@@ -38,7 +39,7 @@ def pretrained(tmp_path_factory):
 def run(pretrained, tmp_path):
     """Runs finetune.py in this process, and returns its exit status."""
 
-    def run(*options, out="tuned", text=TEXT, device="cpu"):
+    def run(*options, out="tuned", text=TEXT, path=None, device="cpu"):
         (tmp_path / "text.txt").write_text(text, encoding="utf-8")
         defaults = {
             "--model": pretrained,
@@ -48,7 +49,7 @@ def run(pretrained, tmp_path):
         }
         kept = [f"{name}={value}" for name, value in defaults.items() if name not in options]
         cpu = ["--cpu"] if device == "cpu" else []
-        words = (tmp_path / "text.txt", "--out", tmp_path / out, *kept, *cpu, *options)
+        words = (path or tmp_path / "text.txt", "--out", tmp_path / out, *kept, *cpu, *options)
         return finetune.main([str(word) for word in words])
 
     return run
@@ -85,6 +86,33 @@ def test_the_patch_does_not_change_the_result(run, monkeypatch, capsys):
     monkeypatch.setattr(hotops, "patch", lambda model: "not patched")
     assert run(out="plain") == 0
     assert patched == pytest.approx(printed_losses(capsys), abs=1e-3)
+
+
+def test_shards_are_trained_on_with_their_documents_apart(
+    device, run, pretrained, tmp_path, capsys
+):
+    _, shards = write_corpus(tmp_path, TEXT.split("\n\n"), pretrained / "tokenizer.json")
+    assert run(path=shards, device=device) == 0
+    before, after = printed_losses(capsys)
+    assert after < before - 0.3
+    _, held_out = hotops.data.TokenDataset(shards, CONTEXT).split(0.1)
+    (batch,) = hotops.data.TokenLoader(held_out, len(held_out))
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    expected = model(**batch, use_cache=False).loss.item()
+    assert after == pytest.approx(expected, abs=1e-3 if device == "cpu" else 2e-2)
+
+
+def test_shards_of_another_tokenizer_are_refused(run, tmp_path, capsys):
+    hotops.Tokenizer.train([TEXT[::-1]], 400).save(tmp_path / "other.json")
+    assert run(path=write_corpus(tmp_path, [TEXT], tmp_path / "other.json")[1]) == 1
+    assert "has another tokenizer" in capsys.readouterr().err
+
+
+def test_each_record_is_a_document_with_an_end_token(pretrained, tmp_path):
+    file, _ = write_corpus(tmp_path, ["one two", "three!"], pretrained / "tokenizer.json")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(pretrained, eos_token="!")
+    args = finetune.parse_arguments([str(file), "--field", "body", "--context", "2"])
+    assert tokenizer.decode(finetune.text_examples(args, tokenizer)[2]) == "one two!three!"
 
 
 def test_the_end_of_the_text_is_held_out():

@@ -16,6 +16,7 @@ import torch
 
 import hotops
 import train
+from example_corpus import write_corpus
 from hotops import Tokenizer
 from trainer import corpus
 from trainer.arguments import parse_arguments
@@ -45,6 +46,8 @@ def run(inputs, tmp_path):
 
     def run(out, *options, text=inputs / "text.txt", device="cpu"):
         defaults = {"--tokenizer": inputs / "tokenizer.json", "--steps": 12, "--context": 19}
+        if text.is_dir():
+            del defaults["--tokenizer"]
         kept = [f"{name}={value}" for name, value in defaults.items() if name not in options]
         words = (text, "--out", tmp_path / out, "--device", device, *kept, *options)
         return train.main([str(word) for word in words])
@@ -262,6 +265,29 @@ def test_held_out_loss_is_the_mean_over_tokens_without_dropout():
     assert model.training
     ids, targets = map(torch.cat, zip(*trainer.batches.held_out(), strict=True))
     assert loss == pytest.approx(model.eval()(ids, targets).item(), rel=1e-5)
+
+
+def test_a_run_on_shards_learns_and_resumes(device, run, inputs, tmp_path, capsys):
+    _, shards = write_corpus(tmp_path, TEXT[:3000].split("\n\n"), inputs / "tokenizer.json")
+    options = ["--steps", 30, "--held-out", 0.05, "--deterministic"]
+    assert run("whole", *options, text=shards, device=device) == 0
+    passes = float(capsys.readouterr().out.partition("not held out: ")[2].split()[0])
+    assert passes > 1.3  # So the run below stops in its second epoch.
+    assert run("parts", *options, "--stop-at", 25, text=shards, device=device) == 0
+    assert run("parts", *options, text=shards, device=device) == 0
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    assert losses_in(tmp_path / "whole")[-1] < losses_in(tmp_path / "whole")[0] - 0.5
+    assert run("parts", *options, device=device) == 1
+    assert "cannot resume: text was" in capsys.readouterr().err
+
+
+def test_records_are_read_as_documents_and_other_files_as_text(tmp_path):
+    file = tmp_path / "a.jsonl"
+    file.write_text('{"text": "one", "b": "x"}\n{"text": "two", "b": "y"}\n')
+    assert corpus.read_text(file, None) == corpus.read_text(tmp_path, None) == "one\n\ntwo"
+    assert corpus.read_text(file, None, field="b") == "x\n\ny"
+    assert corpus.read_text(file, None, format="text") == file.read_text()
+    assert corpus.read_text(shutil.copy(file, tmp_path / "book.raw"), None) == file.read_text()
 
 
 def test_holding_out_everything_is_an_error(run, capsys):

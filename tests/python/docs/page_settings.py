@@ -8,6 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow
 import tiktoken
 import tokenizers
 import torch
@@ -126,14 +127,26 @@ def tokenizer_interfaces():
     }
 
 
+def pretraining():
+    Path("corpus").mkdir()
+    lines = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS * 150)
+    Path("corpus/part.jsonl.zst").write_bytes(pyarrow.compress(lines.encode(), "zstd", True))
+    for name in ("web", "code"):
+        Path(name).symlink_to("shards")
+    return {}
+
+
 def tokenizer_tools():
-    return {"texts": TEXTS, "json": json, "Path": Path, "np": np}
+    return {"texts": TEXTS}
 
 
+# Every page has these, so only a page that needs more has an entry in NAMES.
+COMMON_NAMES = {"hotops": hotops, "torch": torch, "json": json, "Path": Path, "np": np}
 NAMES = {
     "distributed.md": distributed,
     "engram.md": engram,
     "pq.md": pq,
+    "pretraining.md": pretraining,
     "tokenizer-interfaces.md": tokenizer_interfaces,
     "tokenizer-tools.md": tokenizer_tools,
 }

@@ -9,11 +9,9 @@ from pathlib import Path
 
 import page_settings
 import pytest
-import torch
 import torch.distributed as dist
 
 import finetune
-import hotops
 from trainer import arguments
 
 ROOT = Path(__file__).parents[3]
@@ -57,7 +55,7 @@ def run_commands(text, monkeypatch):
 def test_the_samples_run(page, data_dir, tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     page_settings.write_files(data_dir)
-    names = {"hotops": hotops, "torch": torch} | page_settings.NAMES.get(page.name, dict)()
+    names = page_settings.COMMON_NAMES | page_settings.NAMES.get(page.name, dict)()
     if "dist" in names:
         request.getfixturevalue("one_rank")
     text = page.read_text()
