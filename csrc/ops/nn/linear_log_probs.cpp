@@ -172,11 +172,15 @@ auto log_probs_forward(const Head& head, const Tensor& target, const LogProbOpti
       options.statistics, kept_tokens, if_defined(upstream), wanted);
 }
 
-// About half of the tokens, but never more logits than the weight has values. Rounding up keeps a
-// size of 2 or more from becoming 1, which would need a compilation of its own.
+// About half of the tokens, but never more logits than the weight has values.
 c10::SymInt tokens_to_keep(const Tensor& input) {
   const c10::SymInt tokens = input.sym_size(0);
-  return (tokens / 2 + 1).min(tokens).min(input.sym_size(1));
+  // Symbolic sizes of 2 or more must stay so: a size of 0 or 1 needs a compilation of its own.
+  const c10::SymInt most = (tokens / 2 + 1).min(tokens).min(input.sym_size(1));
+  const std::optional<int64_t> known = most.maybe_as_int();
+  // On a GPU, cutting a matmul in two pays only along its tiles.
+  constexpr int64_t kTileRows = 256;
+  return known && input.is_cuda() ? c10::SymInt(*known / kTileRows * kTileRows) : most;
 }
 
 struct LinearLogProbs : torch::autograd::Function<LinearLogProbs> {
@@ -297,9 +301,8 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
   define_helper<log_probs_forward_kernel>(
       library, "_linear_log_probs_forward",
       operands +
-          "bool entropy, bool statistics, SymInt kept_tokens, Tensor? grad_result, bool[3] wanted) "
-          "-> "
-          "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+          "bool entropy, bool statistics, SymInt kept_tokens, Tensor? grad_result, "
+          "bool[3] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
   define_helper<log_probs_backward_kernel>(
       library, "_linear_log_probs_backward",
       operands +
