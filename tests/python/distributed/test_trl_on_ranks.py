@@ -34,8 +34,7 @@ def _compare(world, folder):
     for kind, options, change in cases:
         outcomes = []
         for prepare in (hotops.patch, id):
-            own_folder = folder / str(dist.get_rank())
-            trainer = make_trainer(kind, own_folder, per_device_train_batch_size=2, **options)
+            trainer = make_trainer(kind, folder, per_device_train_batch_size=2, **options)
             change(trainer)
             prepare(trainer)
             outcomes.append(run(trainer))

@@ -9,12 +9,14 @@ import pytest
 import torch
 import transformers
 import trl
-from patch_models import assert_agree, batch, build, ops_called
+from patch_models import assert_agree, batch, build, ops_called, step
+from ragged_batches import Work, drops_padding, padded_batch
 from trainer_runs import assert_same_run, make_trainer, ragged, run
 from trl.kernels import ChunkedLogProbFunction
 from trl.trainer import distillation_trainer, utils
 
 import hotops
+from hotops.nn import functional
 
 
 def fused_call(model, **options):
@@ -124,7 +126,7 @@ def test_a_model_goes_on_to_a_second_trainer(tmp_path):
         first = make_trainer("SFT", tmp_path, max_steps=1)
         prepare(first)
         first.train()
-        second = make_trainer("DPO", tmp_path, model=first.model, max_steps=1)
+        second = make_trainer("DPO", tmp_path, model_of=lambda: first.model, max_steps=1)
         prepare(second)
         return run(second), second.model
 
@@ -154,6 +156,58 @@ def test_nothing_keeps_a_patched_trainers_models_alive(tmp_path):
     del trainer
     gc.collect()
     assert [model() for model in models] == [None, None]
+
+
+@pytest.mark.parametrize("use", ["sum", "weighted", "entropy", "twice"])
+def test_sfts_head_has_the_right_gradients_for_any_loss(use, device, tmp_path):
+    def gradients():
+        output = model(**inputs, fused_lm_head=True)
+        loss = (output.log_probs * weights).sum() if use == "weighted" else output.loss
+        loss = loss + output.entropy.sum() if use == "entropy" else loss
+        model.zero_grad()
+        if use == "twice":
+            loss.backward(retain_graph=True)
+        loss.backward()
+        return {name: each.grad for name, each in model.named_parameters()}
+
+    trainer = make_trainer("SFT", tmp_path, device, config={"tie_word_embeddings": True})
+    model, inputs, weights = trainer.model, batch(device), torch.rand(3, 12, device=device)
+    expected = gradients()
+    hotops.patch(trainer)
+    assert_agree(gradients(), expected)
+    computes_logits_again = "_linear_log_probs_backward" in ops_called(gradients)
+    assert computes_logits_again == (use in ("weighted", "entropy"))
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "GRPO", "Distillation"])
+def test_padding_and_unscored_tokens_are_skipped(kind, tmp_path, monkeypatch):
+    def work(prepare):
+        columns = ["prompt", "completion"] if kind == "SFT" else None
+        trainer = make_trainer(kind, tmp_path, columns=columns, pad_to_multiple_of=32)
+        prepare(trainer)
+        with Work() as work:
+            trainer.evaluate()
+        return work
+
+    def counted(function):
+        return lambda rows, *args, **kwargs: (
+            head_rows.append(len(rows)) or function(rows, *args, **kwargs)
+        )
+
+    head_rows = []
+    for name in ("linear_log_probs", "linear_kl_div"):
+        monkeypatch.setattr(functional, name, counted(getattr(functional, name)))
+    plain, patched = work(id), work(hotops.patch)
+    assert 0 < patched.attended < 0.6 * plain.attended
+    assert 0 < head_rows[-1] < 0.5 * 32 * (8 if kind == "DPO" else 4)
+
+
+def test_a_label_may_score_the_padding_before_it(device, tmp_path):
+    trainer, inputs = make_trainer("SFT", tmp_path, device), padded_batch("left", device)
+    expected = step(trainer.model, inputs | {"fused_lm_head": True})
+    hotops.patch(trainer)
+    assert drops_padding(trainer.model, inputs | {"fused_lm_head": True})
+    assert_agree(step(trainer.model, inputs | {"fused_lm_head": True}), expected)
 
 
 def test_a_call_that_scores_sets_of_tokens_gets_trls_head(tmp_path):

@@ -5,6 +5,7 @@ import torch
 from patch_models import build, error
 from peft import PromptTuningConfig
 from trainer_runs import assert_same_run, first_gradient, lora, make_trainer, ragged, run
+from transformers import MixtralConfig, MixtralForCausalLM
 from trl.kernels import ChunkedLogProbFunction
 from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
@@ -18,6 +19,12 @@ SCALED = {"config": {"logit_scale": 0.6, "unpadded_vocab_size": 101, "vocab_size
 
 def prompt_tuning():
     return PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+
+
+def experts():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 101}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    return MixtralForCausalLM(MixtralConfig(**sizes, **heads))
 
 
 def two_teachers():
@@ -36,6 +43,7 @@ CASES = {
     "sft-prompt_tuning": ("SFT", {"peft": prompt_tuning}),
     "sft-neftune": ("SFT", {"neftune_noise_alpha": 5.0, "family": "gpt2"}),
     "sft-selective": ("SFT", {"gradient_checkpointing_kwargs": {"selective": True}}),
+    "sft-experts": ("SFT", {"model_of": experts, "router_aux_loss_coef": 0.1}),
     "dpo": ("DPO", {"family": "gemma2", "use_weighting": True, "gradient_accumulation_steps": 2}),
     "dpo-lora": ("DPO", {"peft": lora, "loss_type": ["ipo", "sft"], "ld_alpha": 0.5}),
     "kto": ("KTO", {}),

@@ -71,7 +71,7 @@ def make_trainer(
     peft=None,
     columns=None,
     cls=None,
-    model=None,
+    model_of=None,
     before=lambda model: None,
     samples=False,
     extras=dict,
@@ -79,7 +79,7 @@ def make_trainer(
 ):
     """`before` is given each model before the trainer is. `options` go to TRL's config."""
     torch.manual_seed(0)
-    model = model or build(family, **config or {})
+    model = model_of() if model_of else build(family, **config or {})
     settings = {
         "max_steps": 2,
         "per_device_train_batch_size": 4,
@@ -101,6 +101,8 @@ def make_trainer(
     if kind in ("GRPO", "RLOO"):
         model.config.name_or_path = str(folder / "reference")  # TRL loads it from there.
         build(family, **config or {}).save_pretrained(model.config.name_or_path)
+        if torch.distributed.is_initialized():  # Only the first rank saves.
+            torch.distributed.barrier()
         settings |= {"num_generations": 2, "beta": 0.1}
         arguments["reward_funcs"] = length_reward
     elif kind in ("DPO", "KTO") and peft is None:

@@ -24,15 +24,16 @@ _KEYWORDS = {FUSED_HEAD, "labels", "shift_labels", "num_items_in_batch"}
 _KEYWORDS |= {"support_ids", "score_ids", "router_aux_loss_coef"}
 
 
-def replace_fused_head(model: nn.Module) -> None:
+def replace_fused_head(model: nn.Module, expects_sum: bool) -> None:
+    """`expects_sum` says that the loss probably weighs all tokens alike, which is cheaper."""
     owners = [m for m in model.modules() if any(map(_forwards.is_trl_head, _forwards.links(m)))]
     if not owners:
         raise CannotFollow("the model has a forward that hotops does not know")
     for owner in owners:
-        _forwards.replace_links(owner, _with_our_head)
+        _forwards.replace_links(owner, functools.partial(_with_our_head, expects_sum))
 
 
-def _with_our_head(theirs: Any) -> Link | None:
+def _with_our_head(expects_sum: bool, theirs: Any) -> Link | None:
     if not _forwards.is_trl_head(theirs):
         return None
     if unknown := theirs.__kwdefaults__.keys() - _KEYWORDS:
@@ -40,6 +41,7 @@ def _with_our_head(theirs: Any) -> Link | None:
     if _FUNCTION not in theirs.__globals__:
         raise CannotFollow(f"its forward does not use {_FUNCTION}")
     log_probs = _checked(theirs.__globals__[_FUNCTION])
+    log_probs.expects_sum = expects_sum
     ours = rebound(theirs, {_FUNCTION: log_probs, "_use_triton": skips_unscored_tokens})
 
     def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from hotops._patch._trainer._code import CannotFollow
+from hotops._patch._trainer._early import TermsOfSum
+from hotops._patch._transfers import rounded_count
 from hotops.nn import functional
-from hotops.nn._fast_path import is_ordinary
+from hotops.nn._fast_path import autocast_dtype, is_eager_training, is_ordinary
 
 
 class StandIn:
@@ -25,6 +27,8 @@ class StandIn:
 
 
 class LogProbs(StandIn):
+    expects_sum = False  # Whether the loss is likely to weigh all tokens alike.
+
     def apply(
         self,
         hidden: Tensor,
@@ -48,21 +52,41 @@ class LogProbs(StandIn):
                 *(logit_scale, outputs, support_ids, score_ids, vocab_size),
             )
         names = "log_sum_sq_probs", "mean_logits", "is_top1"
-        has_entropy, has_statistics = "entropy" in outputs, any(name in outputs for name in names)
-        results: Any = functional.linear_log_probs(
-            hidden,
-            _first_rows(weight, vocab_size),
-            targets.long(),
-            linear_bias=_first_rows(bias, vocab_size),
-            temperature=temperature,
-            softcap=final_logit_softcapping,
-            logit_scale=logit_scale,
+        has_entropy, count = "entropy" in outputs, len(hidden)
+        # Offloading activations, with saved-tensor hooks, would move the early gradients too.
+        is_early = self.expects_sum and is_eager_training(hidden)
+        has_statistics = is_early or any(name in outputs for name in names)
+
+        def score(hidden: Tensor, weight: Tensor, bias: Tensor | None, **options: Any) -> Any:
+            return functional.linear_log_probs(
+                _rounded_up(hidden),
+                _first_rows(weight, vocab_size),
+                _rounded_up(targets.long(), -100),
+                linear_bias=_first_rows(bias, vocab_size),
+                temperature=temperature,
+                softcap=final_logit_softcapping,
+                logit_scale=logit_scale,
+                **options,
+            )
+
+        def score_again(*operands: Any) -> Any:
+            self.expects_sum = False
+            return score(*operands)[:count]
+
+        operands = hidden.to(autocast_dtype(hidden) or hidden.dtype), weight, bias
+        results = score(
+            *operands,
+            reduction="sum" if is_early else "none",
             return_entropy=has_entropy,
             return_statistics=has_statistics,
         )
-        log_probs = results[0] if has_entropy or has_statistics else results
-        statistics = (getattr(results[-1], name) if name in outputs else None for name in names)
-        return log_probs, results[1] if has_entropy else None, *statistics, None
+        first, *rest = results if has_entropy or has_statistics else [results]
+        if is_early:
+            terms = rest[-1].log_probs[:count]
+            first = TermsOfSum.apply(first, terms, score_again, *operands)  # type: ignore[no-untyped-call]
+        found = [first, rest[0] if has_entropy else None]
+        found += [getattr(rest[-1], name) if name in outputs else None for name in names]
+        return *(_first_rows(each, count) for each in found), None
 
 
 class SummedDivergence(StandIn):
@@ -95,10 +119,11 @@ class SummedDivergence(StandIn):
         # The op runs both heads in the student's dtype, which must not round the teacher's.
         dtype = torch.promote_types(student_hidden.dtype, teacher_hidden.dtype)
         loss, entropy = functional.linear_kl_div(
-            student_hidden.to(dtype),
+            _rounded_up(student_hidden.to(dtype)),
             _first_rows(student_weight, vocab_size),
-            teacher_hidden,
+            _rounded_up(teacher_hidden),
             _first_rows(teacher_weight, vocab_size),
+            mask=_rounded_up(student_hidden.new_ones(len(student_hidden), dtype=torch.bool)),
             temperature=temperature,
             beta=beta,
             reduction="sum",
@@ -110,7 +135,7 @@ class SummedDivergence(StandIn):
             teacher_logit_scale=teacher_logit_scale,
             return_entropy=True,
         )
-        return loss, entropy.detach()
+        return loss, entropy.detach()[: len(student_hidden)]
 
 
 def skips_unscored_tokens(device: torch.device) -> bool:
@@ -122,6 +147,14 @@ def _is_covered(tensors: Iterable[Tensor | None], scales: Iterable[float | None]
     # Only TRL's functions gather a parameter that DeepSpeed's ZeRO-3 has partitioned.
     are_plain = all(t is None or (is_ordinary(t) and not hasattr(t, "ds_id")) for t in tensors)
     return are_plain and all(each is None or each > 0 for each in scales)
+
+
+def _rounded_up(tokens: Tensor, value: int = 0) -> Tensor:
+    """Adds a few rows, so that the matmuls see few different shapes."""
+    if torch.compiler.is_compiling():
+        return tokens
+    extra = rounded_count(len(tokens)) - len(tokens)
+    return torch.cat([tokens, tokens.new_full((extra, *tokens.shape[1:]), value)])
 
 
 def _first_rows(tensor: Any, count: int | None) -> Any:

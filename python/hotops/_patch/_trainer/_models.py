@@ -104,7 +104,7 @@ def _replace_heads(trainer: Any, models: dict[str, nn.Module], reports: dict[str
                 op, distillation = "linear_kl_div", distillation_methods(trainer)
             elif FUSED_HEAD in words:
                 op = "linear_log_probs"
-                replace_fused_head(model)
+                replace_fused_head(model, getattr(trainer.args, "loss_type", None) == "nll")
             else:
                 raise CannotFollow(f"{type(trainer).__name__} uses no fused head that hotops knows")
             _check_options(trainer)
