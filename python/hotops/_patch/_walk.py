@@ -7,6 +7,7 @@ from hotops._patch._classes import original_class, replaced_function, restore, r
 from hotops._patch._logits import logits_rules
 from hotops._patch._report import Report
 from hotops._patch._rule import Rule
+from hotops._patch._varlen._padding import forget_verdicts
 from hotops._private_api import submodules
 
 
@@ -23,6 +24,7 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> Report:
     def visit(module: nn.Module) -> None:
         """Children come first, as a block's rule depends on theirs."""
         choices[module] = Choice()
+        forget_verdicts(module)
         for child in submodules(module).values():
             if child is not None and child not in choices:
                 visit(child)

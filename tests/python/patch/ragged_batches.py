@@ -1,9 +1,12 @@
 """Random padded and packed batches, and a look at what a model runs on them."""
 
 import random
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from hotops._patch._varlen._layers import Unpadded
 
 PADDINGS = ["right", "left", "both", "holes"]
 
@@ -68,12 +71,10 @@ class Work(TorchDispatchMode):
         self.attended = 0  # Queries, summed over the layers.
         self.head_rows = None
         self.shapes = set()
-        self.ops = set()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = func.overloadpacket.__name__
         result = func(*args, **(kwargs or {}))
-        self.ops.add(name)
         if name == "_linear_cross_entropy_forward":
             self.head_rows = len(args[0])
         elif name == "_flash_attention_forward":
@@ -95,4 +96,6 @@ def work_of(model, inputs):
 
 
 def drops_padding(model, inputs):
-    return "index_copy_" in work_of(model, inputs).ops
+    with mock.patch.object(Unpadded, "run", autospec=True, side_effect=Unpadded.run) as run:
+        model(**inputs)
+    return run.called

@@ -136,8 +136,9 @@ def test_rows_within_the_window_are_one_causal_call(length, monkeypatch):
     assert calls == [(None, True)] * 4
 
 
-def test_a_hook_can_read_and_edit_the_mask():
-    plain, patched = pair("llama")
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_hook_can_read_and_edit_the_mask(use_cache):
+    plain, patched = pair("mistral")
 
     def edit(layer, args, kwargs):
         assert isinstance(kwargs["attention_mask"], torch.Tensor)
@@ -145,7 +146,7 @@ def test_a_hook_can_read_and_edit_the_mask():
 
     for model in (plain, patched):
         model.model.layers[1].register_forward_pre_hook(edit, with_kwargs=True)
-    assert_same_step(patched, plain, packed_batch(rows=1))
+    assert_same_step(patched, plain, packed_batch(rows=1) | {"use_cache": use_cache})
 
 
 def test_a_model_that_is_not_causal():

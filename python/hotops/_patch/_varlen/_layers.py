@@ -3,6 +3,7 @@
 Embeddings, positions and rotary tables are thus made as ever, whatever the model does there.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,51 +15,63 @@ from torch import Tensor, nn
 from hotops._patch._varlen._layout import Layout
 from hotops._patch._varlen._mask import LazyMask
 from hotops._patch._varlen._sequences import Sequences
+from hotops._private_api import submodules
 
 CACHE_NAMES = ("cache", "past_key_values")
 
 
-class _Layer:
-    """A layer, as its stack sees it for one call."""
+Shape = tuple[int, int]
 
-    def __init__(self, layer: nn.Module, run: Callable[..., Any]) -> None:
-        self._layer, self._run = layer, run
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._layer, args, kwargs)
+def token_dim(tensor: Tensor, shape: Shape) -> int | None:
+    """Where a batch's two dimensions start. Multimodal positions have another one in front."""
+    if tensor.shape[:2] in (shape, (1, shape[1])):
+        return 0
+    return 1 if tensor.shape[1:3] == shape else None
+
+
+class _Proxy:
+    def __init__(self, target: Any, call: Callable[..., Any]) -> None:
+        self._target, self._call = target, call
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._layer, name)
+        return getattr(self._target, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """For `isinstance`."""
+        return type(self._target)
+
+
+class _Layer(_Proxy):
+    """A layer, as its stack sees it for one call."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(self._target, args, kwargs)
+
+
+class _Cache(_Proxy):
+    """Has its keys and values stored, and gives attention those that it brought."""
+
+    def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        self._call(self._target, key, value, *args, **kwargs)
+        return key, value
 
 
 @contextmanager
 def layers_run_by(stack: nn.Module, name: str, run: Callable[..., Any]) -> Iterator[None]:
     """Makes the stack call `run(layer, args, kwargs)` for each layer of its list `name`."""
-    stack.__dict__[name] = [_Layer(layer, run) for layer in getattr(stack, name)]
+    stack.__dict__[name] = [_Layer(layer, run) for layer in submodules(stack)[name]]
     try:
         yield
     finally:
         stack.__dict__.pop(name, None)
 
 
-class _Cache:
-    """Stores keys and values through `store`, and gives attention those that it brought."""
-
-    def __init__(self, cache: Any, store: Callable[..., None]) -> None:
-        self._cache, self._store = cache, store
-
-    def update(self, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        self._store(self._cache, key, value, *args, **kwargs)
-        return key, value
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._cache, name)
-
-
-class Packer:
+class Packer(ABC):
     """Finds the arguments of a layer that have an entry for each token, and converts each once."""
 
-    def __init__(self, shape: tuple[int, int]) -> None:
+    def __init__(self, shape: Shape) -> None:
         from transformers import DynamicCache
 
         self.shape = shape
@@ -69,14 +82,19 @@ class Packer:
         """`args` are those after the hidden states."""
         return [*map(self._convert, args)], {k: self._convert(v) for k, v in kwargs.items()}
 
-    def pack(self, tensor: Tensor) -> Tensor:
-        raise NotImplementedError
+    def forget(self) -> None:
+        """A cache's proxy refers back to this, and so would wait for the garbage collector."""
+        self._converted.clear()
 
-    def mask(self, padded: LazyMask) -> LazyMask:
-        raise NotImplementedError
+    @abstractmethod
+    def pack(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        """The batch's two dimensions start at `dim`."""
 
-    def store(self, cache: Any, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def mask(self, padded: LazyMask) -> LazyMask: ...
+
+    @abstractmethod
+    def store(self, cache: Any, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> None: ...
 
     def _convert(self, value: Any) -> Any:
         if value is None or type(value) is bool:
@@ -90,8 +108,8 @@ class Packer:
             return self.mask(value)
         if type(value) in (tuple, list):
             return type(value)(map(self._convert, value))
-        if isinstance(value, Tensor) and value.shape[:2] in (self.shape, (1, self.shape[1])):
-            return self.pack(value)
+        if isinstance(value, Tensor) and (dim := token_dim(value, self.shape)) is not None:
+            return self.pack(value, dim)
         return _Cache(value, self.store) if type(value) is self._cache_class else value
 
 
@@ -102,7 +120,7 @@ class Unpadded(Packer):
     """
 
     def __init__(
-        self, shape: tuple[int, int], layout: Layout, places: Tensor, last: nn.Module | None
+        self, shape: Shape, layout: Layout, places: Tensor, last: nn.Module | None
     ) -> None:
         super().__init__(shape)
         self._layout, self._places, self._last = layout, places, last
@@ -119,9 +137,11 @@ class Unpadded(Packer):
             return self._unpack(output)
         return self._unpack(output[0]), *output[1:]
 
-    def pack(self, tensor: Tensor) -> Tensor:
-        tokens = tensor.expand(*self.shape, *tensor.shape[2:]).flatten(0, 1)
-        return tokens.index_select(0, self._places.to(tensor.device))[None]
+    def pack(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        places = self._places.to(tensor.device)
+        if tensor.shape[dim] < self.shape[0]:  # All rows share it.
+            places = places % self.shape[1]
+        return tensor.flatten(dim, dim + 1).index_select(dim, places).unsqueeze(dim)
 
     def mask(self, padded: LazyMask) -> LazyMask:
         sequences, device = Sequences(self._layout, padded.window), padded.device

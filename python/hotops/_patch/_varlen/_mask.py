@@ -130,9 +130,9 @@ def attend(
         output = sequences.attention(query, key, value, dropout, scaling)
         if output is not None:
             return output, None
-    from transformers.integrations import sdpa_attention
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    return sdpa_attention.sdpa_attention_forward(
+    return sdpa_attention_forward(
         module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **kwargs
     )
 

@@ -6,9 +6,14 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
-from hotops._patch._varlen._private import has_global_hooks, is_compiled_module, own_hooks
+from hotops._patch._varlen._layers import Shape
+from hotops._patch._varlen._private import (
+    has_global_hooks,
+    is_compiled_module,
+    is_replica,
+    own_hooks,
+)
 from hotops._patch._varlen._rehearsal import (
-    Shape,
     Stack,
     Verdict,
     rehearse_owner,
@@ -36,7 +41,8 @@ class Survey:
 
 
 def survey(model: nn.Module) -> Survey:
-    found = Survey(is_watched=has_global_hooks())
+    # DataParallel makes new replicas for each step, and each would need its own rehearsal.
+    found = Survey(is_watched=has_global_hooks() or is_replica(model))
     modules = [model]
     for module in modules:  # Several times as fast as `modules()`.
         if module is None:
@@ -91,8 +97,12 @@ def verdict(
     return found if known[key].is_per_token else known[key]
 
 
+def forget_verdicts(stack: nn.Module) -> None:
+    _verdicts.pop(stack, None)
+
+
 def _forwards(cls: type) -> tuple[Any, ...]:
-    return cls, *(vars(base).get("forward") for base in cls.__mro__[:3])
+    return cls, *(vars(base).get("forward") for base in cls.__mro__)
 
 
 def _kinds(args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:

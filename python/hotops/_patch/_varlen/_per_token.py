@@ -23,8 +23,8 @@ def _names(text: str) -> frozenset[str]:
 # Besides the ops that torch tags as pointwise.
 _ELEMENTWISE = _names(
     "_to_copy copy clone alias detach masked_fill where fill zero native_dropout bernoulli uniform"
-    " normal empty_like zeros_like ones_like full_like rand_like randn_like gelu silu mish softplus"
-    " log_sigmoid_forward leaky_relu hardtanh floor_divide polar complex"
+    " normal exponential empty_like zeros_like ones_like full_like rand_like randn_like"
+    " gelu silu mish softplus log_sigmoid_forward leaky_relu hardtanh floor_divide polar complex"
 )
 _CHECKED_BY_SHAPE = _names(
     "t transpose permute expand unsqueeze squeeze view_as_real view_as_complex slice select split"
@@ -37,7 +37,7 @@ _ALONG_A_DIM = _names(
 )
 _RESHAPES = _names("view _unsafe_view")
 _LOOKUPS = _names("embedding index")  # In a table that is their first argument.
-_FACTORIES = _names("new_empty new_zeros new_ones new_full")
+_CONSTANTS = _names("empty zeros ones full new_empty new_zeros new_ones new_full")
 
 
 class MixesTokens(BaseException):
@@ -65,16 +65,20 @@ class PerToken(DispatchMode):  # type: ignore[misc]
         kwargs = kwargs or {}
         name = func.overloadpacket.__name__.removesuffix("_")
         operands = tensors_in((args, kwargs))
-        if name in _FACTORIES or not any(map(self.is_followed, operands)):
+        is_elementwise = torch.Tag.pointwise in func.tags or name in _ELEMENTWISE
+        if self.in_layer:  # The integers of other ops are sizes.
+            kinds = (int, float) if is_elementwise else (float,)
+            self.scalars += [each for each in args if type(each) in kinds]
+        if name in _CONSTANTS:  # A layer may fill one with hidden states.
+            result = func(*args, **kwargs)
+            return self.follow(result) if self.in_layer and self._is_whole(result) else result
+        if not any(map(self.is_followed, operands)):
             if name == "_local_scalar_dense" and not self.in_layer:
                 self.outside_ops += 1
                 return False if args[0].dtype == torch.bool else 0  # Meta tensors have no values.
-            self._note(args)
             return func(*args, **kwargs)
 
         self.outside_ops += not self.in_layer
-        self._note(args)
-        is_elementwise = torch.Tag.pointwise in func.tags or name in _ELEMENTWISE
         if self.in_layer or not is_elementwise:
             others = [each for each in operands if not self.is_followed(each)]
             if any(self._token_dims(each) for each in others):
@@ -83,15 +87,12 @@ class PerToken(DispatchMode):  # type: ignore[misc]
             raise MixesTokens(f"{name} may mix tokens")
         result = func(*args, **kwargs)
         for each in tensors_in(result):
-            is_whole = math.prod(each.shape[at] for at in self._token_dims(each)) == self._count
-            if not is_whole or (name in _RESHAPES and self._around(each) != self._around(args[0])):
+            if not self._is_whole(each) or (
+                name in _RESHAPES and self._inner_size(each) != self._inner_size(args[0])
+            ):
                 raise MixesTokens(f"{name} works along the tokens")
             self.follow(each)
         return result
-
-    def _note(self, args: tuple[Any, ...]) -> None:
-        if self.in_layer:
-            self.scalars += [each for each in args if type(each) is float]
 
     def _is_allowed(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         if name in _ALONG_A_DIM:
@@ -107,7 +108,10 @@ class PerToken(DispatchMode):  # type: ignore[misc]
     def _token_dims(self, tensor: Tensor) -> list[int]:
         return [at for at, size in enumerate(tensor.shape) if size in self._sizes]
 
-    def _around(self, tensor: Tensor) -> int:
+    def _is_whole(self, tensor: Tensor) -> bool:
+        return math.prod(tensor.shape[at] for at in self._token_dims(tensor)) == self._count
+
+    def _inner_size(self, tensor: Tensor) -> int:
         """How many elements follow the last dimension of tokens. A reshape has to keep that."""
         return math.prod(tensor.shape[self._token_dims(tensor)[-1] + 1 :])
 

@@ -54,3 +54,8 @@ def has_global_hooks() -> bool:
 def is_compiled_module(module: nn.Module) -> bool:
     """Whether it is the result of `torch.compile`, or has had its `compile` called."""
     return "_compiled_call_impl" in module.__dict__ or "_orig_mod" in module._modules
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` made it."""
+    return "_is_replica" in module.__dict__

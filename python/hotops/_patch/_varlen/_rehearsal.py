@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from hotops._patch._classes import original_class
 from hotops._patch._stock import home_of
-from hotops._patch._varlen._layers import Packer, layers_run_by
+from hotops._patch._varlen._layers import Packer, Shape, layers_run_by, token_dim
 from hotops._patch._varlen._mask import LazyMask
 from hotops._patch._varlen._per_token import MixesTokens, PerToken, tensors_in
 from hotops._patch._varlen._request import LabelledCall
@@ -26,8 +26,6 @@ from hotops._private_api import map_only, own_buffers, own_parameters, submodule
 
 _log = logging.getLogger("hotops")
 _LONG, _SHORT = (1009, 100_003), (1, 251)
-
-Shape = tuple[int, int]
 
 
 class Stack(NamedTuple):
@@ -63,11 +61,7 @@ def rehearse_owner(stack: Stack, owner: LabelledCall, shape: Shape) -> Verdict:
     def decide() -> Verdict:
         rehearsal = _Rehearsal(stack, _LONG, runs_layers=False)
         # Images and sounds are encoded ahead of the layers, by code that reads values.
-        kwargs = {
-            name: value
-            for name, value in owner.kwargs.items()
-            if not isinstance(value, Tensor) or _token_dim(value, shape) is not None
-        }
+        kwargs = {name: x for name, x in owner.kwargs.items() if not _is_media(x, shape)}
         args, kwargs = rehearsal.resized((owner.args, kwargs), shape)
         model = rehearsal.copy(owner.model)
         given = inspect.signature(model.forward).bind(*args, **kwargs).arguments | kwargs
@@ -117,7 +111,10 @@ class _Rehearsal(Packer):
         """The module's own code, without weights or hooks."""
         if module in self._copies:
             return self._copies[module]
-        copy = self._copies[module] = object.__new__(original_class(module))
+        cls = original_class(module)
+        if cls.__module__.startswith("torch.distributed.fsdp"):  # It would start collectives.
+            raise MixesTokens(f"it holds a {cls.__name__}")
+        copy = self._copies[module] = object.__new__(cls)
         nn.Module.__init__(copy)
         state = vars(copy)
         for name in vars(module).keys() - {"forward", *state, *submodules(module)}:
@@ -137,7 +134,7 @@ class _Rehearsal(Packer):
     def resized(self, arguments: Any, shape: Shape) -> Any:
         def resize(tensor: Tensor) -> Tensor:
             sizes = list(tensor.shape)
-            if (at := _token_dim(tensor, shape)) is not None:
+            if (at := token_dim(tensor, shape)) is not None:
                 sizes[at : at + 2] = self.shape[0] if sizes[at] == shape[0] else 1, self.shape[1]
             return _hollow(tensor).new_empty(sizes)  # type: ignore[no-any-return]
 
@@ -150,7 +147,7 @@ class _Rehearsal(Packer):
             raise MixesTokens("its layers were not called")
         results = {x.untyped_storage() for x in tensors_in(output) if self.ops.is_followed(x)}
         self._result = None
-        self._converted.clear()
+        self.forget()
         # An attribute or a list that holds on to hidden states may feed another loss.
         if len(results) > 1 or set(self.ops.followed) != results:
             raise MixesTokens("it keeps hidden states for other code")
@@ -159,8 +156,8 @@ class _Rehearsal(Packer):
         layers = getattr(self.copy(self._stack.module), self._stack.layers)
         return self._is_handed_on and self._order == list(layers)
 
-    def pack(self, tensor: Tensor) -> Tensor:
-        shape = *self.shape, *tensor.shape[2:]
+    def pack(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        shape = *tensor.shape[:dim], *self.shape, *tensor.shape[dim + 2 :]
         return self.ops.follow(tensor.new_empty(shape))
 
     def mask(self, padded: LazyMask) -> LazyMask:
@@ -211,13 +208,8 @@ def _refuse_mask() -> NoReturn:
     raise MixesTokens("its attention needs a dense mask")
 
 
-def _token_dim(tensor: Tensor, shape: Shape) -> int | None:
-    """Where the batch's dimensions start. Multimodal positions have another one in front."""
-    if tensor.shape[:2] in (shape, (1, shape[1])) and (
-        tensor.dim() != 3 or tensor.is_floating_point()
-    ):
-        return 0
-    return 1 if tensor.shape[1:] == shape else None
+def _is_media(value: Any, shape: Shape) -> bool:
+    return isinstance(value, Tensor) and value.dim() > 1 and token_dim(value, shape) is None
 
 
 def _hollow(value: Any) -> Any:

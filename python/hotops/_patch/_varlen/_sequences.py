@@ -23,7 +23,7 @@ class Sequences:
         self._blocks: dict[tuple[int, torch.dtype], Blocks] = {}
         # Flash attention's window counts only the tokens that it is given.
         has_holes = tokens is not None and tokens.has_holes
-        self._suits_flash = window is None or not has_holes
+        self._suits_flash = window is None or (window > 0 and not has_holes)
         self._flash_window = None if window is None or layout.longest <= window else window
         self._strays = 0 if tokens is None else len(tokens.places) - int(tokens.bounds[-1])
 
@@ -78,7 +78,8 @@ class Sequences:
         if size != padded or value_size != padded:
             scale = size**-0.5 if scale is None else scale
             q, k, v = (nn.functional.pad(x, (0, padded - x.shape[-1])) for x in (q, k, v))
-        bounds, longest = self.layout.bounds, self.layout.longest
+        # With a length of 1, it would take the batch for a step of decoding.
+        bounds, longest = self.layout.bounds, max(self.layout.longest, 2)
         bounds = None if bounds is None else bounds.to(q.device)
         output = flash_attention(q, k, v, bounds, longest, self._flash_window, dropout, scale)
         return output if value_size == padded else output[..., :value_size].contiguous()

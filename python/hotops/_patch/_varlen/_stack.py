@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hotops._patch._transfers import HostCopy, is_capturing, is_recorded, may_read
+from hotops._patch._transfers import Array, HostCopy, is_capturing, is_recorded, may_read
 from hotops._patch._varlen import _layout
 from hotops._patch._varlen._layers import CACHE_NAMES, Unpadded, layers_run_by
 from hotops._patch._varlen._layout import Layout
@@ -24,6 +25,8 @@ from hotops.nn._fast_path import is_ordinary
 # With any other argument, such as an overlay, a mask is more than causal.
 _PLAIN_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "position_ids", *CACHE_NAMES}
 _PLAIN_ARGUMENTS |= {"cache_position", "layer_idx"}
+# In shorter rows, the tokens' dimension can't be told from that of multimodal positions.
+_SHORTEST = 5
 
 
 class _Running(threading.local):
@@ -58,6 +61,8 @@ def mask_maker(theirs: Callable[..., Any], is_sliding: bool) -> Callable[..., An
         if call.counts_positions:  # A mask takes nothing from them but where sequences start.
             kwargs["position_ids"] = None
         asked = _asked(kwargs, is_sliding, DynamicCache) if makers["sdpa"] is sdpa_mask else None
+        if asked is not None and asked.has_cache:  # It may fill before the mask is built.
+            kwargs |= {name: None for name in (*CACHE_NAMES, "position_ids") if name in kwargs}
         return call.mask(asked, partial(theirs, **kwargs))
 
     return make_mask
@@ -84,7 +89,7 @@ def _asked(kwargs: dict[str, Any], is_sliding: bool, growing_cache: type) -> _As
     if positions is not None and positions.shape not in (shape, (1, shape[1])):
         return None
     window = getattr(config, "sliding_window", None) if is_sliding else None
-    if is_sliding and not (isinstance(window, int) and window > 0):
+    if is_sliding and not isinstance(window, int):
         return None
     if window is not None and shape[1] <= window:
         window = None
@@ -99,7 +104,6 @@ class StackCall:
     ) -> None:
         self.counts_positions = counts_positions
         self._stack, self._forward = stack, forward
-        self._layers: str | None = None
         self._arguments: tuple[Any, dict[str, Any]] = (), {}
         self._parts: Survey | None = None  # Made only if it is needed.
         self._may_unpad = False
@@ -109,12 +113,10 @@ class StackCall:
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._arguments = args, kwargs
         request = None if torch.compiler.is_compiling() else requested.request
-        if request is not None and request.holds():
-            self._layers = _layer_list(self._stack)
-        if self._layers is None:
+        if request is None or not request.holds():
             return _run_as(self, self._forward, self._stack, args, kwargs)
         self._may_unpad = True
-        with layers_run_by(self._stack, self._layers, self._run_layer):
+        with ExitStack() as self._until_return:
             return _run_as(self, self._forward, self._stack, args, kwargs)
 
     def mask(self, asked: _Asked | None, build: Callable[..., Any]) -> Any:
@@ -126,10 +128,8 @@ class StackCall:
         given, bounded = self._arguments[1].get("cu_seq_lens_q"), None
         if given is not None and asked.padding is None and not asked.has_cache:
             bounded, positions = _layout.bounded_rows(given.to(asked.embeds.device), rows, length)
-            asked, build = (
-                asked._replace(positions=positions),
-                partial(build, position_ids=positions),
-            )
+            asked = asked._replace(positions=positions)
+            build = partial(build, position_ids=positions)
         marks = asked.positions if asked.padding is None else asked.padding
         if marks is None and asked.window is None:
             return build() if is_recorded() else None  # Without a mask, SDPA is causal.
@@ -177,24 +177,28 @@ class StackCall:
         if mask.all():
             return _layout.whole_rows(rows, length, on_host=True)
         if self._may_unpad and mask.any():
-            self._unpadded = self._without_padding(asked, mask)
+            self._take_away_padding(asked, mask)
         return None
 
-    def _without_padding(self, asked: _Asked, mask: Any) -> Unpadded | None:
+    def _take_away_padding(self, asked: _Asked, mask: Array) -> None:
         request, (args, kwargs) = requested.request, self._arguments
         assert request is not None
-        assert self._layers is not None
+        layers = _layer_list(self._stack)
         scored = np.zeros_like(mask) if request.scored is None else request.scored()
-        if scored.shape != mask.shape or not is_unobserved(self._stack, kwargs, self._survey()):
-            return None
+        if layers is None or scored.shape != mask.shape or asked.shape[1] < _SHORTEST:
+            return
+        if not is_unobserved(self._stack, kwargs, self._survey()):
+            return
         run = partial(_run_as, _Rehearsed(self.counts_positions), self._forward)
-        stack = Stack(self._stack, self._layers, run)
+        stack = Stack(self._stack, layers, run)
         found = verdict(stack, args, kwargs, asked.shape, request, self._survey())
         if not found.is_per_token:
-            return None
+            return
         layout, places = _layout.without_padding(mask, scored, asked.embeds.device)
-        layers = submodules(self._stack)[self._layers]
-        return Unpadded(asked.shape, layout, places, layers[-1] if found.is_chain else None)
+        last = submodules(self._stack)[layers][-1] if found.is_chain else None
+        self._unpadded = Unpadded(asked.shape, layout, places, last)
+        self._until_return.callback(self._unpadded.forget)
+        self._until_return.enter_context(layers_run_by(self._stack, layers, self._run_layer))
 
     def _survey(self) -> Survey:
         if self._parts is None:
