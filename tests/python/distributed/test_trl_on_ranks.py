@@ -1,10 +1,12 @@
-"""Patched TRL trainers under DDP, against the plain ones. The ranks' token counts differ."""
+"""Patched TRL trainers under DDP and FSDP2, against the plain ones. The ranks' token counts differ."""
 
 import os
 from pathlib import Path
 
 import torch.distributed as dist
 from ranks import World
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import hotops
 
@@ -40,8 +42,30 @@ def _compare(world, folder):
             outcomes.append(run(trainer))
             assert type(trainer.model_wrapped).__name__ == "DistributedDataParallel"
         assert_same_run(*outcomes)
+    _compare_sharded(world, folder)  # In the same processes, as importing TRL is slow.
 
 
-def test_ddp(tmp_path, monkeypatch):
+def _compare_sharded(world, folder):
+    """accelerate has no FSDP on the CPU, so this shards the model and takes SFT's step itself."""
+    from patch_models import assert_agree, step
+    from ragged_batches import padded_batch
+    from trainer_runs import make_trainer
+
+    mesh = init_device_mesh("cpu", (world.size,))
+    inputs = padded_batch(rows=2 + dist.get_rank()) | {"fused_lm_head": True}
+    for shards_head in (False, True):
+        outcomes = []
+        for prepare in (hotops.patch, id):
+            prepare(trainer := make_trainer("SFT", folder))
+            model = trainer.model
+            for module in (*model.model.layers, *[model.lm_head] * shards_head, model):
+                fully_shard(module, mesh=mesh)
+            gradients = step(model, inputs)
+            loss = gradients.pop("loss")
+            outcomes.append({"loss": loss} | {n: g.full_tensor() for n, g in gradients.items()})
+        assert_agree(*outcomes)
+
+
+def test_ddp_and_fsdp2(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "patch")
     World(2).run(_compare, tmp_path)

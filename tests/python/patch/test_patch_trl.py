@@ -109,3 +109,10 @@ def test_models_that_were_patched_before_the_trainer_was_built(case, device, tmp
     expected = run(make_trainer(kind, tmp_path, device, **options))
     trainer = make_trainer(kind, tmp_path, device, before=hotops.patch, **options)
     assert_same_run(run(trainer), expected)
+
+
+def test_offloaded_activations(cuda, tmp_path):
+    options = {"activation_offloading": True}
+    expected = run(make_trainer("SFT", tmp_path, cuda, **options))
+    hotops.patch(trainer := make_trainer("SFT", tmp_path, cuda, **options))
+    assert_same_run(run(trainer), expected)

@@ -3,6 +3,7 @@
 import os
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import datasets
 import huggingface_hub
@@ -139,7 +140,8 @@ class _Gradients(transformers.TrainerCallback):
 def run(trainer):
     """Trains and evaluates. Returns each step's gradients, and all that was logged but times."""
     trainer.add_callback(gradients := _Gradients())
-    trainer.train()
+    with mock.patch("gc.collect"):  # Trainer's calls of it would take most of the time.
+        trainer.train()
     trainer.evaluate()
     logs = {
         f"{name} {index}": value
