@@ -36,11 +36,14 @@ def _shard(model, mesh, head):
 
 
 def _check_steps(model, plain, world):
-    from patch_models import batch
+    from ragged_batches import padded_batch
 
     plain.zero_grad()
-    for _ in range(2):
-        inputs = batch(world.device, rows=6)
+    for padding in ("right", "both"):  # The ranks' token counts differ.
+        inputs = padded_batch(padding, world.device, rows=6, length=13)
+        del inputs["use_cache"]
+        if padding == "right":  # Of three ranks, one has no padding.
+            inputs["attention_mask"][::3] = 1
         inputs["labels"][world.size - 1 :: 3] = -100  # Of three ranks, one has no target.
         mine = {name: rows[dist.get_rank() :: world.size] for name, rows in inputs.items()}
         tokens = (inputs["labels"][:, 1:] != -100).sum()

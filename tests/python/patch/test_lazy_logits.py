@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from patch_models import error, is_unread, ops_called, patched_copy
+from ragged_batches import Work
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
@@ -415,3 +416,33 @@ def test_the_head_and_its_owner_are_found(build, names):
 def test_a_sequential_model_is_fused_with_a_loss_outside_it():
     model, (ids, targets) = patched_copy(_sequential()), tokens()
     assert "linear_cross_entropy" in ops_called(lambda: flat(model(ids), targets))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize("ignored", [-100, 3])
+def test_ignored_targets_skip_the_head(reduction, ignored, device):
+    plain, patched = pair(device)
+    idx, targets = torch.randint(4, VOCAB, (2, 5, 40), device=device).unbind()
+    targets[:, 3:] = ignored
+
+    def loss(logits, targets):
+        options = {"reduction": reduction, "ignore_index": ignored, "label_smoothing": 0.1}
+        losses = flat(logits, targets, weight=ramp(logits), **options)
+        return (losses * torch.linspace(0.5, 2, losses.numel(), device=device)).sum()
+
+    with Work() as work:
+        ours = patched(idx, targets, loss)[1]
+    assert work.head_rows == 16
+    theirs = plain(idx, targets, loss)[1]
+    torch.testing.assert_close(gradients(patched, ours), gradients(plain, theirs))
+
+
+def test_targets_that_change_during_the_call(device):
+    plain, patched = pair(device)
+    idx, targets = torch.randint(VOCAB, (2, 5, 40), device=device).unbind()
+
+    def loss(logits, given):
+        return flat(logits, given.copy_(targets))
+
+    ours, theirs = (m(idx, torch.full_like(idx, -100), loss)[1] for m in (patched, plain))
+    torch.testing.assert_close(gradients(patched, ours), gradients(plain, theirs))

@@ -1,16 +1,26 @@
 """Padded batches run only their real tokens, and give the plain model's loss and gradients."""
 
 import copy
+import gc
 
 import pytest
 import torch
-from patch_models import assert_agree, assert_same_step, build, pair, patched_copy, step
-from ragged_batches import PADDINGS, Work, drops_padding, padded_batch, random_batch, work_of
+from patch_models import VOCAB, assert_agree, assert_same_step, build, pair, patched_copy, step
+from ragged_batches import (
+    PADDINGS,
+    Work,
+    drops_padding,
+    packed_batch,
+    padded_batch,
+    random_batch,
+    work_of,
+)
 from tiny_models import tiny_model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hotops
+from hotops import ngram
 from hotops._patch._varlen import skip_padding
 
 
@@ -171,6 +181,7 @@ _MIXERS = {
     "reinterpreted memory": lambda m, x: x.reshape(len(x), 32, -1).mT,
     "place in the row": lambda m, x: x * torch.arange(x.shape[1])[:, None].cos(),
     "length of the row": lambda m, x: x * x.shape[1] ** -0.5,
+    "a whole number of tokens": lambda m, x: x / x.shape[1],
     "router with room to spare": _with_capacity,
     "kept for another loss": _stash,
 }
@@ -204,6 +215,31 @@ def test_lora(device):
     patched, inputs = patched_copy(plain), padded_batch("left", device)
     assert_same_step(patched, plain, inputs)
     assert drops_padding(patched, inputs)
+
+
+def test_engram_layers(device):
+    plain = build("llama", device)
+    hasher = ngram.NGramHasher(VOCAB, table_size=101, layer_ids=[1])
+    for engram in ngram.attach(plain, hasher, head_dim=8):
+        for parameter in engram.parameters():
+            nn.init.normal_(parameter, std=0.3)
+    patched = patched_copy(plain)
+    for inputs in (padded_batch("right", device), packed_batch(device)):
+        assert_same_step(patched, plain, inputs)
+
+
+def test_no_tensor_waits_for_the_garbage_collector():
+    model, inputs = patched_copy(build("llama")), padded_batch() | {"use_cache": True}
+    step(model, inputs)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        step(model, inputs)
+        gc.collect()
+        assert not any(type(each) is torch.Tensor for each in gc.garbage)
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
 
 
 def test_a_batch_without_labels(device):

@@ -63,6 +63,8 @@ class PerToken(DispatchMode):  # type: ignore[misc]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if kwargs.get("device") is not None:  # A real tensor of these sizes might fill the memory.
+            kwargs = kwargs | {"device": torch.device("meta")}
         name = func.overloadpacket.__name__.removesuffix("_")
         operands = tensors_in((args, kwargs))
         is_elementwise = torch.Tag.pointwise in func.tags or name in _ELEMENTWISE
