@@ -15,4 +15,5 @@ PYBIND11_MODULE(_C, module) {
   hotops::bindings::bind_ngram(module);
   hotops::bindings::bind_nn(module);
   hotops::bindings::bind_pq(module);
+  hotops::bindings::bind_sublayer(module);
 }

@@ -32,12 +32,6 @@ struct Parsed<c10::SymIntArrayRef> {
   static c10::SymIntArrayRef get(Type sizes) { return c10::fromIntArrayRefSlow(sizes); }
 };
 
-template <>
-struct Parsed<at::TensorList> {
-  using Type = const std::vector<at::Tensor>&;
-  static at::TensorList get(Type tensors) { return tensors; }
-};
-
 // The call still goes through the dispatcher. `Arguments` must be those of the op's kernel.
 template <class Result, class... Arguments>
 void bind_op(pybind11::module_& module, const char* name) {
@@ -67,8 +61,6 @@ void bind_nn(pybind11::module_& module) {
   bind_op<Two, In, Shape, Optional, Optional, bool, double, double, Type>(module, "_forking_norm");
   bind_op<Two, In, In, In, In, bool>(module, "apply_rotary");
   bind_op<at::Tensor, In, Optional, In, Optional, std::string_view>(module, "_gated_linear");
-  bind_op<std::vector<at::Tensor>, In, at::TensorList, at::TensorList, bool, Optional, Optional,
-          double, double>(module, "_linears");
 }
 
 }  // namespace hotops::bindings

@@ -35,7 +35,8 @@ class DropoutRule {
 void dropout_cpu(const float* input, float* output, int64_t count, double probability, int64_t seed,
                  int threads);
 
-void dropout_cuda(ConstBuffer input, Buffer output, int64_t count, double probability,
-                  const int64_t* seed, Stream stream);
+// `addend`, which may be absent, is added to the result.
+void dropout_cuda(ConstBuffer input, ConstBuffer addend, Buffer output, int64_t count,
+                  double probability, const int64_t* seed, Stream stream);
 
 }  // namespace hotops::nn

@@ -54,13 +54,14 @@ at::Tensor gemm_as(at::ScalarType dtype, const at::Tensor& a, const at::Tensor& 
   return writes_float32(dtype, a) ? at::mm(a, b, dtype) : a.mm(b).to(dtype);
 }
 
-void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate) {
+void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate,
+               double scale) {
   const at::ScalarType dtype = out.scalar_type();
   const int beta = accumulate ? 1 : 0;
   if (writes_float32(dtype, a)) {
-    at::addmm_out(out, out, a, b, dtype, beta);
+    at::addmm_out(out, out, a, b, dtype, beta, scale);
   } else {
-    out.addmm_(as_type(a, dtype), as_type(b, dtype), beta);
+    out.addmm_(as_type(a, dtype), as_type(b, dtype), beta, scale);
   }
 }
 

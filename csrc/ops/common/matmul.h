@@ -27,8 +27,9 @@ at::Tensor linear_forward(const at::Tensor& input, const at::Tensor& weight,
 
 at::Tensor gemm_as(at::ScalarType dtype, const at::Tensor& a, const at::Tensor& b);
 
-// out = a @ b, or out += a @ b.
-void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate);
+// out = scale * a @ b, or out += that.
+void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool accumulate,
+               double scale = 1);
 
 // `out` has the operands' dtype.
 void linear_forward_into(at::Tensor out, const at::Tensor& input, const at::Tensor& weight,

@@ -1,4 +1,4 @@
-#include "core/nn/dropout.h"
+#include "ops/nn/dropout.h"
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/dropout.h>
@@ -7,6 +7,7 @@
 
 #include <limits>
 
+#include "core/nn/dropout.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
 
@@ -25,31 +26,29 @@ void check_seed(const at::Tensor& seed) {
               seed.sym_sizes());
 }
 
-at::Tensor dropout_kernel(const at::Tensor& input, double p, const at::Tensor& seed) {
+at::Tensor dropout_kernel(const at::Tensor& input, double p, const at::Tensor& seed,
+                          const OptionalTensor& addend) {
   check_kernel_dtype(kDropoutOp, "input", input.scalar_type());
   check_probability(p);
   check_seed(seed);
   check_same_device(kDropoutOp, "seed", seed, input);
+  if (addend)
+    check_tensor(kDropoutOp, "addend", *addend, input.sizes(), input.scalar_type(), input);
   const at::Tensor x = packed(input.is_cuda() ? input : input.to(at::kFloat));
   at::Tensor output = empty_on(x, x.sizes(), x.scalar_type());
   if (!x.is_cuda()) {
     nn::dropout_cpu(x.const_data_ptr<float>(), output.mutable_data_ptr<float>(), x.numel(), p,
                     *seed.const_data_ptr<int64_t>(), at::get_num_threads());
-    return output.to(input.scalar_type());
+    return (addend ? output.add_(*addend) : output).to(input.scalar_type());
   }
   if (x.numel() == 0) return output;
+  const at::Tensor other = packed(or_undefined(addend));
   on_gpu(x, [&](auto stream) {
-    nn::dropout_cuda(reading(x), writing(output), x.numel(), p, seed.const_data_ptr<int64_t>(),
-                     stream);
+    nn::dropout_cuda(reading(x), reading(other), writing(output), x.numel(), p,
+                     seed.const_data_ptr<int64_t>(), stream);
   });
   return output;
 }
-
-at::Tensor call_kernel(const at::Tensor& input, double p, const at::Tensor& seed) {
-  return call_helper<dropout_kernel>("hotops::_dropout", input, p, seed);
-}
-
-at::Tensor seeded_dropout(const at::Tensor& input, double p, const at::Tensor& seed);
 
 struct Dropout : torch::autograd::Function<Dropout> {
   static constexpr bool is_traceable = true;
@@ -58,7 +57,7 @@ struct Dropout : torch::autograd::Function<Dropout> {
                             const at::Tensor& seed) {
     context->save_for_backward({seed});
     context->saved_data["p"] = p;
-    return call_kernel(input, p, seed);
+    return apply_dropout(input, p, seed);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -67,12 +66,6 @@ struct Dropout : torch::autograd::Function<Dropout> {
   }
 };
 
-at::Tensor seeded_dropout(const at::Tensor& input, double p, const at::Tensor& seed) {
-  if (kernels_cover({input})) return Dropout::apply(input, p, seed);
-  const at::Tensor ones = at::ones_symint(input.sym_sizes(), seed.options().dtype(at::kFloat));
-  return input * call_kernel(ones, p, seed).ne(0) * (p < 1 ? 1 / (1 - p) : 0);
-}
-
 at::Tensor dropout(const at::Tensor& input, double p, const OptionalTensor& seed) {
   check_probability(p);
   if (seed) {
@@ -80,19 +73,31 @@ at::Tensor dropout(const at::Tensor& input, double p, const OptionalTensor& seed
     return seeded_dropout(input, p, seed->to(input.device()));
   }
   if (!kernels_cover({input})) return p == 0 ? input.clone() : at::dropout(input, p, true);
-  // The draw is an op of its own, so that compilers, checkpointing and graphs all see it.
-  const at::Tensor drawn =
-      at::randint(std::numeric_limits<int64_t>::max(), {1}, input.options().dtype(at::kLong));
-  return Dropout::apply(input, p, drawn);
+  return Dropout::apply(input, p, draw_dropout_seed(input));
 }
 
 }  // namespace
 
+at::Tensor seeded_dropout(const at::Tensor& input, double p, const at::Tensor& seed) {
+  if (kernels_cover({input})) return Dropout::apply(input, p, seed);
+  const at::Tensor ones = at::ones_symint(input.sym_sizes(), seed.options().dtype(at::kFloat));
+  return input * apply_dropout(ones, p, seed).ne(0) * (p < 1 ? 1 / (1 - p) : 0);
+}
+
+at::Tensor draw_dropout_seed(const at::Tensor& input) {
+  return at::randint(std::numeric_limits<int64_t>::max(), {1}, input.options().dtype(at::kLong));
+}
+
+at::Tensor apply_dropout(const at::Tensor& input, double p, const at::Tensor& seed,
+                         const at::Tensor& addend) {
+  return call_helper<dropout_kernel>("hotops::_dropout", input, p, seed, if_defined(addend));
+}
+
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
   define_public<dropout>(library, kDropoutOp,
                          "(Tensor input, float p, Tensor? seed=None) -> Tensor");
-  define_helper<dropout_kernel>(library, "_dropout",
-                                "(Tensor input, float p, Tensor seed) -> Tensor");
+  define_helper<dropout_kernel>(
+      library, "_dropout", "(Tensor input, float p, Tensor seed, Tensor? addend=None) -> Tensor");
 }
 
 }  // namespace hotops::ops

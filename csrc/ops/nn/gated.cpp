@@ -2,8 +2,8 @@
 #include "ops/common/matmul.h"
 #include "ops/common/routing.h"
 #include "ops/common/without_autocast.h"
+#include "ops/nn/bias_gradient.h"
 #include "ops/nn/gated_impl.h"
-#include "ops/nn/linears.h"
 
 namespace hotops::ops {
 namespace {

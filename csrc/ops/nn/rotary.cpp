@@ -1,9 +1,10 @@
-#include "core/nn/rotary.h"
+#include "ops/nn/rotary.h"
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/stack.h>
 
+#include "core/nn/rotary.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
 #include "ops/common/without_autocast.h"
@@ -146,8 +147,7 @@ struct Rotary : torch::autograd::Function<Rotary> {
     context->save_for_backward({cos, sin});
     context->saved_data["interleaved"] = interleaved;
     context->saved_data["transposed"] = transposed;
-    auto [q_out, k_out] =
-        call_helper<rotary_kernel>("hotops::_rotary", q, k, cos, sin, interleaved, transposed);
+    auto [q_out, k_out] = rotate_heads(q, k, cos, sin, interleaved, transposed);
     return {q_out, k_out};
   }
 
@@ -171,13 +171,18 @@ Pair rotated(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& 
   return {results[0], results[1]};
 }
 
+}  // namespace
+
 Pair apply_rotary(const Tensor& q, const Tensor& k, const Tensor& any_cos, const Tensor& any_sin,
                   bool interleaved) {
   const auto [cos, sin] = checked_tables(q, k, any_cos, any_sin);
   return rotated(q, k, cos, sin, interleaved, /*transposed=*/false);
 }
 
-}  // namespace
+Pair rotate_heads(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin,
+                  bool interleaved, bool transposed) {
+  return call_helper<rotary_kernel>("hotops::_rotary", q, k, cos, sin, interleaved, transposed);
+}
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
   const std::string tensors = "(Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved";

@@ -1,0 +1,293 @@
+// An adapter's matmuls are bound by memory, so the aim is few passes over the activations. One
+// matmul gives all of `hidden`. The adapter's term is written first and the base matmul adds to it,
+// or, for a wide output, both come from one matmul: [x, hidden] [W, B]^T.
+#include "ops/nn/linear_group.h"
+
+#include <algorithm>
+
+#include "core/common/portability.h"
+#include "ops/common/matmul.h"
+#include "ops/common/routing.h"
+#include "ops/nn/bias_gradient.h"
+#include "ops/nn/dropout.h"
+
+namespace hotops::ops {
+namespace {
+
+using at::Tensor;
+
+// cuBLAS's fast kernels need rows of a multiple of 16 bytes, and are fastest with 128.
+constexpr int64_t kRankAlignment = 8;
+constexpr int64_t kExtensionAlignment = 64;
+
+int64_t aligned_to(int64_t count, int64_t alignment) {
+  return ceil_div(count, alignment) * alignment;
+}
+
+// Whether to append the adapters' columns to a matmul's operands. That copies the input and the
+// weights, and spares a write and a read of the outputs.
+bool extension_pays(int64_t tokens, int64_t inputs, int64_t outputs, int64_t rank) {
+  return rank <= 2 * kExtensionAlignment && 2 * tokens * outputs > 3 * inputs * (tokens + outputs);
+}
+
+// `left` and `right` side by side, with `right` from column `first` of the extension, and zeros.
+Tensor extended_columns(MatrixCopies& copies, const Tensor& left, const Tensor& right,
+                        int64_t first, int64_t extension) {
+  const int64_t start = left.size(1) + first;
+  Tensor joined = empty_on(left, {left.size(0), left.size(1) + extension}, left.scalar_type());
+  copies.add(joined.slice(1, 0, start), left);
+  copies.add(joined.slice(1, start), right);
+  return joined;
+}
+
+// a @ b in the parameter's dtype and memory order, or autograd would copy it into those.
+Tensor gradient_like(const Tensor& parameter, const Tensor& a, const Tensor& b, double scale = 1) {
+  if (parameter.dim() == 2 && parameter.stride(1) != 1 && parameter.stride(0) == 1) {
+    return gradient_like(parameter.t(), b.t(), a.t(), scale).t();
+  }
+  Tensor gradient = empty_on(a, {a.size(0), b.size(1)}, parameter.scalar_type());
+  gemm_into(gradient, a, b, /*accumulate=*/false, scale);
+  return gradient;
+}
+
+}  // namespace
+
+bool suit_linear_group(const LinearLayers& layers, int64_t inputs, at::ScalarType type,
+                       at::Device device) {
+  const auto fits = [&](const Tensor& tensor, at::IntArrayRef shape, bool is_adapter) {
+    if (!tensor.defined()) return true;
+    if (!kernels_cover({tensor}) || tensor.device() != device || tensor.sizes() != shape) {
+      return false;
+    }
+    // Outside autocast, PEFT multiplies in the adapter's dtype. float16 lacks the others' range.
+    return matmul_dtype(tensor) == type || (is_adapter && type != at::kHalf);
+  };
+  return std::ranges::all_of(layers, [&](const LinearLayer& layer) {
+    const Tensor& matrix = layer.weight.defined() ? layer.weight : layer.lora_b;
+    const bool adapts = layer.lora_a.defined();
+    if (!matrix.defined() || matrix.dim() != 2 || matrix.numel() == 0) return false;
+    if (adapts && (layer.lora_a.dim() != 2 || layer.lora_a.numel() == 0)) return false;
+    const int64_t outputs = matrix.size(0);
+    const int64_t rank = adapts ? layer.lora_a.size(0) : 0;
+    return adapts == layer.lora_b.defined() && fits(layer.weight, {outputs, inputs}, false) &&
+           fits(layer.bias, {outputs}, false) && fits(layer.lora_a, {rank, inputs}, true) &&
+           fits(layer.lora_b, {outputs, rank}, true) && fits(layer.lora_bias, {outputs}, true);
+  });
+}
+
+bool gradients_read_input(const LinearLayers& trained, bool has_hidden) {
+  return std::ranges::any_of(trained, [&](const LinearLayer& layer) {
+    return layer.weight.defined() || layer.lora_a.defined() ||
+           (layer.lora_b.defined() && !has_hidden);
+  });
+}
+
+LinearGroup::LinearGroup(const LinearLayers& layers, at::ScalarType type, MatrixCopies& copies,
+                         bool copies_weights) {
+  // Detached, a weight keeps its values after `weight.data = ...`, as in torch's linear layer.
+  const auto operand = [&](const Tensor& tensor) {
+    if (!tensor.defined()) return tensor;
+    if (copies_weights && tensor.scalar_type() != type) return copies.copy_of(tensor, type);
+    return as_matmul_operand(tensor).detach();
+  };
+  int64_t ranks = 0;
+  for (const LinearLayer& layer : layers) {
+    Operands& operands = layers_.emplace_back();
+    operands.weight = operand(layer.weight);
+    if (layer.lora_bias.defined()) {
+      const Tensor scaled = layer.lora_bias.detach() * layer.scale;
+      operands.bias = (layer.bias.defined() ? scaled + layer.bias.detach() : scaled).to(type);
+    } else {
+      operands.bias = operand(layer.bias);
+    }
+    if (!layer.lora_b.defined()) continue;
+    const int64_t rank = aligned_to(layer.lora_b.size(1), kRankAlignment);
+    operands.lora_b = empty_on(layer.lora_b, {layer.lora_b.size(0), rank}, type);
+    copies.add(operands.lora_b, layer.lora_b, layer.scale);
+    operands.dropout = layer.dropout;
+    if (layer.dropout > 0) operands.seed = draw_dropout_seed(layer.lora_b);
+    operands.first = ranks;
+    ranks += rank;
+  }
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const Tensor& a = layers[i].lora_a;
+    if (!a.defined()) continue;
+    if (!lora_a_.defined()) lora_a_ = empty_on(a, {ranks, a.size(1)}, type);
+    copies.add(layers_[i].share_of(lora_a_, 0), a);
+  }
+}
+
+Tensor LinearGroup::Operands::dropped(const Tensor& x) const {
+  return seed.defined() ? apply_dropout(x, dropout, seed) : x;
+}
+
+bool LinearGroup::has_dropout() const {
+  return std::ranges::any_of(layers_, [](const Operands& layer) { return layer.seed.defined(); });
+}
+
+Tensor LinearGroup::hidden(const Tensor& x) const {
+  if (!lora_a_.defined()) return {};
+  if (!has_dropout()) return gemm(x, lora_a_.t());
+  Tensor joined = empty_on(x, {x.size(0), lora_a_.size(0)}, x.scalar_type());
+  for (const Operands& layer : layers_) {
+    if (!layer.lora_b.defined()) continue;
+    gemm_into(layer.share_of(joined, 1), layer.dropped(x), layer.share_of(lora_a_, 0).t(),
+              /*accumulate=*/false);
+  }
+  return joined;
+}
+
+bool LinearGroup::forward_extended(const Tensors& outputs, const Tensor& x,
+                                   const Tensor& hidden) const {
+  int64_t adapted = 0;
+  for (const Operands& layer : layers_) {
+    if (layer.lora_b.defined() && layer.weight.defined()) adapted += layer.weight.size(0);
+  }
+  if (!extension_pays(x.size(0), x.size(1), adapted, hidden.size(1))) return false;
+  const int64_t extension = aligned_to(hidden.size(1), kExtensionAlignment);
+  MatrixCopies copies;
+  const Tensor input = extended_columns(copies, x, hidden, 0, extension);
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    const Operands& layer = layers_[i];
+    if (!layer.lora_b.defined()) continue;
+    const Tensor weight =
+        extended_columns(copies, layer.weight, layer.lora_b, layer.first, extension);
+    copies.run();
+    linear_forward_into(outputs[i], input, weight, layer.bias);
+  }
+  return true;
+}
+
+void LinearGroup::forward_into(const Tensors& outputs, const Tensor& x, const Tensor& hidden,
+                               const Tensor& base_output) const {
+  const bool is_extended = hidden.defined() && forward_extended(outputs, x, hidden);
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    const Operands& layer = layers_[i];
+    const Tensor& output = outputs[i];
+    if (!layer.lora_b.defined()) {
+      linear_forward_into(output, x, layer.weight, layer.bias);
+    } else if (!layer.weight.defined()) {
+      output.copy_(base_output);
+      if (layer.bias.defined()) output.add_(layer.bias);
+      gemm_into(output, layer.share_of(hidden, 1), layer.lora_b.t(), /*accumulate=*/true);
+    } else if (!is_extended) {
+      linear_forward_into(output, layer.share_of(hidden, 1), layer.lora_b, layer.bias);
+      gemm_into(output, x, layer.weight.t(), /*accumulate=*/true);
+    }
+  }
+}
+
+LinearGroup::Tensors LinearGroup::composed(const LinearLayers& layers, const Tensor& x) const {
+  const auto linear = [&](const Tensor& input, const Tensor& weight, const Tensor& bias) {
+    return linear_forward(input, weight.to(x.scalar_type()), as_type(bias, x.scalar_type()));
+  };
+  Tensors outputs;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    const LinearLayer& layer = layers[i];
+    Tensor output = layer.weight.defined() ? linear(x, layer.weight, layer.bias) : Tensor();
+    if (layer.lora_a.defined()) {
+      const Tensor& seed = layers_[i].seed;
+      const Tensor input = seed.defined() ? seeded_dropout(x, layer.dropout, seed) : x;
+      const Tensor update =
+          linear(linear(input, layer.lora_a, {}), layer.lora_b, layer.lora_bias) * layer.scale;
+      output = output.defined() ? output + update : update;
+    }
+    outputs.push_back(output);
+  }
+  return outputs;
+}
+
+LinearGroup LinearGroup::for_backward(bool needs_input_gradient) const {
+  LinearGroup kept = *this;
+  for (Operands& layer : kept.layers_) {
+    if (!needs_input_gradient) layer.weight.reset();
+  }
+  return kept;
+}
+
+Tensor LinearGroup::hidden_gradient(const Tensors& grad_outputs) const {
+  const auto any = std::ranges::find_if(grad_outputs, &Tensor::defined);
+  if (!lora_a_.defined() || any == grad_outputs.end()) return {};
+  Tensor joined = empty_on(*any, {any->size(0), lora_a_.size(0)}, any->scalar_type());
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    const Operands& layer = layers_[i];
+    if (!layer.lora_b.defined()) continue;
+    if (grad_outputs[i].defined()) {
+      gemm_into(layer.share_of(joined, 1), grad_outputs[i], layer.lora_b, /*accumulate=*/false);
+    } else {
+      layer.share_of(joined, 1).zero_();
+    }
+  }
+  return joined;
+}
+
+Tensor LinearGroup::adapters_input_gradient(const Tensor& grad_hidden) const {
+  if (!has_dropout()) return gemm(grad_hidden, lora_a_);
+  Tensor sum;
+  for (const Operands& layer : layers_) {
+    if (!layer.lora_b.defined()) continue;
+    const Tensor term = gemm(layer.share_of(grad_hidden, 1), layer.share_of(lora_a_, 0));
+    if (layer.seed.defined()) {
+      sum = apply_dropout(term, layer.dropout, layer.seed, sum);
+    } else {
+      sum = sum.defined() ? sum.add_(term) : term;
+    }
+  }
+  return sum;
+}
+
+Tensor LinearGroup::input_gradient(const Tensors& grad_outputs, const Tensor& grad_hidden) const {
+  const Tensor& weight = layers_[0].weight;
+  if (grad_hidden.defined() && layers_.size() == 1 && weight.defined() && !has_dropout() &&
+      extension_pays(grad_hidden.size(0), weight.size(0), weight.size(1), grad_hidden.size(1))) {
+    const int64_t extension = aligned_to(grad_hidden.size(1), kExtensionAlignment);
+    const Tensor stacked =
+        empty_on(weight, {weight.size(0) + extension, weight.size(1)}, weight.scalar_type());
+    MatrixCopies copies;
+    copies.add(stacked.slice(0, 0, weight.size(0)), weight);
+    copies.add(stacked.slice(0, weight.size(0)), lora_a_);
+    const Tensor gradients = extended_columns(copies, grad_outputs[0], grad_hidden, 0, extension);
+    copies.run();
+    return gemm(gradients, stacked);
+  }
+  Tensor sum = grad_hidden.defined() ? adapters_input_gradient(grad_hidden) : Tensor();
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    if (!grad_outputs[i].defined() || !layers_[i].weight.defined()) continue;
+    if (sum.defined()) {
+      gemm_into(sum, grad_outputs[i], layers_[i].weight, /*accumulate=*/true);
+    } else {
+      sum = gemm(grad_outputs[i], layers_[i].weight);
+    }
+  }
+  return sum;
+}
+
+void LinearGroup::parameter_gradients(LinearLayers& trained, const Tensors& grad_outputs,
+                                      const Tensor& x, const Tensor& hidden,
+                                      const Tensor& grad_hidden) const {
+  Tensor grad_a;  // of all the adapters, from one pass over x
+  Tensor activations = hidden;
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    const Operands& operands = layers_[i];
+    const Tensor& dy = grad_outputs[i];
+    auto& [weight, bias, a, b, lora_bias, scale, dropout] = trained[i];
+    // A layer whose result goes unused gets no gradient, as in torch, and so no weight decay.
+    if (!dy.defined()) trained[i] = {};
+    if (bias.defined()) bias = bias_gradient(dy, bias.scalar_type());
+    if (lora_bias.defined()) lora_bias = bias_gradient(dy, lora_bias.scalar_type()).mul_(scale);
+    if (weight.defined()) weight = gradient_like(weight, dy.t(), x);
+    if (b.defined()) {
+      if (!activations.defined()) activations = this->hidden(x);
+      b = gradient_like(b, dy.t(), operands.share_of(activations, 1), scale).slice(1, 0, b.size(1));
+    }
+    if (a.defined() && has_dropout()) {
+      a = gradient_like(a, operands.share_of(grad_hidden, 1).t(), operands.dropped(x))
+              .slice(0, 0, a.size(0));
+    } else if (a.defined()) {
+      if (!grad_a.defined()) grad_a = gradient_like(a, grad_hidden.t(), x);
+      a = grad_a.narrow(0, operands.first, a.size(0));
+    }
+  }
+}
+
+}  // namespace hotops::ops

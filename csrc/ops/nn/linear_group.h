@@ -1,0 +1,95 @@
+// Linear layers that share an input, each with or without a LoRA adapter, and their backward pass.
+// A layer computes x W^T + bias + scale * (dropout(x) A^T B^T + lora_bias). The adapters' products
+// x A^T, side by side, are called `hidden`.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "ops/nn/copy_matrices.h"
+
+namespace hotops::ops {
+
+// Any of the tensors may be undefined, but A and B come together.
+struct LinearLayer {
+  at::Tensor weight;  // without one, the caller supplies the base layer's output
+  at::Tensor bias;
+  at::Tensor lora_a;
+  at::Tensor lora_b;
+  at::Tensor lora_bias;
+  double scale = 0;
+  double dropout = 0;
+
+  void fields(auto& archive) { archive(weight, bias, lora_a, lora_b, lora_bias, scale, dropout); }
+};
+
+using LinearLayers = std::vector<LinearLayer>;
+
+// Whether a group can multiply `inputs` columns of this dtype by the layers.
+bool suit_linear_group(const LinearLayers& layers, int64_t inputs, at::ScalarType type,
+                       at::Device device);
+
+// Whether the gradients of the tensors that are defined in `trained` need the layers' input.
+bool gradients_read_input(const LinearLayers& trained, bool has_hidden);
+
+// All but the constructor and `composed` run below autograd, on matrices with a row for each token.
+class LinearGroup {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+
+  LinearGroup() = default;
+  // The operands are ready once `copies` has run. Unless `copies_weights`, weights of another dtype
+  // come from autocast's cache.
+  LinearGroup(const LinearLayers& layers, at::ScalarType type, MatrixCopies& copies,
+              bool copies_weights);
+
+  // Undefined without adapters.
+  [[nodiscard]] at::Tensor hidden(const at::Tensor& x) const;
+  void forward_into(const Tensors& outputs, const at::Tensor& x, const at::Tensor& hidden,
+                    const at::Tensor& base_output) const;
+
+  // The same results from ops that autograd can differentiate, leaving out a base output.
+  [[nodiscard]] Tensors composed(const LinearLayers& layers, const at::Tensor& x) const;
+
+  // The copy that a backward pass needs. Weights serve only the input's gradient.
+  [[nodiscard]] LinearGroup for_backward(bool needs_input_gradient) const;
+
+  // The gradient of an output that was not used is undefined.
+  [[nodiscard]] at::Tensor hidden_gradient(const Tensors& grad_outputs) const;
+  [[nodiscard]] at::Tensor input_gradient(const Tensors& grad_outputs,
+                                          const at::Tensor& grad_hidden) const;
+  // Replaces each parameter that is defined in `trained` by its gradient.
+  void parameter_gradients(LinearLayers& trained, const Tensors& grad_outputs, const at::Tensor& x,
+                           const at::Tensor& hidden, const at::Tensor& grad_hidden) const;
+
+  void fields(auto& archive) { archive(layers_, lora_a_); }
+
+ private:
+  // A layer's tensors in the matmuls' dtype.
+  struct Operands {
+    at::Tensor weight;
+    at::Tensor bias;    // the adapter's included
+    at::Tensor lora_b;  // times the scale, and with zeros up to an aligned rank
+    at::Tensor seed;    // of its dropout
+    int64_t first = 0;  // its first column of `hidden`
+    double dropout = 0;
+
+    [[nodiscard]] at::Tensor share_of(const at::Tensor& joined, int64_t dim) const {
+      return joined.narrow(dim, first, lora_b.size(1));
+    }
+    [[nodiscard]] at::Tensor dropped(const at::Tensor& x) const;
+
+    void fields(auto& archive) { archive(weight, lora_b, seed, first, dropout); }
+  };
+
+  [[nodiscard]] bool has_dropout() const;
+  [[nodiscard]] bool forward_extended(const Tensors& outputs, const at::Tensor& x,
+                                      const at::Tensor& hidden) const;
+  [[nodiscard]] at::Tensor adapters_input_gradient(const at::Tensor& grad_hidden) const;
+
+  std::vector<Operands> layers_;
+  at::Tensor lora_a_;  // the adapters' A, one below the other
+};
+
+}  // namespace hotops::ops

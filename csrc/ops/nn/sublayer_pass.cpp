@@ -1,0 +1,261 @@
+#include "ops/nn/sublayer_pass.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "ops/common/routing.h"
+#include "ops/nn/gated_impl.h"
+#include "ops/nn/norm.h"
+#include "ops/nn/norm_impl.h"
+
+namespace hotops::ops {
+namespace {
+
+using at::Tensor;
+using Tensors = SublayerPass::Tensors;
+using NormUse = InputNorm::Use;
+
+std::vector<int64_t> output_widths(const LinearLayers& layers) {
+  std::vector<int64_t> widths;
+  widths.reserve(layers.size());
+  for (const LinearLayer& layer : layers) {
+    widths.push_back((layer.weight.defined() ? layer.weight : layer.lora_b).size(0));
+  }
+  return widths;
+}
+
+NormOptions input_norm_options(const InputNorm& norm) {
+  return {1, norm.subtract_mean, norm.eps, norm.weight_offset};
+}
+
+Tensor composed_norm(const InputNorm& norm, const Tensor& stream, at::ScalarType type) {
+  const c10::SymInt width = stream.sym_size(-1);
+  const OptionalTensor weight = if_defined(norm.weight);
+  return norm.subtract_mean
+             ? layer_norm(stream, width, weight, if_defined(norm.bias), norm.eps, type)
+             : rms_norm(stream, width, weight, norm.eps, norm.weight_offset, type);
+}
+
+Tensor second_or_undefined(const Tensors& tensors) {
+  return tensors.size() > 1 ? tensors[1] : Tensor();
+}
+
+}  // namespace
+
+SublayerPass::SublayerPass(const Sublayer& sublayer, const SublayerInputs& inputs,
+                           at::ScalarType type, bool has_backward)
+    : activation(sublayer.activation),
+      type_(type),
+      shape_(inputs.input.sizes().vec()),
+      widths_(output_widths(sublayer.layers)),
+      norm_(sublayer.norm),
+      head_dim_(sublayer.head_dim),
+      heads_(sublayer.heads),
+      gates_(!sublayer.down.empty()),
+      down_widths_(output_widths(sublayer.down)),
+      has_backward_(has_backward) {
+  MatrixCopies copies;
+  // The backward pass must read the norms' weights as they are now, whatever happens to them.
+  const auto keep = [&](Tensor& weight, at::ScalarType wanted) {
+    weight = has_backward ? copies.copy_of(weight, wanted) : as_type(weight, wanted);
+  };
+  if (norm_.use == NormUse::kApplied) {
+    const at::ScalarType wanted = parameter_type(inputs.input, {norm_.weight, norm_.bias});
+    keep(norm_.weight, wanted);
+    keep(norm_.bias, wanted);
+  }
+  for (Tensor* weight : {&heads_.q_weight, &heads_.k_weight}) {
+    if (weight->defined()) keep(*weight, weight->scalar_type() == type ? type : at::kFloat);
+  }
+  // A lone layer would gain nothing, and may be called many times, as in a recurrent network.
+  const bool copies_weights = has_backward && widths_.size() + down_widths_.size() > 1;
+  group_ = LinearGroup(sublayer.layers, type, copies, copies_weights);
+  down_ = LinearGroup(sublayer.down, type, copies, copies_weights);
+  copies.run();
+}
+
+Tensor SublayerPass::as_result(const Tensor& rows) const {
+  std::vector<int64_t> shape = shape_;
+  shape.back() = rows.size(1);
+  return rows.view(shape);
+}
+
+Tensor SublayerPass::as_heads(const Tensor& rows) const {
+  return rows.view({shape_[0], shape_[1], -1, head_dim_});
+}
+
+Tensors SublayerPass::empty_outputs(const std::vector<int64_t>& widths, at::ScalarType type) const {
+  Tensors outputs;
+  for (const int64_t width : widths)
+    outputs.push_back(empty_on(rows_, {rows_.size(0), width}, type));
+  return outputs;
+}
+
+Tensors SublayerPass::start(const SublayerInputs& inputs) {
+  x_ = inputs.input;
+  stream_ = inputs.norm_input;
+  if (norm_.use == NormUse::kApplied) {
+    std::tie(x_, stream_, moments_) =
+        norm_forward(inputs.input, inputs.branch, {norm_.weight, norm_.bias},
+                     input_norm_options(norm_), type_, has_backward_);
+    if (!stream_.defined()) stream_ = inputs.input;
+    branch_type_ = (inputs.branch.defined() ? inputs.branch : stream_).scalar_type();
+  }
+  rows_ = as_rows(x_);
+  if (inputs.base_output.defined()) base_output_ = as_rows(inputs.base_output);
+  Tensors outputs =
+      empty_outputs(widths_, base_output_.defined() ? base_output_.scalar_type() : type_);
+  if (gates_ || head_dim_ != 0) {
+    hidden_ = group_.hidden(rows_);
+    group_.forward_into(outputs, rows_, hidden_, {});
+    projected_ = std::exchange(outputs, empty_outputs(down_widths_, type_));
+  }
+  unfinished_ = outputs;
+
+  Tensors results;
+  if (head_dim_ != 0) {
+    const auto [q, k] = heads_forward(as_heads(projected_[0]), as_heads(projected_[1]), heads_);
+    results = {q.transpose(1, 2), k.transpose(1, 2), as_heads(projected_[2]).transpose(1, 2)};
+    projected_.resize(heads_.q_weight.defined() ? 2 : 0);
+  }
+  for (const Tensor& output : outputs) results.push_back(as_result(output));
+  if (norm_.use == NormUse::kApplied) results.push_back(stream_);
+  return results;
+}
+
+void SublayerPass::finish() {
+  if (gates_) {
+    const Tensor product =
+        gated_forward(projected_[0], second_or_undefined(projected_), activation);
+    down_hidden_ = down_.hidden(product);
+    down_.forward_into(unfinished_, product, down_hidden_, {});
+  } else if (head_dim_ == 0) {
+    hidden_ = group_.hidden(rows_);
+    group_.forward_into(unfinished_, rows_, hidden_, base_output_);
+  }
+}
+
+SublayerPass SublayerPass::for_backward(const Sublayer& trained, bool needs_input_gradient,
+                                        bool keeps_normed) const {
+  SublayerPass kept = *this;
+  kept.group_ = group_.for_backward(needs_input_gradient);
+  const bool remakes = norm_.use != NormUse::kNone && !norm_.subtract_mean && !keeps_normed;
+  // A second derivative starts from the input too, unless it is that of frozen linear layers.
+  const bool needs_x = gradients_read_input(trained.layers, /*has_hidden=*/false) ||
+                       (norm_.use == NormUse::kNone && (gates_ || head_dim_ != 0));
+  if (remakes || !needs_x) kept.x_.reset();
+  return kept;
+}
+
+bool SublayerPass::uses_any_of(const Tensors& gradients) const {
+  const auto end = gradients.end() - (norm_.use == NormUse::kApplied ? 1 : 0);
+  return std::any_of(gradients.begin(), end, [](const Tensor& each) { return each.defined(); });
+}
+
+Tensors SublayerPass::with_zeros(Tensors gradients) const {
+  const Tensor neighbour = *std::ranges::find_if(gradients, &Tensor::defined);
+  for (size_t i = 0; i < widths_.size() && !gates_; ++i) {
+    if (gradients[i].defined()) continue;
+    const int64_t tokens = c10::multiply_integers(shape_) / shape_.back();
+    const Tensor rows = at::zeros({tokens, widths_[i]}, neighbour.options());
+    gradients[i] = head_dim_ == 0 ? rows : as_heads(rows).transpose(1, 2);
+  }
+  return gradients;
+}
+
+Tensor SublayerPass::normed_rows() const {
+  if (x_.defined()) return as_rows(x_);
+  return as_rows(std::get<0>(norm_forward(stream_, {}, {norm_.weight, norm_.bias},
+                                          input_norm_options(norm_), type_, false)));
+}
+
+// The product is not kept: writing it again costs less.
+Tensors SublayerPass::gated_gradients(const Tensor& gradient, Sublayer& trained) {
+  const Tensors dy = {as_rows(gradient)};
+  const Tensor grad_hidden = down_.hidden_gradient(dy);
+  const auto [grad_gate, grad_up, product] = gated_backward(
+      down_.input_gradient(dy, grad_hidden), projected_[0], second_or_undefined(projected_),
+      activation, gradients_read_input(trained.down, down_hidden_.defined()));
+  projected_.clear();
+  down_.parameter_gradients(trained.down, dy, product, down_hidden_, grad_hidden);
+  return grad_up.defined() ? Tensors{grad_gate, grad_up} : Tensors{grad_gate};
+}
+
+Tensors SublayerPass::head_gradients(const Tensors& gradients, Sublayer& trained) const {
+  const auto raw = [&](size_t i) {
+    return projected_.empty() ? Tensor() : as_heads(projected_[i]);
+  };
+  Tensor& q_weight = trained.heads.q_weight;
+  Tensor& k_weight = trained.heads.k_weight;
+  const auto [dq, dk, dq_weight, dk_weight] =
+      heads_backward(gradients[0].transpose(1, 2), gradients[1].transpose(1, 2), raw(0), raw(1),
+                     heads_, q_weight.defined() || k_weight.defined());
+  if (q_weight.defined()) q_weight = dq_weight;
+  if (k_weight.defined()) k_weight = dk_weight;
+  const int64_t tokens = shape_[0] * shape_[1];
+  return {dq.reshape({tokens, -1}), dk.reshape({tokens, -1}),
+          gradients[2].transpose(1, 2).reshape({tokens, -1})};
+}
+
+SublayerInputs SublayerPass::backward(Tensors gradients, Sublayer& trained,
+                                      bool needs_input_gradient) {
+  SublayerInputs result;
+  Tensor grad_stream;
+  if (norm_.use == NormUse::kApplied) {
+    grad_stream = gradients.back();
+    gradients.pop_back();
+  }
+  if (gates_) {
+    gradients = gated_gradients(gradients[0], trained);
+  } else if (head_dim_ != 0) {
+    gradients = head_gradients(with_zeros(gradients), trained);
+  } else {
+    result.base_output = gradients[0];
+    for (Tensor& gradient : gradients) {
+      if (gradient.defined()) gradient = as_rows(as_type(gradient, type_));
+    }
+  }
+  const Tensor grad_hidden = group_.hidden_gradient(gradients);
+  const bool reads_x = gradients_read_input(trained.layers, hidden_.defined());
+  group_.parameter_gradients(trained.layers, gradients, reads_x ? normed_rows() : Tensor(), hidden_,
+                             grad_hidden);
+  if (!needs_input_gradient) return result;
+  result.input = as_result(group_.input_gradient(gradients, grad_hidden));
+  if (norm_.use != NormUse::kApplied) return result;
+
+  gradients.clear();
+  const NormGradients of_norm =
+      norm_backward(result.input, grad_stream, stream_, {norm_.weight, norm_.bias}, moments_,
+                    input_norm_options(norm_), branch_type_);
+  if (trained.norm.weight.defined()) trained.norm.weight = of_norm.weight;
+  if (trained.norm.bias.defined()) trained.norm.bias = of_norm.bias;
+  return {of_norm.input, of_norm.residual.defined() ? of_norm.residual : of_norm.input, {}, {}};
+}
+
+Tensor SublayerPass::composed_input(const Sublayer& sublayer, const Tensor& neighbour) const {
+  if (norm_.use == NormUse::kApplied) return stream_;
+  if (x_.defined()) return x_;
+  if (norm_.use == NormUse::kRepeated) return composed_norm(sublayer.norm, stream_, type_);
+  // Frozen linear layers have not kept their input, and none of their derivatives depends on it.
+  return at::zeros(shape_, neighbour.options().dtype(type_)).requires_grad_();
+}
+
+Tensors SublayerPass::composed(const Sublayer& sublayer, const Tensor& input) const {
+  const bool applies_norm = norm_.use == NormUse::kApplied;
+  Tensors outputs = group_.composed(
+      sublayer.layers, as_rows(applies_norm ? composed_norm(sublayer.norm, input, type_) : input));
+  if (gates_) {
+    return down_.composed(sublayer.down,
+                          aten_gated(outputs[0], second_or_undefined(outputs), activation));
+  }
+  if (head_dim_ == 0) return outputs;
+  HeadSteps steps = heads_;
+  steps.q_weight = sublayer.heads.q_weight;
+  steps.k_weight = sublayer.heads.k_weight;
+  const auto [q, k] = composed_heads(as_heads(outputs[0]), as_heads(outputs[1]), steps);
+  return {q.transpose(1, 2), k.transpose(1, 2), as_heads(outputs[2]).transpose(1, 2)};
+}
+
+}  // namespace hotops::ops
