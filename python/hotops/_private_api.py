@@ -19,6 +19,7 @@ from torch.nn.modules import module as _module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils import _pytree
+from torch.utils._device import DeviceContext
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -63,6 +64,15 @@ def autograd_modes() -> object:
         torch.is_grad_enabled(),
         torch._C._is_any_autocast_enabled() and torch.get_autocast_dtype("cuda"),
         torch._C._autograd._top_saved_tensors_default_hooks(False),
+    )
+
+
+def has_modes() -> bool:
+    """Whether a dispatch mode or a function mode is active, other than that of a default device."""
+    if torch._C._len_torch_dispatch_stack():
+        return True
+    return torch._C._is_torch_function_mode_enabled() and not all(
+        type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack()
     )
 
 

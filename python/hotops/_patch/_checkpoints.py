@@ -15,11 +15,16 @@ def may_run_again() -> bool:
     return not is_compiling() and has_saved_tensor_hooks()
 
 
-def as_in_first_run(module: nn.Module, fuses: bool) -> bool:
-    """Whether to fuse `module`. A second run repeats the first one's choice, whatever its hooks."""
+def as_in_first_run(
+    module: nn.Module, fuses: bool, choices: WeakKeyDictionary[nn.Module, bool] = _last_choice
+) -> bool:
+    """Whether to fuse `module`. A second run repeats the first one's choice, whatever its hooks.
+
+    Another question about the same module needs `choices` of its own.
+    """
     if not may_run_again():
         return fuses
     if is_in_backward_pass():
-        return _last_choice.get(module, fuses)
-    _last_choice[module] = fuses
+        return choices.get(module, fuses)
+    choices[module] = fuses
     return fuses

@@ -13,14 +13,17 @@ from hotops._patch._rebound import used_globals
 from hotops._patch._rule import ModuleClass, Rule, has_python_forward
 from hotops._patch._rules.activation import Activation, recognise_activation
 from hotops._patch._rules.block import Block, Wrapper
+from hotops._patch._rules.decoder_layer import find_decoder_layer
 from hotops._patch._rules.drop_in import DROP_INS, drop_in_rule
 from hotops._patch._rules.in_place import may_change_a_child, unsafe_norms
+from hotops._patch._rules.lora import is_adapted, recognise_lora
 from hotops._patch._rules.masks import find_masks
 from hotops._patch._rules.mlp import recognise_mlp
 from hotops._patch._rules.norm import NORM_OPS, NormFunction, recognise_norm
 from hotops._patch._rules.projections import find_projections, is_linear
 from hotops._patch._rules.residual import find_residual
 from hotops._patch._rules.rotary import looks_rotary, recognise_rotary
+from hotops._patch._rules.self_attention import find_self_attention
 from hotops._patch._rules.transposed_linear import recognise_transposed_linear
 from hotops._patch._tracing.guards import Guards
 from hotops._patch._tracing.symbol import Unrecognised
@@ -42,6 +45,8 @@ def choose(module: nn.Module) -> Choice:
     original = original_class(module)
     if original in DROP_INS:
         return Choice(drop_in_rule(original))
+    if is_adapted(module):
+        return Choice(*recognise_lora(module))
     if original.__module__.startswith("hotops.") or not has_python_forward(original):
         return Choice()
     exact = _exact_rule(module, original)
@@ -143,6 +148,9 @@ def _block(module: nn.Module, original: ModuleClass) -> Choice:
         if not may_change_a_child(outline):
             found.append(find_projections(tracer, outline, given))
             found.append(find_residual(tracer, outline))
+        # These come last, and so run first. Where they can't, the others still apply.
+        found.append(find_self_attention(module, original.forward, rules, given))
+        found.append(find_decoder_layer(module, original.forward, given))
     wrappers = tuple(each for each in found if each is not None)
     rule: Rule | None = Block(rules, wrappers) if rules or wrappers else None
     return Choice(rule, "; ".join(reasons) or None, unsafe)

@@ -21,6 +21,11 @@ class NormCall(NamedTuple):
     out_dtype: torch.dtype | None
     is_flat: bool = True  # The weight and bias have one entry a column, as the kernels need.
 
+    def kernel_eps(self, dtype: torch.dtype) -> float:
+        if self.eps is None:
+            return torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+        return self.eps  # type: ignore[no-any-return]
+
     def normalize(self, x: Tensor) -> Tensor:
         shape, weight, bias, subtract_mean, eps, offset, dtype, _ = self
         if subtract_mean:
@@ -38,14 +43,14 @@ class NormCall(NamedTuple):
 
     def fork(self, x: Tensor, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
         """The norm, and `x` for a residual add. The backward kernel sums both gradients of `x`."""
-        shape, weight, bias, subtract_mean, eps, offset, out_dtype, _ = self
+        shape, weight, bias, subtract_mean, _, offset, out_dtype, _ = self
         results: tuple[Tensor, Tensor] = fast_ops(x)._forking_norm(
             x,
             functional._constant(shape),
             weight,
             bias,
             subtract_mean,
-            torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None else eps,
+            self.kernel_eps(x.dtype),
             offset,
             dtype or out_dtype,
         )
@@ -72,5 +77,10 @@ class NormRule(ABC):
     """The rule of a norm that can be fused with its neighbours."""
 
     @abstractmethod
-    def call_for(self, norm: Any, x: Tensor, dtype: torch.dtype) -> NormCall | None:
-        """For an input with the shape and device of `x`. None if no fused kernel fits."""
+    def call_for(
+        self, norm: Any, x: Tensor, dtype: torch.dtype, copies_weight: bool = True
+    ) -> NormCall | None:
+        """For an input with the shape and device of `x`. None if no fused kernel fits.
+
+        Without `copies_weight`, the caller keeps the weight's present values for the backward pass.
+        """

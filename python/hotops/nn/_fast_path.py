@@ -15,6 +15,7 @@ from hotops._native import _C
 from hotops._private_api import (
     disabled_torch_function,
     has_hooks,
+    has_modes,
     has_saved_tensor_hooks,
     own_parameters,
 )
@@ -87,7 +88,7 @@ def are_trained(parameters: Iterable[Any]) -> bool:
 
 
 def is_eager_training(x: Tensor) -> bool:
-    """Whether autograd records an op on `x`, with no compiler, tracer or saved-tensor hook active.
+    """Whether autograd records an op on `x`, with no compiler, tracer, mode or saved-tensor hook.
 
     The compiler does its own fusion. Activation checkpointing uses saved-tensor hooks, and its
     recomputation must save the same tensors, even if a module hook was added or removed meanwhile.
@@ -97,7 +98,7 @@ def is_eager_training(x: Tensor) -> bool:
         and not is_tracing()
         and torch.is_grad_enabled()
         and is_ordinary(x)
-        and not has_torch_function_unary(x)
+        and not has_modes()
         and not has_saved_tensor_hooks()
     )
 
@@ -121,22 +122,24 @@ def can_bypass(module: nn.Module) -> bool:
     return not (has_hooks(module) or "forward" in module.__dict__)
 
 
-def can_bypass_linear(module: nn.Module) -> bool:
+def can_bypass_linear(module: nn.Module, bypasses: Callable[[Any], bool] = can_bypass) -> bool:
     """Whether calling the module would run torch's own linear op and nothing else."""
     return (
         type(module).forward is _LINEAR_FORWARD
         and nn.functional.linear is _LINEAR
-        and not (has_hooks(module) or "forward" in module.__dict__)
+        and bypasses(module)
     )
 
 
-def linear_parameters(module: Any) -> tuple[Tensor, Tensor | None] | None:
+def linear_parameters(
+    module: Any, bypasses: Callable[[Any], bool] = can_bypass
+) -> tuple[Tensor, Tensor | None] | None:
     """The weight and bias, if a fused op may read them instead of calling this layer."""
-    if type(module) is not nn.Linear or not can_bypass_linear(module):
+    if type(module) is not nn.Linear or not can_bypass_linear(module, bypasses):
         return None
     parameters = own_parameters(module)
     if "weight" in parameters and "bias" in parameters:
         weight, bias = parameters["weight"], parameters["bias"]
     else:  # As in a replica of `DataParallel`. This way is slower.
         weight, bias = module.weight, module.bias
-    return (weight, bias) if is_ordinary(weight) else None
+    return (weight, bias) if is_ordinary(weight) and (bias is None or is_ordinary(bias)) else None

@@ -14,6 +14,7 @@ from torch.types import Device
 
 from hotops.nn import functional
 from hotops.nn._fast_path import are_trained, can_bypass_linear, is_eager_training
+from hotops.nn._sublayer import sublayer
 
 
 class LayerNorm(nn.LayerNorm):
@@ -61,14 +62,9 @@ class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         biases = [] if bias is None else [bias]
-        # If the input needs no gradient, torch allows an in-place change of the weight before the
-        # backward pass. Our op always saves the weight, and would raise.
-        if not (
-            is_eager_training(input) and input.requires_grad and are_trained([weight, *biases])
-        ):
-            return nn.functional.linear(input, weight, bias)
-        output: Tensor = torch.ops.hotops._linears.default(input, [weight], biases)[0]
-        return output
+        is_ours = is_eager_training(input) and are_trained([weight, *biases])
+        results = sublayer(input, [(weight, bias, None)]) if is_ours else []
+        return results[0] if results else nn.functional.linear(input, weight, bias)
 
 
 class Softmax(nn.Softmax):

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from hotops._patch._rebound import with_globals
 from hotops._patch._rule import ModuleClass, Rule
+from hotops._patch._rules.lora import patches_new_adapters
 
 
 class FunctionRule(Protocol):
@@ -43,3 +44,6 @@ class Block(Rule):
         for wrapper in self.wrappers:
             forward = wrapper.around(forward, original)
         return forward
+
+    def members(self, original: ModuleClass) -> dict[str, Any]:
+        return patches_new_adapters(original)

@@ -8,10 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from hotops._patch._ahead import NORM_INPUTS, take_result
+from hotops._patch._bypass import Bypasses, bypass_test
 from hotops._patch._checkpoints import as_in_first_run, may_run_again
 from hotops._patch._classes import active_rule
 from hotops._patch._rule import ModuleClass, TracedRule
 from hotops._patch._rules.activation import Activation, activate
+from hotops._patch._rules.lora import layer_operands, patches_new_adapters
 from hotops._patch._rules.projections import call_together
 from hotops._patch._tracing.algebra import ACTIVATIONS, Evaluator, Formula, variable
 from hotops._patch._tracing.symbol import Node, Unrecognised
@@ -19,6 +22,7 @@ from hotops._patch._tracing.trace import TENSOR, Trace, Tracer, required
 from hotops._private_api import submodules
 from hotops.nn import functional
 from hotops.nn._fast_path import can_bypass, fast_ops, is_ordinary, linear_parameters
+from hotops.nn._sublayer import Norm, sublayer
 
 
 class Steps(NamedTuple):
@@ -50,9 +54,51 @@ class MLP(TracedRule):
             steps = self.in_training if mlp.training else self.in_evaluation
             if len(args) != 1 or kwargs or not self._skips_activation(mlp):
                 return original.forward(mlp, *args, **kwargs)
-            return _run(mlp, steps, args[0])
+            bypasses = bypass_test(args[0])
+            results = bypasses and self._fused(mlp, steps, args[0], bypasses)
+            return results[0] if results else _run(mlp, steps, args[0])
 
         return forward
+
+    def members(self, original: ModuleClass) -> dict[str, Any]:
+        return patches_new_adapters(original)
+
+    def run_fused(
+        self, mlp: nn.Module, x: Tensor, bypasses: Bypasses, norm: Norm, branch: Tensor
+    ) -> list[Tensor]:
+        """The result for the norm of `x + branch`, and that sum. Empty if nothing was done."""
+        steps = self.in_training if mlp.training else self.in_evaluation
+        if not self._skips_activation(mlp):
+            return []
+        return self._fused(mlp, steps, x, bypasses, norm, branch)
+
+    @staticmethod
+    def _fused(
+        mlp: nn.Module,
+        steps: Steps,
+        x: Tensor,
+        bypasses: Bypasses,
+        norm: Norm | None = None,
+        branch: Tensor | None = None,
+    ) -> list[Tensor]:
+        """A gated block with a linear layer after its gate, as one op."""
+        down = steps.after[0] if steps.after else None
+        is_joined = len(steps.projections) == 1
+        if not (steps.is_gated and isinstance(down, str)) or (is_joined and steps.gate != 0):
+            return []
+        children = submodules(mlp)
+        names = *steps.projections[:: -1 if steps.gate else 1], down
+        layers: list[Any] = [layer_operands(children[name], bypasses) for name in names]
+        if None in layers:
+            return []
+        source = None
+        if norm is None:
+            source, norm = take_result(NORM_INPUTS, x) or (None, None)
+        gating = steps.function, layers.pop()
+        results = sublayer(x, layers, norm=norm, branch=branch, gating=gating, norm_input=source)
+        if results:
+            results[0] = _run_after(children, steps.after[1:], results[0])
+        return results
 
     def _skips_activation(self, mlp: nn.Module) -> bool:
         name, rule = self.in_training.activation, self.activation
@@ -90,6 +136,10 @@ def _run(mlp: nn.Module, steps: Steps, x: Tensor) -> Any:
         after = after[1:]
     else:
         y = torch.ops.hotops._gated.default(gate, up, steps.function)
+    return _run_after(children, after, y)
+
+
+def _run_after(children: Mapping[str, Any], after: tuple[str | float, ...], y: Any) -> Any:
     for step in after:
         if isinstance(step, str):
             y = children[step](y)

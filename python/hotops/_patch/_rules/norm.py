@@ -86,11 +86,17 @@ class Norm(TracedRule, NormRule):
 
         return forward
 
-    def call_for(self, norm: Any, x: Tensor, dtype: torch.dtype) -> NormCall | None:
-        call = None if self.form.gate or self.form.group_size else self._call(norm, x, dtype)
+    def call_for(
+        self, norm: Any, x: Tensor, dtype: torch.dtype, copies_weight: bool = True
+    ) -> NormCall | None:
+        if self.form.gate or self.form.group_size:
+            return None
+        call = self._call(norm, x, dtype, copies_weight)
         return call if call is not None and call.is_flat else None
 
-    def _call(self, norm: Any, x: Tensor, dtype: torch.dtype) -> NormCall | None:
+    def _call(
+        self, norm: Any, x: Tensor, dtype: torch.dtype, copies_weight: bool = True
+    ) -> NormCall | None:
         form = self.form
         weight = None if form.weight is None else stored_member(norm, form.weight)
         bias = None if form.bias is None else stored_member(norm, form.bias)
@@ -112,7 +118,7 @@ class Norm(TracedRule, NormRule):
             # torch.jit checks a trace by a second run without gradients, and wants the same ops.
             if form.subtract_mean:
                 weight, offset = weight + offset, 0.0
-            elif torch.is_grad_enabled() and not is_tracing():
+            elif copies_weight and torch.is_grad_enabled() and not is_tracing():
                 weight = weight.clone()
         is_flat = (weight is None or weight.shape == shape) and (
             bias is None or bias.shape == shape

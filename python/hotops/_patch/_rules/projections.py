@@ -9,35 +9,26 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from hotops._native import _C
-from hotops._patch._ahead import NORM_INPUTS, WRONG_GUESS, take_result
+from hotops._patch._ahead import NORM_INPUTS, take_result
+from hotops._patch._bypass import bypass_test
 from hotops._patch._rule import Argument, ModuleClass
+from hotops._patch._rules.lora import layer_operands
 from hotops._patch._tracing.trace import Trace, Tracer
 from hotops._private_api import autograd_modes, submodules, tensor_version
-from hotops.nn._fast_path import are_trained, is_eager_training, linear_parameters
-
-# An RMS norm's input, weight, eps and offset, where no norm made the layers' input.
-NO_SOURCE = None, None, 0.0, 0.0
+from hotops.nn._sublayer import sublayer
 
 
-def call_together(layers: Sequence[Any], x: Any) -> Any:
-    """Each layer's result for `x`, or None if they have to be called one by one."""
-    if not is_eager_training(x):
-        return None
-    weights, biases = [], []
-    for layer in layers:
-        parameters = linear_parameters(layer)
-        if parameters is None or not parameters[0].requires_grad:
-            return None
-        weights.append(parameters[0])
-        if parameters[1] is not None:
-            biases.append(parameters[1])
-    if biases and (len(biases) != len(weights) or not are_trained(biases)):
-        return None
+def call_together(layers: Sequence[Any], x: Any) -> list[Tensor]:
+    """Each layer's result for `x`, or nothing if they have to be called one by one."""
+    bypasses = bypass_test(x)
+    operands: list[Any] = [bypasses and layer_operands(layer, bypasses) for layer in layers]
+    if None in operands:
+        return []
     # If an RMS norm made `x`, the backward pass can run it again, and `x` need not be kept.
-    source = take_result(NORM_INPUTS, x) or NO_SOURCE
-    return _C._linears(x, weights, biases, False, *source)
+    source, norm = take_result(NORM_INPUTS, x) or (None, None)
+    return sublayer(x, operands, norm=norm, norm_input=source)
 
 
 @dataclass(frozen=True)
@@ -53,11 +44,10 @@ class Projections:
             for argument in self.unless:
                 x = x if argument.of(args, kwargs) is None else None
             layers: list[Any] = [children.get(name) for name in self.layers]
-            try:
-                results = call_together(layers, x)
-            except WRONG_GUESS:
-                results = None
-            if results is None:
+            # Tensors made in inference mode don't count their changes.
+            is_counted = not is_compiling() and isinstance(x, Tensor) and not x.is_inference()
+            results = call_together(layers, x) if is_counted else []
+            if not results:
                 return inner(module, *args, **kwargs)
             # The layers keep their class. For this call they get a forward that knows the answer.
             seen = tensor_version(x), autograd_modes()
@@ -72,11 +62,14 @@ class Projections:
         return forward
 
 
-def _answer(layer: nn.Linear, x: Tensor, seen: object, result: list[Tensor], input: Tensor) -> Any:
+def _answer(
+    layer: nn.Module, x: Tensor, seen: object, result: list[Tensor], /, *args: Any, **kwargs: Any
+) -> Any:
     """Gives the result away, so that it lives no longer than the model's code needs it."""
-    if input is x and result and seen == (tensor_version(x), autograd_modes()):
+    is_same = len(args) == 1 and args[0] is x and not kwargs
+    if is_same and result and seen == (tensor_version(x), autograd_modes()):
         return result.pop()
-    return nn.Linear.forward(layer, input)
+    return type(layer).forward(layer, *args, **kwargs)
 
 
 def find_projections(tracer: Tracer, outline: Trace, given: Sequence[str]) -> Projections | None:
@@ -96,11 +89,7 @@ def _shared_input(module: nn.Module, trace: Trace) -> tuple[str, tuple[str, ...]
             break
         calls = [each for each in trace.users(node) if each.op == "child" and len(each.args) == 2]
         children = {submodules(module)[each.args[0]]: each.args[0] for each in calls}
-        linears = [(layer, name) for layer, name in children.items() if is_linear(layer)]
-        # One op takes layers that all have a bias, or that all have none.
-        names = tuple(
-            name for layer, name in linears if _has_bias(layer) == _has_bias(linears[0][0])
-        )
+        names = tuple(name for layer, name in children.items() if is_linear(layer))
         if len(names) > 1:
             return node.args[0], names
     return None
@@ -114,7 +103,3 @@ def is_linear(module: Any) -> bool:
 def _base(module: Any) -> Any:
     children = submodules(module)  # A scripted module's has no `get`.
     return children["base_layer"] if "base_layer" in children else module  # noqa: SIM401
-
-
-def _has_bias(layer: Any) -> bool:
-    return _base(layer).bias is not None

@@ -129,7 +129,8 @@ class _Stream:
         if reader is not None and call.weight is not None and _may_repeat_norm(call, x, reader):
             # The repeated norm must give `normed` even if the weight has changed by then. With an
             # offset, the call's weight is a copy already.
-            source = x, call.weight if call.offset else call.weight.clone(), call.eps, call.offset
+            weight = call.weight if call.offset else call.weight.clone()
+            source = x, (weight, None, False, call.eps, call.offset)
             self._keys.append(put_result(NORM_INPUTS, normed, self._modes, source))
         if self._adds:
             self.watch(normed if step.is_post_norm else x)
@@ -142,7 +143,7 @@ def _may_repeat_norm(call: NormCall, x: Tensor, reader: nn.Module) -> bool:
     A hook or a wrapper could change the norm's result unseen. Layer norms sit in narrower models,
     where running one again would take too much of a step's time.
     """
-    if call.subtract_mean or call.eps is None:
+    if call.subtract_mean or call.eps is None or len(call.shape) != 1:
         return False
     return is_eager_training(x) and can_bypass(reader) and rule_of(reader) is not None
 

@@ -35,6 +35,7 @@ _MOVES = {
     *("repeat_interleave", "view_as_complex", "view_as_real", "type_as"),
 }
 _ARITHMETIC = {"add", "sub", "mul", "neg"}
+_ROWS = "bs", "1s"  # Tables for each sequence, and for all.
 
 # The arguments of a call, each as its name and its value. A tensor's value is `tuple(Operand)`.
 _Signature = tuple[tuple[str, bool, Any], ...]
@@ -60,12 +61,36 @@ class _FittedPlan(NamedTuple):
     layout: Layout
 
 
+class Pairing(NamedTuple):
+    interleaved: bool
+    widens: bool  # The function's results are wider than the heads.
+
+
 @dataclass(frozen=True, eq=False)
 class Rotary:
     tracer: Tracer
     number: int  # Its place in `_functions`, as the compiler passes only constants to `_plan`.
     plans: dict[_Signature, Any] = field(default_factory=dict)
+    pairings: dict[tuple[Any, ...], Pairing | None] = field(default_factory=dict)
     summary = "rotary embedding in one kernel"
+
+    def pairing(
+        self, dtype: torch.dtype, dim: int, table_dtype: torch.dtype, width: int, options: Any
+    ) -> Pairing | None:
+        """For a call on q, k, cos and sin that are laid out as `apply_rotary` takes them."""
+        key = dtype, dim, table_dtype, width, options
+        if key not in self.pairings:
+            names = tuple(each.name for each in parameters(self.tracer.function, is_method=False))
+            operands = [(dtype, 4, dim)] * 2 + [(table_dtype, 3, width)] * 2
+            tensors = [(name, True, each) for name, each in zip(names, operands, strict=False)]
+            plan = _plan(self.number, (*tensors, *[(name, False, x) for name, x in options]))
+            self.pairings[key] = None
+            if plan is not None and plan[:3] == (names[:2], names[2:4], True):
+                layouts, widens = {Layout(*each) for each in plan[-1]}, plan[3] != (dtype, dtype)
+                for interleaved in (False, True):
+                    if all(Layout("bhs", t, interleaved, False, (), 1) in layouts for t in _ROWS):
+                        self.pairings[key] = Pairing(interleaved, widens)
+        return self.pairings[key] if self.tracer.guards.hold(None) else None
 
     def instead_of(self, theirs: Callable[..., Any]) -> Callable[..., Any]:
         names = tuple(each.name for each in parameters(self.tracer.function, is_method=False))

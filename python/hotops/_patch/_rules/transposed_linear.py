@@ -4,13 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hotops._native import _C
 from hotops._patch._rule import ModuleClass, TracedRule
-from hotops._patch._rules.projections import NO_SOURCE
 from hotops._patch._tracing.symbol import Node, Unrecognised
 from hotops._patch._tracing.trace import TENSOR, Tracer, required
 from hotops._private_api import own_parameters
 from hotops.nn._fast_path import are_trained, is_eager_training
+from hotops.nn._sublayer import sublayer
 
 
 @dataclass(frozen=True)
@@ -21,12 +20,12 @@ class TransposedLinear(TracedRule):
 
     def forward(self, original: ModuleClass) -> Callable[..., Any]:
         def forward(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
-            parameters = own_parameters(layer)
+            parameters: Any = own_parameters(layer)
             weight, bias = parameters.get(self.weight), parameters.get(self.bias)
             is_ours = len(args) == 1 and not kwargs and is_eager_training(args[0])
-            if not (is_ours and are_trained([weight, bias])):
-                return original.forward(layer, *args, **kwargs)
-            return _C._linears(args[0], [weight], [bias], True, *NO_SOURCE)[0]
+            is_ours = is_ours and are_trained([weight, bias])
+            results = sublayer(args[0], [(weight.t(), bias, None)]) if is_ours else []
+            return results[0] if results else original.forward(layer, *args, **kwargs)
 
         return forward
 

@@ -44,10 +44,13 @@ def is_constant(value: Any) -> bool:
 class Sandbox:
     """One run. If `is_exact`, helper functions are traced too. Otherwise they are opaque calls."""
 
-    def __init__(self, recorder: Recorder, guards: Guards, is_exact: bool) -> None:
+    def __init__(
+        self, recorder: Recorder, guards: Guards, is_exact: bool, is_opaque: Callable[[Any], bool]
+    ) -> None:
         self.recorder = recorder
         self.guards = guards
         self.is_exact = is_exact
+        self.is_opaque = is_opaque
         self._proxies: dict[int, Proxy] = {}
         self._is_unwritten: list[Callable[[], bool]] = []
         self._builtins = {
@@ -126,7 +129,9 @@ class Sandbox:
 
     def call(self, callee: "Proxy", /, *args: Any, **kwargs: Any) -> Any:
         value = callee.traced_value
-        if isinstance(value, nn.Module):
+        if self.is_opaque(value):
+            pass
+        elif isinstance(value, nn.Module):
             if callee.traced_root is None and len(callee.traced_path) == 1:
                 return self.recorder.record("child", callee.traced_path[0], *args, **kwargs)
             # A module from elsewhere, such as a table of activations.

@@ -6,7 +6,7 @@ forward, which tells a rule what to prepare. The code itself still runs.
 """
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,11 +64,20 @@ def required(function: Any, is_method: bool = True) -> tuple[str, ...]:
 
 
 class Tracer:
-    """Traces `function`, which is the forward of `module` if there is one, and collects guards."""
+    """Traces `function`, which is the forward of `module` if there is one, and collects guards.
 
-    def __init__(self, function: Any, module: nn.Module | None = None) -> None:
+    Even an exact trace only records a call of what `is_opaque`.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        module: nn.Module | None = None,
+        is_opaque: Callable[[Any], bool] = lambda _: False,
+    ) -> None:
         self.function = function
         self.module = module
+        self.is_opaque = is_opaque
         self.guards = Guards()
         self.ops: set[str] = set()  # All that were seen, also in traces that failed.
 
@@ -132,7 +141,7 @@ class Tracer:
             pending += [(*choices, *[False] * count, True) for count in further]
 
     def _run(self, arguments: Mapping[str, Any], recorder: Recorder, is_exact: bool) -> Trace:
-        sandbox = Sandbox(recorder, self.guards, is_exact)
+        sandbox = Sandbox(recorder, self.guards, is_exact, self.is_opaque)
         trace = Trace(recorder.case, recorder.nodes, recorder.conditions)
         symbols = dict(arguments)
         for name, value in arguments.items():
