@@ -3,6 +3,7 @@
 
 #include <ATen/SavedTensorHooks.h>
 #include <ATen/ops/cat.h>
+#include <ATen/record_function.h>
 
 #include <algorithm>
 
@@ -245,6 +246,7 @@ bool suits_sublayer(const Sublayer& sublayer, const SublayerInputs& inputs) {
 
 variable_list run_sublayer(const Sublayer& sublayer, SublayerInputs inputs) {
   if (!suits_sublayer(sublayer, inputs)) return {};
+  RECORD_FUNCTION("hotops::sublayer", c10::ArrayRef<const c10::IValue>());
   const at::ScalarType type = matmul_dtype(inputs.input);
   if (sublayer.norm.use != InputNorm::Use::kApplied) inputs.input = as_matmul_operand(inputs.input);
 

@@ -70,6 +70,17 @@ def _rotary(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return torch.empty_like(q), torch.empty_like(k)
 
 
+@register_fake("hotops::_norm_rotary_forward")
+def _norm_rotary_forward(q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape)
+
+
+@register_fake("hotops::_norm_rotary_backward")
+def _norm_rotary_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    heads, weights = arguments[2:4], arguments[4:6] if arguments[-1] else (None, None)
+    return tuple(map(contiguous_like, (*heads, *weights)))
+
+
 @register_fake("hotops::_gated_forward")
 def _gated_forward(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     return gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2) if up is None else gate.shape)
@@ -100,7 +111,7 @@ def _softmax_backward(
 
 
 @register_fake("hotops::_dropout")
-def _dropout(input: Tensor, p: float, seed: Tensor) -> Tensor:
+def _dropout(input: Tensor, *_: Any) -> Tensor:
     return input.new_empty(input.shape)
 
 

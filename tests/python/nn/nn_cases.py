@@ -176,12 +176,6 @@ OPS = {
             lambda x: [_like(x, *x.shape), *linear_layer(x, 37)],
         ),
         Op(
-            "linears",
-            lambda x, w, b, v, c: torch.cat(torch.ops.hotops._linears(x, [w, v], [b, c])),
-            lambda x, w, b, v, c: torch.cat([F.linear(x, w, b), F.linear(x, v, c)]),
-            lambda x: [*linear_layer(x, 37), *linear_layer(x, 37)],
-        ),
-        Op(
             "forking_norm",
             lambda x, w: torch.cat(
                 torch.ops.hotops._forking_norm(x, w.shape, w, None, False, 1e-5, 0.0, None)

@@ -217,3 +217,23 @@ def test_bad_arguments(device, fused, arguments, message):
 def test_residual_on_another_device(cuda):
     with pytest.raises(ARGUMENT_ERRORS, match=r"residual|device"):
         H.add_rms_norm(torch.randn(5, 19, device=cuda), torch.randn(5, 19), [19])
+
+
+@pytest.mark.parametrize("used", [[0], [1], [0, 1]], ids=str)
+@pytest.mark.parametrize("width", [111, 768])
+def test_forking_norm_of_a_float32_stream(device, used, width):
+    x = torch.randn(19, width, device=device)
+    weight, bias = weight_and_bias(x)
+
+    def ours(x):
+        results = torch.ops.hotops._forking_norm(
+            x, [width], weight, bias, True, 1e-5, 0.0, torch.bfloat16
+        )
+        return [results[i] for i in used]
+
+    def reference(x):
+        normed = references.upcast_layer_norm(x, weight.to(x.dtype), bias.to(x.dtype))
+        results = (normed if x.dtype == torch.float64 else normed.bfloat16(), x)
+        return [results[i] for i in used]
+
+    assert_matches(ours, reference, x)

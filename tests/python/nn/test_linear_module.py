@@ -33,7 +33,7 @@ def test_matches_torch(device, shape, bias, autocast):
         return function
 
     x = torch.randn(shape, device=device)
-    assert "hotops::_linears" in op_names(lambda: ours(x.clone().requires_grad_()))
+    assert "hotops::sublayer" in op_names(lambda: ours(x.clone().requires_grad_()))
     assert_matches(function_of(ours), function_of(torchs), x, *parameters)
 
 

@@ -40,10 +40,6 @@ RAW_CALLS = {
         ops._gated_linear,
         lambda x: (x, *trained(2 * x, *linear_layer(x, 5)), "silu"),
     ),
-    "linears": (
-        ops._linears,
-        lambda x: (x, trained(x[:5], 2 * x), trained(x[0, :5], x[0, :7])),
-    ),
     "forking_norm": (
         ops._forking_norm,
         lambda x: (x, [19], *trained(*weight_and_bias(x)), True, 1e-5, 0.0, None),

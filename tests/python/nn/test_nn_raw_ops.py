@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import hotops
 import raw_calls
 
 ops = torch.ops.hotops
@@ -31,6 +32,12 @@ def norm_call(row_names, vector_names):
 def rotary_call(**options):
     heads = {"q": torch.randn(2, 6, 5, 16), "k": torch.randn(2, 3, 5, 16)}
     return heads | rows("cos sin") | options
+
+
+def norm_rotary_call():
+    tensors = random(2, 5, 3, 16, names="q k") | random(2, 5, 16, names="cos sin")
+    options = {"eps": 1e-5, "weight_offset": 1.0, "interleaved": False}
+    return tensors | vectors("q_weight k_weight") | options
 
 
 def loss_call(logits_name, classes=16, **options):
@@ -105,7 +112,7 @@ CALLS = {
         rows("grad_output output") | CAUSAL | {"input_dtype": torch.float32}
     ),
     "dropout": lambda: rows("input") | {"p": 0.25, "seed": torch.tensor(7)},
-    "_dropout": lambda: rows("input") | {"p": 0.25, "seed": torch.tensor(7)},
+    "_dropout": lambda: rows("input addend") | {"p": 0.25, "seed": torch.tensor(7)},
     "gelu": lambda: rows("input"),
     "_activation": lambda: rows("input") | {"activation": "squared_relu"},
     "_activation_forward": lambda: rows("input") | {"activation": "gelu_tanh"},
@@ -122,6 +129,10 @@ CALLS = {
         **{"weight": torch.randn(3, 16), "bias": torch.randn(3), "activation": "silu"},
     },
     "apply_rotary": rotary_call,
+    "_norm_rotary_forward": norm_rotary_call,
+    "_norm_rotary_backward": lambda: (
+        norm_rotary_call() | random(2, 5, 3, 16, names="grad_q grad_k") | {"trains_weights": True}
+    ),
     "_rotary": lambda: rotary_call(interleaved=True, transposed=True),
     "cross_entropy": lambda: loss_call("input"),
     "cross_entropy_overwrite": lambda: loss_call("input"),
@@ -172,7 +183,7 @@ CALLS = {
 
 
 def test_every_op_has_a_call():
-    assert raw_calls.ops_defined_in("nn") == CALLS.keys() | {"_linears"}
+    assert raw_calls.ops_defined_in("nn") == CALLS.keys() | {"_copy_matrices"}
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -184,15 +195,17 @@ def test_variations(device, name):
     assert any(label.endswith("dims_reversed") for label in returned)
 
 
-def test_variations_of_linears(device):
-    schema = torch._C.parse_schema("linear(Tensor input, Tensor weight, Tensor bias) -> Tensor[]")
+def test_variations_of_a_linear_layer(device):
+    schema = torch._C.parse_schema("linear(Tensor input, Tensor weight, Tensor bias) -> Tensor")
 
     def linear(input, weight, bias):
-        parameters = (
-            [p.detach().requires_grad_() if torch.is_tensor(p) and p.is_floating_point() else p]
+        layer = hotops.nn.Linear(1, 1)
+        del layer.weight, layer.bias
+        layer.weight, layer.bias = (
+            p.detach().requires_grad_() if torch.is_tensor(p) and p.is_floating_point() else p
             for p in (weight, bias)
         )
-        return ops._linears(input, *parameters)
+        return layer(input)
 
     call = rows("input weight") | random(5, names="bias")
     returned = raw_calls.check_variations_on(

@@ -32,7 +32,7 @@ class _Entry(NamedTuple):
 
 
 class Plans(Generic[Plan]):
-    """`match` makes a trace's plan, or raises `Unrecognised`. Calls of what `is_opaque` are kept."""
+    """`match` makes a trace's plan, or raises `Unrecognised`. `is_opaque` is the tracer's."""
 
     def __init__(
         self,
