@@ -45,6 +45,7 @@ Tensor gradient_like(const Tensor& parameter, const Tensor& a, const Tensor& b, 
   if (parameter.dim() == 2 && parameter.stride(1) != 1 && parameter.stride(0) == 1) {
     return gradient_like(parameter.t(), b.t(), a.t(), scale).t();
   }
+  if (scale == 1) return gemm_as(parameter.scalar_type(), a, b);
   Tensor gradient = empty_on(a, {a.size(0), b.size(1)}, parameter.scalar_type());
   gemm_into(gradient, a, b, /*accumulate=*/false, scale);
   return gradient;

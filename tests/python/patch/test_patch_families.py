@@ -22,12 +22,12 @@ from patch_models import (
     patched_copy,
     step,
 )
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.parametrize import register_parametrization
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 import hotops
 from hotops.nn import _fast_path
+from profiled import op_counts
 
 each_family = pytest.mark.parametrize("family", FAMILIES)
 
@@ -67,27 +67,19 @@ def test_every_part_is_swapped_and_runs(family, device):
     inputs = batch(device)
     called = ops_called(lambda: model(**inputs))
     if family == "gpt2":
-        assert called >= {"add_layer_norm", "gelu", "linear_cross_entropy"}
+        assert called >= {"add_layer_norm", "gelu"}
     else:
-        expected = {"rms_norm", "add_rms_norm", "apply_rotary", "_gated_linear"}
-        assert called >= expected | {"linear_cross_entropy"}
-    assert called >= {"_linears", "_forking_norm"}
+        assert called >= {"rms_norm", "_gated_forward"}
+        assert called & {"_rotary", "_norm_rotary_forward"}
+    assert called >= {"sublayer", "linear_cross_entropy"}
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
-def test_a_normed_input_is_not_kept(family, device, monkeypatch):
-    storages = []
-    linears = hotops._C._linears
-
-    def record(x, *arguments):
-        storages.append(StorageWeakRef(x.untyped_storage()))
-        return linears(x, *arguments)
-
-    monkeypatch.setattr(hotops._C, "_linears", record)
+@pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
+def test_the_backward_pass_makes_a_normed_input_again(family, device):
     model = patched_copy(build(family, device))
-    loss = model(**batch(device)).loss
-    assert [each.expired() for each in storages] == [True] * 2 * len(model.model.layers)
-    loss.backward()
+    norms = op_counts(model(**batch(device)).loss.backward)["hotops::_norm_forward"]
+    # Phi-3's attention has one projection, which is torch's.
+    assert norms == (1 if family == "phi3" else 2) * len(model.model.layers)
 
 
 @pytest.mark.parametrize("reader", ["self_attn", "mlp"])

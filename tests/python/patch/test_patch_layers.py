@@ -9,6 +9,7 @@ from torch import nn
 from transformers.models.llama import modeling_llama
 
 import hotops
+from profiled import op_counts
 
 WHOLE = ["llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"]
 
@@ -19,10 +20,8 @@ def full_batch(device="cpu"):
 
 
 def fused_calls(function):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        function()
-    names = [event.name for event in profile.events()]
-    return names.count("hotops::sublayer"), names.count("hotops::_forking_norm")
+    counts = op_counts(function)
+    return counts["hotops::sublayer"], counts["hotops::_forking_norm"]
 
 
 @pytest.mark.parametrize("use_cache", [False, True])

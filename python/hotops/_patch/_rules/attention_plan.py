@@ -55,9 +55,10 @@ def match_attention(trace: Trace) -> AttentionPlan:
         raise Unrecognised("it calls no attention function")
 
     cache = None
-    if (update := item_of(k, 0, "update")) and item_of(v, 1, "update") is update:
-        owner, k, v, *rest = update.args
-        cache = template_of((owner, tuple(rest), update.kwargs))
+    update = item_of(k, 0, "call")
+    if update and update.args[0].op == "update" and item_of(v, 1, "call") is update:
+        member, k, v, *rest = update.args
+        cache = template_of((*member.args, tuple(rest), update.kwargs))
     rotation = None
     if (turn := item_of(q, 0, "call")) and item_of(k, 1, "call") is turn and len(turn.args) == 5:
         _, q, k, cos, sin = turn.args

@@ -22,7 +22,9 @@ Plan = TypeVar("Plan")
 _MAX_TRACES = 8  # Of one module and signature. Code that reads a counter would never settle.
 _MAX_SHARED = 8
 _RENAMES = "transformers.utils.deprecation"
-_CHECKPOINTS = "transformers.modeling_layers"  # Only the outermost one acts, which stays.
+# Only the outermost decorator for checkpointing acts, and that one stays. That of the Hub's kernels
+# matters only to opaque calls.
+_IDLE = "transformers.modeling_layers", "kernels."
 
 
 class _Entry(NamedTuple):
@@ -94,7 +96,7 @@ class Plans(Generic[Plan]):
             if home == _RENAMES:
                 is_idle = inspect.getclosurevars(function).nonlocals["old_name"] not in arguments
             else:
-                is_idle = home == _CHECKPOINTS
+                is_idle = home.startswith(_IDLE)
             if not is_idle:
                 raise Unrecognised("it has a decorator")
             function = function.__wrapped__
