@@ -55,6 +55,16 @@ def test_gradient_checkpointing(family, reentrant, device):
     assert drops_padding(patched, first)
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])  # GPT-2 passes its mask by position.
+def test_checkpoints_whose_arguments_are_offloaded(family):
+    plain, patched = pair(family)
+    patched.gradient_checkpointing_enable({"use_reentrant": False})
+    for inputs in (padded_batch("left"), packed_batch()):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda saved: saved):
+            ours = step(patched, inputs)
+        assert_agree(ours, step(plain, inputs))
+
+
 def test_other_forms_of_the_arguments():
     plain, patched = pair("llama")
     inputs = padded_batch("left")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hotops._patch._stock import is_stock
 from hotops._private_api import (
+    has_saved_tensor_hooks,
     make_wrapper_tensor,
     map_only,
     tensor_version,
@@ -42,6 +43,7 @@ class LazyMask(Tensor):
     build: Callable[[], Tensor]
     dense: Tensor | None = None
     dense_version = 0
+    is_used = False  # By attention.
 
     def __new__(
         cls,
@@ -65,10 +67,17 @@ class LazyMask(Tensor):
             with torch.inference_mode(False):  # So that it counts its changes.
                 self.dense = self.build()
             self.dense_version = tensor_version(self.dense)
+            # A hook may be offloading a checkpoint's arguments. The second run then gets a dense
+            # copy, and the first has to save the same tensors.
+            if has_saved_tensor_hooks() and not self.is_used:
+                self.hotops_sequences = None
         return self.dense
 
-    def is_edited(self) -> bool:
-        return self.dense is not None and tensor_version(self.dense) != self.dense_version
+    def use(self) -> Attends | None:
+        """Its sequences, unless other code has edited its values."""
+        self.is_used = True
+        is_edited = self.dense is not None and tensor_version(self.dense) != self.dense_version
+        return None if is_edited else self.hotops_sequences
 
     @classmethod
     def __torch_function__(
@@ -95,9 +104,7 @@ class LazyMask(Tensor):
 
 def _sequences_of(mask: Any) -> Attends | None:
     """Under torch.compile the mask is an ordinary tensor, which is dropped if nothing reads it."""
-    if type(mask) is LazyMask and mask.is_edited():
-        return None
-    return getattr(mask, "hotops_sequences", None)
+    return mask.use() if type(mask) is LazyMask else getattr(mask, "hotops_sequences", None)
 
 
 def _instead_of_sdpa(
