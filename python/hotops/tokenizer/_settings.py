@@ -17,15 +17,13 @@ class Settings:
         self.truncation = Truncation(**truncation) if truncation else None
         self.padding = Padding(**padding) if padding else None
         self.added_tokens: list[dict[str, Any]] = spec.get("added_tokens") or []
+        self.added_ids: set[int] = {token["id"] for token in self.added_tokens}
         self.special_tokens: dict[int, str] = {
             token["id"]: token["content"] for token in self.added_tokens if token.get("special")
         }
         self.decoder_types = {step.get("type") for step in components(spec.get("decoder"))}
-        # The added tokens that a byte-level decoder takes as text, and not as spelled bytes.
-        self.literal_ids: set[int] = set()
         if spec["model"].get("byte_level"):  # Format 2.0, which then ignores its decoder.
             self.decoder_types = {"ByteLevel"}
-            self.literal_ids = {token["id"] for token in self.added_tokens}
 
 
 def components(stage: dict[str, Any] | None) -> list[dict[str, Any]]:

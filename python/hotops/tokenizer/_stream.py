@@ -36,7 +36,7 @@ class DecodeStream:
         self._cleans_up = cleans_up
         self._skipped = settings.special_tokens if skip_special_tokens else {}
         self._is_byte_level = "ByteLevel" in settings.decoder_types
-        self._literal_ids = settings.literal_ids
+        self._added_ids = settings.added_ids
         self._has_byte_fallback = "ByteFallback" in settings.decoder_types
         self._restart()
 
@@ -85,7 +85,9 @@ class DecodeStream:
             return self._take_fallback_byte(id, int(byte[1], 16))
         broken = self._replace_held(len(self._held))
         if self._is_byte_level:
-            self._utf8.decode(token.encode() if id in self._literal_ids else spelled_bytes(token))
+            # In format 2.0, an added token such as "é" is text, and not the spelling of a byte.
+            is_text = id in self._added_ids and self._engine.decode(np.array([id]), False) == token
+            self._utf8.decode(token.encode() if is_text else spelled_bytes(token))
         return broken + self._append([id])
 
     def _take_fallback_byte(self, id: int, byte: int) -> str:

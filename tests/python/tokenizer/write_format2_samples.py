@@ -123,6 +123,7 @@ def single_parts(library):
             yield part(f"{prepend} {match}", fragments, **stages, normalizer=strip)
             yield part(f"{prepend} {match} split", fragments, **stages, pre_tokenizer=split)
     prepend = {"type": "Prepend", "prepend": "▁"}
+    yield part("single words", [*NEW_CHARACTERS, *["xyz"] * 9], added_tokens=tokens)
     yield part("normalized tokens", fragments, added_tokens=tokens, normalizer=prepend)
 
 

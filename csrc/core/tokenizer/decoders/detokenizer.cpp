@@ -20,6 +20,13 @@ std::optional<std::string_view> Detokenizer::token_of(int64_t id) const {
   return model_tokens->token_of(id);
 }
 
+std::string Detokenizer::byte_level_spelling(int64_t id) const {
+  if (const auto token = model_tokens->token_of(id)) return std::string(*token);
+  std::string spelling;
+  for (const char byte : token_of(id).value_or("")) spelling += byte_level_char(byte);
+  return spelling;
+}
+
 std::string Detokenizer::decode(std::span<const int64_t> ids, bool skip_special_tokens) const {
   std::vector<std::string> tokens;
   tokens.reserve(ids.size());
@@ -29,13 +36,14 @@ std::string Detokenizer::decode(std::span<const int64_t> ids, bool skip_special_
                                   " at position " + std::to_string(i));
     }
     const std::optional<std::string_view> token = token_of(ids[i]);
-    if (!token || (skip_special_tokens && special_tokens.id_of(*token))) continue;
-    if (const auto added = spells_added_tokens ? added_tokens.token_of(ids[i]) : std::nullopt) {
-      std::string& spelling = tokens.emplace_back();
-      for (const char byte : *added) spelling += byte_level_char(byte);
-    } else {
-      tokens.emplace_back(*token);
+    if (!token) continue;
+    // `tokenizers` 0.23 goes by the token's text, which a normalizer may have changed.
+    if (skip_special_tokens &&
+        (format == Format::kVersion1 ? special_tokens.id_of(*token).has_value()
+                                     : special_tokens.token_of(ids[i]).has_value())) {
+      continue;
     }
+    tokens.push_back(is_byte_level ? byte_level_spelling(ids[i]) : std::string(*token));
   }
   for (const Decoder& decoder : decoders) decoder(tokens);
   std::string text;

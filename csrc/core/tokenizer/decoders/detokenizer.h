@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/tokenizer/decoders/decoders.h"
+#include "core/tokenizer/format.h"
 #include "core/tokenizer/vocabulary/vocabulary.h"
 
 namespace hotops::tokenizer {
@@ -17,8 +18,8 @@ struct Detokenizer {
   Vocabulary normalized_tokens;  // The normalized text of added tokens, where it differs.
   Vocabulary special_tokens;
   std::vector<Decoder> decoders;
-  // Whether added tokens get their ByteLevel spelling first, so that they decode to their own text.
-  bool spells_added_tokens = false;
+  Format format = Format::kVersion1;
+  bool is_byte_level = false;  // Format 2.0's model.byte_level.
 
   // The highest id plus one.
   TokenId size() const;
@@ -28,6 +29,10 @@ struct Detokenizer {
   // Skips ids that have no token, such as the padding rows of an output layer. Throws for a
   // negative id.
   std::string decode(std::span<const int64_t> ids, bool skip_special_tokens) const;
+
+ private:
+  // An added token that the model lacks is spelled first, so that it decodes to its own text.
+  std::string byte_level_spelling(int64_t id) const;
 };
 
 }  // namespace hotops::tokenizer

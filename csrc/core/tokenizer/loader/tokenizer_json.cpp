@@ -103,21 +103,18 @@ void name_template_tokens(Json& document, const Detokenizer& detokenizer) {
 void read_tokens(Json& document, ModelReader& model, Pipeline& pipeline) {
   const JsonField root(document);
   const Format format = read_format(root);
+  pipeline.detokenizer.format = format;
   pipeline.detokenizer.model_tokens = model.vocabulary(root["model"]);
   pipeline.detokenizer.decoders = read_decoders(root["decoder"]);
   if (root["model"]["byte_level"].flag(false)) {  // `tokenizers` 1.x then ignores the decoder.
     pipeline.detokenizer.decoders = {decoders::byte_level()};
-    pipeline.detokenizer.spells_added_tokens = true;
+    pipeline.detokenizer.is_byte_level = true;
   }
   pipeline.normalizers = read_normalizers(root["normalizer"], format);
 
   std::vector<AddedToken> raw;
   std::vector<AddedToken> normalized;
   for (auto& [id, entry] : read_added_tokens(document, model.token_count(), pipeline)) {
-    // `tokenizers` 0.23 doesn't skip a special token whose text the normalizer changes; 1.x does.
-    if (format == Format::kVersion2 && entry.token.special) {
-      pipeline.detokenizer.special_tokens.add(entry.token.content, id);
-    }
     for (const std::string& alias : entry.aliases) raw.emplace_back(entry.token).content = alias;
     (entry.is_normalized ? normalized : raw).push_back(std::move(entry.token));
   }

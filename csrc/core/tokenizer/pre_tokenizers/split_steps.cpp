@@ -138,7 +138,9 @@ PreTokenizer by_delimiter(char32_t delimiter) {
 }
 
 PreTokenizer by_punctuation(Behavior behavior, Format format) {
-  return by_members(behavior, punctuation_of(format));
+  // For the other behaviors, `tokenizers` 1.x has kept its old table.
+  const bool is_plain = behavior == Behavior::kIsolated || behavior == Behavior::kRemoved;
+  return by_members(behavior, punctuation_of(is_plain ? format : Format::kVersion1));
 }
 
 PreTokenizer by_digits(bool individually, Format format) {

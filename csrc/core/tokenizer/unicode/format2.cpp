@@ -45,4 +45,9 @@ const properties::CodeBitmap& numerals() {
   return members;
 }
 
+const properties::CodeBitmap& word_characters() {
+  static const properties::CodeBitmap members(kWordCharacters);
+  return members;
+}
+
 }  // namespace hotops::tokenizer::format2

@@ -25,5 +25,7 @@ char32_t new_lowercase(char32_t code);
 // The classes of the Punctuation and Digits pre-tokenizers.
 const properties::CodeBitmap& punctuation_marks();
 const properties::CodeBitmap& numerals();
+// The characters that an added token with single_word must not touch.
+const properties::CodeBitmap& word_characters();
 
 }  // namespace hotops::tokenizer::format2

@@ -76,6 +76,14 @@ def isolated_by(library: Any, **step: Any) -> list[int]:
     return [ord(each) for each in PROBED if len(words(f"a{each}a")) == 3]
 
 
+def word_characters(library: Any) -> list[int]:
+    """The characters after which an added token with single_word doesn't match."""
+    flags = dict.fromkeys(("lstrip", "rstrip", "normalized", "special"), False)
+    token = {"id": 0, "content": "<", "single_word": True, **flags}
+    words = words_after(library, added_tokens=[token])
+    return [ord(each) for each in CHARACTERS if words(f"{each}<") == [f"{each}<"]]
+
+
 def text_table(name: str, results: dict[str, str]) -> str:
     def literal(text: str) -> str:
         return 'U"' + "".join(f"\\x{ord(each):x}" for each in text) + '"'
@@ -102,6 +110,7 @@ def main() -> None:
         number_table("kNewLowercase", lowercase),
         range_table("kPunctuation", isolated_by(library, type="Punctuation")),
         range_table("kDigits", isolated_by(library, type="Digits", individual_digits=True)),
+        range_table("kWordCharacters", word_characters(library)),
     ]
     Path(__file__).with_name("format2_tables.inc").write_text("\n".join(parts), encoding="utf-8")
 

@@ -1,13 +1,19 @@
 #include "core/tokenizer/vocabulary/added_tokens.h"
 
+#include "core/tokenizer/unicode/format2.h"
 #include "core/tokenizer/unicode/unicode.h"
 
 namespace hotops::tokenizer {
 namespace {
 
-bool is_whole_word(std::string_view text, Span match) {
-  return (match.begin == 0 || !is_word_character(character_around(text, match.begin - 1))) &&
-         (match.end == text.size() || !is_word_character(character_around(text, match.end)));
+bool is_whole_word(std::string_view text, Span match, Format format) {
+  const auto is_word = [&](size_t position) {
+    const char32_t code = character_around(text, position);
+    return format == Format::kVersion2 ? format2::word_characters().contains(code)
+                                       : is_word_character(code);
+  };
+  return (match.begin == 0 || !is_word(match.begin - 1)) &&
+         (match.end == text.size() || !is_word(match.end));
 }
 
 // Extends a match over adjacent white space, for lstrip and rstrip. `done` is the end of the
@@ -54,7 +60,7 @@ void AddedTokens::split(const Piece& piece, bool skip_special,
     if (skip_special && token.special) continue;
     // Format 2.0 looks again inside a match that is no whole word, but not in stripped white space.
     const bool is_format2 = format_ == Format::kVersion2;
-    if (token.single_word && !is_whole_word(text, match)) {
+    if (token.single_word && !is_whole_word(text, match, format_)) {
       if (is_format2) at = filter_.next_candidate(text, match.begin + 1);
       continue;
     }
