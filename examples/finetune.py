@@ -89,7 +89,7 @@ def shard_examples(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, Any, 
         raise ValueError(
             f"{args.text} has another tokenizer. Make it with --tokenizer {args.model}"
         )
-    identity = hotops.data.TokenLoader(dataset, 1).state_dict()
+    identity = hotops.data.TokenLoader(dataset, 1, rank=0, world_size=1).state_dict()
     return *dataset.split(min(0.1, 256 / len(dataset))), identity
 
 

@@ -8,6 +8,7 @@ import os
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -64,6 +65,14 @@ class Prefetcher:
             following.send(self)
         return current.take()
 
+    @contextmanager
+    def allocating(self) -> Iterator[None]:
+        # Even torch.cuda.stream(None) would start CUDA, which a loader for the CPU must not.
+        stream = nullcontext() if self.copies is None else torch.cuda.stream(self.copies)
+        # A batch that is read ahead under inference mode may be trained on later.
+        with stream, torch.inference_mode(False):
+            yield
+
 
 class _Block:
     def __init__(self, owner: Prefetcher, steps: list[Step]) -> None:
@@ -73,8 +82,7 @@ class _Block:
         self._copied: torch.cuda.Event | None = None
         self._user: torch.cuda.Stream | None = None
         shape = len(KEYS) * sum(step.size for step in steps), owner.dataset.sequence_length
-        # A batch that is read ahead under inference mode may be trained on later.
-        with torch.inference_mode(False), torch.cuda.stream(owner.copies):
+        with owner.allocating():
             self._host = torch.empty(
                 shape, dtype=torch.int64, device="cpu", pin_memory=owner.copies is not None
             )
@@ -90,7 +98,7 @@ class _Block:
     def send(self, owner: Prefetcher) -> None:
         self._reading.result()
         count = len(self.steps)
-        with torch.inference_mode(False), torch.cuda.stream(owner.copies):
+        with owner.allocating():
             self.data = self._host.to(owner.device, non_blocking=owner.copies is not None)
             # Unlike views, these parts have a version counter each. So editing one batch in place
             # doesn't make autograd refuse another that it has saved.

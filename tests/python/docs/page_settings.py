@@ -7,6 +7,7 @@ import lzma
 from pathlib import Path
 from types import SimpleNamespace
 
+import huggingface_hub
 import numpy as np
 import pyarrow
 import tiktoken
@@ -43,6 +44,7 @@ def write_files(data_dir):
     transformers.PreTrainedTokenizerFast(
         tokenizer_file="tokenizer.json",
         pad_token="<|endoftext|>",
+        eos_token="<|endoftext|>",
         chat_template="{{ messages[0].content }}",
     ).save_pretrained("model")
     for name in map(Path, HUB_NAMES):
@@ -100,6 +102,11 @@ def engram():
     }
 
 
+def post_training():
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report each trainer.
+    return {}
+
+
 def pq():
     pieces = np.random.default_rng(0).normal(size=(6, 256, 7)).astype(np.float32)
     centres = np.arange(18, dtype=np.uint8).reshape(3, 6)
@@ -145,6 +152,7 @@ COMMON_NAMES = {"hotops": hotops, "torch": torch, "json": json, "Path": Path, "n
 NAMES = {
     "distributed.md": distributed,
     "engram.md": engram,
+    "post-training.md": post_training,
     "pq.md": pq,
     "pretraining.md": pretraining,
     "tokenizer-interfaces.md": tokenizer_interfaces,
@@ -159,6 +167,7 @@ EDITS = {
     "[10_000, 50_000, 200_000]": "[2, 5, 20]",
     "table_size=50_000": "table_size=500",
     "(8,)": "(1,)",
+    "Config(output_dir=": f"Config(max_steps=1, use_cpu={DEVICE == 'cpu'}, output_dir=",
     '.save("tokenizer.json")': '.save("trained.json")',
 }
 if DEVICE == "cpu":
