@@ -19,9 +19,9 @@ class Report:
 
 
 class TrainerReport(Report):
-    """`models` has a report for each model, by its attribute of the trainer.
+    """`models` has a report for each model, by the trainer's name for it.
 
-    The two tables join those reports, with that attribute in front of each module's name.
+    The two tables join those reports, with that name in front of each module's name.
     """
 
     def __init__(self, models: dict[str, Report]) -> None:

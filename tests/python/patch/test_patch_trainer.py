@@ -108,7 +108,7 @@ def test_unpatch_undoes_it_and_nothing_else_changes(kind, tmp_path):
     assert trl_state() == before
     assert not ops_called(other.evaluate)
 
-    trainer.train()  # accelerate now wraps our forward.
+    run(trainer)  # accelerate now wraps our forward.
     assert is_our_head(trainer.evaluate)
     hotops.unpatch(trainer)
     assert not ops_called(trainer.evaluate)
@@ -125,7 +125,7 @@ def test_a_model_goes_on_to_a_second_trainer(tmp_path):
     def second_run(prepare):
         first = make_trainer("SFT", tmp_path, max_steps=1)
         prepare(first)
-        first.train()
+        run(first)
         second = make_trainer("DPO", tmp_path, model_of=lambda: first.model, max_steps=1)
         prepare(second)
         return run(second), second.model
@@ -221,6 +221,15 @@ def test_a_call_that_scores_sets_of_tokens_gets_trls_head(tmp_path):
     trainer.vllm_generation = SimpleNamespace(return_sampling_mask=True)
     assert "vLLM" in hotops.patch(trainer).left_alone["model.lm_head"]
     assert_agree(outputs(), expected)
+
+
+@pytest.mark.parametrize("kind", ["SFT", "Distillation"])
+def test_a_weight_that_deepspeed_partitions_gets_trls_head(kind, tmp_path):
+    expected = make_trainer(kind, tmp_path).evaluate()["eval_loss"]
+    hotops.patch(trainer := make_trainer(kind, tmp_path))
+    trainer.model.lm_head.weight.ds_id = 0
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert not is_our_head(trainer.evaluate)
 
 
 class OtherArguments(ChunkedLogProbFunction):

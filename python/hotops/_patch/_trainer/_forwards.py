@@ -31,7 +31,7 @@ def is_class_forward(module: nn.Module, link: Any) -> bool:
     """Whether it is the forward of the module's class, as built or as ever patched."""
     original = original_class(module)
     patched = [cls for cls in original.__subclasses__() if "_hotops_original" in vars(cls)]
-    return any(link is cls.forward for cls in (original, *patched))
+    return any(link is getattr(cls, "forward", None) for cls in (original, *patched))
 
 
 def current_forward(theirs: Link) -> Link:

@@ -18,8 +18,6 @@ from hotops._patch._trainer._fused_head import FUSED_HEAD, replace_fused_head
 
 PatchModel = Callable[[nn.Module], Report]
 
-_MODELS = ("model", "ref_model", "teacher_model", "teacher_models")
-
 
 def is_trainer(value: object) -> bool:
     # Importing it takes seconds, and whoever has a trainer has done so.
@@ -57,13 +55,10 @@ def unpatch_model(model: nn.Module) -> None:
 
 
 def _models(trainer: Any) -> dict[str, nn.Module]:
-    found = {}
-    for name in _MODELS:
-        value = getattr(trainer, name, None)
-        if isinstance(value, dict):  # TRL gives a single teacher the key None.
-            found |= {name if key is None else f"{name}[{key!r}]": m for key, m in value.items()}
-        else:
-            found[name] = value
+    found = {name: getattr(trainer, name, None) for name in ("model", "ref_model", "teacher_model")}
+    teachers = getattr(trainer, "teacher_models", None)
+    for key, teacher in teachers.items() if isinstance(teachers, dict) else ():
+        found["teacher_model" if key is None else f"teacher_models[{key!r}]"] = teacher
     return {
         name: trainer.accelerator.unwrap_model(model, keep_torch_compile=False)
         for name, model in found.items()
@@ -80,7 +75,7 @@ def _patch(model: nn.Module, patch_model: PatchModel) -> Report:
 
 
 def _point_at_class(module: nn.Module) -> None:
-    """Makes the instance's chain of forwards end in its present class, and have TRL's head."""
+    """Makes the instance's chain of forwards end in its present class. TRL's head comes back."""
 
     def replace(link: Link) -> Link:
         if not _forwards.is_class_forward(module, link):
@@ -94,7 +89,7 @@ def _point_at_class(module: nn.Module) -> None:
 def _replace_heads(trainer: Any, models: dict[str, nn.Module], reports: dict[str, Report]) -> None:
     """Replaces TRL's head in each model, and says so under the name of the model's own head."""
     words = words_in_loss(trainer)
-    distillation = {}
+    distillation: dict[str, Link] = {}
     for name, model in models.items():
         if (head := _head_name(model)) is None:
             continue
