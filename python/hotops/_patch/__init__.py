@@ -42,6 +42,6 @@ def unpatch(model: "nn.Module | Trainer") -> None:
 def _check_trainer(function: str, model: object) -> None:
     if not is_trainer(model):
         raise TypeError(
-            f"{function}: expected model to be a torch.nn.Module or a transformers.Trainer, "
-            f"but got {type(model).__name__}"
+            f"{function}: expected model to be a torch.nn.Module, "
+            f"but got {type(model).__name__}. A transformers.Trainer is accepted too."
         )
