@@ -9,6 +9,7 @@ import warnings
 import pytest
 import torch
 from model_coverage import TYPES
+from patch_models import patched_copy
 from ragged_batches import drops_padding, packed_batch, padded_batch
 from tiny_models import VOCAB, tiny_model
 from transformers import AutoModelForImageTextToText
@@ -53,9 +54,17 @@ def test_a_family_is_right_and_drops_padding_if_it_may(model_type, device):
     assert _compare(model_type, device) is (model_type in DROPS)
 
 
-@pytest.mark.parametrize("model_type", ["qwen2_vl", "qwen3_vl"])
-def test_text_through_a_model_with_multimodal_positions(model_type):
+@pytest.mark.parametrize("model_type", ["qwen2_vl", "gemma3"])
+def test_text_through_a_multimodal_model(model_type):
     assert _compare(model_type, "cpu", auto_class=AutoModelForImageTextToText)
+
+
+def test_image_tokens_that_see_each_other():
+    plain = tiny_model("gemma3")
+    patched, inputs = patched_copy(plain), padded_batch("left", vocab=VOCAB)
+    inputs["token_type_ids"] = torch.zeros_like(inputs["input_ids"])
+    inputs["token_type_ids"][0, 3:9] = 1
+    torch.testing.assert_close(_gradients(patched, inputs), _gradients(plain, inputs))
 
 
 def test_no_architecture_is_wrong(exhaustive):

@@ -12,13 +12,10 @@ from torch import nn
 
 from hotops._patch._rebound import with_globals
 from hotops._patch._rule import Argument, ModuleClass
-from hotops._patch._stock import is_stock
 from hotops._patch._tracing.symbol import Node
 from hotops._patch._tracing.trace import Tracer, parameters
-from hotops._patch._varlen._stack import StackCall, mask_maker
-
-_CAUSAL, _SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
-_HOME = "transformers.masking_utils"
+from hotops._patch._varlen._makers import instead_of, is_mask_maker
+from hotops._patch._varlen._stack import StackCall
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class Masks:
     summary = "skips padding and dense masks"
 
     def around(self, inner: Callable[..., Any], original: ModuleClass) -> Callable[..., Any]:
-        meanings = {n: (f, mask_maker(f, is_stock(f, _SLIDING, _HOME))) for n, f in self.makers}
+        meanings = {name: (theirs, instead_of(theirs)) for name, theirs in self.makers}
         ours, unless = with_globals(original.forward, meanings), self.unless
 
         def forward(stack: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -41,11 +38,7 @@ class Masks:
 
 def find_masks(tracer: Tracer, functions: dict[str, Any]) -> Masks | None:
     """`functions` are the global ones that the forward names."""
-    makers = {
-        name: function
-        for name, function in functions.items()
-        if any(is_stock(function, maker, _HOME) for maker in (_CAUSAL, _SLIDING))
-    }
+    makers = {name: function for name, function in functions.items() if is_mask_maker(function)}
     return Masks(tuple(makers.items()), _uncounted(tracer, makers)) if makers else None
 
 

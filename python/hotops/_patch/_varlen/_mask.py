@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hotops._patch._stock import is_stock
+from hotops._patch._transfers import Array
 from hotops._private_api import (
     has_saved_tensor_hooks,
     make_wrapper_tensor,
@@ -41,6 +42,7 @@ class LazyMask(Tensor):
     hotops_sequences: Attends | None
     window: int | None
     build: Callable[[], Tensor]
+    padding: Array | None = None  # The 2-D mask on the host, for a stack that is yet to drop it.
     dense: Tensor | None = None
     dense_version = 0
     is_used = False  # By attention.

@@ -133,6 +133,8 @@ class _Rehearsal(Packer):
 
     def resized(self, arguments: Any, shape: Shape) -> Any:
         def resize(tensor: Tensor) -> Tensor:
+            if type(tensor) is LazyMask:
+                return LazyMask(self.shape, torch.device("meta"), None, None, _refuse_mask)
             sizes = list(tensor.shape)
             if (at := token_dim(tensor, shape)) is not None:
                 sizes[at : at + 2] = self.shape[0] if sizes[at] == shape[0] else 1, self.shape[1]
