@@ -8,6 +8,7 @@ void bind_ngram(pybind11::module_& module);
 void bind_nn(pybind11::module_& module);
 void bind_pq(pybind11::module_& module);
 void bind_sublayer(pybind11::module_& module);
+void bind_optim(pybind11::module_& module);
 void bind_tokenizer(pybind11::module_& module);
 void bind_trainer(pybind11::module_& module);
 

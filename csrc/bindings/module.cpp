@@ -16,4 +16,5 @@ PYBIND11_MODULE(_C, module) {
   hotops::bindings::bind_nn(module);
   hotops::bindings::bind_pq(module);
   hotops::bindings::bind_sublayer(module);
+  hotops::bindings::bind_optim(module);
 }

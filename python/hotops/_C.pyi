@@ -135,3 +135,27 @@ class RunReader(metaclass=_Pybind11Type):
         out: NDArray[np.int64],
         /,
     ) -> None: ...
+
+class AdamWLists:
+    params: list[Tensor]
+    grads: list[Tensor]
+    exp_avgs: list[Tensor]
+    exp_avg_sqs: list[Tensor]
+    max_exp_avg_sqs: list[Tensor]
+    steps: list[Tensor]
+    seeds: list[int]
+    has_subclasses: bool
+    @staticmethod
+    def gather(
+        params: Sequence[Tensor],
+        first_place: int,
+        states: Any,
+        amsgrad: bool,
+        new_state: Callable[[Tensor, bool], None],
+        /,
+    ) -> AdamWLists: ...
+    @staticmethod
+    def gradient_norm(groups: list[AdamWLists], grad_scale: Tensor | None, /) -> Tensor: ...
+    # Takes the arguments of the op `_adamw` from `norm` on.
+    def update(self, /, *options: Any) -> None: ...
+    def __len__(self) -> int: ...

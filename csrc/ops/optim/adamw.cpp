@@ -1,11 +1,9 @@
-// The two ops of an AdamW step: the norm of all the gradients, and the update of one group.
-#include "core/optim/adamw.h"
+#include "ops/optim/adamw.h"
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/hypot.h>
-#include <ATen/ops/scalar_tensor.h>
 
 #include <algorithm>
 #include <functional>
@@ -14,6 +12,7 @@
 #include <vector>
 
 #include "core/common/parallel_for.h"
+#include "core/optim/adamw.h"
 #include "core/optim/gradient_norm.h"
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
@@ -79,26 +78,6 @@ Tensor norm_of_list(const LaunchList<optim::Gradient>& list, const OptionalTenso
   return norm;
 }
 
-// In float64, on the first gradient's device.
-Tensor gradient_norm_kernel(at::TensorList grads, const OptionalTensor& grad_scale) {
-  TORCH_CHECK(!grads.empty(), kAdamWOp, ": expected at least one gradient");
-  std::vector<LaunchList<optim::Gradient>> lists;
-  std::vector<Tensor> copies;
-  for (const Tensor& grad : grads) {
-    const Tensor& dense =
-        grad.is_non_overlapping_and_dense() ? grad : copies.emplace_back(grad.contiguous());
-    add_to_lists(kAdamWOp, lists, dense, {dense.const_data_ptr(), real_count(dense)});
-  }
-  Tensor norm;
-  for (const auto& list : lists) {
-    const Tensor part = norm_of_list(list, grad_scale);
-    norm = norm.defined()
-               ? at::hypot(norm, scalar_beside(kAdamWOp, "norm", part, at::kDouble, norm))
-               : part;
-  }
-  return norm;
-}
-
 // The kernels walk a parameter, its gradient and its moments in the order of their memory. A tensor
 // whose order differs from the parameter's is copied, and so is a parameter with gaps.
 class SameOrder {
@@ -156,7 +135,27 @@ void adamw_on_cpu(const LaunchList<optim::AdamWTensor>& list, const optim::AdamW
   optim::dispatch_precision<at::Half, at::BFloat16>(list.precision, update);
 }
 
-// `max_exp_avg_sqs` is empty without AMSGrad.
+}  // namespace
+
+Tensor gradient_norm_kernel(at::TensorList grads, const OptionalTensor& grad_scale) {
+  TORCH_CHECK(!grads.empty(), kAdamWOp, ": expected at least one gradient");
+  std::vector<LaunchList<optim::Gradient>> lists;
+  std::vector<Tensor> copies;
+  for (const Tensor& grad : grads) {
+    const Tensor& dense =
+        grad.is_non_overlapping_and_dense() ? grad : copies.emplace_back(grad.contiguous());
+    add_to_lists(kAdamWOp, lists, dense, {dense.const_data_ptr(), real_count(dense)});
+  }
+  Tensor norm;
+  for (const auto& list : lists) {
+    const Tensor part = norm_of_list(list, grad_scale);
+    norm = norm.defined()
+               ? at::hypot(norm, scalar_beside(kAdamWOp, "norm", part, at::kDouble, norm))
+               : part;
+  }
+  return norm;
+}
+
 void adamw_kernel(at::TensorList params, at::TensorList grads, at::TensorList exp_avgs,
                   at::TensorList exp_avg_sqs, at::TensorList max_exp_avg_sqs, at::TensorList steps,
                   at::IntArrayRef seeds, const Tensor& norm, double max_norm, double lr,
@@ -211,8 +210,6 @@ void adamw_kernel(at::TensorList params, at::TensorList grads, at::TensorList ex
   }
   order.copy_back();
 }
-
-}  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
   define_helper<gradient_norm_kernel>(library, "_gradient_norm",

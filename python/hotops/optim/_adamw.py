@@ -1,6 +1,5 @@
 """AdamW in a few launches, with gradient clipping and stochastic rounding."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,22 +8,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from hotops._native import _C
 from hotops._private_api import disable_dynamo
 from hotops.optim import _dtensors
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 Group = dict[str, Any]
-
-
-@dataclasses.dataclass
-class _Update:
-    """The parameters of one group that have a gradient."""
-
-    group: Group
-    params: list[Tensor]
-    grads: list[Tensor]
-    places: list[int]  # Among all the optimizer's parameters. They seed the rounding.
 
 
 class AdamW(torch.optim.AdamW):
@@ -92,7 +82,7 @@ class AdamW(torch.optim.AdamW):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
-            self._step(list(self._updates()))
+            self.grad_norm = self._update(list(self._gather())).float()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -131,93 +121,69 @@ class AdamW(torch.optim.AdamW):
             )
         return float(self.max_grad_norm)
 
-    def _updates(self) -> Iterator[_Update]:
-        first = 0
+    def _gather(self) -> Iterator[tuple[Group, _C.AdamWLists]]:
+        """The groups that have gradients."""
+        place = 0
         for group in self.param_groups:
-            params = group["params"]
-            grads = [parameter.grad for parameter in params]
-            if used := [i for i, gradient in enumerate(grads) if gradient is not None]:
-                places = [first + i for i in used]
-                yield _Update(group, [params[i] for i in used], [grads[i] for i in used], places)
-            first += len(params)
+            params, amsgrad = group["params"], group["amsgrad"]
+            if lists := _C.AdamWLists.gather(params, place, self.state, amsgrad, self._fill_state):
+                yield group, lists
+            place += len(params)
 
-    def _step(self, updates: list[_Update]) -> None:
-        if not updates:
-            self.grad_norm = torch.zeros((), dtype=torch.float32, device="cpu")
-            return
-        params = [parameter for update in updates for parameter in update.params]
-        if distributed := _dtensors.has_dtensors(params):
-            for update in updates:
-                update.grads = list(map(_dtensors.placed_like, update.grads, update.params))
-        grads = [gradient for update in updates for gradient in update.grads]
-        _check_dense(grads)
-        if _is_capturing(params[0]):
-            for update in updates:
-                self._check_capturable(update)
-        take_norm = _dtensors.global_norm if distributed else torch.ops.hotops._gradient_norm
-        norm = take_norm(grads, getattr(self, "grad_scale", None))
-        for update in updates:
-            self._update_group(update, norm, distributed)
-        torch.autograd.graph.increment_version(params)
-        self.grad_norm = norm.float()
-
-    def _update_group(self, update: _Update, norm: Tensor, distributed: bool) -> None:
-        group, state = update.group, self.state
-        states = [state[p] or self._new_state(p, group["amsgrad"]) for p in update.params]
-        lists = [
-            update.params,
-            update.grads,
-            [each["exp_avg"] for each in states],
-            [each["exp_avg_sq"] for each in states],
-            [each["max_exp_avg_sq"] for each in states] if group["amsgrad"] else [],
-        ]
-        lr = group["lr"]
-        lr_on_gpu = lr if isinstance(lr, Tensor) and not lr.is_cpu else None
-        torch.ops.hotops._adamw.default(
-            *(map(_dtensors.local_parts, lists) if distributed else lists),
-            [each["step"] for each in states],
-            update.places,
-            norm,
-            self._max_norm(),
-            float(lr) if lr_on_gpu is None else 1.0,
-            lr_on_gpu,
-            *map(float, group["betas"]),
-            group["eps"],
-            group["weight_decay"],
-            group["maximize"],
-            getattr(self, "grad_scale", None),
-            getattr(self, "found_inf", None),
-        )
-
-    def _new_state(self, parameter: Tensor, amsgrad: bool) -> dict[str, Tensor]:
+    def _fill_state(self, parameter: Tensor, amsgrad: bool) -> None:
+        if _is_capturing(parameter):
+            raise RuntimeError(
+                "AdamW: take one step before capturing a CUDA graph. Otherwise every replay would "
+                "create the state again"
+            )
         if self.max_grad_norm is not None and _dtensors.is_fsdp1_shard(parameter):
             raise RuntimeError(
                 "AdamW: max_grad_norm would see only this rank's part of a model in "
                 "FullyShardedDataParallel. Use fully_shard, or the wrapper's clip_grad_norm_"
             )
-        state: dict[str, Tensor] = self.state[parameter]
-        state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-        for name in _MOMENTS[: 3 if amsgrad else 2]:
-            state[name] = torch.zeros_like(parameter, dtype=_moment_dtype(parameter))
-        return state
+        step = torch.zeros((), dtype=torch.float32, device=parameter.device)
+        names, dtype = _MOMENTS[: 3 if amsgrad else 2], _moment_dtype(parameter)
+        moments = {name: torch.zeros_like(parameter, dtype=dtype) for name in names}
+        self.state[parameter].update(step=step, **moments)
 
-    def _check_capturable(self, update: _Update) -> None:
-        if not all(self.state.get(parameter) for parameter in update.params):
-            raise RuntimeError(
-                "AdamW: take one step before capturing a CUDA graph. Otherwise every replay would "
-                "create the state again"
-            )
-        lr = update.group["lr"]
-        # Schedulers add "initial_lr".
-        if lr.is_cpu if isinstance(lr, Tensor) else "initial_lr" in update.group:
-            raise RuntimeError(
-                "AdamW: a CUDA graph would keep the present learning rate for ever. To change it "
-                "between replays, build the optimizer with lr=torch.tensor(lr, device='cuda')"
-            )
+    def _update(self, groups: list[tuple[Group, _C.AdamWLists]]) -> Tensor:
+        """Returns the gradients' norm."""
+        if not groups:
+            return torch.zeros((), device="cpu")
+        all_lists = [lists for _, lists in groups]
+        if any(lists.has_subclasses for lists in all_lists):
+            take_norm, update = _dtensors.gradient_norm, _dtensors.update
+        else:
+            take_norm, update = _C.AdamWLists.gradient_norm, _C.AdamWLists.update
+        grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        norm = take_norm(all_lists, grad_scale)
+        for group, lists in groups:
+            if _is_capturing(norm):
+                _check_capturable_rate(group)
+            update(lists, norm, self._max_norm(), *_options(group), grad_scale, found_inf)
+        return norm
 
 
-def _is_capturing(parameter: Tensor) -> bool:
-    return parameter.is_cuda and torch.cuda.is_current_stream_capturing()
+def _options(group: Group) -> tuple[Any, ...]:
+    """The arguments of the op `_adamw`, from `lr` to `maximize`."""
+    lr = group["lr"]
+    rate = (1.0, lr) if isinstance(lr, Tensor) and not lr.is_cpu else (float(lr), None)
+    numbers = map(float, (*group["betas"], group["eps"], group["weight_decay"]))
+    return *rate, *numbers, group["maximize"]
+
+
+def _is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _check_capturable_rate(group: Group) -> None:
+    lr = group["lr"]
+    # Schedulers add "initial_lr".
+    if lr.is_cpu if isinstance(lr, Tensor) else "initial_lr" in group:
+        raise RuntimeError(
+            "AdamW: a CUDA graph would keep the present learning rate for ever. To change it "
+            "between replays, build the optimizer with lr=torch.tensor(lr, device='cuda')"
+        )
 
 
 def _moment_dtype(parameter: Tensor) -> torch.dtype:
@@ -232,15 +198,6 @@ def _check_group(group: Group) -> None:
         raise ValueError("AdamW: max_grad_norm covers all groups, so pass it to the optimizer")
     if len(set(group["params"])) != len(group["params"]):
         raise ValueError("AdamW: a parameter is in its group twice. List tied weights once")
-
-
-def _check_dense(grads: list[Tensor]) -> None:
-    for gradient in grads:
-        if gradient.layout is not torch.strided:
-            raise RuntimeError(
-                f"AdamW: the parameter of shape {list(gradient.shape)} has a sparse gradient. "
-                "Give it to hotops.optim.SparseRowAdam"
-            )
 
 
 def _adapt_state(state: dict[str, Tensor], saved: dict[str, Any], parameter: Tensor) -> None:

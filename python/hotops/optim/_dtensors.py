@@ -1,6 +1,5 @@
-"""What a dense optimizer needs of DTensors: their local parts, and a norm over all ranks."""
+"""AdamW's step for DTensors. It goes through `torch.ops`, where other tensor subclasses see it."""
 
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,28 +7,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from hotops._native import _C
 from hotops.optim import _fake  # noqa: F401  (defines the ops and their fake kernels)
 
 
-def has_dtensors(tensors: Iterable[Tensor]) -> bool:
-    module = sys.modules.get("torch.distributed.tensor")  # Slow to import.
-    kinds = set(map(type, tensors))
-    return module is not None and any(issubclass(kind, module.DTensor) for kind in kinds)
-
-
-def local_parts(tensors: Iterable[Any]) -> list[Tensor]:
-    return [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors]
-
-
-def placed_like(gradient: Any, parameter: Any) -> Any:
-    """Under sequence parallelism, a replicated parameter's gradient is still a sum over ranks."""
-    if not hasattr(parameter, "placements") or gradient.placements == parameter.placements:
-        return gradient
-    return gradient.redistribute(placements=parameter.placements)
-
-
-def global_norm(gradients: Iterable[Any], grad_scale: Tensor | None) -> Tensor:
+def gradient_norm(groups: list[_C.AdamWLists], grad_scale: Tensor | None, /) -> Tensor:
     """Counts each shard and each replicated value once. Every rank gets the same bits."""
+    for lists in groups:
+        lists.grads = list(map(_placed_like, lists.grads, lists.params))
+    gradients: list[Any] = [gradient for lists in groups for gradient in lists.grads]
     by_sharding: dict[tuple[Any, tuple[int, ...]], list[Tensor]] = {}
     for gradient in gradients:
         placements = getattr(gradient, "placements", ())
@@ -37,7 +23,7 @@ def global_norm(gradients: Iterable[Any], grad_scale: Tensor | None) -> Tensor:
         by_sharding.setdefault((gradient.device_mesh if dims else None, dims), []).append(gradient)
     norms: list[Tensor] = []
     for (mesh, dims), alike in by_sharding.items():
-        parts = torch.ops.hotops._gradient_norm(local_parts(alike), grad_scale)[None]
+        parts = torch.ops.hotops._gradient_norm(_local_parts(alike), grad_scale)[None]
         for dim in dims:
             # An all-reduce might add in another order in each replica's group.
             parts = parts.to(mesh.device_type)
@@ -49,6 +35,23 @@ def global_norm(gradients: Iterable[Any], grad_scale: Tensor | None) -> Tensor:
     return norm
 
 
+def update(lists: _C.AdamWLists, /, *options: Any) -> None:
+    tensors = lists.params, lists.grads, lists.exp_avgs, lists.exp_avg_sqs, lists.max_exp_avg_sqs
+    torch.ops.hotops._adamw(*map(_local_parts, tensors), lists.steps, lists.seeds, *options)
+    torch.autograd.graph.increment_version(lists.params)
+
+
 def is_fsdp1_shard(parameter: Tensor) -> bool:
     """`FullyShardedDataParallel` gives an optimizer plain tensors that are one rank's part."""
     return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
+
+
+def _local_parts(tensors: Iterable[Any]) -> list[Tensor]:
+    return [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors]
+
+
+def _placed_like(gradient: Any, parameter: Any) -> Any:
+    """Under sequence parallelism, a replicated parameter's gradient is still a sum over ranks."""
+    if not hasattr(parameter, "placements") or gradient.placements == parameter.placements:
+        return gradient
+    return gradient.redistribute(placements=parameter.placements)
