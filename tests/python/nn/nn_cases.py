@@ -57,6 +57,13 @@ def token_targets(x, classes, ignore_index=-100):
     return targets(logits, ignore_index).view(x.shape[:-1])
 
 
+def head_inputs(shape, classes, device, dtype=torch.float32, ignore_index=-100):
+    """The input, the linear weight, the target and the linear bias."""
+    x = torch.randn(shape, device=device, dtype=dtype)
+    weight, bias = linear_layer(x, classes)
+    return [x, weight, token_targets(x, classes, ignore_index), bias]
+
+
 def _like(x, *shape):
     return torch.randn(shape, device=x.device, dtype=x.dtype)
 

@@ -4,7 +4,7 @@ import nn_references as references
 import pytest
 import torch
 import torch.nn.functional as F
-from nn_cases import linear_layer, token_targets
+from nn_cases import head_inputs
 from nn_oracle import (
     ARGUMENT_ERRORS,
     DTYPES,
@@ -42,13 +42,6 @@ def ours(x, linear_weight, target, linear_bias=None, **options):
     return H.linear_cross_entropy(x, linear_weight, target, linear_bias=linear_bias, **options)
 
 
-def random_inputs(shape, classes, device, dtype=torch.float32, ignore_index=-100):
-    """The input, the linear weight, the target and the linear bias."""
-    x = torch.randn(shape, device=device, dtype=dtype)
-    weight, bias = linear_layer(x, classes)
-    return [x, weight, token_targets(x, classes, ignore_index), bias]
-
-
 def class_weights(classes, device):
     weight = torch.rand(classes, device=device) + 0.5
     weight[2::7] = 0
@@ -76,7 +69,7 @@ def assert_loss_matches(inputs, upstream=None, loss=ours, **options):
 @pytest.mark.parametrize("weighted", [False, True], ids=["unweighted", "weighted"])
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_options(device, reduction, weighted, options):
-    inputs = random_inputs((37, 24), 111, device, ignore_index=options.get("ignore_index", -100))
+    inputs = head_inputs((37, 24), 111, device, ignore_index=options.get("ignore_index", -100))
     weight = class_weights(111, device) if weighted else None
     assert_loss_matches(inputs, weight=weight, reduction=reduction, **options)
 
@@ -93,7 +86,7 @@ def test_options(device, reduction, weighted, options):
 def test_several_chunks(device, reduction, dtype, sizes, extras, biased, float32_parameters):
     (features, classes), tokens = sizes, MANY_TOKENS[device]
     options = {"weight": class_weights(classes, device), **OPTIONS["everything"]} if extras else {}
-    inputs = random_inputs((tokens, features), classes, device, dtype, 3 if extras else -100)
+    inputs = head_inputs((tokens, features), classes, device, dtype, 3 if extras else -100)
     if float32_parameters:
         inputs[1], inputs[3] = inputs[1].float(), inputs[3].float()
     # float16 needs a loss scale, and a scale far from 1 also exposes a wrong rescaling.
@@ -109,7 +102,7 @@ def test_several_chunks(device, reduction, dtype, sizes, extras, biased, float32
 
 @each_sampled(12, classes=[2, 7, 64, 65, 769, 4099], dtype=DTYPES, reduction=["sum", "none"])
 def test_any_number_of_classes(device, classes, dtype, reduction):
-    inputs = random_inputs((37, 19), classes, device, dtype)
+    inputs = head_inputs((37, 19), classes, device, dtype)
     assert_loss_matches(inputs[:3], reduction=reduction, label_smoothing=0.1)
 
 
@@ -126,26 +119,26 @@ def test_any_number_of_classes(device, classes, dtype, reduction):
 )
 def test_real_vocabularies(cuda, tokens, classes, dtype, reduction, options):
     options = OPTIONS[options]
-    inputs = random_inputs((tokens, 64), classes, cuda, dtype, options.get("ignore_index", -100))
+    inputs = head_inputs((tokens, 64), classes, cuda, dtype, options.get("ignore_index", -100))
     upstream = None if reduction == "none" else torch.tensor(3.0, device=cuda)
     assert_loss_matches(inputs, upstream, reduction=reduction, **options)
 
 
 def test_padding_the_vocabulary_adds_no_classes(device):
     """The logits are near -20, so a padding column of zeros would get most of the probability."""
-    x, weight, target, bias = random_inputs((37, 24), 111, device)
+    x, weight, target, bias = head_inputs((37, 24), 111, device)
     assert_loss_matches([x, weight, target, bias - 20], label_smoothing=0.1, z_loss=0.05)
 
 
 @each_reduction
 @pytest.mark.parametrize("shape", [(24,), (1, 24), (3, 7, 24), (2, 3, 5, 24)], ids=str)
 def test_any_leading_dims(device, reduction, shape):
-    assert_loss_matches(random_inputs(shape, 111, device), reduction=reduction)
+    assert_loss_matches(head_inputs(shape, 111, device), reduction=reduction)
 
 
 @each_reduction
 def test_shifted_tokens_and_a_transposed_weight(device, reduction):
-    x, weight, target, _ = random_inputs((3, 19, 24), 111, device, torch.bfloat16)
+    x, weight, target, _ = head_inputs((3, 19, 24), 111, device, torch.bfloat16)
     assert_loss_matches(
         [x[:, :-1], weight.t().contiguous().t(), target[:, 1:]], reduction=reduction
     )
@@ -153,7 +146,7 @@ def test_shifted_tokens_and_a_transposed_weight(device, reduction):
 
 @each_reduction
 def test_weight_tied_to_the_embedding(device, reduction):
-    _, weight, target, _ = random_inputs((37, 24), 111, device)
+    _, weight, target, _ = head_inputs((37, 24), 111, device)
     ids = torch.randint(111, (37,), device=device)
 
     def call(function):
@@ -167,7 +160,7 @@ def test_weight_tied_to_the_embedding(device, reduction):
 @each_reduction
 @pytest.mark.parametrize("trained", [0, 1, 3], ids=["input", "weight", "bias"])
 def test_all_but_one_input_frozen(device, reduction, trained):
-    inputs = random_inputs((MANY_TOKENS[device], 24), 111, device)
+    inputs = head_inputs((MANY_TOKENS[device], 24), 111, device)
 
     def call(function):
         def of_leaf(leaf):
@@ -187,7 +180,7 @@ def test_autocast_with_float32_parameters(device, code_path, reduction, dtype, f
         with torch.autocast(device, dtype):
             return ours(x.float() if float32_input else x, *rest, **options)
 
-    x, *rest = random_inputs((301, 24), 111, device)
+    x, *rest = head_inputs((301, 24), 111, device)
     assert_loss_matches(
         [x.to(dtype), *rest],
         None if reduction == "none" else torch.tensor(64.0, device=device),
@@ -199,14 +192,14 @@ def test_autocast_with_float32_parameters(device, code_path, reduction, dtype, f
 
 def test_float16_gradients_survive_with_a_loss_scale(device):
     """Unscaled, nearly every logit's gradient is below float16's smallest value."""
-    inputs = random_inputs((16384, 16), 769, device, torch.float16)
+    inputs = head_inputs((16384, 16), 769, device, torch.float16)
     assert_loss_matches(inputs, inputs[0].new_full((), 32768))
 
 
 @each_reduction
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_several_chunks_without_autograd(device, reduction, mode):
-    inputs = leaves(random_inputs((MANY_TOKENS[device], 24), 111, device))
+    inputs = leaves(head_inputs((MANY_TOKENS[device], 24), 111, device))
     reference = functools.partial(references.linear_cross_entropy, reduction=reduction)
     with mode():
         loss = ours(*inputs, reduction=reduction)
@@ -216,7 +209,7 @@ def test_several_chunks_without_autograd(device, reduction, mode):
 @each_reduction
 @each_dtype
 def test_a_second_backward_takes_its_own_scale(device, reduction, dtype):
-    inputs = leaves(random_inputs((37, 24), 111, device, dtype))
+    inputs = leaves(head_inputs((37, 24), 111, device, dtype))
     loss = ours(*inputs, reduction=reduction)
     trained = [x for x in inputs if x.requires_grad]
     first = torch.autograd.grad(loss, trained, torch.full_like(loss, 64), retain_graph=True)
@@ -231,7 +224,7 @@ def test_a_second_backward_takes_its_own_scale(device, reduction, dtype):
 @each_reduction
 @each_dtype
 def test_the_backward_pass_keeps_the_parameters_of_the_forward_pass(device, reduction, dtype):
-    inputs = x, weight, _, bias = leaves(random_inputs((37, 24), 111, device, dtype))
+    inputs = x, weight, _, bias = leaves(head_inputs((37, 24), 111, device, dtype))
     loss = ours(*inputs, reduction=reduction).sum()
     expected = torch.autograd.grad(loss, [x, weight, bias], retain_graph=True)
     weight.data, bias.data = 2 * weight.data, 2 * bias.data
@@ -240,11 +233,11 @@ def test_the_backward_pass_keeps_the_parameters_of_the_forward_pass(device, redu
 
 def test_each_token_gets_its_own_upstream_gradient(device):
     mask = (torch.arange(MANY_TOKENS[device], device=device) % 3).float()
-    assert_loss_matches(random_inputs((len(mask), 24), 111, device), mask, reduction="none")
+    assert_loss_matches(head_inputs((len(mask), 24), 111, device), mask, reduction="none")
 
 
 def test_whole_chunks_ignored(device):
-    inputs = random_inputs((MANY_TOKENS[device], 24), 111, device)
+    inputs = head_inputs((MANY_TOKENS[device], 24), 111, device)
     inputs[2][:-99] = -100
     assert_loss_matches(inputs)
 
@@ -253,7 +246,7 @@ def test_whole_chunks_ignored(device):
 @each_dtype
 @pytest.mark.parametrize("tokens", [0, 5])
 def test_every_target_ignored(device, reduction, dtype, tokens):
-    x, weight, target, bias = random_inputs((tokens, 24), 111, device, dtype)
+    x, weight, target, bias = head_inputs((tokens, 24), 111, device, dtype)
     expected = F.cross_entropy(F.linear(x, weight), target.fill_(-100), reduction=reduction)
     value, *gradients = evaluate(
         functools.partial(ours, reduction=reduction, z_loss=0.05),
@@ -266,21 +259,21 @@ def test_every_target_ignored(device, reduction, dtype, tokens):
 
 @each_dtype
 def test_all_logits_minus_infinity_but_the_targets(device, dtype):
-    x, weight, target, bias = random_inputs((37, 24), 111, device, dtype)
+    x, weight, target, bias = head_inputs((37, 24), 111, device, dtype)
     bias.fill_(-torch.inf)[5] = 0
     for result in evaluate(ours, [x, weight, target.fill_(5), bias], x.new_ones(())):
         assert result.abs().max() < 1e-6
 
 
 def test_a_nan_reaches_its_own_loss_only(device):
-    inputs = random_inputs((4, 24), 111, device, torch.bfloat16)
+    inputs = head_inputs((4, 24), 111, device, torch.bfloat16)
     inputs[0][1, 7] = torch.nan
     assert ours(*inputs, reduction="none").isnan().tolist() == [False, True, False, False]
 
 
 @each_reduction
 def test_probabilities_as_targets(device, reduction):
-    x, weight, _, bias = random_inputs((37, 24), 111, device)
+    x, weight, _, bias = head_inputs((37, 24), 111, device)
     options = {"reduction": reduction, "label_smoothing": 0.1}
     assert_matches(
         functools.partial(ours, **options),
@@ -290,14 +283,14 @@ def test_probabilities_as_targets(device, reduction):
 
 
 def test_int32_targets(device):
-    x, weight, target, _ = random_inputs((37, 24), 111, device)
+    x, weight, target, _ = head_inputs((37, 24), 111, device)
     assert_same_bits(ours(x, weight, target.int()), ours(x, weight, target))
 
 
 @each_reduction
 def test_peak_memory_is_well_under_the_logits(cuda, reduction):
     tokens, classes = 32768, 50257
-    inputs = leaves(random_inputs((tokens, 64), classes, cuda, torch.bfloat16))
+    inputs = leaves(head_inputs((tokens, 64), classes, cuda, torch.bfloat16))
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     ours(*inputs, reduction=reduction).sum().backward()
@@ -358,7 +351,7 @@ def test_several_targets_a_token_are_checked(change, message):
 
 def test_module_defaults_to_a_mean_without_a_bias(device):
     module = LinearCrossEntropyLoss(24, 111, device=device)
-    x, _, target, _ = random_inputs((37, 24), 111, device)
+    x, _, target, _ = head_inputs((37, 24), 111, device)
     assert list(module.state_dict()) == ["linear.weight"]
     torch.testing.assert_close(module(x, target), F.cross_entropy(module.linear(x), target))
 
@@ -385,14 +378,14 @@ def test_module_defaults_to_a_mean_without_a_bias(device):
     ],
 )
 def test_bad_arguments(device, change, message):
-    x, weight, target, _ = leaves(random_inputs((5, 24), 19, device))
+    x, weight, target, _ = leaves(head_inputs((5, 24), 19, device))
     with pytest.raises(ARGUMENT_ERRORS, match=message):
         ours(**{"x": x, "linear_weight": weight, "target": target, **change(x, weight, target)})
 
 
 @pytest.mark.parametrize("moved", [1, 2, 3], ids=["weight", "target", "bias"])
 def test_an_input_on_another_device(cuda, moved):
-    inputs = random_inputs((5, 24), 19, cuda)
+    inputs = head_inputs((5, 24), 19, cuda)
     inputs[moved] = inputs[moved].cpu()
     with pytest.raises(ARGUMENT_ERRORS, match=r"cpu|device"):
         ours(*inputs)
@@ -400,7 +393,7 @@ def test_an_input_on_another_device(cuda, moved):
 
 @pytest.mark.parametrize("target", [19, -1])
 def test_target_out_of_range_raises_on_the_cpu(target):
-    x, weight, _, _ = random_inputs((2, 24), 19, "cpu")
+    x, weight, _, _ = head_inputs((2, 24), 19, "cpu")
     with pytest.raises(ARGUMENT_ERRORS, match=rf"(?is)target.*{target}"):
         ours(x, weight, torch.tensor([0, target]))
 

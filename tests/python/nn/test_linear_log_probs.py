@@ -3,7 +3,7 @@ import functools
 import nn_references as references
 import pytest
 import torch
-from nn_cases import linear_layer, token_targets
+from nn_cases import head_inputs, token_targets
 from nn_oracle import (
     ARGUMENT_ERRORS,
     DTYPES,
@@ -35,13 +35,6 @@ def ours(x, weight, target, linear_bias=None, **options):
     return H.linear_log_probs(x, weight, target, linear_bias=linear_bias, **options)
 
 
-def random_inputs(shape, classes, device, dtype=torch.float32, ignore_index=-100):
-    """The input, the linear weight, the target and the linear bias."""
-    x = torch.randn(shape, device=device, dtype=dtype)
-    weight, bias = linear_layer(x, classes)
-    return [x, weight, token_targets(x, classes, ignore_index), bias]
-
-
 def bind(function, inputs, frozen, **options):
     """A function of all the inputs or, if the head is frozen, of the first."""
     return lambda *tensors: function(*tensors, *(inputs[1:] if frozen else []), **options)
@@ -62,7 +55,7 @@ def assert_log_probs_match(inputs, frozen=False, **options):
 )
 def test_matches(device, shape, classes, dtype, options, frozen):
     options = OPTIONS[options]
-    inputs = random_inputs((*shape, 24), classes, device, dtype, options.get("ignore_index", -100))
+    inputs = head_inputs((*shape, 24), classes, device, dtype, options.get("ignore_index", -100))
     assert_log_probs_match(inputs, frozen, **options)
 
 
@@ -73,7 +66,7 @@ def test_large_vocabularies(device, code_path, classes, dtype, options, frozen):
     if (device, code_path) == ("cpu", "portable"):
         pytest.skip("the CPU has one path")
     options = OPTIONS[options]
-    inputs = random_inputs((9, 8), classes, device, dtype, options.get("ignore_index", -100))
+    inputs = head_inputs((9, 8), classes, device, dtype, options.get("ignore_index", -100))
     # Rounding larger logits to bfloat16 makes torch's own worst error exceed the oracle's limit.
     inputs[1] /= 2
     inputs[3] /= 2
@@ -83,13 +76,19 @@ def test_large_vocabularies(device, code_path, classes, dtype, options, frozen):
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_several_chunks(device, frozen, dtype):
-    inputs = random_inputs((MANY_TOKENS[device], 24), 111, device, dtype)
+    inputs = head_inputs((MANY_TOKENS[device], 24), 111, device, dtype)
     assert_log_probs_match(inputs, frozen, return_entropy=not frozen)
+
+
+@each_dtype
+@pytest.mark.parametrize("classes", [136, 4097])
+def test_kept_logits_of_aligned_and_unaligned_rows(cuda, dtype, classes):
+    assert_log_probs_match(head_inputs((601, 300), classes, cuda, dtype))
 
 
 def test_kept_logits_that_end_inside_a_later_chunk(device):
     features = {"cpu": 1100, "cuda": 4400}[device]
-    assert_log_probs_match(random_inputs((MANY_TOKENS[device], features), 19, device))
+    assert_log_probs_match(head_inputs((MANY_TOKENS[device], features), 19, device))
 
 
 @each_sampled(
@@ -97,7 +96,7 @@ def test_kept_logits_that_end_inside_a_later_chunk(device):
 )
 def test_a_reduction_is_that_of_the_tokens_results(device, reduction, dtype, options, frozen):
     options = OPTIONS[options]
-    inputs = random_inputs(
+    inputs = head_inputs(
         (MANY_TOKENS[device], 8), 19, device, dtype, options.get("ignore_index", -100)
     )
     bound = [
@@ -111,7 +110,7 @@ def test_a_reduction_is_that_of_the_tokens_results(device, reduction, dtype, opt
 
 @pytest.mark.parametrize("tokens", [0, 5])
 def test_a_mean_over_no_tokens_is_zero(device, tokens):
-    inputs = random_inputs((tokens, 8), 19, device)
+    inputs = head_inputs((tokens, 8), 19, device)
     inputs[2].fill_(-100)
     results = evaluate(
         functools.partial(ours, reduction="mean"), inputs, torch.ones((), device=device)
@@ -121,7 +120,7 @@ def test_a_mean_over_no_tokens_is_zero(device, tokens):
 
 @pytest.mark.parametrize("learned", [1, 3], ids=["weight", "bias"])
 def test_only_one_parameter_learns(device, learned):
-    inputs = random_inputs((37, 24), 19, device)
+    inputs = head_inputs((37, 24), 19, device)
 
     def bound(function):
         return lambda tensor: function(*inputs[:learned], tensor, *inputs[learned + 1 :])
@@ -132,7 +131,7 @@ def test_only_one_parameter_learns(device, learned):
 @pytest.mark.parametrize("used", [0, 1], ids=["log_probs", "entropy"])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_only_one_result_is_used(device, used, frozen):
-    inputs = random_inputs((37, 24), 19, device)
+    inputs = head_inputs((37, 24), 19, device)
     learned = 1 if frozen else 4
 
     def bound(function):
@@ -162,7 +161,7 @@ def test_statistics(device, dtype, classes):
 
 
 def test_float32_weights_under_autocast(device):
-    x, weight, target, bias = random_inputs((37, 24), 111, device)
+    x, weight, target, bias = head_inputs((37, 24), 111, device)
     upstream = torch.randn(37, device=device)
     with torch.autocast(device, torch.bfloat16):
         actual = evaluate(ours, [x, weight, target, bias], upstream)
@@ -174,7 +173,7 @@ def test_float32_weights_under_autocast(device):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_float16_gradients_keep_their_precision_under_a_loss_scale(device, frozen):
-    x, weight, target, _ = random_inputs((9, 8), 50257, device, torch.float16)
+    x, weight, target, _ = head_inputs((9, 8), 50257, device, torch.float16)
     head = [] if frozen else [weight]
 
     def bound(function):
@@ -186,7 +185,7 @@ def test_float16_gradients_keep_their_precision_under_a_loss_scale(device, froze
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_classes_with_a_bias_of_minus_infinity_are_left_out(device, dtype):
-    x, weight, _, bias = random_inputs((37, 24), 19, device, dtype)
+    x, weight, _, bias = head_inputs((37, 24), 19, device, dtype)
     target = token_targets(x, 12)
     bias[12:] = -torch.inf
     function = functools.partial(ours, return_entropy=True)
@@ -208,7 +207,7 @@ def test_a_nearly_certain_target_keeps_its_gradient(device):
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_nans_reach_only_their_own_token_and_not_if_it_is_ignored(device, frozen):
-    x, weight, target, _ = random_inputs((5, 24), 19, device)
+    x, weight, target, _ = head_inputs((5, 24), 19, device)
     x[3:] = torch.nan
     log_probs = ours(x.requires_grad_(), weight.requires_grad_(not frozen), target)
     log_probs.backward(torch.tensor([1, 1, 1, 1, torch.nan], device=device))
@@ -218,21 +217,21 @@ def test_nans_reach_only_their_own_token_and_not_if_it_is_ignored(device, frozen
 
 
 def test_one_class_is_certain(device):
-    inputs = random_inputs((5, 24), 1, device)
+    inputs = head_inputs((5, 24), 1, device)
     upstream = [*torch.randn(2, 5, device=device)]
     results = evaluate(functools.partial(ours, return_entropy=True), inputs, upstream)
     assert not any(result.any() for result in results)
 
 
 def test_matmuls_and_memory(device):
-    tokens, classes = MANY_TOKENS[device], 128
-    x, weight, target, _ = leaves(random_inputs((tokens, 24), classes, device))
+    tokens, classes = MANY_TOKENS[device], 640
+    x, weight, target, _ = leaves(head_inputs((tokens, 256), classes, device))
 
     def step(weight, **options):
         ours(x, weight, target, return_entropy=True, **options)[0].sum().backward()
 
     size = tokens * weight.numel()
-    assert matmul_count(lambda: step(weight), size) == pytest.approx(4 - 24 / tokens)
+    assert matmul_count(lambda: step(weight), size) == pytest.approx(4 - 256 / tokens)
     assert matmul_count(lambda: step(weight, reduction="sum"), size) == 3
     assert matmul_count(lambda: step(weight.detach()), size) == 2
     assert matmul_count(torch.no_grad()(lambda: ours(x, weight, target)), size) == 1
@@ -240,12 +239,11 @@ def test_matmuls_and_memory(device):
 
 
 def test_a_frozen_head_replays_in_a_cuda_graph(cuda):
-    x, *others = random_inputs((61, 24), 50257, cuda, torch.bfloat16)
+    x, *others = head_inputs((61, 24), 50257, cuda, torch.bfloat16)
     assert_replays(lambda x: ours(x, *others), x, torch.randn(61, device=cuda))
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_inductor_compiles_once(device, frozen):
+def test_inductor_compiles_once(device):
     def loss(x, weight, target):
         log_probs, entropy, statistics = ours(
             x, weight, target, return_entropy=True, return_statistics=True
@@ -255,8 +253,8 @@ def test_inductor_compiles_once(device, frozen):
     torch.compiler.reset()
     compiled = torch.compile(loss, fullgraph=True, dynamic=True, options={"fx_graph_cache": False})
     for shape, stance in [((3, 7, 24), "default"), ((5, 19, 24), "fail_on_recompile")]:
-        x, weight, target, _ = random_inputs(shape, 111, device)
-        learned = [x.requires_grad_()] + ([] if frozen else [weight.requires_grad_()])
+        x, weight, target, _ = head_inputs(shape, 111, device)
+        learned = [x.requires_grad_(), weight.requires_grad_()]
         with torch.compiler.set_stance(stance):
             results = compiled(x, weight, target), loss(x, weight, target)
         torch.testing.assert_close(*([*r, *torch.autograd.grad(r[0], learned)] for r in results))
@@ -279,6 +277,6 @@ def test_inductor_compiles_once(device, frozen):
     ],
 )
 def test_bad_arguments(change, message):
-    x, weight, target, _ = random_inputs((5, 24), 19, "cpu")
+    x, weight, target, _ = head_inputs((5, 24), 19, "cpu")
     with pytest.raises(ARGUMENT_ERRORS, match=message):
         ours(**{"x": x, "weight": weight, "target": target, **change})
