@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import files.summary
+import loader.summary
 import ngram.summary
 import nn.summary
 import pq.summary
@@ -45,6 +46,7 @@ LAYOUTS = {
     "pq": Layout(pq.summary.summary, pq.summary.plot),
     "tokenizer": Layout(tokenizer.summary.encoding_summary, tokenizer.summary.plot),
     "bpe_training": Layout(tokenizer.summary.training_summary),
+    "loader": Layout(loader.summary.summary),
     "files": Layout(files.summary.summary, dot_chart),
 }
 

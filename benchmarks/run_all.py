@@ -33,6 +33,7 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
         "pq": ["bench_pq.py", *pq_inputs, "--peers", "--rounds", "1"],
         "tokenizer": ["bench_tokenizer.py", *jobs, "--scaling-rounds", "11"],
         "bpe_training": ["bench_bpe_training.py", "--threads", "1", "--peer-rounds", "1"],
+        "loader": ["bench_loader.py"],
         "files": ["bench_files.py", *jobs],
     }
 

@@ -17,4 +17,4 @@ def summary(record: Record) -> list[str]:
         ]
         for row in rates.rows
     )
-    return [markdown(["M tokens/s", *rates.contenders, "hotops, µs a batch"], rows)]
+    return [markdown(["batch × length; M tokens/s", *rates.contenders, "hotops, µs a batch"], rows)]
