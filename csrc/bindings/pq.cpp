@@ -57,7 +57,11 @@ class ChunkJoiner {
     if (tensor_rows_ > 0) {
       const c10::NoGradGuard no_grad;
       at::Tensor rows = target_.narrow(0, filled_ - tensor_rows_, tensor_rows_);
-      at::cat_out(rows, tensors_);
+      if (tensors_.size() == 1) {
+        rows.copy_(tensors_.front());
+      } else {
+        at::cat_out(rows, tensors_);
+      }
     }
     pieces_.clear();
     arrays_.clear();

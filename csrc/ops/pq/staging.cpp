@@ -19,20 +19,24 @@ namespace hotops::ops {
 namespace {
 
 // Below this, the partly written cache lines and the fence cost more than such stores save.
-constexpr int64_t kLeastNonTemporalBytes = 16 << 10;
+constexpr int64_t kLeastNonTemporalBytes = 1 << 10;
 // Below this, sharing out the work costs more than it saves.
-constexpr int64_t kLeastParallelBytes = 48 << 10;
+constexpr int64_t kLeastParallelBytes = 256 << 10;
 
 void copy_non_temporal(char* target, const char* source, int64_t bytes) {
   int64_t done = 0;
 #ifdef __x86_64__
   constexpr int64_t kVector = sizeof(__m128i);
-  done = std::min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(target) % kVector);
+  constexpr int64_t kLine = 64;
+  // Only whole cache lines, as it is slow to mix both kinds of store in one.
+  done = std::min<int64_t>(bytes, -reinterpret_cast<uintptr_t>(target) % kLine);
   std::memcpy(target, source, done);
-  for (; done + kVector <= bytes; done += kVector) {
-    if (done % 64 < kVector) __builtin_prefetch(source + done + 2048, 0, 2);
-    _mm_stream_si128(reinterpret_cast<__m128i*>(target + done),
-                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + done)));
+  for (; done + kLine <= bytes; done += kLine) {
+    __builtin_prefetch(source + done + 2048, 0, 2);
+    for (int64_t i = done; i < done + kLine; i += kVector) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(target + i),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(source + i)));
+    }
   }
   _mm_sfence();
 #endif
@@ -85,11 +89,9 @@ void stage_pieces(const at::Tensor& target, std::span<const StagedPiece> pieces)
       .add_output(range)
       .add_const_input(range)
       .build()
-      .for_each(
-          [&](char** data, const int64_t* /*strides*/, int64_t count, int64_t /*rows*/) {
-            stage_range(buffer, pieces, data[0] - buffer, data[0] - buffer + count);
-          },
-          /*grain_size=*/kLeastNonTemporalBytes);
+      .for_each([&](char** data, const int64_t* /*strides*/, int64_t count, int64_t /*rows*/) {
+        stage_range(buffer, pieces, data[0] - buffer, data[0] - buffer + count);
+      });
 }
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
