@@ -8,12 +8,20 @@ from ngram.summary import ENGRAM_TIME, HASH_WALL_TIME
 from nn.summary import BACKWARD, FORWARD, bfloat16_ranges
 from pq.summary import PIPELINE, chelombus_hours
 from tokenizer.summary import FASTEST_CALL
-from training.summary import PEAK_MEMORY, STEP_TIME
+from training.summary import EAGER, LIGER, LIGER_VARLEN, OURS_WITH_ADAMW, PEAK_MEMORY, STEP_TIME
+
+STEPS = {
+    "dense": "A [training step](docs/benchmarks.md#a-whole-training-step) of Llama 1B, "
+    "with `patch` and hotops's AdamW ({device})",
+    "padded": "The same on a padded batch",
+    "packed": "The same on a packed batch",
+    "lora": "The same with LoRA",
+}
 
 
 def headlines(records: Mapping[str, Record]) -> str:
     rows = [
-        _step(records["step"]),
+        *(_step(records["step"], workload) for workload in STEPS),
         _ops(records["nn"]),
         _engram(records["engram"]),
         _hash(records["ngram"]),
@@ -23,15 +31,22 @@ def headlines(records: Mapping[str, Record]) -> str:
     return markdown(["task", OURS, "others"], rows, labels=3)
 
 
-def _step(record: Record) -> list[str]:
-    ms, gib = (record[metric].row(model="llama").numbers for metric in (STEP_TIME, PEAK_MEMORY))
-    return [
-        "A [training step](docs/benchmarks.md#a-whole-training-step) of Llama 1B, not compiled",
-        f"{ms[OURS]:.0f} ms, {gib[OURS]:.1f} GiB",
-        f"PyTorch: {ms['eager']:.0f} ms, {gib['eager']:.1f} GiB. "
-        f"`torch.compile`: {ms['compile']:.0f} ms, {gib['compile']:.1f} GiB "
-        f"({ms['compile-tuned']:.0f} ms if tuned by hand)",
-    ]
+def _step(record: Record, workload: str) -> list[str]:
+    ms, gib = (record[metric].row(workload=workload).numbers for metric in (STEP_TIME, PEAK_MEMORY))
+
+    def cost(contender: str) -> str:
+        return f"{ms[contender]:.0f} ms, {gib[contender]:.1f} GiB"
+
+    def variant(contender: str, remark: str) -> str:
+        return f" ({ms[contender]:.0f} ms {remark})" if contender in ms else ""
+
+    others = [f"Liger: {cost(LIGER)}{variant(LIGER_VARLEN, 'with flash attention')}"]
+    if EAGER in ms:
+        others.append(f"PyTorch: {cost(EAGER)}")
+    if "compile" in ms:
+        tuned = variant("compile-tuned", "if tuned by hand")
+        others.append(f"`torch.compile`: {cost('compile')}{tuned}")
+    return [STEPS[workload].format(device=record.device), cost(OURS_WITH_ADAMW), ". ".join(others)]
 
 
 def _ops(record: Record) -> list[str]:

@@ -5,6 +5,7 @@ It fills each block from `<!-- recorded: NAME -->` to `<!-- end -->` with a summ
 """
 
 import argparse
+import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ import files.summary
 import loader.summary
 import ngram.summary
 import nn.summary
+import optim.summary
 import pq.summary
 import tokenizer.summary
 import training.summary
@@ -37,10 +39,11 @@ class Layout(NamedTuple):
 LAYOUTS = {
     "nn": Layout(nn.summary.ops_summary, nn.summary.plot_ops),
     "nn_widths": Layout(lambda _: [], nn.summary.plot_widths),
-    "step": Layout(training.summary.step_summary),
-    "families": Layout(training.summary.families_summary),
+    "step": Layout(training.summary.step_summary, training.summary.plot_steps),
+    "families": Layout(training.summary.families_summary, training.summary.plot_steps),
     "loss_gaps": Layout(training.summary.loss_summary),
     "example": Layout(training.summary.example_summary),
+    "optim": Layout(optim.summary.summary, dot_chart),
     "ngram": Layout(ngram.summary.hash_summary, dot_chart),
     "engram": Layout(ngram.summary.engram_summary),
     "pq": Layout(pq.summary.summary, pq.summary.plot),
@@ -55,10 +58,9 @@ def pages() -> list[Path]:
     return [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(RECORDED.glob("*.md"))]
 
 
-def read_records(new: Sequence[Record] = ()) -> dict[str, Record]:
-    """Every record, with the new ones in place of those of the same name."""
-    given = {record.name: record for record in new}
-    return {name: given.get(name) or Record.read(RECORDED / f"{name}.json") for name in LAYOUTS}
+def read_records() -> dict[str, Record]:
+    paths = {name: RECORDED / f"{name}.json" for name in LAYOUTS}
+    return {name: Record.read(path) for name, path in paths.items() if path.exists()}
 
 
 def summary(record: Record) -> list[str]:
@@ -98,23 +100,25 @@ def filled(text: str, records: Mapping[str, Record]) -> str:
     return BLOCK.sub(lambda match: block(match[1], records), text)
 
 
-def publish(new: list[Record]) -> None:
+def publish(new: Sequence[Record], *, merge: bool = False) -> None:
     """Changes no file unless the new records have every figure that the pages show."""
+    records = read_records()
     for record in new:
         if record.name not in LAYOUTS:
             raise RecordError(f"the record {record.name} needs a line in publish.py's LAYOUTS")
         if "--tiny" in record.command.split():
             raise RecordError(f"{record.name} is a dry run, whose figures mean nothing")
-        if record.unfinished:
+        if record.unfinished and not merge:
             raise RecordError(f"{record.name} is unfinished: {'; '.join(record.unfinished)}")
-    records = read_records(new)
+        old, finished = records.get(record.name), dataclasses.replace(record, unfinished=[])
+        records[record.name] = old.updated_with(finished) if merge and old else finished
     try:
         texts = {page: filled(page.read_text("utf-8"), records) for page in pages()}
     except (KeyError, TypeError) as error:
         raise RecordError(f"a new record lacks a contender's figure: {error!r}") from error
-    for record in new:
-        (RECORDED / f"{record.name}.json").write_text(record.to_json(), "utf-8")
-        LAYOUTS[record.name].plot(record).savefig(PLOTS / f"{record.name}.png")
+    for name in {record.name for record in new}:
+        (RECORDED / f"{name}.json").write_text(records[name].to_json(), "utf-8")
+        LAYOUTS[name].plot(records[name]).savefig(PLOTS / f"{name}.png")
     for page, text in texts.items():
         page.write_text(text, "utf-8")
 
@@ -124,8 +128,14 @@ def main() -> None:
     parser.add_argument(
         "records", nargs="*", type=Path, help="new results to record and plot first"
     )
+    parser.add_argument(
+        "--merge",
+        action="store_true",
+        help="for a partial or unfinished run: keep the other figures",
+    )
+    arguments = parser.parse_args()
     try:
-        publish([Record.read(path) for path in parser.parse_args().records])
+        publish([Record.read(path) for path in arguments.records], merge=arguments.merge)
     except RecordError as error:
         raise SystemExit(f"nothing was published: {error}") from error
 

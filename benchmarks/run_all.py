@@ -28,6 +28,7 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
         "families": ["bench_step.py", "--families"],
         "loss_gaps": ["loss_curves.py", text, gpt2],
         "example": ["bench_example.py", text, gpt2],
+        "optim": ["bench_optim.py"],
         "ngram": ["bench_ngram.py"],
         "engram": ["bench_engram.py", text, tokenizer],
         "pq": ["bench_pq.py", *pq_inputs, "--peers", "--rounds", "1"],

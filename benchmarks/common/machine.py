@@ -17,6 +17,7 @@ PACKAGES = (
     "torchao",
     "transformers",
     "peft",
+    "trl",
     "tokenizers",
     "gigatoken",
     "tiktoken",

@@ -1,5 +1,6 @@
 """The results of one benchmark run, and their JSON file."""
 
+import copy
 import dataclasses
 import json
 from pathlib import Path
@@ -90,6 +91,14 @@ class Table:
         """The column's distinct values, in order."""
         return list(dict.fromkeys(row.case[column] for row in self.rows))
 
+    def update(self, new: "Table") -> None:
+        self.peers = list(dict.fromkeys([*self.peers, *new.peers]))
+        for row in new.rows:
+            if old := next((other for other in self.rows if other.case == row.case), None):
+                old.results |= row.results
+            else:
+                self.rows.append(row)
+
     def speedup(self, row: Row) -> float | None:
         """How many times better hotops is than the best peer."""
         return self._ratio(row, self.peers)
@@ -122,6 +131,26 @@ class Record:
         except (OSError, ValueError, TypeError) as error:
             raise RecordError(f"cannot read {path} as a benchmark's record: {error}") from error
         return record
+
+    def updated_with(self, new: "Record") -> "Record":
+        """The figures of both, with the new one wherever both have a figure."""
+        setups = [f"{x.device} with torch {x.machine['build']['torch']}" for x in (self, new)]
+        if setups[0] != setups[1]:
+            raise RecordError(f"{self.name} was recorded on {setups[0]}, not on {setups[1]}")
+        commands = [x for x in self.command.split(" && ") if x != new.command]
+        machine = new.machine | {"packages": self.machine["packages"] | new.machine["packages"]}
+        merged = dataclasses.replace(
+            new,
+            command=" && ".join([*commands, new.command]),
+            machine=machine,
+            tables=copy.deepcopy(self.tables),
+        )
+        for table in copy.deepcopy(new.tables):
+            if old := merged.find(Metric(table.title, table.unit)):
+                old.update(table)
+            else:
+                merged.tables.append(table)
+        return merged
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=1, ensure_ascii=False) + "\n"

@@ -76,11 +76,13 @@ def wall_time_us(call: Call, **options: int) -> float:
 
 
 def consecutive_times_us(call: Call, device: str, calls: int) -> list[float]:
-    """The wall time from the end of one call to the end of the next, with no wait between them."""
+    """The wall time from the end of one call's work to the end of the next's.
+
+    As in training, the host may run ahead of the GPU, also of the work that is already queued.
+    """
     if device == "cpu":
         return [_mean_wall_time_us(call, 1) for _ in range(calls)]
     events = [torch.cuda.Event(enable_timing=True) for _ in range(calls + 1)]
-    _wait_for_gpu()
     events[0].record()
     for event in events[1:]:
         call()

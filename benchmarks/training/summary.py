@@ -6,8 +6,8 @@ from typing import NamedTuple
 from matplotlib.figure import Figure
 
 from common.plots import bar_chart
-from common.records import Metric, Record
-from common.tables import markdown
+from common.records import OURS, Metric, Record, Row, Table
+from common.tables import describe, heading, markdown
 
 # bench_step.py
 STEP_TIME = Metric("step time", "ms")
@@ -17,7 +17,6 @@ LAST_LOSS = Metric("last loss", "nats")
 GPU_TIME = Metric("GPU time by kind of kernel", "ms")
 OURS_WITH_ADAMW, OURS_WITH_FP8 = "hotops-adamw", "hotops-fp8"
 EAGER, LIGER, LIGER_VARLEN = "eager", "liger-tuned", "liger-varlen"
-MODEL_NAMES = {"gpt2": "GPT-2", "llama": "Llama"}
 
 
 # loss_curves.py
@@ -43,8 +42,6 @@ LOSS_METRICS = {
     "optimizer": _loss_metrics("by optimizer", "the float32 loss"),
     "fp8": _loss_metrics("with and without FP8", "the bfloat16 loss"),
 }
-LARGEST_GAP = Metric("largest gap from the plain loss", "nats")
-PLAIN, PATCHED, FLOAT32 = "plain", "patched", "plain in float32"
 
 # bench_example.py
 HELD_OUT_LOSS = Metric("held-out loss", "nats")
@@ -52,37 +49,44 @@ THROUGHPUT = Metric("throughput", "tokens/s")
 
 
 def step_summary(record: Record) -> list[str]:
-    tables = record[STEP_TIME], record[PEAK_MEMORY]
-    columns = {
-        f"{name}, {table.unit}": table.row(model=model).results
-        for model, name in MODEL_NAMES.items()
-        for table in tables
-    }
-    rows = ([name, *(x[name] for x in columns.values())] for name in tables[0].contenders)
-    return [markdown(["", *columns], rows)]
+    times = record[STEP_TIME]
+    ours = [name for name in times.contenders if name.startswith(OURS)]
+    speedups = ([describe(row.case), *(_over_liger(row, x) for x in ours)] for row in times.rows)
+    splits = record[GPU_TIME].where(contender=OURS_WITH_ADAMW)
+    split_rows = (
+        [row.case["workload"], *(f"{ms:.1f}" for ms in row.numbers.values())] for row in splits.rows
+    )
+    return [
+        _by_case(times),
+        markdown([f"times as fast as {LIGER}", *ours], speedups),
+        _by_case(record[PEAK_MEMORY]),
+        markdown([f"GPU time of {OURS_WITH_ADAMW} (ms)", *splits.contenders], split_rows),
+    ]
+
+
+def families_summary(record: Record) -> list[str]:
+    return [_by_case(record[STEP_TIME]), _by_case(record[PEAK_MEMORY])]
 
 
 def plot_steps(record: Record) -> Figure:
     return bar_chart(dataclasses.replace(record, tables=[record[STEP_TIME], record[PEAK_MEMORY]]))
 
 
-def families_summary(record: Record) -> list[str]:
-    times, memory = record[STEP_TIME], record[PEAK_MEMORY]
-    header = [f"{name}, {table.unit}" for table in (times, memory) for name in table.contenders]
-    rows = (
-        [row.case["model"], *row.results.values(), *memory.row(**row.case).results.values()]
-        for row in times.rows
-    )
-    return [markdown(["", *header], rows)]
-
-
 def loss_summary(record: Record) -> list[str]:
-    runs = PATCHED, FLOAT32
-    rows = (
-        [name, *(record[LARGEST_GAP].row(model=model).results[run] for run in runs)]
-        for model, name in MODEL_NAMES.items()
-    )
-    return [markdown(["largest difference, nats", *runs], rows)]
+    """The experiments that the record has."""
+    patch, optimizer, fp8 = LOSS_METRICS.values()
+    tables = map(record.find, (patch.largest_gap, optimizer.held_out_gap, fp8.held_out_gap))
+    return [_by_case(table) for table in tables if table]
+
+
+def _by_case(table: Table) -> str:
+    rows = ([describe(row.case), *map(row.results.get, table.contenders)] for row in table.rows)
+    return markdown([heading(table), *table.contenders], rows)
+
+
+def _over_liger(row: Row, contender: str) -> float | None:
+    ms = row.numbers
+    return ms[LIGER] / ms[contender] if LIGER in ms and contender in ms else None
 
 
 def example_summary(record: Record) -> list[str]:

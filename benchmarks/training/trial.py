@@ -12,7 +12,8 @@ from common.timing import consecutive_times_us
 from training.contenders import CONTENDERS
 from training.workloads import Workload
 
-LEARNING_RATE = 1e-4
+# At a higher rate the model learns the batch by heart, and its gradients vanish.
+LEARNING_RATE = 2e-5
 
 
 @dataclasses.dataclass

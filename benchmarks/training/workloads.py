@@ -17,7 +17,7 @@ class Workload:
     lengths: tuple[int, ...] = (2048,) * 4
     collate: batches.Collate = batches.full
     # A turn should last about half a second.
-    steps_per_turn: int = 3
+    steps_per_turn: int = 4
     # How many contenders' weights fit in 80 GB, beside one's activations.
     contenders_at_once: int = 10
     # Dropout and a router's close choices move the loss by more than rounding does.

@@ -100,7 +100,7 @@ def publish(load, monkeypatch, tmp_path):
 
 def test_publishing_a_record_updates_the_pages(publish, records, tmp_path):
     step = records.Record.read(publish.RECORDED / "step.json")
-    step["step time", "ms"].row(model="llama").results["hotops"] = 9876.0
+    step["step time", "ms"].row(workload="padded").results["hotops-adamw"] = 9876.0
     publish.publish([step])
     assert records.Record.read(publish.RECORDED / "step.json") == step
     assert "| 9876 ms, " in (tmp_path / "README.md").read_text("utf-8")
@@ -111,10 +111,10 @@ def test_publishing_a_record_updates_the_pages(publish, records, tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda record: record.tables.pop(), "no table"),
-        (lambda record: record.tables[0].rows.pop(), "no row"),
-        (lambda record: record.tables[0].rows[-1].results.pop("compile"), "compile"),
-        (lambda record: record.unfinished.append("llama"), "unfinished: llama"),
+        (lambda record: record.tables.pop(0), "no table"),
+        (lambda record: record.tables[0].row(workload="lora").case.clear(), "no row"),
+        (lambda record: record.tables[0].row(workload="lora").results.pop("liger-tuned"), "liger"),
+        (lambda record: record.unfinished.append("lora"), "unfinished: lora"),
         (lambda record: setattr(record, "command", "python bench_step.py --tiny"), "dry run"),
     ],
 )
@@ -125,6 +125,24 @@ def test_a_partial_run_does_not_replace_a_record(publish, records, spoil, messag
     with pytest.raises(records.RecordError, match=message):
         publish.publish([step])
     assert path.read_bytes() == before
+
+
+def test_merging_replaces_only_the_figures_that_were_measured_again(publish, records):
+    path, metric = publish.RECORDED / "step.json", ("step time", "ms")
+    old, expected = records.Record.read(path), records.Record.read(path)
+    again = records.Row({"workload": "lora"}, {"hotops": 7.0, "other": 9.0})
+    added = records.Row({"workload": "new"}, {"hotops": 5.0})
+    part = records.Record("step", "b", old.machine, [records.Table(*metric, [], [again, added])])
+    part.unfinished.append("a workload that was interrupted")
+    publish.publish([part, part], merge=True)
+    expected[metric].row(workload="lora").results |= again.results
+    expected[metric].rows.append(added)
+    expected.command += " && b"
+    assert records.Record.read(path) == expected
+
+    part.machine = old.machine | {"gpu": "another card"}
+    with pytest.raises(records.RecordError, match="not on another card"):
+        publish.publish([part], merge=True)
 
 
 # The other benchmarks start processes, which is too slow here: run_all.py --tiny runs them all.
