@@ -80,12 +80,15 @@ size_t closing_csv_quote(std::string_view text, size_t opening) {
 Records find_lines(std::string_view text) {
   Records found;
   for (size_t end = text.find('\n'); end != kNotFound; end = text.find('\n', end + 1)) {
-    if (!is_blank(text.substr(found.size, end - found.size))) {
+    const std::string_view line = text.substr(found.size, end - found.size);
+    found.has_cr |= line.find('\r') != kNotFound;
+    if (!is_blank(line)) {
       found.records.push_back({found.size, static_cast<int64_t>(end), found.lines, 1});
     }
     ++found.lines;
     found.size = static_cast<int64_t>(end) + 1;
   }
+  found.has_cr |= text.find('\r', found.size) != kNotFound;
   return found;
 }
 

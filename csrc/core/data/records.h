@@ -21,8 +21,10 @@ struct Records {
   // The bytes and the line ends that precede the first incomplete record.
   int64_t size = 0;
   int64_t lines = 0;
+  bool has_cr = false;
 };
 
+// Also says whether the text has a CR, in which case the caller has yet to convert its line ends.
 Records find_lines(std::string_view text);
 // Runs of lines that aren't blank. A blank line completes one.
 Records find_paragraphs(std::string_view text);

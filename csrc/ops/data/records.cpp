@@ -25,23 +25,23 @@ data::Records records_in(std::string_view text, std::string_view syntax,
 }
 
 // Returns the fields of data::Records, with a row for each record.
-std::tuple<at::Tensor, int64_t, int64_t> find_records(const at::Tensor& text,
-                                                      std::string_view syntax,
-                                                      std::string_view delimiter) {
+std::tuple<at::Tensor, int64_t, int64_t, bool> find_records(const at::Tensor& text,
+                                                            std::string_view syntax,
+                                                            std::string_view delimiter) {
   TORCH_CHECK_VALUE(text.is_cpu() && text.scalar_type() == at::kByte && text.is_contiguous(),
                     "_find_records: expected text to be a contiguous uint8 tensor on the CPU");
   const std::string_view bytes(static_cast<const char*>(text.const_data_ptr()), text.numel());
-  const auto [records, size, lines] = records_in(bytes, syntax, delimiter);
+  const auto [records, size, lines, has_cr] = records_in(bytes, syntax, delimiter);
   const at::Tensor table =
       at::empty({std::ssize(records), sizeof(data::Record) / sizeof(int64_t)}, at::kLong);
   if (!records.empty()) std::memcpy(table.mutable_data_ptr(), records.data(), table.nbytes());
-  return {table, size, lines};
+  return {table, size, lines, has_cr};
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
-  library.def("_find_records(Tensor text, str syntax, str delimiter) -> (Tensor, int, int)");
+  library.def("_find_records(Tensor text, str syntax, str delimiter) -> (Tensor, int, int, bool)");
   library.impl("_find_records", c10::DispatchKey::CompositeExplicitAutograd, &find_records);
 }
 

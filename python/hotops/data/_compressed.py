@@ -1,7 +1,6 @@
 """Decompresses files, and refuses damage in any of their streams."""
 
 import bz2
-import gzip
 import importlib
 import io
 import lzma
@@ -11,7 +10,12 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-_READ_BYTES = 1 << 18
+try:
+    from isal import igzip as gzip  # Three times as fast as zlib, but not on every platform.
+except ImportError:
+    import gzip  # type: ignore[no-redef]
+
+_READ_BYTES = 1 << 20
 
 
 class _JoinedStreams(io.RawIOBase):

@@ -118,13 +118,15 @@ class Corpus:
     def _streams(self, index: int) -> Iterator[Stream]:
         source = self._sources[index]
         checksum, is_pipe = Checksum(source.path), not source.path.is_file()
+        is_small = not is_pipe and source.path.stat().st_size < source.chunk_bytes // 128
         try:
             parts = FORMATS[source.format].parts(source, checksum)
         except (UnreadableError, OSError) as error:
             parts = [Part(_failing(error), is_slow=False)]  # The files before it come first.
         for part in parts:
             tasks = self._tasks(index, part, checksum, ends_file=part is parts[-1])
-            yield Stream(tasks, max(part.chunk_bytes, source.chunk_bytes), part.is_slow, is_pipe)
+            size = max(part.chunk_bytes, source.chunk_bytes)
+            yield Stream(tasks, size, part.is_slow, is_pipe, is_small)
 
     def _tasks(
         self, index: int, part: Part, checksum: Checksum, ends_file: bool

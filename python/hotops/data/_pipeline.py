@@ -28,6 +28,7 @@ class Stream(NamedTuple):
     task_size: int  # a guess, which counts while a task is being made
     is_slow: bool  # whether it is worth reading ahead onto the disk
     is_pipe: bool  # it may wait for ever, or until the streams before it have been read
+    is_small: bool  # the caller's thread runs it, as others would only compete for the GIL
 
 
 def results_in_order(
@@ -86,7 +87,7 @@ class _Lane:
     spill: _Spill = field(default_factory=_Spill)
     held: int = 0  # the size of its slots that are in memory
     is_being_read: bool = False
-    has_ended: bool = False
+    has_ended: bool = False  # as far as the workers go
 
 
 class _Pipeline:
@@ -108,11 +109,14 @@ class _Pipeline:
         while True:
             while len(self._lanes) < 2 * self._threads and (stream := next(streams, None)):
                 with self._lock:
-                    self._lanes.append(_Lane(stream))
+                    self._lanes.append(_Lane(stream, has_ended=stream.is_small))
                     self._offer_work()
             if not self._lanes:
                 return
             lane = self._lanes[0]
+            if lane.stream.is_small:
+                yield from (task.run() for task in lane.stream.tasks)
+                lane.slots.append(_Slot(0, is_ready=True))
             with self._lock:
                 while not (lane.slots and lane.slots[0].is_ready):
                     self._has_result.wait()

@@ -45,7 +45,10 @@ Parser: TypeAlias = Callable[[Records], Documents]
 
 
 def find_records(text: bytes, syntax: str, delimiter: str = "") -> Records:
-    table, size, lines = torch.ops.hotops._find_records(byte_tensor(text), syntax, delimiter)
+    *found, has_cr = torch.ops.hotops._find_records(byte_tensor(text), syntax, delimiter)
+    if has_cr:  # Looking for one in Python would hold the GIL.
+        return find_records(with_lf(text), syntax, delimiter)
+    table, size, lines = found
     return Records(text, table.numpy(), size, lines)
 
 
@@ -61,11 +64,11 @@ def line_chunks(
 ) -> Generator[Chunk, None, None]:
     """Looks only at the end of each block, as a file's chunks are read one after another."""
 
-    def chunk(pieces: list[bytes | memoryview]) -> Chunk:
+    def chunk(pieces: list[bytes]) -> Chunk:
         size = sum(map(len, pieces))
-        return Chunk(size, lambda: parse(find_records(with_lf(b"".join(pieces)), "lines")))
+        return Chunk(size, lambda: parse(find_records(b"".join(pieces), "lines")))
 
-    held: list[bytes | memoryview] = []
+    held: list[bytes] = []
     held_size, limit = 0, source.options.max_document_bytes
     for block in blocks:
         if held_size > limit:  # The rest of a line that is too long.
@@ -75,7 +78,8 @@ def line_chunks(
             held, held_size = [], 0
         last = block.rfind(b"\n")
         if end := max(last, block.rfind(b"\r", last + 1)) + 1:
-            yield chunk([*held, memoryview(block)[:end]])
+            # The parser ignores the incomplete line. Joining whole blocks releases the GIL.
+            yield chunk([*held, block])
             held, held_size = [], 0
         held.append(block[end:])
         held_size += len(block) - end

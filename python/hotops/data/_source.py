@@ -51,8 +51,8 @@ class ReadOptions:
 class Source:
     """One input file."""
 
-    # Large enough that Python's work for each chunk doesn't count, even on many threads.
-    chunk_bytes: ClassVar[int] = 2 << 20
+    # Each chunk holds the GIL for about a millisecond, which bounds the speed of all threads.
+    chunk_bytes: ClassVar[int] = 8 << 20
 
     path: Path
     format: str

@@ -18,7 +18,7 @@ from hotops.data._source import Checksum, Chunk, Documents, Part, Source, Unread
 
 _TEXT_TYPE = re.compile("(large_)?(string|binary)(_view)?|null")
 # A file's average row says little about any one batch, so this bounds the memory too.
-_MAX_BATCH_ROWS = 2048
+_MAX_BATCH_ROWS = 4096
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -38,7 +38,7 @@ def parquet_parts(source: Source, checksum: Checksum) -> list[Part]:
     def batches(run: list[int], first_row: int) -> Iterator[Any]:
         claimed = sum(groups[index].num_rows for index in run)
         size = sum(groups[index].total_byte_size for index in run)
-        batch_rows = min(source.chunk_bytes * claimed // max(size, 1) + 1, _MAX_BATCH_ROWS)
+        batch_rows = min(claimed // max(size // source.chunk_bytes, 1) + 1, _MAX_BATCH_ROWS)
         # Without the first two options, a row group's whole column is read at once.
         options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
         rows = 0

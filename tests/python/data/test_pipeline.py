@@ -10,8 +10,8 @@ import pytest
 from hotops.data._pipeline import Stream, Task, results_in_order
 
 
-def stream(calls, is_slow=False, is_pipe=False):
-    return Stream((Task(1, call) for call in calls), 1, is_slow, is_pipe)
+def stream(calls, is_slow=False, is_pipe=False, is_small=False):
+    return Stream((Task(1, call) for call in calls), 1, is_slow, is_pipe, is_small)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 8])
@@ -27,6 +27,7 @@ def test_results_and_failures_come_in_order(tmp_path, threads):
             [call(next(numbers), rng.random() / 2000) for _ in range(rng.choice([0, 1, 40]))],
             rng.random() < 0.7,
             rng.random() < 0.1,
+            rng.random() < 0.2,
         )
         for _ in range(50)
     ]
