@@ -7,11 +7,13 @@ import pytest
 import torch
 from patch_models import assert_agree, assert_same_step, build, error, pair, patched_copy, step
 from ragged_batches import PADDINGS, packed_batch, padded_batch, padding_mask, work_of
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from hotops._patch._varlen import _layout
 from hotops._patch._varlen._sequences import Sequences
 
+NOT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 LENGTH = 700  # More than a block of queries.
 
 
@@ -45,11 +47,16 @@ def _check_kernel(kind, window, dtype, device, sizes=(32, 32)):
     exact = [torch.randn(rows * length, *each, device=device).to(dtype).double() for each in heads]
     upstream = torch.randn(len(places), 4, sizes[1], device=device).to(dtype) * is_read
 
+    def by_formula(q, k, v, mask):
+        return ((q @ k.mT * sizes[0] ** -0.5).masked_fill(~mask, -1e4).softmax(-1) * mask) @ v
+
     def dense(q, k, v):
         q, k, v = (x.unflatten(0, (rows, length)).transpose(1, 2) for x in (q, k, v))
         k, v = (x.repeat_interleave(2, 1) for x in (k, v))
-        scores = (q @ k.mT * sizes[0] ** -0.5).masked_fill(~visible, -1e4)
-        return ((scores.softmax(-1) * visible) @ v).transpose(1, 2).flatten(0, 1)[places]
+        attention = by_formula if q.dtype == torch.float64 else scaled_dot_product_attention
+        # cuDNN gives no zeros for a query that sees no key.
+        with sdpa_kernel(NOT_CUDNN):
+            return attention(q, k, v, visible).transpose(1, 2).flatten(0, 1)[places]
 
     def ours(*operands):
         shape = layout.rows, layout.length

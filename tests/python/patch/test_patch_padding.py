@@ -252,6 +252,19 @@ def test_no_tensor_waits_for_the_garbage_collector():
         gc.garbage.clear()
 
 
+def test_growing_token_counts_leave_no_memory_behind(cuda):
+    model = patched_copy(build("llama", cuda, hidden_size=256, intermediate_size=4096).bfloat16())
+    inputs = padded_batch(device=cuda, rows=64, length=512)
+    inputs["labels"] = inputs["input_ids"].clone()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    for length in range(200, 500, 20):
+        inputs["attention_mask"][:] = torch.arange(512, device=cuda) < length
+        labels = inputs["labels"].masked_fill(inputs["attention_mask"] == 0, -100)
+        step(model, inputs | {"labels": labels})
+    assert torch.cuda.max_memory_reserved() < 2.5 * torch.cuda.max_memory_allocated()
+
+
 def test_a_batch_without_labels(device):
     model, inputs = patched_copy(build("llama", device)), padded_batch(device=device)
     inputs["labels"][:] = -100

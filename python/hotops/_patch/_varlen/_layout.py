@@ -51,12 +51,13 @@ class Layout:
     length: int
     bounds: Tensor | None  # int32, as `Tokens.bounds`. None if each row is one sequence.
     longest: int
-    tokens: Tokens | None  # None where nothing may be read from the device.
+    # Without `bounds`, those of any one row. None where nothing may be sent to the device.
+    tokens: Tokens | None
     blind: Tensor | None = None  # [tokens, 1, 1]: those whose attention must give zeros.
 
 
 def whole_rows(rows: int, length: int, on_host: bool) -> Layout:
-    tokens = Tokens.unpadded(np.arange(rows + 1) * length, length) if on_host else None
+    tokens = Tokens.unpadded(np.array([0, length]), length) if on_host else None
     return Layout(rows, length, None, length, tokens)
 
 

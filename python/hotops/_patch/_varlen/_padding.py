@@ -1,6 +1,6 @@
 """Decides, for one call of a stack, whether its layers may leave out the padding."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -34,8 +34,7 @@ _verdicts: WeakKeyDictionary[nn.Module, dict[Any, Verdict]] = WeakKeyDictionary(
 class Survey:
     """What a model consists of at present. Hooks and adapters can be added at any time."""
 
-    classes: set[type] = field(default_factory=set)
-    size: int = 0
+    code: object = None  # It changes when a module is added or a forward is replaced.
     is_watched: bool = False  # Other code sees hidden states, or replaces a module's.
     is_compiled: bool = False  # In part.
 
@@ -56,7 +55,7 @@ def survey(model: nn.Module) -> Survey:
             found.is_compiled |= is_wrapped  # For all that can be told.
         if is_compiled_module(module):
             found.is_compiled = True
-    found.classes, found.size = set(map(type, modules)), len(modules)
+    found.code = len(modules), frozenset(map(_forwards, set(map(type, modules))))
     return found
 
 
@@ -82,8 +81,7 @@ def verdict(
     """Rehearses a call unless one like it has been."""
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-    forwards = frozenset(_forwards(cls) for cls in parts.classes)
-    model = parts.size, forwards, stack.module.training, ALL_ATTENTION_FUNCTIONS["sdpa"]
+    model = parts.code, stack.module.training, ALL_ATTENTION_FUNCTIONS["sdpa"]
     known = _verdicts.setdefault(stack.module, {})
     key: Any = model, _kinds(args, kwargs)
     if key not in known:
@@ -102,7 +100,7 @@ def forget_verdicts(stack: nn.Module) -> None:
 
 
 def _forwards(cls: type) -> tuple[Any, ...]:
-    return cls, *(vars(base).get("forward") for base in cls.__mro__)
+    return cls, *[vars(base).get("forward") for base in cls.__mro__]
 
 
 def _kinds(args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:

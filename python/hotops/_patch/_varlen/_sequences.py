@@ -48,6 +48,10 @@ class Sequences:
             return self._flash(q, k, v, dropout, scale)
         if not has_flash and layout.tokens is None:
             return None
+        if layout.bounds is None:  # The rows are alike, and so can share each call, as heads do.
+            q, k, v = (x.transpose(0, 1).flatten(1, 2) for x in (q, k, v))
+            output = self._plan(0, q).attention(q, k, v, dropout, scale)
+            return torch.unflatten(output, 1, (layout.rows, -1)).transpose(0, 1).contiguous()
 
         q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
         if layout.blind is not None:

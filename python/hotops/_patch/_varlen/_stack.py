@@ -15,6 +15,7 @@ from hotops._patch._varlen._layers import Unpadded, layers_run_by
 from hotops._patch._varlen._layout import Layout
 from hotops._patch._varlen._makers import Asked, run_as
 from hotops._patch._varlen._mask import LazyMask
+from hotops._patch._varlen._memory import release_outgrown_memory
 from hotops._patch._varlen._padding import Survey, is_unobserved, survey, verdict
 from hotops._patch._varlen._rehearsal import Stack
 from hotops._patch._varlen._request import requested
@@ -134,6 +135,8 @@ class StackCall:
         if not found.is_per_token:
             return
         layout, places = _layout.without_padding(mask, scored, device)
+        if device.type == "cuda":
+            release_outgrown_memory(layout.length, device)
         last = submodules(self._stack)[layers][-1] if found.is_chain else None
         self._unpadded = Unpadded(shape, layout, places, last)
         self._until_return.callback(self._unpadded.forget)
