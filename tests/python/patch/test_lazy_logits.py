@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 import hotops
+from hotops._patch._logits._call import Call
 
 VOCAB, WIDTH = 37, 16
 
@@ -433,6 +434,23 @@ def test_ignored_targets_skip_the_head(reduction, ignored, device):
     with Work() as work:
         ours = patched(idx, targets, loss)[1]
     assert work.head_rows == 16
+    theirs = plain(idx, targets, loss)[1]
+    torch.testing.assert_close(gradients(patched, ours), gradients(plain, theirs))
+
+
+@pytest.mark.parametrize("follows_the_labels", [False, True])
+def test_a_target_that_the_host_has_not_seen(follows_the_labels, device, monkeypatch):
+    monkeypatch.setattr(Call, "on_host", lambda call, target: None)  # As on a GPU.
+    plain, patched = pair(device)
+    idx, targets = torch.randint(VOCAB, (2, 5, 40), device=device).unbind()
+    targets[:, :-3] = -100
+
+    def loss(logits, targets):
+        return flat(logits[:, :-1], (targets if follows_the_labels else idx)[:, 1:])
+
+    with Work() as work:
+        ours = patched(idx, targets, loss)[1]
+    assert work.head_rows == (16 if follows_the_labels else 5 * 39)
     theirs = plain(idx, targets, loss)[1]
     torch.testing.assert_close(gradients(patched, ours), gradients(plain, theirs))
 

@@ -15,7 +15,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from hotops._patch._logits._call import Call, Deferred
 from hotops._patch._logits._form import RULES, Form, follow
-from hotops._patch._logits._loss import can_fuse, fused_loss
+from hotops._patch._logits._ignored import loss_of_scored
+from hotops._patch._logits._loss import can_fuse
 from hotops._patch._transfers import Array
 from hotops._private_api import (
     has_saved_tensor_hooks,
@@ -78,7 +79,7 @@ class LazyLogits(Tensor):
         self, form: Form, target: Tensor, options: dict[str, Any], on_host: Array | None
     ) -> Tensor:
         self.call.check_weights(wait=False)
-        loss = fused_loss(form, target, options, on_host)
+        loss = loss_of_scored(form, target, options, on_host, self.call.labels)
         for deferred in self.call.unread() if loss.requires_grad else ():
             deferred.is_bypassed = True
         return loss

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from hotops._patch._logits._form import Form, without_autocast
-from hotops._patch._transfers import Array, rounded_count, upload
 from hotops.nn import functional
 from hotops.nn._fast_path import autocast_dtype, is_ordinary
 
@@ -30,13 +29,11 @@ def can_fuse(form: Form, target: object, options: dict[str, Any]) -> bool:
 
 
 def fused_loss(
-    form: Form, target: Tensor, options: dict[str, Any], on_host: Array | None = None
+    form: Form, target: Tensor, options: dict[str, Any], rows: Tensor | None = None
 ) -> Tensor:
-    """If `on_host` has the target's values, tokens whose target is ignored skip the head."""
+    """`rows` are the only tokens to run the head on, and include all that the target scores."""
     hidden, weight = form.operands()
-    shape, rows = target.shape, None
-    if on_host is not None and target.device == hidden.device:
-        rows = _scored_rows(on_host, options.get("ignore_index"), hidden.device)
+    shape = target.shape
     if rows is not None:
         hidden = hidden.flatten(0, -2).index_select(0, rows)
         target = target.flatten().index_select(0, rows)
@@ -64,12 +61,3 @@ def fused_loss(
     if rows is None or loss.dim() == 0:
         return loss
     return loss.new_zeros(shape.numel()).index_copy(0, rows, loss).view(shape)
-
-
-def _scored_rows(target: Array, ignore_index: int | None, device: torch.device) -> Tensor | None:
-    """None for all rows. Some ignored ones round up the count, so there are always a few."""
-    is_ignored = target.ravel() == (-100 if ignore_index is None else ignore_index)
-    count = rounded_count(is_ignored.size - int(is_ignored.sum()))
-    if count >= is_ignored.size:
-        return None
-    return upload(is_ignored.argsort(kind="stable")[:count], device)

@@ -61,7 +61,7 @@ class TracedLogits:
         self, form: Form, target: Tensor, options: dict[str, Any], on_host: Array | None = None
     ) -> Tensor:
         self.call.check_weights(wait=False)
-        return fused_loss(form, target, options, on_host)
+        return fused_loss(form, target, options)  # A graph can't read a count.
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
