@@ -179,15 +179,24 @@ def stored_member(module: nn.Module, name: str) -> Any:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether a call of the module would run a hook, of its own or a global one."""
+    return has_global_hooks() or has_own_hooks(module)
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _module._global_forward_hooks
+        or _module._global_forward_pre_hooks
+        or _module._global_backward_hooks
+        or _module._global_backward_pre_hooks
+    )
+
+
+def has_own_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or _module._global_forward_hooks
-        or _module._global_forward_pre_hooks
-        or _module._global_backward_hooks
-        or _module._global_backward_pre_hooks
     )
 
 

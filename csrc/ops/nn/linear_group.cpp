@@ -85,11 +85,10 @@ bool gradients_read_input(const LinearLayers& trained, bool has_hidden) {
 
 LinearGroup::LinearGroup(const LinearLayers& layers, at::ScalarType type, MatrixCopies& copies,
                          bool copies_weights) {
-  // Detached, a weight keeps its values after `weight.data = ...`, as in torch's linear layer.
   const auto operand = [&](const Tensor& tensor) {
     if (!tensor.defined()) return tensor;
     if (copies_weights && tensor.scalar_type() != type) return copies.copy_of(tensor, type);
-    return as_matmul_operand(tensor).detach();
+    return as_saved_values(as_matmul_operand(tensor));
   };
   int64_t ranks = 0;
   for (const LinearLayer& layer : layers) {

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/grad_mode.h>
 
 #include <vector>
 
@@ -25,6 +26,12 @@ struct LinearLayer {
 };
 
 using LinearLayers = std::vector<LinearLayer>;
+
+// A parameter outside autograd's graph. As in torch's linear layer, it keeps its values after
+// `parameter.data = ...`, and autograd notices a change in place.
+inline at::Tensor as_saved_values(const at::Tensor& parameter) {
+  return at::GradMode::is_enabled() ? parameter.tensor_data() : parameter;
+}
 
 // Whether a group can multiply `inputs` columns of this dtype by the layers.
 bool suit_linear_group(const LinearLayers& layers, int64_t inputs, at::ScalarType type,

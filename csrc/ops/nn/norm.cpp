@@ -8,6 +8,7 @@
 
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
+#include "ops/common/saved_output.h"
 #include "ops/nn/norm_impl.h"
 
 namespace hotops::ops {
@@ -30,6 +31,7 @@ struct Norm : torch::autograd::Function<Norm> {
         norm_forward(input, or_undefined(residual), parameters, options, out_dtype, true);
     context->save_for_backward(
         {residual ? sum : input, parameters.weight, parameters.bias, moments});
+    SavedOutputGuard::watch(context, sum);
     context->saved_data["dims"] = options.dims;
     context->saved_data["subtract_mean"] = options.subtract_mean;
     context->saved_data["eps"] = options.eps;
@@ -101,6 +103,7 @@ struct Call {
       const auto results = norm_forward(input, residual, readable, options, kernel_type, false);
       return {as_type(std::get<0>(results), result_type), std::get<1>(results)};
     }
+    const SavedOutputGuard without_leak;
     const variable_list results =
         Norm::apply(input, if_defined(residual), if_defined(readable.weight),
                     if_defined(readable.bias), options, kernel_type, returns_input);

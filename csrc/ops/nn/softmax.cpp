@@ -8,6 +8,7 @@
 
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
+#include "ops/common/saved_output.h"
 
 namespace hotops::ops {
 namespace {
@@ -110,6 +111,7 @@ struct Softmax : torch::autograd::Function<Softmax> {
     at::Tensor output = call_helper<softmax_forward_kernel>("hotops::_softmax_forward", input, dim,
                                                             out_dtype, is_causal, scale);
     context->save_for_backward({output});
+    SavedOutputGuard::watch(context, output);
     context->saved_data["dim"] = dim;
     context->saved_data["input_dtype"] = input.scalar_type();
     context->saved_data["is_causal"] = is_causal;
@@ -143,6 +145,7 @@ at::Tensor softmax(const at::Tensor& input, int64_t dim, std::optional<at::Scala
   // As in torch, dtype converts the input first. Widening is left to the kernel.
   const at::Tensor x = is_kernel_pair(input.scalar_type(), out_dtype) ? input : input.to(out_dtype);
   if (!kernels_cover({x})) return aten_softmax_forward(x, dim, out_dtype, is_causal, scale);
+  const SavedOutputGuard without_leak;
   return Softmax::apply(x, dim, out_dtype, is_causal, scale);
 }
 

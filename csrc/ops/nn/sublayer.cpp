@@ -10,6 +10,7 @@
 #include "ops/common/archive.h"
 #include "ops/common/matmul.h"
 #include "ops/common/routing.h"
+#include "ops/common/saved_output.h"
 #include "ops/common/without_autocast.h"
 #include "ops/nn/norm_impl.h"
 #include "ops/nn/sublayer_pass.h"
@@ -109,6 +110,7 @@ struct SublayerNode : torch::autograd::Function<SublayerNode> {
     Archive pass;
     pass(work->pass);
     context->save_for_backward(pass.tensors);
+    SavedOutputGuard::watch(context, work->results[0]);
     context->saved_data["pass"] = pass.numbers;
     context->saved_data["activation"] = work->pass.activation;
     context->set_materialize_grads(false);
@@ -261,7 +263,8 @@ variable_list run_sublayer(const Sublayer& sublayer, SublayerInputs inputs) {
     edges.push_back(*slots[i]);
     work.originals.slots.push_back(static_cast<int64_t>(i));
   }
-  SublayerPass pass(sublayer, inputs, type, !edges.empty());
+  const bool has_hooks = !edges.empty() && at::SavedTensorDefaultHooks::get_hooks().has_value();
+  SublayerPass pass(sublayer, inputs, type, {!edges.empty(), has_hooks});
   const auto below_autograd = [](const auto& step) {
     const WithoutAutocast guard;
     const at::AutoDispatchBelowADInplaceOrView below;
@@ -269,7 +272,6 @@ variable_list run_sublayer(const Sublayer& sublayer, SublayerInputs inputs) {
   };
   // An activation checkpoint's second run stops as soon as it has saved all its tensors. So with
   // such hooks, the node saves them before the last matmul, whose result nobody would read.
-  const bool has_hooks = !edges.empty() && at::SavedTensorDefaultHooks::get_hooks().has_value();
   below_autograd([&] {
     work.results = pass.start(inputs);
     if (!has_hooks) pass.finish();
@@ -277,8 +279,9 @@ variable_list run_sublayer(const Sublayer& sublayer, SublayerInputs inputs) {
   if (edges.empty()) return work.results;
 
   const bool trains_input = trained_inputs.input.defined() || trained_inputs.branch.defined();
-  work.pass = pass.for_backward(trained, reaches_input(trained, trains_input), has_hooks);
+  work.pass = pass.for_backward(trained, reaches_input(trained, trains_input));
   work.originals.sublayer.heads.cos = work.originals.sublayer.heads.sin = Tensor();
+  const SavedOutputGuard without_leak;
   variable_list results = SublayerNode::apply(at::TensorList(edges), &work);
   if (has_hooks) below_autograd([&] { pass.finish(); });
   return results;

@@ -38,6 +38,14 @@ Tensor composed_norm(const InputNorm& norm, const Tensor& stream, at::ScalarType
              : rms_norm(stream, width, weight, norm.eps, norm.weight_offset, type);
 }
 
+// Whether to run the norm again in the backward pass, rather than keep its result. A small result
+// isn't worth two launches. Layer norms sit in narrower models, where they are more of a step.
+bool repeating_pays(const InputNorm& norm, const Tensor& input) {
+  constexpr int64_t kSmall = int64_t{1} << 21;
+  return norm.use == NormUse::kRepeated ||
+         (norm.use == NormUse::kApplied && !norm.subtract_mean && input.numel() > kSmall);
+}
+
 Tensor second_or_undefined(const Tensors& tensors) {
   return tensors.size() > 1 ? tensors[1] : Tensor();
 }
@@ -45,7 +53,7 @@ Tensor second_or_undefined(const Tensors& tensors) {
 }  // namespace
 
 SublayerPass::SublayerPass(const Sublayer& sublayer, const SublayerInputs& inputs,
-                           at::ScalarType type, bool has_backward)
+                           at::ScalarType type, Recording recording)
     : activation(sublayer.activation),
       type_(type),
       shape_(inputs.input.sizes().vec()),
@@ -55,22 +63,28 @@ SublayerPass::SublayerPass(const Sublayer& sublayer, const SublayerInputs& input
       heads_(sublayer.heads),
       gates_(!sublayer.down.empty()),
       down_widths_(output_widths(sublayer.down)),
-      has_backward_(has_backward) {
+      has_backward_(recording.has_backward),
+      repeats_norm_(has_backward_ && !recording.has_saved_tensor_hooks &&
+                    repeating_pays(norm_, inputs.input)) {
   MatrixCopies copies;
-  // The backward pass must read the norms' weights as they are now, whatever happens to them.
-  const auto keep = [&](Tensor& weight, at::ScalarType wanted) {
-    weight = has_backward ? copies.copy_of(weight, wanted) : as_type(weight, wanted);
+  // The backward pass must read what it would in the plain model. That one keeps the norm's result,
+  // and a weight with an offset as their sum, so later changes to the weight don't reach it.
+  const auto keep = [&](Tensor& weight, at::ScalarType wanted, bool needs_copy) {
+    if (!weight.defined()) return;
+    const bool copies_it = (needs_copy && has_backward_) || weight.scalar_type() != wanted;
+    weight = copies_it ? copies.copy_of(weight, wanted) : as_saved_values(weight);
   };
   if (norm_.use == NormUse::kApplied) {
     const at::ScalarType wanted = parameter_type(inputs.input, {norm_.weight, norm_.bias});
-    keep(norm_.weight, wanted);
-    keep(norm_.bias, wanted);
+    keep(norm_.weight, wanted, repeats_norm_ || norm_.weight_offset != 0);
+    keep(norm_.bias, wanted, false);
   }
   for (Tensor* weight : {&heads_.q_weight, &heads_.k_weight}) {
-    if (weight->defined()) keep(*weight, weight->scalar_type() == type ? type : at::kFloat);
+    const bool has_type = weight->defined() && weight->scalar_type() == type;
+    keep(*weight, has_type ? type : at::kFloat, heads_.weight_offset != 0);
   }
   // A lone layer would gain nothing, and may be called many times, as in a recurrent network.
-  const bool copies_weights = has_backward && widths_.size() + down_widths_.size() > 1;
+  const bool copies_weights = has_backward_ && widths_.size() + down_widths_.size() > 1;
   group_ = LinearGroup(sublayer.layers, type, copies, copies_weights);
   down_ = LinearGroup(sublayer.down, type, copies, copies_weights);
   copies.run();
@@ -137,15 +151,13 @@ void SublayerPass::finish() {
   }
 }
 
-SublayerPass SublayerPass::for_backward(const Sublayer& trained, bool needs_input_gradient,
-                                        bool keeps_normed) const {
+SublayerPass SublayerPass::for_backward(const Sublayer& trained, bool needs_input_gradient) const {
   SublayerPass kept = *this;
   kept.group_ = group_.for_backward(needs_input_gradient);
-  const bool remakes = norm_.use != NormUse::kNone && !norm_.subtract_mean && !keeps_normed;
   // A second derivative starts from the input too, unless it is that of frozen linear layers.
   const bool needs_x = gradients_read_input(trained.layers, /*has_hidden=*/false) ||
                        (norm_.use == NormUse::kNone && (gates_ || head_dim_ != 0));
-  if (remakes || !needs_x) kept.x_.reset();
+  if (repeats_norm_ || !needs_x) kept.x_.reset();
   return kept;
 }
 

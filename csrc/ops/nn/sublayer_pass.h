@@ -9,9 +9,14 @@ class SublayerPass {
  public:
   using Tensors = std::vector<at::Tensor>;
 
+  struct Recording {
+    bool has_backward;
+    bool has_saved_tensor_hooks;
+  };
+
   SublayerPass() = default;
   SublayerPass(const Sublayer& sublayer, const SublayerInputs& inputs, at::ScalarType type,
-               bool has_backward);
+               Recording recording);
 
   // Allocates the results, and does all the work but that of the last linear layers.
   Tensors start(const SublayerInputs& inputs);
@@ -19,8 +24,7 @@ class SublayerPass {
 
   // The copy that the backward pass needs. If it is taken before `finish`, that pass does more.
   // `trained` is the sublayer with only the parameters that will get a gradient.
-  [[nodiscard]] SublayerPass for_backward(const Sublayer& trained, bool needs_input_gradient,
-                                          bool keeps_normed) const;
+  [[nodiscard]] SublayerPass for_backward(const Sublayer& trained, bool needs_input_gradient) const;
 
   // Of the results' gradients, some of which may be undefined: whether any but the residual
   // stream's is defined, and if so, all but that one with zeros in place of the undefined.
@@ -72,6 +76,7 @@ class SublayerPass {
   // Only the forward pass has these.
   std::vector<int64_t> down_widths_;
   bool has_backward_ = false;
+  bool repeats_norm_ = false;
   at::Tensor rows_;
   at::Tensor base_output_;
   Tensors unfinished_;

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hotops.nn import functional
 from hotops.nn._fast_path import autocast_dtype, fast_ops
+from hotops.nn._sublayer import Norm
 
 
 class NormCall(NamedTuple):
@@ -77,10 +78,14 @@ class NormRule(ABC):
     """The rule of a norm that can be fused with its neighbours."""
 
     @abstractmethod
-    def call_for(
-        self, norm: Any, x: Tensor, dtype: torch.dtype, copies_weight: bool = True
-    ) -> NormCall | None:
-        """For an input with the shape and device of `x`. None if no fused kernel fits.
+    def call_for(self, norm: Any, x: Tensor, dtype: torch.dtype) -> NormCall | None:
+        """For an input with the shape and device of `x`. None if no fused kernel fits."""
 
-        Without `copies_weight`, the caller keeps the weight's present values for the backward pass.
-        """
+    def operands(self, norm: Any, x: Tensor, dtype: torch.dtype) -> Norm | None:
+        """The same for `sublayer`, which gives the result the dtype of the matmuls that read it."""
+        call = self.call_for(norm, x, dtype)
+        if call is None or len(call.shape) != 1:
+            return None
+        if call.out_dtype not in (None, dtype) and autocast_dtype(x) is None:
+            return None
+        return call.weight, call.bias, call.subtract_mean, call.kernel_eps(dtype), call.offset

@@ -1,5 +1,8 @@
 """Half of a transformer layer as one op, against the same steps in plain torch."""
 
+import gc
+import weakref
+
 import nn_references as references
 import pytest
 import torch
@@ -9,7 +12,9 @@ from nn_oracle import DTYPES, assert_accurate, assert_matches, each_dtype, each_
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+import hotops
 from hotops.nn._sublayer import sublayer
+from profiled import op_names
 
 ops = torch.ops.hotops
 SCALE, EPS = 1.7, 1e-3
@@ -402,6 +407,41 @@ def test_the_norm_before_may_run_again(device, twice):
         return torch.autograd.grad(first[2].square().mean(), [x, gain]) if twice else first
 
     assert_close(derivatives(norm=(gain, None, False, 0.25, 1.0), norm_input=x), derivatives())
+
+
+def test_a_large_norm_runs_again_on_the_weight_that_it_had(device):
+    x = torch.randn(2**15 + 1, 64, device=device)
+    gain, weight = torch.randn_like(x[0]), linear_layer(x, 8)[0].requires_grad_()
+    (expected,) = torch.autograd.grad(F.linear(plain_rms_norm(x, gain), weight).sin().sum(), weight)
+    y, _ = sublayer(x, [(weight, None, None)], norm=(gain, None, False, EPS, 0.0))
+    gain.data.zero_()
+    assert "hotops::_norm_forward" in op_names(y.sin().sum().backward)
+    assert_close([weight.grad], [expected])
+
+
+@pytest.mark.parametrize(
+    "last_op",
+    [
+        lambda x, w: sublayer(x, [(w, None, None)], norm=(None, None, False, EPS, 0.0), branch=x)[
+            0
+        ],
+        lambda x, w: ops.add_rms_norm(x, x, [8], w[0])[0],
+        lambda x, w: hotops.nn.functional.softmax(x, -1),
+    ],
+    ids=["sublayer", "add_rms_norm", "softmax"],
+)
+def test_a_checkpoint_that_ends_in_a_saved_output_leaks_nothing(last_op):
+    x, weight = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
+    copies = []
+
+    def function(x):
+        # Only the graph refers to this leaf.
+        copies.append(weakref.ref(leaf := x.detach().clone().requires_grad_()))
+        return last_op(x + leaf, weight)
+
+    checkpoint(function, x, use_reentrant=False).sum().backward()
+    gc.collect()
+    assert [each() for each in copies] == [None, None]
 
 
 def test_what_does_not_suit_the_kernels_is_declined(device):

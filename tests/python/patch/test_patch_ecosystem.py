@@ -105,6 +105,7 @@ def test_gradient_checkpointing(family, options, reentrant, device):
         if name.endswith(".0.mlp"):
             module.register_forward_pre_hook(lambda *_: calls.append(1))
     inputs = batch(device)
+    del inputs["attention_mask"]  # The hook would keep the padding, and so change the dropout.
     results = []
     for model in (checkpointed, whole):
         torch.manual_seed(1)
@@ -191,7 +192,8 @@ def test_fsdp2(head, patch_first, mesh, device):
     output = model(**inputs)
     output.loss.backward()
     assert is_unread(output.logits)
-    torch.testing.assert_close(output.logits, plain(**inputs).logits)
+    real = inputs.pop("attention_mask").bool()
+    torch.testing.assert_close(output.logits[real], plain(**inputs).logits[real])
 
     # A second loss, alone in the backward pass, must still make FSDP gather the weights.
     second = []
@@ -207,6 +209,7 @@ def test_fsdp2(head, patch_first, mesh, device):
 
     hotops.unpatch(model)
     assert isinstance(model, FSDPModule)
+    inputs["attention_mask"] = real
     assert ops_called(lambda: assert_agree(_whole(step(model, inputs)), expected)) == set()
 
 

@@ -74,12 +74,10 @@ def test_every_part_is_swapped_and_runs(family, device):
     assert called >= {"sublayer", "linear_cross_entropy"}
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "phi3"])
-def test_the_backward_pass_makes_a_normed_input_again(family, device):
-    model = patched_copy(build(family, device))
+def test_the_backward_pass_makes_a_normed_input_again(device):
+    model = patched_copy(build("phi3", device))  # Its layers are not fused whole.
     norms = op_counts(model(**batch(device)).loss.backward)["hotops::_norm_forward"]
-    # Phi-3's attention has one projection, which is torch's.
-    assert norms == (1 if family == "phi3" else 2) * len(model.model.layers)
+    assert norms == len(model.model.layers)  # Attention has one projection, which is torch's.
 
 
 @pytest.mark.parametrize("reader", ["self_attn", "mlp"])

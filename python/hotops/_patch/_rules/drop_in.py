@@ -61,9 +61,7 @@ class DropIn(Rule):
 
 @dataclass(frozen=True)
 class TorchNorm(DropIn, NormRule):
-    def call_for(
-        self, norm: Any, x: Tensor, dtype: torch.dtype, copies_weight: bool = True
-    ) -> NormCall | None:
+    def call_for(self, norm: Any, x: Tensor, dtype: torch.dtype) -> NormCall | None:
         shape, parameters = norm.normalized_shape, own_parameters(norm)
         is_layer_norm = isinstance(norm, nn.LayerNorm)
         # A parametrized weight is not among them, and may be computed only once a call.

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hotops._patch._ahead import take_result
 from hotops._patch._norm_call import NormCall, NormRule, is_better_compiled
@@ -24,9 +24,10 @@ from hotops._patch._tracing.algebra import (
 )
 from hotops._patch._tracing.symbol import Unrecognised
 from hotops._patch._tracing.trace import AUTOCAST_CASES, CASES, TENSOR, Trace, Tracer, parameters
-from hotops._private_api import stored_member
+from hotops._private_api import own_parameters, stored_member
 from hotops.nn import functional
-from hotops.nn._fast_path import is_ordinary, is_tracing
+from hotops.nn._fast_path import autocast_dtype, is_ordinary, is_tracing
+from hotops.nn._sublayer import Norm as Operands
 
 # Code that uses one of these is reported if it is left alone.
 NORM_OPS = {"layer_norm", "norm", "rms_norm", "rsqrt", "sqrt", "std", "var"}
@@ -86,17 +87,23 @@ class Norm(TracedRule, NormRule):
 
         return forward
 
-    def call_for(
-        self, norm: Any, x: Tensor, dtype: torch.dtype, copies_weight: bool = True
-    ) -> NormCall | None:
+    def call_for(self, norm: Any, x: Tensor, dtype: torch.dtype) -> NormCall | None:
         if self.form.gate or self.form.group_size:
             return None
-        call = self._call(norm, x, dtype, copies_weight)
+        call = self._call(norm, x, dtype)
         return call if call is not None and call.is_flat else None
 
-    def _call(
-        self, norm: Any, x: Tensor, dtype: torch.dtype, copies_weight: bool = True
-    ) -> NormCall | None:
+    def operands(self, norm: Any, x: Tensor, dtype: torch.dtype) -> Operands | None:
+        """A shortcut for the usual RMS norm. `sublayer` checks its weight, and keeps its values."""
+        subtract_mean, eps, name, offset, _, gate, group_size = self.form
+        weight = None if name is None else own_parameters(norm).get(name)
+        is_usual = not (subtract_mean or gate or group_size or self.width) and eps is not None
+        if not (is_usual and type(weight) is nn.Parameter):
+            return super().operands(norm, x, dtype)
+        is_kept = self.dtypes.get((dtype, weight.dtype, False)) is dtype
+        return (weight, None, False, eps, offset) if is_kept or autocast_dtype(x) else None  # type: ignore[return-value]
+
+    def _call(self, norm: Any, x: Tensor, dtype: torch.dtype) -> NormCall | None:
         form = self.form
         weight = None if form.weight is None else stored_member(norm, form.weight)
         bias = None if form.bias is None else stored_member(norm, form.bias)
@@ -118,7 +125,7 @@ class Norm(TracedRule, NormRule):
             # torch.jit checks a trace by a second run without gradients, and wants the same ops.
             if form.subtract_mean:
                 weight, offset = weight + offset, 0.0
-            elif copies_weight and torch.is_grad_enabled() and not is_tracing():
+            elif torch.is_grad_enabled() and not is_tracing():
                 weight = weight.clone()
         is_flat = (weight is None or weight.shape == shape) and (
             bias is None or bias.shape == shape

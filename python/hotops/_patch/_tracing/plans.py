@@ -109,6 +109,9 @@ class Given(NamedTuple):
     index: int | None = None
 
 
+_CONTAINERS = {Given, dict, tuple}
+
+
 def template_of(value: Any) -> Any:
     """A traced value that is made of constants and arguments, with `Given` for the latter."""
     if isinstance(value, Node):
@@ -130,8 +133,14 @@ def filled(template: Any, given: dict[str, Any]) -> Any:
     if kind is Given:
         value = given[template.name]
         return value if template.index is None else value[template.index]
-    if kind is dict:
-        return {key: filled(each, given) for key, each in template.items()}
+    if kind is dict:  # Most of its values are constants or whole arguments. This saves their calls.
+        values = template.copy()
+        for key, each in template.items():
+            if type(each) is Given and each.index is None:
+                values[key] = given[each.name]
+            elif type(each) in _CONTAINERS:
+                values[key] = filled(each, given)
+        return values
     return tuple([filled(each, given) for each in template]) if kind is tuple else template
 
 
