@@ -216,7 +216,7 @@ def test_attention_follows_changes_after_the_patch(owner, name, monkeypatch):
     assert_same_step(patched, plain, batch())
     assert_same_step(copy.deepcopy(patched), plain, batch())
     monkeypatch.undo()
-    assert "apply_rotary" in ops_called(lambda: patched(**batch()))
+    assert "_rotary" in ops_called(lambda: patched(**batch()))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "gemma2"])

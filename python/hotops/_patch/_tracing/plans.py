@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from hotops._patch._classes import original_class
 from hotops._patch._stock import home_of
 from hotops._patch._tracing.guards import Guards
 from hotops._patch._tracing.sandbox import is_constant
@@ -53,7 +54,10 @@ class Plans(Generic[Plan]):
     ) -> tuple[Plan | None, dict[str, Any]]:
         """The plan, and the arguments by name."""
         given = dict(zip(self._positional, args, strict=False)) | kwargs if args else kwargs
-        if len(given) != len(args) + len(kwargs):
+        if (
+            len(given) != len(args) + len(kwargs)
+            or original_class(module).forward is not self._forward
+        ):
             return None, given
         flags = [x if x is None or type(x) is bool else TENSOR for x in given.values()]
         key = (module.training, *given, *flags)
