@@ -42,7 +42,7 @@ CORPORA = {
     "gzip, 16 files": (".jsonl.gz", False),
     "Zstandard, 16 files": (".jsonl.zst", False),
 }
-PEER_CORPORA = "JSON Lines, 16 files", "Parquet, 16 files"
+PEER_CORPUS = "JSON Lines, 16 files"
 
 
 def documents(count: int) -> list[str]:
@@ -117,14 +117,12 @@ def peer_seconds(corpus: Path, tokenizer_file: Path, threads: int) -> float:
     tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_file))
     end = tokenizer.token_to_id(END)
     files = sorted(map(str, corpus.iterdir()))
-    is_parquet = files[0].endswith(".parquet")
-    load = datasets.Dataset.from_parquet if is_parquet else datasets.Dataset.from_json
 
     def encode(batch: Any) -> dict[str, list[list[int]]]:
         return {"ids": [[*x.ids, end] for x in tokenizer.encode_batch_fast(batch["text"])]}
 
     def run() -> None:
-        table = load(files, cache_dir=str(corpus / "cache"))
+        table = datasets.Dataset.from_json(files, cache_dir=str(corpus / "cache"))
         table.map(encode, batched=True, remove_columns=table.column_names, num_proc=threads)
 
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -154,7 +152,7 @@ def measure(
         times = [command_seconds(corpus, tokenizer_file, threads, count) for _ in range(rounds)]
         shutil.rmtree(corpus)
         results: Results = {OURS: rate(texts, max(statistics.median(times) - start_up, 1e-3))}
-        if with_peer and name in PEER_CORPORA:
+        if with_peer and name == PEER_CORPUS:
             few = texts[::PEER_DIVISOR]
             try:
                 corpus = write_corpus(corpus, name, few)

@@ -253,3 +253,24 @@ def test_a_folder_that_datasets_saved():
     datasets.load_from_disk("saved").map(lambda _: {"text": "cached"})
     assert len(list(Path("saved").glob("cache-*"))) == 1
     assert read("saved") == TEXTS
+
+
+def test_random_csv_is_read_as_python_reads_it_or_refused(monkeypatch):
+    rng, accepted = random.Random(0), 0
+    for _ in range(400):
+        monkeypatch.setattr(Source, "chunk_bytes", rng.choice([3, 1 << 20]))
+        body = "".join(rng.choices(['"', '""', ",", "\n", "a", "b,c\n", '"d\n","e"\n'], k=5))
+        try:
+            rows = list(csv.reader(io.StringIO(body), strict=True))
+            expected = [row[1] for row in rows if len(row) == 2 and row[1]]
+            is_valid = all(len(row) == 2 for row in rows if any(row))
+        except csv.Error:
+            is_valid = False
+        try:
+            texts = read("a.csv", "id,text\n" + body)
+        except ValueError:
+            assert not is_valid or '""' in body, body  # A row of one quoted empty cell is short.
+            continue
+        assert is_valid and texts == expected, body
+        accepted += 1
+    assert accepted > 40

@@ -84,3 +84,13 @@ def test_closing_does_not_wait_for_a_silent_pipe():
     assert next(results) == 1
     results.close()
     has_data.set()
+
+
+def test_a_failure_to_spill_comes_in_its_turn(tmp_path):
+    has_ended = threading.Event()
+    second = stream([*[lambda: 2] * 50, has_ended.set], is_slow=True)
+    streams = iter([stream([lambda: has_ended.wait(60)]), second])
+    results = results_in_order(streams, 2, 1, tmp_path / "missing")
+    assert next(results) is True
+    with pytest.raises(FileNotFoundError):
+        list(results)
