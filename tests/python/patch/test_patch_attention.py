@@ -9,6 +9,7 @@ from patch_models import assert_agree, assert_same_step, build, error, pair, pat
 from ragged_batches import PADDINGS, packed_batch, padded_batch, padding_mask, work_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import masking_utils
 
 from hotops._patch._varlen import _layout
 from hotops._patch._varlen._sequences import Sequences
@@ -154,6 +155,14 @@ def test_a_hook_can_read_and_edit_the_mask(use_cache):
     for model in (plain, patched):
         model.model.layers[1].register_forward_pre_hook(edit, with_kwargs=True)
     assert_same_step(patched, plain, packed_batch(rows=1) | {"use_cache": use_cache})
+
+
+def test_a_mask_function_that_other_code_has_replaced(monkeypatch):
+    plain, patched = pair("mistral")
+    overlay = masking_utils.sliding_window_overlay
+    monkeypatch.setattr(masking_utils, "sliding_window_overlay", lambda window: overlay(2))
+    for inputs in (padded_batch(), packed_batch()):
+        assert_same_step(patched, plain, inputs)
 
 
 def test_a_model_that_is_not_causal():

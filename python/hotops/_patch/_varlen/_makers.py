@@ -8,13 +8,26 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor, nn
 
 from hotops._patch._rebound import used_globals, with_globals
-from hotops._patch._stock import is_stock
+from hotops._patch._stock import Function, is_stock, is_unchanged, snapshot
 from hotops._patch._varlen._layers import CACHE_NAMES
 from hotops._private_api import attention_implementation
 
 _HOME = "transformers.masking_utils"
 _CAUSAL, _SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
 _BY_LAYER_TYPE = "create_masks_for_generate"  # Multimodal models train with it too.
+# What a lazy mask stands for. While other code has replaced one, masks are transformers' own.
+_INLINED = [
+    Function(_HOME, name)
+    for name in (
+        "sdpa_mask",
+        "causal_mask_function",
+        "sliding_window_overlay",
+        "sliding_window_causal_mask_function",
+        "padding_mask_function",
+        "packed_sequence_mask_function",
+        "find_packed_sequence_indices",
+    )
+]
 # With any other argument, such as an overlay, a mask is more than causal.
 _PLAIN_ARGUMENTS = {"config", "inputs_embeds", "attention_mask", "position_ids", *CACHE_NAMES}
 _PLAIN_ARGUMENTS |= {"cache_position", "layer_idx"}
@@ -74,6 +87,7 @@ def _one_mask(theirs: Callable[..., Any], is_sliding: bool) -> Callable[..., Any
     from transformers import DynamicCache, masking_utils
 
     makers, sdpa_mask = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, masking_utils.sdpa_mask
+    was_stock, bindings = all(each.is_stock() for each in _INLINED), snapshot(_INLINED)
 
     def make_mask(*args: Any, **kwargs: Any) -> Any:
         call = _running.call
@@ -81,7 +95,8 @@ def _one_mask(theirs: Callable[..., Any], is_sliding: bool) -> Callable[..., Any
             return theirs(*args, **kwargs)
         if call.counts_positions:  # A mask takes nothing from them but where sequences start.
             kwargs["position_ids"] = None
-        asked = _asked(kwargs, is_sliding, DynamicCache) if makers["sdpa"] is sdpa_mask else None
+        is_theirs = was_stock and is_unchanged(bindings) and makers["sdpa"] is sdpa_mask
+        asked = _asked(kwargs, is_sliding, DynamicCache) if is_theirs else None
         if asked is not None and asked.has_cache:  # It may fill before the mask is built.
             kwargs |= {name: None for name in (*CACHE_NAMES, "position_ids") if name in kwargs}
         return call.mask(asked, partial(theirs, **kwargs))

@@ -13,12 +13,7 @@ from hotops._patch._varlen._private import (
     is_replica,
     own_hooks,
 )
-from hotops._patch._varlen._rehearsal import (
-    Stack,
-    Verdict,
-    rehearse_owner,
-    rehearse_stack,
-)
+from hotops._patch._varlen._rehearsal import Stack, Verdict, rehearse_owner, rehearse_stack
 from hotops._patch._varlen._request import Request
 from hotops._private_api import submodules
 

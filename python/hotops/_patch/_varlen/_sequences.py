@@ -20,7 +20,7 @@ class Sequences:
         tokens = layout.tokens
         self.layout = layout
         self.window = window
-        self._blocks: dict[tuple[int, torch.dtype], Blocks] = {}
+        self._blocks: dict[object, Blocks] = {}
         # Flash attention's window counts only the tokens that it is given.
         has_holes = tokens is not None and tokens.has_holes
         self._suits_flash = window is None or (window > 0 and not has_holes)
@@ -90,9 +90,10 @@ class Sequences:
 
     def _plan(self, start: int, like: Tensor) -> Blocks:
         assert self.layout.tokens is not None
-        if (start, like.dtype) not in self._blocks:
-            self._blocks[start, like.dtype] = Blocks(self.layout.tokens, self.window, start, like)
-        return self._blocks[start, like.dtype]
+        key = start, like.dtype, like.device
+        if key not in self._blocks:
+            self._blocks[key] = Blocks(self.layout.tokens, self.window, start, like)
+        return self._blocks[key]
 
 
 def _flash_size(query: Tensor, value: Tensor) -> int:
