@@ -38,7 +38,7 @@ __device__ __forceinline__ Pack<T, N> read_slot(uint32_t slot) {
 
 template <class T, int N>
 __device__ __forceinline__ void write_slot(uint32_t slot, const Pack<T, N>& pack) {
-  write_pack(static_cast<T*>(__cvta_shared_to_generic(slot)), pack);
+  *static_cast<PackBits<T, N>*>(__cvta_shared_to_generic(slot)) = same_bits<PackBits<T, N> >(pack);
 }
 
 // Where a value lies in the four bytes that copy_value_async() moves for it.

@@ -108,9 +108,21 @@ __device__ __forceinline__ Floats<N> load_any(const T* aligned) {
   return generate<N>([&](int i) { return parts[i / kValues][i % kValues]; });
 }
 
+// To global memory. In some kernels nvcc splits a plain vector store into words, which keeps an
+// H200 from its memory's speed.
 template <class T, int N>
 __device__ __forceinline__ void write_pack(T* aligned, const Pack<T, N>& pack) {
-  *reinterpret_cast<PackBits<T, N>*>(aligned) = same_bits<PackBits<T, N>>(pack);
+  const auto bits = same_bits<PackBits<T, N>>(pack);
+  if constexpr (N == 1) {
+    *aligned = bits;
+  } else if constexpr (sizeof(pack) == 16) {
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(aligned), "r"(bits.x),
+                 "r"(bits.y), "r"(bits.z), "r"(bits.w)
+                 : "memory");
+  } else {
+    asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(aligned), "r"(bits.x), "r"(bits.y)
+                 : "memory");
+  }
 }
 
 template <class T, int N>
