@@ -13,7 +13,8 @@ namespace {
 
 constexpr int kPacks = 2;   // a thread's share of a row: more would spill registers
 constexpr int kStages = 3;  // the current row, and two being prefetched
-constexpr int kBlockThreads = 256;
+// Rows that share a block wait for each other at its barrier, so few do.
+constexpr int kBlockThreads = 128;
 // Ragged rows wait longer at barriers, so they do better with two blocks on a multiprocessor.
 constexpr int kRaggedSliceThreads = 256;
 

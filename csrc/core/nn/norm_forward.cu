@@ -46,13 +46,21 @@ __global__ void __launch_bounds__(kMaxGroupBlock, kMinBlocks)
   await_copies<0>();
 
   float rough_mean = 0.f;
-  if (args.subtract_mean) {
+  // With 16-bit values, instructions limit this kernel on the fastest memory, so the mean of each
+  // thread's first pack stands in. Its squared error is below `packs_per_thread` variances, which
+  // the correction below removes at the cost of a few of float32's bits.
+  const bool samples =
+      sizeof(In) == 2 && sizeof(Out) == 2 && layout.slices == 1 && layout.packs_per_thread > 1;
+  if (args.subtract_mean && samples) {
+    const float total = span.has(span.pack(0)) ? sum_of(row[span.pack(0)]) : 0.f;
+    rough_mean = __fdividef(reducer.reduce<Sum>(total), blockDim.x * N);
+  } else if (args.subtract_mean) {
     float total = 0.f;
     span.for_each([&](auto at) { total += sum_of(row[at]); });
     rough_mean = reducer.reduce<Sum>(total) * inverse_width;
   }
 
-  // The mean of the deviations is the first pass's rounding error. Correcting for it matters when
+  // The mean of the deviations is the first pass's error. Correcting for it matters when
   // the values have a large offset.
   Floats<2> powers{};
   span.for_each([&]<int M>(Position<M> at) {

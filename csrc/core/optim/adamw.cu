@@ -7,7 +7,7 @@
 namespace hotops::optim {
 namespace {
 
-constexpr int kUpdateThreads = 256;
+constexpr int kUpdateThreads = 128;
 constexpr int kUpdatePacks = 2;  // for each thread, one after the other
 
 using AdamWTable = TensorTable<AdamWTensor>;
@@ -83,7 +83,7 @@ __device__ __forceinline__ void update_pack(const AdamWTensor& tensor, const Ste
 }
 
 template <class T, class Step>
-__global__ void __launch_bounds__(kUpdateThreads, 4)
+__global__ void __launch_bounds__(kUpdateThreads, 8)
     adamw_kernel(const __grid_constant__ AdamWTable table, const Step* __restrict__ steps) {
   constexpr int N = Step::kGroup;
   constexpr int kStride = kUpdateThreads * N;

@@ -50,7 +50,7 @@ def check_ddp(world):
 def check_fsdp(world, folder):
     def sharded(dtype):
         model = make_model(world.device, dtype)
-        fully_shard(model, mesh=init_device_mesh(world.device, (world.size,)))
+        fully_shard(model, mesh=dist.DeviceMesh.from_group(dist.group.WORLD, world.device))
         return model, AdamW(model.parameters(), max_grad_norm=0.1, **OPTIONS)
 
     own = [dist.get_rank()]

@@ -34,6 +34,15 @@ def test_wide_rows(device, code_path, dtype, shape):
 
 
 @each_dtype
+@pytest.mark.parametrize("width", [64, 769, 4096])
+def test_rows_whose_start_is_far_from_their_mean(device, dtype, width):
+    """The 16-bit kernel centres a row on the mean of its first quarter, and then corrects that."""
+    x, *parameters = OP.random_inputs((9, width), device, dtype)
+    step = 100 * (torch.arange(width, device=device) < width // 4).to(dtype)
+    assert_matches(OP.ours, OP.reference, x + step, *parameters)
+
+
+@each_dtype
 @each_shape([(1, 111), (1, 4097), (2, 768), (4099, 111)])
 def test_few_and_many_rows(device, dtype, shape):
     assert_matches(OP.ours, OP.reference, *OP.random_inputs(shape, device, dtype))
