@@ -51,6 +51,15 @@ def make_step(name: str, params: list[Tensor], clips: bool) -> tuple[Call, Call]
     return step, theirs.zero_grad
 
 
+def check_first_step(grads: list[Tensor]) -> None:
+    """It moves each weight by the learning rate, against its gradient."""
+    params = [torch.zeros_like(x, requires_grad=True) for x in grads]
+    torch.autograd.backward(params, grads)
+    hotops.optim.AdamW(params, lr=1.0, eps=1e-20, max_grad_norm=1.0).step()
+    for parameter, gradient in zip(params, grads, strict=True):
+        torch.testing.assert_close(parameter, -gradient.sign())
+
+
 def gpu_ms(step: Call, device: str) -> float:
     """In a CUDA graph, so that no contender waits for the host."""
     step()
@@ -84,6 +93,8 @@ def main() -> None:
     for (model, shapes, dtype), clips in itertools.product(models, (True, False)):
         torch.manual_seed(0)
         grads = [torch.randn(x, dtype=getattr(torch, dtype), device=device) for x in shapes]
+        if clips:
+            check_first_step(grads)
         params = [torch.randn_like(x).requires_grad_() for x in grads]
         # The update reads four values and writes three. Clipping reads the gradient once more.
         moved = (8 if clips else 7) * sum(p.nbytes for p in params)

@@ -15,7 +15,7 @@ def summary(record: Record) -> list[str]:
         if row.case["clipping"]:
             share = gpu.share_of_ceiling(row)
             times = [each.results[x] for each in (row, host.row(**row.case)) for x in (OURS, PEER)]
-            case = [row.case[column] for column in ("model", "dtype", "tensors")]
+            case = [row.case["model"], row.case["dtype"], row.case["tensors"]]
             rows.append([*case, *times, share and round(100 * share)])
     times = [f"{place} ms, {name}" for place in ("GPU", "host") for name in (OURS, PEER)]
     return [markdown(["model", "dtype", "tensors", *times, "% of memory bandwidth"], rows)]
