@@ -15,6 +15,7 @@ PYBIND11_MODULE(_C, module) {
   hotops::bindings::bind_ngram(module);
   hotops::bindings::bind_nn(module);
   hotops::bindings::bind_pq(module);
+  hotops::bindings::bind_token_runs(module);
   hotops::bindings::bind_sublayer(module);
   hotops::bindings::bind_optim(module);
 }

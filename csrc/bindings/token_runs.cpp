@@ -1,5 +1,3 @@
-#include "bindings/token_runs.h"
-
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
 
@@ -7,6 +5,7 @@
 #include <filesystem>
 #include <tuple>
 
+#include "bindings/bindings.h"
 #include "core/data/run_reader.h"
 
 namespace hotops::bindings {

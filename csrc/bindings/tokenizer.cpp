@@ -5,7 +5,6 @@
 
 #include "bindings/bindings.h"
 #include "bindings/text.h"
-#include "bindings/token_runs.h"
 #include "core/ngram/compress_vocab.h"
 #include "core/tokenizer/loader/tokenizer_json.h"
 
@@ -179,7 +178,6 @@ void bind_tokenizer(py::module_& module) {
         return ngram::hashed_token_map(tokenizer::read_detokenizer(json), bits);
       },
       WithoutGil());
-  bind_token_runs(module);
 }
 
 }  // namespace hotops::bindings

@@ -18,7 +18,7 @@ from torch.nn import _reduction
 from torch.nn.modules import module as _module
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -106,8 +106,9 @@ def _storage_references(tensor: Tensor) -> tuple[int, int]:
     return torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
 
-# Tensor subclasses
+# Tensor subclasses and modes
 
+DispatchMode: Any = _python_dispatch.TorchDispatchMode
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_subclass_dispatch: Callable[[], Any] = torch._C._DisableTorchDispatch
 map_only: Callable[..., Any] = _pytree.tree_map_only
@@ -137,6 +138,32 @@ def is_in_autograd_function() -> bool:
 
 def is_in_make_fx() -> bool:
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+# Attention
+
+
+def flash_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: Tensor | None,
+    longest: int,
+    window: int | None,
+    dropout: float,
+    scale: float | None,
+) -> Tensor:
+    """Causal attention on [rows, tokens, heads, size], or with `bounds` on [tokens, heads, size].
+
+    `torch.nn.attention.varlen` has no dropout, and takes several times the host time.
+    """
+    output: Tensor = torch.ops.aten._flash_attention_forward.default(
+        *(query, key, value, bounds, bounds, longest, longest, dropout, True, False),
+        scale=scale,
+        window_size_left=None if window is None else window - 1,
+        window_size_right=None if window is None else 0,
+    )[0]
+    return output
 
 
 # Sparse tensors. The public accessors refuse one that is not coalesced.
@@ -198,6 +225,25 @@ def has_own_hooks(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def own_hooks(module: nn.Module) -> list[Any]:
+    """The module's forward and backward hooks, and their pre-hooks."""
+    before, after = module._forward_pre_hooks, module._forward_hooks
+    if not (before or after or module._backward_hooks or module._backward_pre_hooks):
+        return []
+    tables = before, after, module._backward_hooks, module._backward_pre_hooks
+    return [hook for table in tables for hook in table.values()]
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    """Whether it is the result of `torch.compile`, or has had its `compile` called."""
+    return "_compiled_call_impl" in module.__dict__ or "_orig_mod" in module._modules
+
+
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` made it."""
+    return "_is_replica" in module.__dict__
 
 
 def has_own_pre_hooks(module: nn.Module) -> bool:
@@ -314,6 +360,10 @@ def is_fsdp_managed(module: nn.Module) -> bool:
 HF_INITIALIZED = "_is_hf_initialized"
 # Where `ForCausalLMLoss` and the `fixed_cross_entropy` that it calls are defined.
 HF_LOSS_MODULE = "transformers.loss.loss_utils"
+# How `from_pretrained` loads weights: two functions of `modeling_utils` that take (model,
+# state_dict, ...), and in newer versions a model's method that takes a folder.
+HF_WEIGHT_LOADERS = "convert_and_load_state_dict_in_model", "_load_state_dict_into_zero3_model"
+HF_DISTRIBUTED_LOADER = "_load_and_finalize_distributed_pretrained_model"
 
 
 def attention_implementation(config: Any) -> str | None:

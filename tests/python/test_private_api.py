@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import inspect
 import re
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from tokenizers import Tokenizer, models
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.flop_counter import FlopCounterMode
 
 from hotops import _private_api as api
 
@@ -254,9 +256,73 @@ def test_hooks(kind, is_global):
     owner, name = (nn.modules.module, f"module_{kind}") if is_global else (module, kind)
     with getattr(owner, f"register_{name}_hook")(print):
         assert api.has_hooks(module)
+        assert (api.has_global_hooks(), api.has_own_hooks(module)) == (is_global, not is_global)
+        assert api.own_hooks(module) == ([] if is_global else [print])
         assert api.has_own_pre_hooks(module) == (kind == "forward_pre" and not is_global)
         assert api.output_hooks(module) == ([] if kind == "forward_pre" else [print])
     assert not api.has_hooks(module)
+
+
+def test_dispatch_mode():
+    class Recording(api.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func.overloadpacket.__name__)
+            return func(*args)
+
+    seen, x = [], torch.ones(1)
+    with Recording():
+        x.softmax(0).item()
+    assert seen == ["_softmax", "_local_scalar_dense"]
+
+
+def test_flash_attention_takes_these_arguments():
+    x = torch.empty(2, 9, 4, 16, dtype=torch.bfloat16, device="meta")
+    assert api.flash_attention(x, x, x, None, 9, 3, 0.0, None).shape == x.shape
+
+
+def test_flash_attention(cuda):
+    x = torch.randn(9, 4, 16, dtype=torch.float16, device=cuda)
+    bounds = torch.tensor([0, 2, 9], dtype=torch.int32, device=cuda)
+    visible = torch.block_diag(torch.ones(2, 2), torch.ones(7, 7)).tril().triu(-2).bool()
+    heads = x.transpose(0, 1).float()
+    expected = nn.functional.scaled_dot_product_attention(
+        heads, heads, heads, visible.to(cuda), scale=0.1
+    )
+    actual = api.flash_attention(x, x, x, bounds, 7, 3, 0.0, 0.1).transpose(0, 1)
+    torch.testing.assert_close(actual.float(), expected, rtol=0, atol=5e-3)
+
+
+def test_is_compiled_module():
+    module = nn.Linear(1, 1)
+    assert not api.is_compiled_module(module)
+    assert api.is_compiled_module(torch.compile(module, backend="eager"))
+    module.compile(backend="eager")
+    assert api.is_compiled_module(module)
+
+
+def test_is_replica():
+    module = nn.Linear(1, 1)
+    assert not api.is_replica(module)
+    assert api.is_replica(module._replicate_for_data_parallel())
+
+
+def test_has_modes():
+    with torch.device("cpu"):
+        assert not api.has_modes()
+        with torch.overrides.BaseTorchFunctionMode():
+            assert api.has_modes()
+    with FlopCounterMode(display=False):
+        assert api.has_modes()
+    assert not api.has_modes()
+
+
+def test_the_loaders_of_weights():
+    from transformers import modeling_utils
+
+    for name in api.HF_WEIGHT_LOADERS:
+        assert list(inspect.signature(getattr(modeling_utils, name)).parameters)[1] == "state_dict"
+    methods = [name for name in dir(modeling_utils.PreTrainedModel) if "load_and_finalize" in name]
+    assert methods in ([], [api.HF_DISTRIBUTED_LOADER])
 
 
 def test_deprecated_arguments():

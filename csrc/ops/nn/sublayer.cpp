@@ -6,6 +6,7 @@
 #include <ATen/record_function.h>
 
 #include <algorithm>
+#include <string>
 
 #include "ops/common/archive.h"
 #include "ops/common/matmul.h"
@@ -105,7 +106,10 @@ struct SublayerNode : torch::autograd::Function<SublayerNode> {
     Archive originals;
     originals(work->originals);
     context->saved_data["version"] = Originals::version_of(originals.tensors);
-    context->saved_data["originals"] = originals.tensors;
+    // Compiled autograd doesn't look for tensors inside a list.
+    for (size_t i = 0; i < originals.tensors.size(); ++i) {
+      context->saved_data[std::to_string(i)] = originals.tensors[i];
+    }
     context->saved_data["layout"] = originals.numbers;
     Archive pass;
     pass(work->pass);
@@ -124,7 +128,12 @@ struct SublayerNode : torch::autograd::Function<SublayerNode> {
     Archive(context->get_saved_variables(), data["pass"].toDoubleVector())(pass);
     pass.activation = data["activation"].toStringRef();
     Originals originals;
-    Archive(data["originals"].toTensorVector(), data["layout"].toDoubleVector())(originals);
+    variable_list parameters;
+    for (auto at = data.find("0"); at != data.end();
+         at = data.find(std::to_string(parameters.size()))) {
+      parameters.push_back(at->second.toTensor());
+    }
+    Archive(parameters, data["layout"].toDoubleVector())(originals);
     Sublayer& sublayer = originals.sublayer;
     SublayerInputs inputs;
     const Slots slots = slots_of(sublayer, inputs);
@@ -141,10 +150,9 @@ struct SublayerNode : torch::autograd::Function<SublayerNode> {
       if (sublayer.norm.use == InputNorm::Use::kApplied)
         inputs.branch = inputs.input = given.back();
     } else if (in_aten) {
-      TORCH_CHECK(
-          Originals::version_of(data["originals"].toTensorVector()) == data["version"].toInt(),
-          "hotops: a weight that a second derivative needs has been modified by an inplace "
-          "operation since the forward pass");
+      TORCH_CHECK(Originals::version_of(parameters) == data["version"].toInt(),
+                  "hotops: a weight that a second derivative needs has been modified by an inplace "
+                  "operation since the forward pass");
       composed_backward(pass, pass.with_zeros(given), sublayer, inputs);
     } else {
       for (size_t i = kInputSlots; i < slots.size(); ++i) {
@@ -175,6 +183,8 @@ bool suits_norm(const InputNorm& norm, const SublayerInputs& inputs, at::ScalarT
   if (norm.use == InputNorm::Use::kNone) return !inputs.branch.defined();
   const Tensor& stream = norm.use == InputNorm::Use::kApplied ? input : inputs.norm_input;
   const Tensor& branch = inputs.branch;
+  if (norm.use == InputNorm::Use::kRepeated && (norm.subtract_mean || norm.bias.defined()))
+    return false;
   return stream.defined() && is_like_input(stream) && is_norm_pair(stream.scalar_type(), type) &&
          is_vector_of(norm.weight, input.size(-1), input) &&
          is_vector_of(norm.bias, input.size(-1), input) &&

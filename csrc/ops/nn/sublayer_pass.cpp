@@ -42,8 +42,8 @@ Tensor composed_norm(const InputNorm& norm, const Tensor& stream, at::ScalarType
 // isn't worth two launches. Layer norms sit in narrower models, where they are more of a step.
 bool repeating_pays(const InputNorm& norm, const Tensor& input) {
   constexpr int64_t kSmall = int64_t{1} << 21;
-  return norm.use == NormUse::kRepeated ||
-         (norm.use == NormUse::kApplied && !norm.subtract_mean && input.numel() > kSmall);
+  return norm.use == NormUse::kRepeated || (norm.use == NormUse::kApplied && !norm.subtract_mean &&
+                                            !norm.bias.defined() && input.numel() > kSmall);
 }
 
 Tensor second_or_undefined(const Tensors& tensors) {
@@ -68,15 +68,17 @@ SublayerPass::SublayerPass(const Sublayer& sublayer, const SublayerInputs& input
                     repeating_pays(norm_, inputs.input)) {
   MatrixCopies copies;
   // The backward pass must read what it would in the plain model. That one keeps the norm's result,
-  // and a weight with an offset as their sum, so later changes to the weight don't reach it.
-  const auto keep = [&](Tensor& weight, at::ScalarType wanted, bool needs_copy) {
-    if (!weight.defined()) return;
-    const bool copies_it = (needs_copy && has_backward_) || weight.scalar_type() != wanted;
-    weight = copies_it ? copies.copy_of(weight, wanted) : as_saved_values(weight);
+  // and a weight with an offset as their sum, so later changes to the weight don't reach those.
+  const auto keep = [&](Tensor& weight, at::ScalarType wanted, bool has_offset) {
+    if (weight.defined() && ((has_offset && has_backward_) || weight.scalar_type() != wanted)) {
+      weight = copies.copy_of(weight, wanted);
+    }
   };
+  repeated_weight_ = norm_.weight;
   if (norm_.use == NormUse::kApplied) {
     const at::ScalarType wanted = parameter_type(inputs.input, {norm_.weight, norm_.bias});
-    keep(norm_.weight, wanted, repeats_norm_ || norm_.weight_offset != 0);
+    repeated_weight_ = repeats_norm_ ? copies.copy_of(norm_.weight, wanted) : Tensor();
+    keep(norm_.weight, wanted, norm_.weight_offset != 0);
     keep(norm_.bias, wanted, false);
   }
   for (Tensor* weight : {&heads_.q_weight, &heads_.k_weight}) {
@@ -179,8 +181,8 @@ Tensors SublayerPass::with_zeros(Tensors gradients) const {
 
 Tensor SublayerPass::normed_rows() const {
   if (x_.defined()) return as_rows(x_);
-  return as_rows(std::get<0>(norm_forward(stream_, {}, {norm_.weight, norm_.bias},
-                                          input_norm_options(norm_), type_, false)));
+  return as_rows(std::get<0>(
+      norm_forward(stream_, {}, {repeated_weight_, {}}, input_norm_options(norm_), type_, false)));
 }
 
 // The product is not kept: writing it again costs less.

@@ -41,8 +41,8 @@ class SublayerPass {
   [[nodiscard]] Tensors composed(const Sublayer& sublayer, const at::Tensor& input) const;
 
   void fields(auto& archive) {
-    archive(type_, shape_, widths_, branch_type_, norm_, stream_, moments_, x_, group_, hidden_,
-            projected_, head_dim_, heads_, gates_, down_, down_hidden_);
+    archive(type_, shape_, widths_, branch_type_, norm_, repeated_weight_, stream_, moments_, x_,
+            group_, hidden_, projected_, head_dim_, heads_, gates_, down_, down_hidden_);
   }
 
   std::string activation;
@@ -61,6 +61,7 @@ class SublayerPass {
   std::vector<int64_t> widths_;       // of the layers' outputs
   at::ScalarType branch_type_ = at::kFloat;
   InputNorm norm_;
+  at::Tensor repeated_weight_;
   at::Tensor stream_;  // the norm's input
   at::Tensor moments_;
   at::Tensor x_;  // the layers' input

@@ -33,7 +33,8 @@ def test_matches_torch(device, shape, bias, autocast):
         return function
 
     x = torch.randn(shape, device=device)
-    assert "hotops::sublayer" in op_names(lambda: ours(x.clone().requires_grad_()))
+    is_fused = "hotops::sublayer" in op_names(lambda: ours(x.clone().requires_grad_()))
+    assert is_fused == (x.numel() > 0)
     assert_matches(function_of(ours), function_of(torchs), x, *parameters)
 
 

@@ -28,7 +28,7 @@ TYPES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 _OPS = {
     "loss": {"linear_cross_entropy"},
     "residual adds": {"add_rms_norm", "add_layer_norm"},
-    "rotary": {"apply_rotary"},
+    "rotary": {"_rotary", "_norm_rotary_forward"},
     "activations": {"_gated_forward", "_activation_forward"},
 }
 
@@ -84,6 +84,8 @@ def compare(model_type, device="cpu", **options):
         and name not in report.swapped
     ]
     norms = ["norms"] if "_norm_forward" in called and not missed else []
+    if "sublayer" in called and any("each half" in remark for remark in report.swapped.values()):
+        called.add("add_rms_norm")  # It is a part of that op.
     others = [part for part, ops in _OPS.items() if ops & called]
     return Outcome(_errors(actual, expected), (*norms, *others))
 

@@ -122,4 +122,4 @@ def test_a_model_on_the_meta_device_needs_no_weights_or_random_numbers():
     model.model.rotary_emb = plain.model.rotary_emb
     inputs = _inputs("cpu")
     assert_agree(step(model, inputs), step(plain, inputs))
-    assert "add_rms_norm" in ops_called(lambda: model(**inputs))
+    assert "sublayer" in ops_called(lambda: model(**inputs))

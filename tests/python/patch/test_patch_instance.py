@@ -154,8 +154,9 @@ def test_what_is_left_alone_is_reported():
     assert str(report).splitlines() == [
         "hotops swapped 6 modules",
         "    1 LlamaForCausalLM: hotops's loss",
-        "    1 LlamaModel: skips a needless check for packed sequences",
-        "    1 LlamaAttention: rotary embedding in one kernel, projections share a backward pass",
+        "    1 LlamaModel: skips padding and dense masks",
+        "    1 LlamaAttention: rotary embedding in one kernel, variable-length attention, "
+        "projections share a backward pass, q, k and v in one op",
         "    1 LlamaMLP: projections share a backward pass",
         "    1 LlamaRMSNorm: hotops's kernel",
         "    1 Linear: fused with the loss",

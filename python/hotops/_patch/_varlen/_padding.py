@@ -7,15 +7,15 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 
 from hotops._patch._varlen._layers import Shape
-from hotops._patch._varlen._private import (
+from hotops._patch._varlen._rehearsal import Stack, Verdict, rehearse_owner, rehearse_stack
+from hotops._patch._varlen._request import Request
+from hotops._private_api import (
     has_global_hooks,
     is_compiled_module,
     is_replica,
     own_hooks,
+    submodules,
 )
-from hotops._patch._varlen._rehearsal import Stack, Verdict, rehearse_owner, rehearse_stack
-from hotops._patch._varlen._request import Request
-from hotops._private_api import submodules
 
 # FSDP's hooks read no values. transformers' stay installed, and record only when asked to.
 _HARMLESS_HOOKS = ("torch.distributed.fsdp.", "transformers.utils.output_capturing")

@@ -12,8 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from hotops._patch._varlen._private import DispatchMode
-from hotops._private_api import map_only
+from hotops._private_api import DispatchMode, map_only
 
 
 def _names(text: str) -> frozenset[str]:

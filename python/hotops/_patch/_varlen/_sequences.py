@@ -7,7 +7,7 @@ from torch.backends import cuda
 from hotops._patch._transfers import upload
 from hotops._patch._varlen._blocks import Blocks, visible_keys
 from hotops._patch._varlen._layout import Layout
-from hotops._patch._varlen._private import flash_attention
+from hotops._private_api import flash_attention
 from hotops.nn._fast_path import autocast_dtype, is_ordinary
 
 _FLASH_ALIGNMENT = 8  # Of its head sizes.

@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hotops._private_api import HF_DISTRIBUTED_LOADER, HF_WEIGHT_LOADERS
 from hotops.ngram._embedding import NGramEmbedding
 from hotops.ngram._transformers.record import STOP_NOTICE
 
@@ -30,9 +31,8 @@ def guard_weights(modeling: Any) -> None:
     base._load_from_state_dict = _checked(base._load_from_state_dict, _check_places)
     # from_pretrained doesn't use load_state_dict, but one of these. Not every version has the last.
     for owner, name, check in (
-        (modeling, "convert_and_load_state_dict_in_model", _check_layer_count),
-        (modeling, "_load_state_dict_into_zero3_model", _check_layer_count),
-        (base, "_load_and_finalize_distributed_pretrained_model", _check_distributed_checkpoint),
+        *((modeling, name, _check_layer_count) for name in HF_WEIGHT_LOADERS),
+        (base, HF_DISTRIBUTED_LOADER, _check_distributed_checkpoint),
     ):
         if hasattr(owner, name):
             setattr(owner, name, _checked(getattr(owner, name), check))
