@@ -1,6 +1,7 @@
 """Packed rows and sliding windows get no dense mask, and the kernels for them are right."""
 
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -120,6 +121,21 @@ def test_no_dense_mask_is_built(family, device):
     for inputs in _batches(device).values():
         assert_same_step(patched, plain, inputs)
         assert not work_of(patched, inputs).has_dense_mask(2, 24)
+
+
+@pytest.mark.parametrize("cause", ["use_cache", "attention_mask"])
+def test_packing_that_transformers_ignores_gives_one_warning(cause, device):
+    plain, patched = pair("gemma3_text", device)
+    padded, packed = padded_batch("left", device), packed_batch(device)
+    padded["position_ids"] = (padded["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    packed[cause] = True if cause == "use_cache" else torch.ones_like(packed["input_ids"])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "position_ids restart")
+        patched(**padded)
+        assert not caught
+        for _ in range(2):
+            assert_same_step(patched, plain, packed)
+    assert sum("attend to each other" in str(each.message) for each in caught) == 1
 
 
 def test_cu_seq_lens_alone_keep_sequences_apart(device):

@@ -48,6 +48,7 @@ class Asked(NamedTuple):
     embeds: Tensor
     padding: Tensor | None
     positions: Tensor | None
+    ignored_positions: Tensor | None  # With padding or a cache, transformers looks for no packing.
     has_cache: bool
     window: int | None
 
@@ -120,8 +121,9 @@ def _asked(kwargs: dict[str, Any], is_sliding: bool, growing_cache: type) -> Ask
     padding, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
     if padding is not None and not (isinstance(padding, Tensor) and padding.shape == shape):
         return None
+    ignored = None
     if padding is not None or cache is not None:
-        positions = None  # transformers then looks for no packed sequences.
+        positions, ignored = None, positions
     if positions is not None and positions.shape not in (shape, (1, shape[1])):
         return None
     window = getattr(config, "sliding_window", None) if is_sliding else None
@@ -129,7 +131,7 @@ def _asked(kwargs: dict[str, Any], is_sliding: bool, growing_cache: type) -> Ask
         return None
     if window is not None and shape[1] <= window:
         window = None
-    return Asked(shape, embeds, padding, positions, cache is not None, window)
+    return Asked(shape, embeds, padding, positions, ignored, cache is not None, window)
 
 
 def run_as(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from hotops._patch._transfers import Array, HostCopy, is_capturing, is_recorded, may_read
 from hotops._patch._varlen import _layout
+from hotops._patch._varlen._ignored_packing import warn_if_packing_is_ignored
 from hotops._patch._varlen._layers import Unpadded, layers_run_by
 from hotops._patch._varlen._layout import Layout
 from hotops._patch._varlen._makers import Asked, run_as
@@ -57,6 +58,8 @@ class StackCall:
         if asked is None or not is_ordinary(asked.embeds):
             self._may_unpad = False
             return build()
+        if self._may_unpad and self._stack.training:
+            warn_if_packing_is_ignored(self._stack, asked)
         rows, length = asked.shape
         given, bounded = self._arguments[1].get("cu_seq_lens_q"), None
         if given is not None and asked.padding is None and not asked.has_cache:
