@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hotops._patch._rebound import used_globals, with_globals
 from hotops._patch._stock import Function, is_stock, is_unchanged, snapshot
 from hotops._patch._varlen._layers import CACHE_NAMES
+from hotops._patch._varlen._mask import stock_sdpa
 from hotops._private_api import attention_implementation
 
 _HOME = "transformers.masking_utils"
@@ -85,9 +86,11 @@ def instead_of(theirs: Any) -> Any:
 
 
 def _one_mask(theirs: Callable[..., Any], is_sliding: bool) -> Callable[..., Any]:
-    from transformers import DynamicCache, masking_utils
+    from transformers import DynamicCache, masking_utils, modeling_utils
 
     makers, sdpa_mask = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS, masking_utils.sdpa_mask
+    functions = modeling_utils.ALL_ATTENTION_FUNCTIONS
+    sdpa = stock_sdpa(functions)
     was_stock, bindings = all(each.is_stock() for each in _INLINED), snapshot(_INLINED)
 
     def make_mask(*args: Any, **kwargs: Any) -> Any:
@@ -96,7 +99,8 @@ def _one_mask(theirs: Callable[..., Any], is_sliding: bool) -> Callable[..., Any
             return theirs(*args, **kwargs)
         if call.counts_positions:  # A mask takes nothing from them but where sequences start.
             kwargs["position_ids"] = None
-        is_theirs = was_stock and is_unchanged(bindings) and makers["sdpa"] is sdpa_mask
+        is_theirs = was_stock and is_unchanged(bindings)
+        is_theirs = is_theirs and makers["sdpa"] is sdpa_mask and functions["sdpa"] is sdpa
         asked = _asked(kwargs, is_sliding, DynamicCache) if is_theirs else None
         if asked is not None and asked.has_cache:  # It may fill before the mask is built.
             kwargs |= {name: None for name in (*CACHE_NAMES, "position_ids") if name in kwargs}

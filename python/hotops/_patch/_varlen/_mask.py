@@ -146,14 +146,18 @@ def attend(
     )
 
 
+def stock_sdpa(table: Any) -> Any:
+    """The table's function for SDPA, or None if the user has registered another."""
+    sdpa, home = table.get("sdpa"), "transformers.integrations.sdpa_attention"
+    return sdpa if is_stock(sdpa, "sdpa_attention_forward", home) else None
+
+
 class _Registry:
     """Stands for transformers' table of attention functions."""
 
     def __init__(self, table: Any) -> None:
         self._table = table
-        sdpa = table.get("sdpa")
-        home = "transformers.integrations.sdpa_attention"
-        self._sdpa = sdpa if is_stock(sdpa, "sdpa_attention_forward", home) else None
+        self._sdpa = stock_sdpa(table)
 
     def get_interface(self, *args: Any, **kwargs: Any) -> Any:
         function = self._table.get_interface(*args, **kwargs)

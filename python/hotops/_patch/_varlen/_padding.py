@@ -74,9 +74,7 @@ def verdict(
     stack: Stack, args: Any, kwargs: dict[str, Any], shape: Shape, request: Request, parts: Survey
 ) -> Verdict:
     """Rehearses a call unless one like it has been."""
-    from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
-
-    model = parts.code, stack.module.training, ALL_ATTENTION_FUNCTIONS["sdpa"]
+    model = parts.code, stack.module.training
     known = _verdicts.setdefault(stack.module, {})
     key: Any = model, _kinds(args, kwargs)
     if key not in known:
