@@ -16,7 +16,6 @@ import loader.summary
 import ngram.summary
 import nn.summary
 import optim.summary
-import optim.summary
 import pq.summary
 import tokenizer.summary
 import training.summary
@@ -44,7 +43,6 @@ LAYOUTS = {
     "families": Layout(training.summary.families_summary, training.summary.plot_steps),
     "loss_gaps": Layout(training.summary.loss_summary),
     "example": Layout(training.summary.example_summary),
-    "optim": Layout(optim.summary.summary, dot_chart),
     "optim": Layout(optim.summary.summary, dot_chart),
     "ngram": Layout(ngram.summary.hash_summary, dot_chart),
     "engram": Layout(ngram.summary.engram_summary),

@@ -29,7 +29,6 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
         "loss_gaps": ["loss_curves.py", text, gpt2],
         "example": ["bench_example.py", text, gpt2],
         "optim": ["bench_optim.py"],
-        "optim": ["bench_optim.py"],
         "ngram": ["bench_ngram.py"],
         "engram": ["bench_engram.py", text, tokenizer],
         "pq": ["bench_pq.py", *pq_inputs, "--peers", "--rounds", "1"],
