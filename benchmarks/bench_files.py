@@ -5,7 +5,9 @@ With --corpus, it times `python -m hotops tokenize` on all cores instead.
 """
 
 import argparse
+import contextlib
 import functools
+import importlib.metadata
 import os
 import statistics
 import tempfile
@@ -64,6 +66,9 @@ def time_the_command(arguments: argparse.Namespace) -> None:
     size = (
         (2, 2, 1) if arguments.tiny else (arguments.megabytes, arguments.threads, arguments.rounds)
     )
+    for name in "pyarrow", "isal", corpus.PEER:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            report.record.machine["packages"][name] = importlib.metadata.version(name)
     with_peer = bool(chosen_peers(arguments, [corpus.PEER]))
     with report.section("corpus"), tempfile.TemporaryDirectory() as scratch:
         for measurement in corpus.measure(Path(scratch), *size, with_peer):
@@ -74,7 +79,7 @@ def time_the_command(arguments: argparse.Namespace) -> None:
 def main() -> None:
     parser = argument_parser(__doc__, [corpus.PEER])
     parser.add_argument("--corpus", action="store_true", help="time the tokenize command")
-    parser.add_argument("--megabytes", type=int, default=1500, help="of text, for --corpus")
+    parser.add_argument("--megabytes", type=int, default=2400, help="of text, for --corpus")
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="for --corpus")
     parser.add_argument("--files", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--rounds", type=int, default=3, help="each figure is their median")

@@ -20,7 +20,7 @@ from common.records import CEILING, OURS, Failure, Results
 from common.report import Measurement
 from common.text import read_text
 from files.cases import run_command
-from files.summary import ONE_CALL, RATE
+from files.summary import RATE
 from hotops import Tokenizer
 
 PEER = "datasets"
@@ -28,10 +28,10 @@ FILES = 16
 DOCUMENT_CHARACTERS = 3000
 # As in FineWeb's files.
 ROW_GROUP_ROWS = 1000
-# The engine is fastest on batches whose result it can keep for the next call.
+# Small enough that the engine reuses the memory of its last result.
 ENGINE_BATCH = 10_000
 # The peer is many times slower, so it gets a corpus that is this many times smaller.
-PEER_DIVISOR = 32
+PEER_DIVISOR = 48
 END = "<|endoftext|>"
 
 # Each corpus's suffix, and whether its files are joined into one.
@@ -89,12 +89,12 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def engine_seconds(tokenizer_file: Path, texts: list[str], threads: int, batch: int) -> float:
+def engine_seconds(tokenizer_file: Path, texts: list[str], threads: int) -> float:
     tokenizer, corpus = Tokenizer.from_file(tokenizer_file), [x.encode() for x in texts] * FILES
 
     def encode() -> None:
-        for start in range(0, len(corpus), batch):
-            tokenizer.encode_packed(corpus[start : start + batch], num_threads=threads)
+        for start in range(0, len(corpus), ENGINE_BATCH):
+            tokenizer.encode_packed(corpus[start : start + ENGINE_BATCH], num_threads=threads)
 
     return seconds(encode)
 
@@ -143,10 +143,7 @@ def measure(
     # Subtracting the quickest start-up gives the lowest rate.
     start_up = min(command_seconds(one_line, tokenizer_file, threads, 1) for _ in range(2))
     count = FILES * len(texts)
-    engine, one_call = (
-        statistics.median(engine_seconds(tokenizer_file, texts, threads, x) for _ in range(rounds))
-        for x in (ENGINE_BATCH, count)
-    )
+    engine = [engine_seconds(tokenizer_file, texts, threads) for _ in range(rounds)]
     for name in CORPORA:
         corpus = write_corpus(scratch / "corpus", name, texts)
         times = [command_seconds(corpus, tokenizer_file, threads, count) for _ in range(rounds)]
@@ -160,6 +157,5 @@ def measure(
             except ImportError as error:
                 results[PEER] = Failure.of(error)
             shutil.rmtree(corpus)
-        results[ONE_CALL] = rate(texts, one_call)
-        results[CEILING] = rate(texts, engine)
+        results[CEILING] = rate(texts, statistics.median(engine))
         yield Measurement(RATE, {"corpus": name, "threads": threads}, results)

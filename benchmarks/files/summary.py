@@ -7,7 +7,6 @@ CPU_TIME = Metric("CPU time", "ms")
 PEAK_MEMORY = Metric("peak memory", "MiB")
 SCALES = 1, 10
 RATE = Metric("text tokenized", "MB/s")
-ONE_CALL = "engine-one-call"
 
 SUMMARY_FILES = (
     "large-tokenizer.json",
