@@ -350,6 +350,11 @@ def is_ignored_in_ddp(tensor: Tensor) -> bool:
     return hasattr(tensor, "_ddp_ignored")
 
 
+def is_fsdp1_shard(parameter: Tensor) -> bool:
+    """`FullyShardedDataParallel` gives an optimizer plain tensors that are one rank's part."""
+    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
+
+
 def is_fsdp_managed(module: nn.Module) -> bool:
     return hasattr(module, "_is_fsdp_managed_module")
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.fsdp
 import transformers
 from tokenizers import Tokenizer, models
 from torch import nn
@@ -304,6 +305,11 @@ def test_is_replica():
     module = nn.Linear(1, 1)
     assert not api.is_replica(module)
     assert api.is_replica(module._replicate_for_data_parallel())
+
+
+def test_is_fsdp1_shard():
+    flat = torch.distributed.fsdp.FlatParameter(torch.ones(2))
+    assert [api.is_fsdp1_shard(each) for each in (flat, torch.ones(2))] == [True, False]
 
 
 def test_has_modes():

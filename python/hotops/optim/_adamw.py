@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from hotops._native import _C
-from hotops._private_api import disable_dynamo
+from hotops._private_api import disable_dynamo, is_fsdp1_shard
 from hotops.optim import _dtensors
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
@@ -136,7 +136,7 @@ class AdamW(torch.optim.AdamW):
                 "AdamW: take one step before capturing a CUDA graph. Otherwise every replay would "
                 "create the state again"
             )
-        if self.max_grad_norm is not None and _dtensors.is_fsdp1_shard(parameter):
+        if self.max_grad_norm is not None and is_fsdp1_shard(parameter):
             raise RuntimeError(
                 "AdamW: max_grad_norm would see only this rank's part of a model in "
                 "FullyShardedDataParallel. Use fully_shard, or the wrapper's clip_grad_norm_"

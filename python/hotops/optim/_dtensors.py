@@ -41,11 +41,6 @@ def update(lists: _C.AdamWLists, /, *options: Any) -> None:
     torch.autograd.graph.increment_version(lists.params)
 
 
-def is_fsdp1_shard(parameter: Tensor) -> bool:
-    """`FullyShardedDataParallel` gives an optimizer plain tensors that are one rank's part."""
-    return hasattr(parameter, "_is_flat_param") or hasattr(parameter, "_fsdp_flattened")
-
-
 def _local_parts(tensors: Iterable[Any]) -> list[Tensor]:
     return [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors]
 

@@ -66,7 +66,7 @@ def test_the_samples_run(page, data_dir, tmp_path, monkeypatch, request):
         language, code = block.groups()
         if language == "sh":
             run_commands(code, monkeypatch)
-        else:
+        elif "CUDAGraph" not in code or page_settings.DEVICE != "cpu":
             lines_above = "\n" * text.count("\n", 0, block.start(2))
             exec(compile(lines_above + code, page, "exec"), names)
 
