@@ -11,15 +11,32 @@
 namespace hotops::nn {
 namespace {
 
-constexpr int kPacks = 2;   // a thread's share of a row: more would spill registers
+// A thread takes two packs of a row, or four in a block of half the size: more would spill
+// registers.
+constexpr int kBlockPacks = 2 * kMaxGroupBlock;
 constexpr int kStages = 3;  // the current row, and two being prefetched
 // Rows that share a block wait for each other at its barrier, so few do.
 constexpr int kBlockThreads = 128;
 // Ragged rows wait longer at barriers, so they do better with two blocks on a multiprocessor.
 constexpr int kRaggedSliceThreads = 256;
 
+template <class In, class Out>
+constexpr bool kIsAll16Bit = sizeof(In) == 2 && sizeof(Out) == 2;
+
 // Two sums over a row: dy * weight, and dy * weight * (x - mean).
 using RowSums = Floats<2>;
+
+// M values of a row, as both its sums and its gradient need them.
+template <int M>
+struct RowTerms {
+  __device__ Floats<M> grad_input(float rstd, RowSums means) const {
+    const float slope = means[1] * rstd * rstd;
+    return generate<M>([&](int i) { return (weighted[i] - means[0] - centred[i] * slope) * rstd; });
+  }
+
+  Floats<M> weighted;  // dy * weight
+  Floats<M> centred;   // x - mean
+};
 
 // What a thread keeps of M columns.
 template <int M>
@@ -34,25 +51,23 @@ struct Columns {
     weight = generate<M>([&](int i) { return weight[i] + norm.weight_offset; });
   }
 
-  __device__ void add(const Floats<M>& dy, const Floats<M>& x, RowMoments moments, RowSums& sums) {
-#pragma unroll
-    for (int i = 0; i < M; ++i) {
-      const float product = dy[i] * (x[i] - moments.mean);
-      sums[0] += dy[i] * weight[i];
-      sums[1] += product * weight[i];
-      gradients[0][i] += product * moments.rstd;
-      gradients[1][i] += dy[i];
-    }
+  __device__ RowTerms<M> terms_of(const Floats<M>& dy, const Floats<M>& x, float mean) const {
+    // The product is rounded alike for all its uses, so that a constant gradient cancels.
+    return {generate<M>([&](int i) { return __fmul_rn(dy[i], weight[i]); }),
+            generate<M>([&](int i) { return x[i] - mean; })};
   }
 
-  __device__ Floats<M> grad_input(const Floats<M>& dy, const Floats<M>& x, RowMoments moments,
-                                  RowSums means) const {
-    const float scale = moments.rstd;
-    const float slope = means[1] * scale * scale;
-    return generate<M>([&](int i) {
-      // The product is rounded, as its mean was, so that a constant gradient cancels.
-      return (__fmul_rn(dy[i], weight[i]) - means[0] - (x[i] - moments.mean) * slope) * scale;
-    });
+  __device__ RowTerms<M> add(const Floats<M>& dy, const Floats<M>& x, RowMoments moments,
+                             RowSums& sums) {
+    const RowTerms<M> terms = terms_of(dy, x, moments.mean);
+#pragma unroll
+    for (int i = 0; i < M; ++i) {
+      sums[0] += terms.weighted[i];
+      sums[1] += terms.weighted[i] * terms.centred[i];
+      gradients[0][i] += dy[i] * terms.centred[i] * moments.rstd;
+      gradients[1][i] += dy[i];
+    }
+    return terms;
   }
 
   Floats<M> weight = filled<M>(1.f);
@@ -104,11 +119,14 @@ struct RowScalars {
 };
 
 // With kAdds, there is a `grad_sum`, a `grad_residual` or both.
-template <class In, class Out, bool kAdds>
-__global__ void __launch_bounds__(kMaxGroupBlock, 1)
+template <class In, class Out, bool kAdds, int kPacks>
+__global__ void __launch_bounds__(kBlockPacks / kPacks, 1)
     norm_backward_kernel(NormBackward args, RowLayout layout, const RowSums* row_sums,
                          float* partials) {
   constexpr int N = kPackSize<In, Out>;
+  // Instructions limit 16-bit rows on the fastest memory. Where the registers allow it, a row's
+  // terms stay in them during its reduction. Otherwise they are computed again.
+  constexpr bool kKeepsTerms = kIsAll16Bit<In, Out> && (!kAdds || kPacks > 2);
   const int width = layout.width;
   const ThreadGroup group(layout);
   const auto* input = static_cast<const In*>(args.input.data);
@@ -120,7 +138,7 @@ __global__ void __launch_bounds__(kMaxGroupBlock, 1)
   const int matrix_bytes = staged_bytes(layout);
   constexpr int kMatrices = kAdds ? 3 : 2;
   const int stage_bytes = kMatrices * matrix_bytes + block_threads() * kSlotBytes;
-  const auto x_slot = [&](Position<N> at, int stage) { return at.slot + stage * stage_bytes; };
+  const auto x_slot = [&](auto at, int stage) { return at.slot + stage * stage_bytes; };
   const auto scalars_slot = [&](int stage) {
     return x_slot(span.pack(0), stage) + kMatrices * matrix_bytes;
   };
@@ -186,29 +204,35 @@ __global__ void __launch_bounds__(kMaxGroupBlock, 1)
     const uint32_t scalars = scalars_slot(stage);
     const RowMoments row_moments = read_slot<1, RowMoments>(scalars)[0];
 
+    const auto dy_at = [&]<int M>(Position<M> at) {
+      return widen(
+          read_slot<M, Out>(M == 1 ? scalars + dy_edge : x_slot(at, stage) + matrix_bytes));
+    };
+    const auto x_at = [&]<int M>(Position<M> at) {
+      return widen(read_slot<M, In>(M == 1 ? scalars + x_edge : x_slot(at, stage)));
+    };
+    RowTerms<N> pack_terms[kPacks];
+    RowTerms<1> edge_terms;
     const auto for_each_of_row = [&](const auto& body) {
-      if (round >= rows) return;
-      for_each([&]<int M>(Position<M> at, Columns<M>& columns) {
-        if constexpr (M == 1) {
-          body(at, columns, widen(read_slot<1, Out>(scalars + dy_edge)),
-               widen(read_slot<1, In>(scalars + x_edge)));
-        } else {
-          body(at, columns, widen(read_slot<N, Out>(x_slot(at, stage) + matrix_bytes)),
-               widen(read_slot<N, In>(x_slot(at, stage))));
-        }
-      });
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack) {
+        const Position<N> at = span.pack(pack);
+        if (round < rows && span.has(at)) body(at, pack_columns[pack], pack_terms[pack]);
+      }
+      if (round < rows && span.has_edge()) body(span.edge(), edge_columns, edge_terms);
     };
     RowSums sums{};
-    for_each_of_row([&](auto /*at*/, auto& columns, const auto& dy, const auto& x) {
-      columns.add(dy, x, row_moments, sums);
+    for_each_of_row([&](auto at, auto& columns, auto& terms) {
+      terms = columns.add(dy_at(at), x_at(at), row_moments, sums);
     });
     sums = row_sums == nullptr ? reducer.reduce<Sum>(sums)
                                : row_sums[group.row + int64_t{round} * row_step];
 
     const RowSums means{args.subtract_mean ? sums[0] * inverse_width : 0.f,
                         sums[1] * inverse_width};
-    for_each_of_row([&]<int M>(Position<M> at, auto& columns, const auto& dy, const auto& x) {
-      Floats<M> gradient = columns.grad_input(dy, x, row_moments, means);
+    for_each_of_row([&]<int M>(Position<M> at, const Columns<M>& columns, RowTerms<M>& terms) {
+      if constexpr (!kKeepsTerms) terms = columns.terms_of(dy_at(at), x_at(at), row_moments.mean);
+      Floats<M> gradient = terms.grad_input(row_moments.rstd, means);
       if (has_grad_sum) {
         Floats<M> more;
         if constexpr (M == 1) {
@@ -256,21 +280,34 @@ int filling_clusters(int resident, int period) {
   return std::max(1, places / period) * period;
 }
 
-RowPlan plan_persistent(const void* kernel, const RowWork& work) {
+// A kernel that `needs_warps` is limited by its instructions' latency, and not by the memory.
+RowPlan plan_persistent(const void* kernel, const RowWork& work, int packs, bool needs_warps) {
   const DeviceFacts device = device_facts();
   const int fitting =
-      device.shared_bytes_per_block / ((kPacks * work.slots_per_pack + kStages) * kSlotBytes);
+      device.shared_bytes_per_block / ((packs * work.slots_per_pack + kStages) * kSlotBytes);
   const bool small_slices = work.width % work.pack_size != 0 &&
-                            work.packs() <= kPacks * kRaggedSliceThreads * device.cluster;
-  const int max_threads = std::min(small_slices ? kRaggedSliceThreads : kMaxGroupBlock,
+                            work.packs() <= packs * kRaggedSliceThreads * device.cluster;
+  const int max_threads = std::min(small_slices ? kRaggedSliceThreads : kBlockPacks / packs,
                                    fitting / kWarpSize * kWarpSize);
-  const int slices = ceil_div(work.packs(), kPacks * max_threads);
-  RowPlan plan =
-      plan_slices(work, slices, kPacks, max_threads, std::min(kBlockThreads, max_threads));
-  plan.shape.shared_bytes += kStages * plan.shape.block.x * plan.shape.block.y * sizeof(RowScalars);
-  if (slices <= std::min(device.cluster, kMaxGroupThreads / max_threads)) {
-    plan.shape.cluster = plan.layout.cluster = slices;
+  const auto plan_for = [&](int slices) {
+    RowPlan plan =
+        plan_slices(work, slices, packs, max_threads, std::min(kBlockThreads, max_threads));
+    plan.shape.shared_bytes +=
+        kStages * plan.shape.block.x * plan.shape.block.y * sizeof(RowScalars);
+    if (slices <= std::min(device.cluster, kMaxGroupThreads / max_threads)) {
+      plan.shape.cluster = plan.layout.cluster = slices;
+    }
+    return plan;
+  };
+  RowPlan plan = plan_for(ceil_div(work.packs(), packs * max_threads));
+  // Blocks of an awkward size leave registers unused. Halves of a row may fill them better.
+  if (needs_warps && plan.layout.slices == 1 && plan.shape.block.x > kBlockThreads &&
+      device.cluster > 1) {
+    const RowPlan halves = plan_for(2);
+    if (5 * resident_blocks(kernel, halves.shape) / 2 > 6 * resident_blocks(kernel, plan.shape))
+      plan = halves;
   }
+  const int slices = plan.layout.slices;
 
   // A group's rows must all be equally aligned, or its columns would move.
   const int period =
@@ -284,10 +321,20 @@ template <class In, class Out>
 void launch_backward(const NormBackward& args, const AllocateFloats& allocate, Stream stream) {
   constexpr int N = kPackSize<In, Out>;
   const bool adds = args.grad_sum.data != nullptr || args.grad_residual.data != nullptr;
-  const auto kernel =
-      adds ? norm_backward_kernel<In, Out, true> : norm_backward_kernel<In, Out, false>;
   const RowWork work{args.rows, args.width, N, (adds ? 3 : 2) * kStages};
-  const RowPlan plan = plan_persistent(reinterpret_cast<const void*>(kernel), work);
+  auto kernel =
+      adds ? norm_backward_kernel<In, Out, true, 2> : norm_backward_kernel<In, Out, false, 2>;
+  int packs = 2;
+  if constexpr (kIsAll16Bit<In, Out>) {
+    // With four packs a thread, such a row fits in a warp, whose reduction needs no barrier.
+    if (work.packs() > 2 * kWarpSize && work.packs() <= 4 * kWarpSize) {
+      kernel =
+          adds ? norm_backward_kernel<In, Out, true, 4> : norm_backward_kernel<In, Out, false, 4>;
+      packs = 4;
+    }
+  }
+  const RowPlan plan =
+      plan_persistent(reinterpret_cast<const void*>(kernel), work, packs, kIsAll16Bit<In, Out>);
 
   RowSums* row_sums = nullptr;
   if (plan.layout.cluster != plan.layout.slices) {
