@@ -91,10 +91,10 @@ class AdamWStep {
                                  Real& max_second, bool amsgrad, const PhiloxBits& bits,
                                  int place) const {
     gradient *= gradient_factor_;
-    first = beta1_ * first + first_weight_ * gradient;
-    second = beta2_ * second + second_weight_ * gradient * gradient;
+    first = multiply_add(beta1_, first, first_weight_ * gradient);
+    second = multiply_add(beta2_, second, second_weight_ * gradient * gradient);
     max_second = amsgrad && max_second > second ? max_second : second;
-    value = value * decay_ - size_ * normalized(first, max_second);
+    value = multiply_add(value, decay_, -size_ * normalized(first, max_second));
     if constexpr (sizeof(T) == 2) {
       // The roundings share their noise. Each is unbiased by itself, which is all that matters.
       const uint32_t noise = bits.words[place / 2] >> (place % 2 * 16);
@@ -109,16 +109,25 @@ class AdamWStep {
   }
 
  private:
+  // Left to itself, nvcc may fuse a different product in the aligned and the unaligned path.
+  HOTOPS_HOST_DEVICE static Real multiply_add(Real a, Real b, Real c) {
+#ifdef __CUDA_ARCH__
+    return fma(a, b, c);
+#else
+    return a * b + c;
+#endif
+  }
+
   HOTOPS_HOST_DEVICE Real normalized(Real first, Real second) const {
 #ifdef __CUDA_ARCH__
     // Correctly rounded roots and quotients would keep 16-bit types from the memory's speed.
     if constexpr (sizeof(T) == 2) {
       float root;
       asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(second));
-      return __fdividef(first, root * root_correction_ + epsilon_);
+      return __fdividef(first, multiply_add(root, root_correction_, epsilon_));
     }
 #endif
-    return first / (std::sqrt(second) * root_correction_ + epsilon_);
+    return first / multiply_add(std::sqrt(second), root_correction_, epsilon_);
   }
 
   uint64_t seed_;
