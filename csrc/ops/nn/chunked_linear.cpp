@@ -37,7 +37,7 @@ int64_t chunk_tokens(const Tensor& input, int64_t classes) {
 }
 
 // Unaligned rows of logits make the matmuls six times as slow. The added classes have zero
-// weights, so their logits are 0, which is also their gradient.
+// weights, and their gradient is set to 0: an input that isn't finite makes their logits NaN.
 int64_t padded_classes(const Tensor& weight) {
   constexpr int64_t kAligned = 8;
   const int64_t classes = weight.size(0);
@@ -78,7 +78,6 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
   if (wanted[2]) grad_bias = at::zeros({columns}, input.options().dtype(wide));
 
   const Tensor buffer = empty_on(input, {step, columns}, type);
-  if (kept_tokens > 0) buffer.slice(1, classes).zero_();  // No matmul writes these rows' padding.
   for (int64_t first = 0; first < tokens; first += step) {
     const Chunk chunk{first, std::min(step, tokens - first)};
     const Tensor x = chunk.of(input);
@@ -96,6 +95,7 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
       const Tensor fresh = logits.slice(0, split).slice(1, 0, classes);
       visit(part, fresh, fresh);
     }
+    if (columns > classes && wanted != WantedGradients{}) logits.slice(1, classes).zero_();
     if (wanted[0]) gemm_into(chunk.of(grad_input), logits, weight, /*accumulate=*/false);
     if (wanted[1]) gemm_into(grad_weight, logits.t(), x, /*accumulate=*/first > 0);
     if (wanted[2]) grad_bias.add_(column_sums(logits, wide));

@@ -160,6 +160,15 @@ def test_no_counted_token_gives_zeros(device, reduction, tokens):
     assert not any(result.any() for result in results)
 
 
+def test_a_masked_tokens_nan_stays_out_of_the_inputs_gradient(device):
+    (x, *head), teacher = random_heads((3,), 19, device)
+    x[1] = torch.nan
+    mask = torch.tensor([1, 0, 1], device=device)
+    divergence([x.requires_grad_(), *head], teacher, mask=mask).backward()
+    assert x.grad.isfinite().all()
+    assert not x.grad[1].any()
+
+
 @each_beta
 @pytest.mark.parametrize("model", [0, 1], ids=["student", "teacher"])
 def test_a_nan_reaches_its_tokens_loss(device, beta, model):
