@@ -51,6 +51,9 @@ def test_few_and_many_rows(device, dtype, shape):
 @each_dtype
 @each_shape(
     [
+        (1201, 3001),
+        (601, 5120),
+        (5003, 1000),
         (40009, 19),
         (9001, 768),
         (9001, 769),
