@@ -67,7 +67,7 @@ def test_wide_rows(device, code_path, op, shape, dtype, float32_residual):
 @pytest.mark.parametrize("float32_residual", [False, True])
 @pytest.mark.parametrize(
     "shape",
-    [(70001, 16), (40009, 128), (9001, 768), (9001, 769), (2503, 4096), (1201, 16385)],
+    [(70001, 16), (40009, 128), (9001, 768), (9001, 769), (2503, 4096), (601, 5120), (1201, 16385)],
     ids=str,
 )
 def test_each_block_takes_many_rows(cuda, op, float32_residual, shape):
