@@ -109,6 +109,7 @@ def _storage_references(tensor: Tensor) -> tuple[int, int]:
 # Tensor subclasses and modes
 
 DispatchMode: Any = _python_dispatch.TorchDispatchMode
+ITEM_OP = "_local_scalar_dense"  # What a mode sees of `Tensor.item`.
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_subclass_dispatch: Callable[[], Any] = torch._C._DisableTorchDispatch
 map_only: Callable[..., Any] = _pytree.tree_map_only

@@ -26,8 +26,9 @@ PACKAGE = Path(api.__file__).parent
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 # Underscore names of other libraries, and namedtuple's public methods.
 NOT_THEIRS = {"_mergeable_ranks", "_pat_str", "_special_tokens", "_asdict", "_replace", "_fields"}
-# Other names that torch or transformers also have: of sys, of tokenizers, and a key's suffix.
+# Other names that torch or transformers also have: of sys, of tokenizers, our own, and a key's suffix.
 LOOKALIKES = {
+    ("_guarded_buffers.py", "_values"),
     ("_backend.py", "_getframe"),
     ("_hugging_face.py", "_tokenizer"),
     ("_pretrained.py", "_token"),
@@ -273,7 +274,7 @@ def test_dispatch_mode():
     seen, x = [], torch.ones(1)
     with Recording():
         x.softmax(0).item()
-    assert seen == ["_softmax", "_local_scalar_dense"]
+    assert seen == ["_softmax", api.ITEM_OP]
 
 
 def test_flash_attention_takes_these_arguments():

@@ -1,4 +1,4 @@
-"""Patched TRL trainers under DDP and FSDP2, against the plain ones. The ranks' token counts differ."""
+"""Patched TRL trainers under DDP and FSDP2, against the plain ones."""
 
 import os
 from pathlib import Path

@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from hotops._private_api import DispatchMode, map_only
+from hotops._private_api import ITEM_OP, DispatchMode, map_only
 
 
 def _names(text: str) -> frozenset[str]:
@@ -74,7 +74,7 @@ class PerToken(DispatchMode):  # type: ignore[misc]
             result = func(*args, **kwargs)
             return self.follow(result) if self.in_layer and self._is_whole(result) else result
         if not any(map(self.is_followed, operands)):
-            if name == "_local_scalar_dense" and not self.in_layer:
+            if name == ITEM_OP and not self.in_layer:
                 self.outside_ops += 1
                 return False if args[0].dtype == torch.bool else 0  # Meta tensors have no values.
             return func(*args, **kwargs)
