@@ -234,7 +234,7 @@ def test_compiles_whole(kind, checkpoints, cuda):
 def test_a_compiled_model_reads_no_count():
     plain, patched = pair("mistral", num_hidden_layers=1)
     torch.compiler.reset()
-    compiled = torch.compile(patched, backend="eager", fullgraph=True)
+    compiled = torch.compile(patched, backend="eager", fullgraph=True, dynamic=True)
     for inputs in (padded_batch("left"), _batches("cpu")["bounded"]):
         assert_same_step(compiled, plain, inputs)
 

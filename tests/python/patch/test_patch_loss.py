@@ -146,14 +146,14 @@ def _step_that_also_reads(model, inputs):
 
 
 def test_logits_read_after_a_fused_loss_have_their_gradient(device):
-    inputs = batch(device)
+    inputs = batch(device) | {"attention_mask": None}  # The logits of padding would mean nothing.
     theirs, ours = (_step_that_also_reads(model, inputs) for model in pair("gemma2", device))
     torch.testing.assert_close(ours, theirs)
 
 
 def test_accelerates_cast_leaves_the_logits_unread(device):
     plain, patched = (model.bfloat16() for model in pair("gemma2", device))
-    inputs = batch(device)
+    inputs = batch(device) | {"attention_mask": None}
     logits = convert_to_fp32(patched(**inputs)).logits
     assert (is_unread(logits), logits.dtype) == (True, torch.float32)
     assert error(logits, plain(**inputs).logits) < 0.03

@@ -1,5 +1,8 @@
 """Causal attention within each sequence of a layout, on the fastest kernel that takes it."""
 
+import functools
+import operator
+
 import torch
 from torch import Tensor, nn
 from torch.backends import cuda
@@ -7,7 +10,7 @@ from torch.backends import cuda
 from hotops._patch._transfers import upload
 from hotops._patch._varlen._blocks import Blocks, visible_keys
 from hotops._patch._varlen._layout import Layout
-from hotops._private_api import flash_attention
+from hotops._private_api import constant_under_compile, flash_attention
 from hotops.nn._fast_path import autocast_dtype, is_ordinary
 
 _FLASH_ALIGNMENT = 8  # Of its head sizes.
@@ -102,10 +105,23 @@ def _flash_size(query: Tensor, value: Tensor) -> int:
 
 
 def _has_flash(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
-    """torch knows the card's limits, and whether the user has turned the kernel off."""
-    if not query.is_cuda or query.dtype != value.dtype or value.stride(-1) != 1:
+    if not (query.dtype == key.dtype == value.dtype) or query.shape[-1] != key.shape[-1]:
         return False
-    if value.shape[-1] > query.shape[-1]:
+    if query.stride(-1) != 1 or key.stride(-1) != 1 or value.stride(-1) != 1:
         return False
-    # Narrower values get the keys' size.
-    return cuda.can_use_flash_attention(cuda.SDPAParams(query, key, key, None, dropout, True, True))
+    size = operator.index(_flash_size(query, value))  # The compiler needs constants.
+    return _card_has_flash(query.device, query.dtype, size, 0.5 if dropout > 0 else 0.0)
+
+
+@constant_under_compile
+def _card_has_flash(device: torch.device, dtype: torch.dtype, size: int, dropout: float) -> bool:
+    is_enabled = device.type == "cuda" and cuda.flash_sdp_enabled()
+    return is_enabled and _ask_torch(device, dtype, size, dropout)
+
+
+@functools.cache
+def _ask_torch(device: torch.device, dtype: torch.dtype, size: int, dropout: float) -> bool:
+    """It knows each card's limits, which are tighter in training."""
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.empty(1, 1, 2, size, device=device, dtype=dtype, requires_grad=True)
+        return cuda.can_use_flash_attention(cuda.SDPAParams(x, x, x, None, dropout, True, False))
