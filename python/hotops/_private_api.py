@@ -71,9 +71,10 @@ def has_modes() -> bool:
     """Whether a dispatch mode or a function mode is active, other than that of a default device."""
     if torch._C._len_torch_dispatch_stack():
         return True
-    return torch._C._is_torch_function_mode_enabled() and not all(
-        type(mode) is DeviceContext for mode in torch.overrides._get_current_function_mode_stack()
-    )
+    if not torch._C._is_torch_function_mode_enabled():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()  # type: ignore[no-untyped-call]
+    return any(type(mode) is not DeviceContext for mode in modes)
 
 
 def is_in_backward_pass() -> bool:

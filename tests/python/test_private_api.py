@@ -26,9 +26,8 @@ PACKAGE = Path(api.__file__).parent
 PRIVATE = re.compile(r"_[A-Za-z]\w*")
 # Underscore names of other libraries, and namedtuple's public methods.
 NOT_THEIRS = {"_mergeable_ranks", "_pat_str", "_special_tokens", "_asdict", "_replace", "_fields"}
-# Other names that torch or transformers also have: of sys, of tokenizers, our own, and a key's suffix.
+# Other names that torch or transformers also have: of sys, of tokenizers, and a key's suffix.
 LOOKALIKES = {
-    ("_guarded_buffers.py", "_values"),
     ("_backend.py", "_getframe"),
     ("_hugging_face.py", "_tokenizer"),
     ("_pretrained.py", "_token"),

@@ -90,7 +90,7 @@ def unshared(entry: Tensor) -> Tensor:
 class _ConstantAlias(InterceptingTensor):
     """Lets exact integers be copied into `_buffer`. Other writes are checked, then skipped."""
 
-    _values: Tensor  # a plain tensor with the memory of the alias
+    _stored: Tensor  # a plain tensor with the memory of the alias
     _buffer: Tensor
     # Set when floats are computed from this alias. The next copy into it is then an average, even
     # if that has been cast back to integers.
@@ -142,7 +142,7 @@ class _ConstantAlias(InterceptingTensor):
             return _assign(first, *operands)
         if function == SET_DATA:  # FSDP moves a buffer in this way.
             if _is_exact_source(operands[0], first):
-                first.data = first._values.data = first._buffer.data = operands[0]
+                first.data = first._stored.data = first._buffer.data = operands[0]
             return None
 
         result = _read(function, arguments, options)
@@ -165,13 +165,13 @@ def _read(
 ) -> Any:
     # A compiled graph's first run is in a dispatch mode that refuses any subclass.
     if is_registered_op(function):
-        arguments = map_only(_ConstantAlias, lambda alias: alias._values, arguments)
+        arguments = map_only(_ConstantAlias, lambda alias: alias._stored, arguments)
     return function(*arguments, **options)
 
 
 def _alias_of(tensor: Tensor, buffer: Tensor) -> _ConstantAlias:
     alias = alias_as(_ConstantAlias, tensor)
-    alias._values, alias._buffer = tensor, buffer
+    alias._stored, alias._buffer = tensor, buffer
     return alias
 
 

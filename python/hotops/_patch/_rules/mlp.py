@@ -115,7 +115,7 @@ class MLP(TracedRule):
 def _run(mlp: nn.Module, steps: Steps, x: Tensor) -> Any:
     children = submodules(mlp)
     layers = [children[name] for name in steps.projections]
-    parts = call_together(layers, x) or [layer(x) for layer in layers]
+    parts: Any = call_together(layers, x) or [layer(x) for layer in layers]
     # The kernels' results are contiguous, while torch's keep a layout such as channels-last.
     is_ours = is_ordinary(parts[0]) and is_ordinary(parts[-1]) and parts[0].is_contiguous()
     # The kernel takes a joined projection whole if its gate comes first.

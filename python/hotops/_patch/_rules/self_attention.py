@@ -37,7 +37,7 @@ class SelfAttention:
 
     def __init__(self, forward: Any, functions: Functions) -> None:
         self._rotaries = {id(f): rule for _, f, rule in functions if isinstance(rule, Rotary)}
-        self._tables = {
+        self._tables: dict[int, Any] = {
             id(table): rule.instead_of(table)
             for _, table, rule in functions
             if hasattr(table, "get_interface")
@@ -127,7 +127,7 @@ def _like_a_head(dim: int, device: torch.device) -> Tensor:
 
 
 # Modules of one class share the wrapper, and so their subclass.
-_wrapper = functools.cache(SelfAttention)
+_wrapper: Callable[[Any, Functions], SelfAttention] = functools.cache(SelfAttention)
 
 
 def find_self_attention(

@@ -110,7 +110,7 @@ class Given(NamedTuple):
     """In a plan, this stands for an argument of the call, or for an item of one."""
 
     name: str
-    index: int | None = None
+    item: int | None = None
 
 
 _CONTAINERS = {Given, dict, tuple}
@@ -136,11 +136,11 @@ def filled(template: Any, given: dict[str, Any]) -> Any:
     kind = type(template)
     if kind is Given:
         value = given[template.name]
-        return value if template.index is None else value[template.index]
+        return value if template.item is None else value[template.item]
     if kind is dict:  # Most of its values are constants or whole arguments. This saves their calls.
         values = template.copy()
         for key, each in template.items():
-            if type(each) is Given and each.index is None:
+            if type(each) is Given and each.item is None:
                 values[key] = given[each.name]
             elif type(each) in _CONTAINERS:
                 values[key] = filled(each, given)
