@@ -22,7 +22,7 @@ _ALIGNMENT = 16  # SDPA copies a mask whose rows start elsewhere.
 
 
 class _Block(NamedTuple):
-    index: int
+    number: int
     keys: list[tuple[int, slice]]  # The blocks that hold its keys, and which of their tokens.
     mask: Tensor | None  # None for one whole causal sequence.
 
@@ -73,7 +73,7 @@ class Blocks:
                 x[:, :, None].expand(-1, -1, groups, -1).flatten(1, 2) for x in (key, value)
             )
         # A slice's gradient is as large as the whole tensor, so split first.
-        queries, keys, values = (x.split(self._sizes) for x in (query, key, value))
+        queries, keys, values = (torch.split(x, self._sizes) for x in (query, key, value))
         outputs = []
         with _without_cudnn():
             for index, spans, mask in self._blocks:
@@ -94,8 +94,8 @@ def _joined(blocks: tuple[Tensor, ...], spans: list[tuple[int, slice]]) -> Tenso
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
     """cuDNN would build a plan for each new shape, which takes longer than a training step."""
-    was_enabled = cuda.cudnn_sdp_enabled()
-    has_other = cuda.mem_efficient_sdp_enabled() or cuda.math_sdp_enabled()
+    was_enabled = cuda.cudnn_sdp_enabled()  # type: ignore[no-untyped-call]
+    has_other = cuda.mem_efficient_sdp_enabled() or cuda.math_sdp_enabled()  # type: ignore[no-untyped-call]
     cuda.enable_cudnn_sdp(was_enabled and not has_other)
     try:
         yield

@@ -109,7 +109,7 @@ def _one_mask(theirs: Callable[..., Any], is_sliding: bool) -> Callable[..., Any
     return make_mask
 
 
-def _asked(kwargs: dict[str, Any], is_sliding: bool, growing_cache: type) -> Asked | None:
+def _asked(kwargs: dict[str, Any], is_sliding: bool, growing_cache: Any) -> Asked | None:
     """None unless it is SDPA's causal mask for a whole batch, with no earlier tokens."""
     if any(value is not None and name not in _PLAIN_ARGUMENTS for name, value in kwargs.items()):
         return None

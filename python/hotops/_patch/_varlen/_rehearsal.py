@@ -187,7 +187,7 @@ class _Rehearsal(Packer):
     def _run_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args[0].shape[:2] != self.shape:
             raise MixesTokens("its hidden states have an unusual layout")
-        if self._order:
+        if self._result is not None:
             is_untouched = args[0] is self._result and self.ops.outside_ops == self._outside_ops
             # An earlier result that is still alive may be used after the last layer.
             is_only = all(each() is None for each in self._earlier)

@@ -115,7 +115,7 @@ def _has_flash(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> boo
 
 @constant_under_compile
 def _card_has_flash(device: torch.device, dtype: torch.dtype, size: int, dropout: float) -> bool:
-    is_enabled = device.type == "cuda" and cuda.flash_sdp_enabled()
+    is_enabled = device.type == "cuda" and cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
     return is_enabled and _ask_torch(device, dtype, size, dropout)
 
 
