@@ -12,6 +12,7 @@ PYBIND11_MODULE(_C, module) {
   module.def("set_rebuild_command", &hotops::set_rebuild_command);
   hotops::bindings::bind_tokenizer(module);
   hotops::bindings::bind_trainer(module);
+  hotops::bindings::bind_fp8(module);
   hotops::bindings::bind_ngram(module);
   hotops::bindings::bind_nn(module);
   hotops::bindings::bind_pq(module);

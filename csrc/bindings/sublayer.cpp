@@ -15,16 +15,17 @@ using ops::OptionalTensor;
 using ops::or_undefined;
 
 using AdapterTuple = std::tuple<at::Tensor, at::Tensor, OptionalTensor, double, double>;
-using LayerTuple = std::tuple<OptionalTensor, OptionalTensor, std::optional<AdapterTuple>>;
+using LayerTuple = std::tuple<OptionalTensor, OptionalTensor, std::optional<AdapterTuple>, bool>;
 using NormTuple = std::tuple<OptionalTensor, OptionalTensor, bool, double, double>;
 using HeadsTuple = std::tuple<int64_t, OptionalTensor, OptionalTensor, double, double,
                               OptionalTensor, OptionalTensor, bool>;
 
 ops::LinearLayer layer_from(const LayerTuple& tuple) {
-  const auto& [weight, bias, adapter] = tuple;
-  if (!adapter) return {or_undefined(weight), or_undefined(bias), {}, {}, {}};
+  const auto& [weight, bias, adapter, fp8] = tuple;
+  if (!adapter) return {or_undefined(weight), or_undefined(bias), {}, {}, {}, 0, 0, fp8};
   const auto& [a, b, lora_bias, scale, dropout] = *adapter;
-  return {or_undefined(weight), or_undefined(bias), a, b, or_undefined(lora_bias), scale, dropout};
+  return {
+      or_undefined(weight), or_undefined(bias), a, b, or_undefined(lora_bias), scale, dropout, fp8};
 }
 
 std::vector<at::Tensor> sublayer(const at::Tensor& input, const std::vector<LayerTuple>& layers,

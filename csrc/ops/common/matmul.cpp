@@ -1,6 +1,7 @@
 #include "ops/common/matmul.h"
 
 #include <ATen/autocast_mode.h>
+#include <ATen/ops/_scaled_mm.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
@@ -68,6 +69,21 @@ void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool ac
 void linear_forward_into(at::Tensor out, const at::Tensor& input, const at::Tensor& weight,
                          const at::Tensor& bias) {
   bias.defined() ? at::addmm_out(out, bias, input, weight.t()) : at::mm_out(out, input, weight.t());
+}
+
+void scaled_gemm_into(at::Tensor out, const ScaledOperand& a, const ScaledOperand& b,
+                      const at::Tensor& bias, bool fast_accumulation) {
+  const at::Tensor row_scales = a.scales.view({-1, 1});
+  const at::Tensor column_scales = b.scales.view({1, -1});
+  if (out.is_cuda()) {
+    at::_scaled_mm_out(out, a.values, b.values.t(), row_scales, column_scales, if_defined(bias), {},
+                       out.scalar_type(), fast_accumulation);
+    return;
+  }
+  // torch's CPU kernel takes only one scale for each operand.
+  at::Tensor sums = a.values.to(at::kFloat).mm(b.values.to(at::kFloat).t());
+  sums.mul_(row_scales * column_scales);
+  out.copy_(bias.defined() ? sums.add_(bias) : sums);
 }
 
 }  // namespace hotops::ops

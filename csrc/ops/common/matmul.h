@@ -35,4 +35,14 @@ void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool ac
 void linear_forward_into(at::Tensor out, const at::Tensor& input, const at::Tensor& weight,
                          const at::Tensor& bias);
 
+// An FP8 matrix. Two operands both have a scale for each row, or both have one scale.
+struct ScaledOperand {
+  at::Tensor values;
+  at::Tensor scales;
+};
+
+// out = a @ b.T + bias. Fast accumulation keeps only about 14 bits of the running sum.
+void scaled_gemm_into(at::Tensor out, const ScaledOperand& a, const ScaledOperand& b,
+                      const at::Tensor& bias, bool fast_accumulation);
+
 }  // namespace hotops::ops

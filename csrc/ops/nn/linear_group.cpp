@@ -4,12 +4,15 @@
 #include "ops/nn/linear_group.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/common/portability.h"
+#include "core/nn/fp8.h"
 #include "ops/common/matmul.h"
 #include "ops/common/routing.h"
 #include "ops/nn/bias_gradient.h"
 #include "ops/nn/dropout.h"
+#include "ops/nn/fp8_matmuls.h"
 
 namespace hotops::ops {
 namespace {
@@ -69,6 +72,10 @@ bool suit_linear_group(const LinearLayers& layers, int64_t inputs, at::ScalarTyp
     if (!matrix.defined() || matrix.dim() != 2 || matrix.numel() == 0) return false;
     if (adapts && (layer.lora_a.dim() != 2 || layer.lora_a.numel() == 0)) return false;
     const int64_t outputs = matrix.size(0);
+    if (layer.fp8 && (!layer.weight.defined() || inputs % nn::kFp8Alignment != 0 ||
+                      outputs % nn::kFp8Alignment != 0)) {
+      return false;
+    }
     const int64_t rank = adapts ? layer.lora_a.size(0) : 0;
     return adapts == layer.lora_b.defined() && fits(layer.weight, {outputs, inputs}, false) &&
            fits(layer.bias, {outputs}, false) && fits(layer.lora_a, {rank, inputs}, true) &&
@@ -78,9 +85,14 @@ bool suit_linear_group(const LinearLayers& layers, int64_t inputs, at::ScalarTyp
 
 bool gradients_read_input(const LinearLayers& trained, bool has_hidden) {
   return std::ranges::any_of(trained, [&](const LinearLayer& layer) {
-    return layer.weight.defined() || layer.lora_a.defined() ||
+    return (layer.weight.defined() && !layer.fp8) || layer.lora_a.defined() ||
            (layer.lora_b.defined() && !has_hidden);
   });
+}
+
+bool gradients_read_fp8_input(const LinearLayers& trained) {
+  return std::ranges::any_of(
+      trained, [](const LinearLayer& layer) { return layer.weight.defined() && layer.fp8; });
 }
 
 LinearGroup::LinearGroup(const LinearLayers& layers, at::ScalarType type, MatrixCopies& copies,
@@ -93,7 +105,8 @@ LinearGroup::LinearGroup(const LinearLayers& layers, at::ScalarType type, Matrix
   int64_t ranks = 0;
   for (const LinearLayer& layer : layers) {
     Operands& operands = layers_.emplace_back();
-    operands.weight = operand(layer.weight);
+    operands.weight = layer.fp8 ? as_saved_values(layer.weight) : operand(layer.weight);
+    if (layer.fp8) operands.fp8_outputs = layer.weight.size(0);
     if (layer.lora_bias.defined()) {
       const Tensor scaled = layer.lora_bias.detach() * layer.scale;
       operands.bias = (layer.bias.defined() ? scaled + layer.bias.detach() : scaled).to(type);
@@ -123,6 +136,14 @@ Tensor LinearGroup::Operands::dropped(const Tensor& x) const {
 
 bool LinearGroup::has_dropout() const {
   return std::ranges::any_of(layers_, [](const Operands& layer) { return layer.seed.defined(); });
+}
+
+bool LinearGroup::is_all_fp8() const {
+  return !lora_a_.defined() && std::ranges::all_of(layers_, &Operands::is_fp8);
+}
+
+Fp8Matrix LinearGroup::quantized(const Tensor& x) const {
+  return std::ranges::any_of(layers_, &Operands::is_fp8) ? quantize_joined(x) : Fp8Matrix();
 }
 
 Tensor LinearGroup::hidden(const Tensor& x) const {
@@ -158,13 +179,18 @@ bool LinearGroup::forward_extended(const Tensors& outputs, const Tensor& x,
   return true;
 }
 
-void LinearGroup::forward_into(const Tensors& outputs, const Tensor& x, const Tensor& hidden,
-                               const Tensor& base_output) const {
-  const bool is_extended = hidden.defined() && forward_extended(outputs, x, hidden);
+void LinearGroup::forward_into(const Tensors& outputs, const Tensor& x, const Fp8Matrix& x8,
+                               const Tensor& hidden, const Tensor& base_output) const {
+  const bool is_extended =
+      hidden.defined() && !x8.defined() && forward_extended(outputs, x, hidden);
   for (size_t i = 0; i < layers_.size(); ++i) {
     const Operands& layer = layers_[i];
     const Tensor& output = outputs[i];
-    if (!layer.lora_b.defined()) {
+    if (layer.is_fp8()) {
+      fp8_forward_into(output, x8, layer.weight, layer.bias);
+      if (!layer.lora_b.defined()) continue;
+      gemm_into(output, layer.share_of(hidden, 1), layer.lora_b.t(), /*accumulate=*/true);
+    } else if (!layer.lora_b.defined()) {
       linear_forward_into(output, x, layer.weight, layer.bias);
     } else if (!layer.weight.defined()) {
       output.copy_(base_output);
@@ -221,9 +247,22 @@ Tensor LinearGroup::hidden_gradient(const Tensors& grad_outputs) const {
   return joined;
 }
 
-Tensor LinearGroup::adapters_input_gradient(const Tensor& grad_hidden) const {
-  if (!has_dropout()) return gemm(grad_hidden, lora_a_);
-  Tensor sum;
+LinearGroup::Gradients LinearGroup::gradients(Tensors grad_outputs) const {
+  Tensors of_fp8;
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    if (layers_[i].is_fp8() && grad_outputs[i].defined()) of_fp8.push_back(grad_outputs[i]);
+  }
+  Tensor grad_hidden = hidden_gradient(grad_outputs);
+  return {std::move(grad_outputs), std::move(grad_hidden),
+          of_fp8.empty() ? Fp8Matrix() : quantize_joined(of_fp8)};
+}
+
+Tensor LinearGroup::adapters_input_gradient(const Tensor& grad_hidden, Tensor sum) const {
+  if (!has_dropout()) {
+    if (!sum.defined()) return gemm(grad_hidden, lora_a_);
+    gemm_into(sum, grad_hidden, lora_a_, /*accumulate=*/true);
+    return sum;
+  }
   for (const Operands& layer : layers_) {
     if (!layer.lora_b.defined()) continue;
     const Tensor term = gemm(layer.share_of(grad_hidden, 1), layer.share_of(lora_a_, 0));
@@ -236,9 +275,11 @@ Tensor LinearGroup::adapters_input_gradient(const Tensor& grad_hidden) const {
   return sum;
 }
 
-Tensor LinearGroup::input_gradient(const Tensors& grad_outputs, const Tensor& grad_hidden) const {
+Tensor LinearGroup::input_gradient(const Gradients& gradients, at::ScalarType type) const {
+  const auto& [grad_outputs, grad_hidden, dy8] = gradients;
   const Tensor& weight = layers_[0].weight;
-  if (grad_hidden.defined() && layers_.size() == 1 && weight.defined() && !has_dropout() &&
+  if (grad_hidden.defined() && layers_.size() == 1 && weight.defined() && !dy8.defined() &&
+      !has_dropout() &&
       extension_pays(grad_hidden.size(0), weight.size(0), weight.size(1), grad_hidden.size(1))) {
     const int64_t extension = aligned_to(grad_hidden.size(1), kExtensionAlignment);
     const Tensor stacked =
@@ -246,13 +287,19 @@ Tensor LinearGroup::input_gradient(const Tensors& grad_outputs, const Tensor& gr
     MatrixCopies copies;
     copies.add(stacked.slice(0, 0, weight.size(0)), weight);
     copies.add(stacked.slice(0, weight.size(0)), lora_a_);
-    const Tensor gradients = extended_columns(copies, grad_outputs[0], grad_hidden, 0, extension);
+    const Tensor extended = extended_columns(copies, grad_outputs[0], grad_hidden, 0, extension);
     copies.run();
-    return gemm(gradients, stacked);
+    return gemm(extended, stacked);
   }
-  Tensor sum = grad_hidden.defined() ? adapters_input_gradient(grad_hidden) : Tensor();
+  // An FP8 matmul can't add to its output, so it comes first.
+  Tensors fp8_weights;
   for (size_t i = 0; i < layers_.size(); ++i) {
-    if (!grad_outputs[i].defined() || !layers_[i].weight.defined()) continue;
+    if (layers_[i].is_fp8() && gradients.has(i)) fp8_weights.push_back(layers_[i].weight);
+  }
+  Tensor sum = dy8.defined() ? fp8_input_gradient(dy8, fp8_weights, type) : Tensor();
+  if (grad_hidden.defined()) sum = adapters_input_gradient(grad_hidden, sum);
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    if (layers_[i].is_fp8() || !gradients.has(i) || !layers_[i].weight.defined()) continue;
     if (sum.defined()) {
       gemm_into(sum, grad_outputs[i], layers_[i].weight, /*accumulate=*/true);
     } else {
@@ -262,20 +309,35 @@ Tensor LinearGroup::input_gradient(const Tensors& grad_outputs, const Tensor& gr
   return sum;
 }
 
-void LinearGroup::parameter_gradients(LinearLayers& trained, const Tensors& grad_outputs,
-                                      const Tensor& x, const Tensor& hidden,
-                                      const Tensor& grad_hidden) const {
+void LinearGroup::fp8_weight_gradients(LinearLayers& trained, const Gradients& gradients,
+                                       const Fp8Matrix& x8) const {
+  const Fp8WeightGradients found(gradients.fp8, x8);
+  int64_t first = 0;
+  for (size_t i = 0; i < layers_.size(); ++i) {
+    if (!layers_[i].is_fp8() || !gradients.has(i)) continue;
+    if (trained[i].weight.defined()) trained[i].weight = found.of(trained[i].weight, first);
+    first += layers_[i].fp8_outputs;
+  }
+}
+
+void LinearGroup::parameter_gradients(LinearLayers& trained, const Gradients& gradients,
+                                      const Tensor& x, const Fp8Matrix& x8,
+                                      const Tensor& hidden) const {
+  const auto& [grad_outputs, grad_hidden, dy8] = gradients;
+  if (dy8.defined() && gradients_read_fp8_input(trained)) {
+    fp8_weight_gradients(trained, gradients, x8.defined() ? x8 : quantized(x));
+  }
   Tensor grad_a;  // of all the adapters, from one pass over x
   Tensor activations = hidden;
-  for (size_t i = 0; i < layers_.size(); ++i) {
+  for (size_t i = 0; i < grad_outputs.size(); ++i) {
     const Operands& operands = layers_[i];
     const Tensor& dy = grad_outputs[i];
-    auto& [weight, bias, a, b, lora_bias, scale, dropout] = trained[i];
+    auto& [weight, bias, a, b, lora_bias, scale, dropout, fp8] = trained[i];
     // A layer whose result goes unused gets no gradient, as in torch, and so no weight decay.
     if (!dy.defined()) trained[i] = {};
     if (bias.defined()) bias = bias_gradient(dy, bias.scalar_type());
     if (lora_bias.defined()) lora_bias = bias_gradient(dy, lora_bias.scalar_type()).mul_(scale);
-    if (weight.defined()) weight = gradient_like(weight, dy.t(), x);
+    if (weight.defined() && !fp8) weight = gradient_like(weight, dy.t(), x);
     if (b.defined()) {
       if (!activations.defined()) activations = this->hidden(x);
       b = gradient_like(b, dy.t(), operands.share_of(activations, 1), scale).slice(1, 0, b.size(1));

@@ -72,13 +72,13 @@ struct SublayerWork {
 
 // Takes the gradients through ATen's ops, so that they can be differentiated or batched.
 void composed_backward(const SublayerPass& pass, const variable_list& gradients, Sublayer& sublayer,
-                       SublayerInputs& inputs) {
+                       SublayerInputs& inputs, bool trains_input) {
   const bool applies_norm = sublayer.norm.use == InputNorm::Use::kApplied;
   const Slots slots = slots_of(sublayer, inputs);
   variable_list values;
   {
     const at::AutoGradMode with_gradients(true);
-    inputs.input = pass.composed_input(sublayer, gradients[0]);
+    inputs.input = pass.composed_input(sublayer, gradients[0], trains_input);
   }
   for (const Tensor* slot : slots) values.push_back(*slot);
   const auto joined = [&](variable_list tensors) {
@@ -153,7 +153,7 @@ struct SublayerNode : torch::autograd::Function<SublayerNode> {
       TORCH_CHECK(Originals::version_of(parameters) == data["version"].toInt(),
                   "hotops: a weight that a second derivative needs has been modified by an inplace "
                   "operation since the forward pass");
-      composed_backward(pass, pass.with_zeros(given), sublayer, inputs);
+      composed_backward(pass, pass.with_zeros(given), sublayer, inputs, originals.slots[0] == 0);
     } else {
       for (size_t i = kInputSlots; i < slots.size(); ++i) {
         if (!is_wanted[i]) slots[i]->reset();

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "ops/common/routing.h"
+#include "ops/nn/fp8_matmuls.h"
 #include "ops/nn/gated_impl.h"
 #include "ops/nn/norm.h"
 #include "ops/nn/norm_impl.h"
@@ -90,6 +91,11 @@ SublayerPass::SublayerPass(const Sublayer& sublayer, const SublayerInputs& input
   group_ = LinearGroup(sublayer.layers, type, copies, copies_weights);
   down_ = LinearGroup(sublayer.down, type, copies, copies_weights);
   copies.run();
+  // A bias's gradient is a sum of the unquantised gradient, which the FP8 kernel never writes.
+  gates_in_fp8_ = gates_ && group_.is_all_fp8() && down_.is_all_fp8() &&
+                  std::ranges::none_of(sublayer.layers, [](const LinearLayer& layer) {
+                    return layer.bias.defined();
+                  });
 }
 
 Tensor SublayerPass::as_result(const Tensor& rows) const {
@@ -103,30 +109,50 @@ Tensor SublayerPass::as_heads(const Tensor& rows) const {
 }
 
 Tensors SublayerPass::empty_outputs(const std::vector<int64_t>& widths, at::ScalarType type) const {
+  const Tensor& input = x8_.defined() ? x8_.values : rows_;
   Tensors outputs;
   for (const int64_t width : widths)
-    outputs.push_back(empty_on(rows_, {rows_.size(0), width}, type));
+    outputs.push_back(empty_on(input, {input.size(0), width}, type));
   return outputs;
 }
 
-Tensors SublayerPass::start(const SublayerInputs& inputs) {
-  x_ = inputs.input;
-  stream_ = inputs.norm_input;
-  if (norm_.use == NormUse::kApplied) {
-    std::tie(x_, stream_, moments_) =
-        norm_forward(inputs.input, inputs.branch, {norm_.weight, norm_.bias},
-                     input_norm_options(norm_), type_, has_backward_);
-    if (!stream_.defined()) stream_ = inputs.input;
-    branch_type_ = (inputs.branch.defined() ? inputs.branch : stream_).scalar_type();
+void SublayerPass::apply_norm(const SublayerInputs& inputs) {
+  const auto run = [&](const auto& norm) {
+    return norm(inputs.input, inputs.branch, {norm_.weight, norm_.bias}, input_norm_options(norm_),
+                type_, has_backward_);
+  };
+  if (group_.is_all_fp8()) {
+    std::tie(x8_, stream_, moments_) = run(quantized_norm);
+  } else {
+    std::tie(x_, stream_, moments_) = run(norm_forward);
   }
-  rows_ = as_rows(x_);
+  if (!stream_.defined()) stream_ = inputs.input;
+  branch_type_ = (inputs.branch.defined() ? inputs.branch : stream_).scalar_type();
+}
+
+Tensors SublayerPass::start(const SublayerInputs& inputs) {
+  if (norm_.use == NormUse::kApplied) {
+    apply_norm(inputs);
+  } else {
+    x_ = inputs.input;
+    stream_ = inputs.norm_input;
+  }
+  if (x_.defined()) {
+    rows_ = as_rows(x_);
+    x8_ = group_.quantized(rows_);
+  }
   if (inputs.base_output.defined()) base_output_ = as_rows(inputs.base_output);
   Tensors outputs =
       empty_outputs(widths_, base_output_.defined() ? base_output_.scalar_type() : type_);
   if (gates_ || head_dim_ != 0) {
     hidden_ = group_.hidden(rows_);
-    group_.forward_into(outputs, rows_, hidden_, {});
+    group_.forward_into(outputs, rows_, x8_, hidden_, {});
     projected_ = std::exchange(outputs, empty_outputs(down_widths_, type_));
+  }
+  if (gates_in_fp8_) {
+    std::tie(product8_, gate_up8_) =
+        quantized_gated(projected_[0], second_or_undefined(projected_), activation, has_backward_);
+    projected_.clear();
   }
   unfinished_ = outputs;
 
@@ -142,24 +168,30 @@ Tensors SublayerPass::start(const SublayerInputs& inputs) {
 }
 
 void SublayerPass::finish() {
-  if (gates_) {
+  if (gates_in_fp8_) {
+    down_.forward_into(unfinished_, {}, product8_, {}, {});
+  } else if (gates_) {
     const Tensor product =
         gated_forward(projected_[0], second_or_undefined(projected_), activation);
     down_hidden_ = down_.hidden(product);
-    down_.forward_into(unfinished_, product, down_hidden_, {});
+    down_.forward_into(unfinished_, product, down_.quantized(product), down_hidden_, {});
   } else if (head_dim_ == 0) {
     hidden_ = group_.hidden(rows_);
-    group_.forward_into(unfinished_, rows_, hidden_, base_output_);
+    group_.forward_into(unfinished_, rows_, x8_, hidden_, base_output_);
   }
 }
 
 SublayerPass SublayerPass::for_backward(const Sublayer& trained, bool needs_input_gradient) const {
   SublayerPass kept = *this;
   kept.group_ = group_.for_backward(needs_input_gradient);
+  const bool reads_x = gradients_read_input(trained.layers, /*has_hidden=*/false);
   // A second derivative starts from the input too, unless it is that of frozen linear layers.
-  const bool needs_x = gradients_read_input(trained.layers, /*has_hidden=*/false) ||
-                       (norm_.use == NormUse::kNone && (gates_ || head_dim_ != 0));
-  if (repeats_norm_ || !needs_x) kept.x_.reset();
+  const bool derives_from_x = norm_.use == NormUse::kNone && (gates_ || head_dim_ != 0);
+  // Where the input itself is needed, quantising it again costs no memory.
+  const bool keeps_x8 = !reads_x && gradients_read_fp8_input(trained.layers);
+  if (repeats_norm_ || keeps_x8 || !(reads_x || derives_from_x)) kept.x_.reset();
+  if (!keeps_x8) kept.x8_ = {};
+  if (!gradients_read_fp8_input(trained.down)) kept.product8_ = {};
   return kept;
 }
 
@@ -185,16 +217,21 @@ Tensor SublayerPass::normed_rows() const {
       norm_forward(stream_, {}, {repeated_weight_, {}}, input_norm_options(norm_), type_, false)));
 }
 
-// The product is not kept: writing it again costs less.
-Tensors SublayerPass::gated_gradients(const Tensor& gradient, Sublayer& trained) {
-  const Tensors dy = {as_rows(gradient)};
-  const Tensor grad_hidden = down_.hidden_gradient(dy);
+LinearGroup::Gradients SublayerPass::gated_gradients(const Tensor& gradient, Sublayer& trained) {
+  const LinearGroup::Gradients dy = down_.gradients({as_rows(gradient)});
+  if (gate_up8_.defined()) {
+    down_.parameter_gradients(trained.down, dy, {}, product8_, {});
+    return {
+        {}, {}, quantized_gated_backward(down_.input_gradient(dy, type_), gate_up8_, activation)};
+  }
+  // An unquantised product is not kept: writing it again costs less.
   const auto [grad_gate, grad_up, product] = gated_backward(
-      down_.input_gradient(dy, grad_hidden), projected_[0], second_or_undefined(projected_),
-      activation, gradients_read_input(trained.down, down_hidden_.defined()));
+      down_.input_gradient(dy, type_), projected_[0], second_or_undefined(projected_), activation,
+      gradients_read_input(trained.down, down_hidden_.defined()) ||
+          gradients_read_fp8_input(trained.down));
   projected_.clear();
-  down_.parameter_gradients(trained.down, dy, product, down_hidden_, grad_hidden);
-  return grad_up.defined() ? Tensors{grad_gate, grad_up} : Tensors{grad_gate};
+  down_.parameter_gradients(trained.down, dy, product, {}, down_hidden_);
+  return group_.gradients(grad_up.defined() ? Tensors{grad_gate, grad_up} : Tensors{grad_gate});
 }
 
 Tensors SublayerPass::head_gradients(const Tensors& gradients, Sublayer& trained) const {
@@ -221,25 +258,26 @@ SublayerInputs SublayerPass::backward(Tensors gradients, Sublayer& trained,
     grad_stream = gradients.back();
     gradients.pop_back();
   }
+  LinearGroup::Gradients dy;
   if (gates_) {
-    gradients = gated_gradients(gradients[0], trained);
+    dy = gated_gradients(gradients[0], trained);
   } else if (head_dim_ != 0) {
-    gradients = head_gradients(with_zeros(gradients), trained);
+    dy = group_.gradients(head_gradients(with_zeros(gradients), trained));
   } else {
     result.base_output = gradients[0];
     for (Tensor& gradient : gradients) {
       if (gradient.defined()) gradient = as_rows(as_type(gradient, type_));
     }
+    dy = group_.gradients(std::move(gradients));
   }
-  const Tensor grad_hidden = group_.hidden_gradient(gradients);
-  const bool reads_x = gradients_read_input(trained.layers, hidden_.defined());
-  group_.parameter_gradients(trained.layers, gradients, reads_x ? normed_rows() : Tensor(), hidden_,
-                             grad_hidden);
+  const bool reads_x = gradients_read_input(trained.layers, hidden_.defined()) ||
+                       (!x8_.defined() && gradients_read_fp8_input(trained.layers));
+  group_.parameter_gradients(trained.layers, dy, reads_x ? normed_rows() : Tensor(), x8_, hidden_);
   if (!needs_input_gradient) return result;
-  result.input = as_result(group_.input_gradient(gradients, grad_hidden));
+  result.input = as_result(group_.input_gradient(dy, type_));
   if (norm_.use != NormUse::kApplied) return result;
 
-  gradients.clear();
+  dy = {};
   const NormGradients of_norm =
       norm_backward(result.input, grad_stream, stream_, {norm_.weight, norm_.bias}, moments_,
                     input_norm_options(norm_), branch_type_);
@@ -248,10 +286,15 @@ SublayerInputs SublayerPass::backward(Tensors gradients, Sublayer& trained,
   return {of_norm.input, of_norm.residual.defined() ? of_norm.residual : of_norm.input, {}, {}};
 }
 
-Tensor SublayerPass::composed_input(const Sublayer& sublayer, const Tensor& neighbour) const {
+Tensor SublayerPass::composed_input(const Sublayer& sublayer, const Tensor& neighbour,
+                                    bool trains_input) const {
   if (norm_.use == NormUse::kApplied) return stream_;
   if (x_.defined()) return x_;
   if (norm_.use == NormUse::kRepeated) return composed_norm(sublayer.norm, stream_, type_);
+  if (x8_.defined()) {
+    const Tensor x = as_result(x8_.dequantized(type_));
+    return trains_input ? as_node_input(x, 0) : x;
+  }
   // Frozen linear layers have not kept their input, and none of their derivatives depends on it.
   return at::zeros(shape_, neighbour.options().dtype(type_)).requires_grad_();
 }

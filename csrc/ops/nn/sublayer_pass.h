@@ -18,7 +18,8 @@ class SublayerPass {
   SublayerPass(const Sublayer& sublayer, const SublayerInputs& inputs, at::ScalarType type,
                Recording recording);
 
-  // Allocates the results, and does all the work but that of the last linear layers.
+  // Allocates the results, and does the work up to the last linear layers. It leaves a gated
+  // activation to `finish` too, unless the backward pass needs what that quantises.
   Tensors start(const SublayerInputs& inputs);
   void finish();
 
@@ -36,13 +37,14 @@ class SublayerPass {
 
   // For a backward pass that is itself differentiated: what the steps start from, and the steps as
   // ops that autograd can differentiate. They leave out a base output and the residual stream.
-  [[nodiscard]] at::Tensor composed_input(const Sublayer& sublayer,
-                                          const at::Tensor& neighbour) const;
+  [[nodiscard]] at::Tensor composed_input(const Sublayer& sublayer, const at::Tensor& neighbour,
+                                          bool trains_input) const;
   [[nodiscard]] Tensors composed(const Sublayer& sublayer, const at::Tensor& input) const;
 
   void fields(auto& archive) {
     archive(type_, shape_, widths_, branch_type_, norm_, repeated_weight_, stream_, moments_, x_,
-            group_, hidden_, projected_, head_dim_, heads_, gates_, down_, down_hidden_);
+            group_, hidden_, projected_, head_dim_, heads_, gates_, down_, down_hidden_, x8_,
+            gate_up8_, product8_);
   }
 
   std::string activation;
@@ -53,7 +55,8 @@ class SublayerPass {
   [[nodiscard]] at::Tensor normed_rows() const;
   [[nodiscard]] Tensors empty_outputs(const std::vector<int64_t>& widths,
                                       at::ScalarType type) const;
-  Tensors gated_gradients(const at::Tensor& gradient, Sublayer& trained);
+  void apply_norm(const SublayerInputs& inputs);
+  LinearGroup::Gradients gated_gradients(const at::Tensor& gradient, Sublayer& trained);
   Tensors head_gradients(const Tensors& gradients, Sublayer& trained) const;
 
   at::ScalarType type_ = at::kFloat;  // of the matmuls
@@ -73,11 +76,16 @@ class SublayerPass {
   bool gates_ = false;
   LinearGroup down_;
   at::Tensor down_hidden_;
+  // With FP8 layers, these may be kept in place of `x_` and `projected_`.
+  Fp8Matrix x8_;
+  Fp8Matrix gate_up8_;
+  Fp8Matrix product8_;
 
   // Only the forward pass has these.
   std::vector<int64_t> down_widths_;
   bool has_backward_ = false;
   bool repeats_norm_ = false;
+  bool gates_in_fp8_ = false;
   at::Tensor rows_;
   at::Tensor base_output_;
   Tensors unfinished_;

@@ -15,15 +15,16 @@ if TYPE_CHECKING:
 __all__ = ["patch", "unpatch"]
 
 
-def patch(model: "nn.Module | Trainer", *, keep_logits: bool = False) -> Report:
+def patch(model: "nn.Module | Trainer", *, keep_logits: bool = False, fp8: bool = False) -> Report:
     """Moves `model` onto hotops's kernels, in place, and returns a printable report.
 
     Parameters, state-dict keys and hooks stay as they are, and so does code that hotops does not
     recognise. In training, logits are computed only if something reads them, unless `keep_logits`.
+    With `fp8`, the matmuls of large linear layers run in FP8, which changes the results slightly.
 
     Given a trainer of transformers or TRL, it patches the policy, reference and teacher models.
     """
-    patch_model = partial(_walk.patch, keep_logits=keep_logits)
+    patch_model = partial(_walk.patch, keep_logits=keep_logits, fp8=fp8)
     if isinstance(model, nn.Module):
         return patch_model(model)
     _check_trainer("patch", model)

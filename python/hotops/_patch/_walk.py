@@ -7,18 +7,19 @@ from hotops._patch._classes import original_class, replaced_function, restore, r
 from hotops._patch._logits import logits_rules
 from hotops._patch._report import Report
 from hotops._patch._rule import Rule
+from hotops._patch._rules.fp8 import fp8_rule, precise_modules
 from hotops._patch._varlen._padding import forget_verdicts
 from hotops._private_api import submodules
+from hotops.nn._fp8 import check_fp8_devices
 
 
-def patch(model: nn.Module, *, keep_logits: bool = False) -> Report:
-    """Moves `model` onto hotops's kernels, in place, and returns a printable report.
-
-    Parameters, state-dict keys and hooks stay as they are, and so does code that hotops does not
-    recognise. In training, logits are computed only if something reads them, unless `keep_logits`.
-    """
+def patch(model: nn.Module, *, keep_logits: bool = False, fp8: bool = False) -> Report:
+    """`hotops.patch` for a module."""
     _check_model("patch", model)
+    if fp8:
+        check_fp8_devices(model.parameters())
     given = logits_rules(model, keep_logits)
+    precise = precise_modules(model) if fp8 else {}
     choices: dict[nn.Module, Choice] = {}
 
     def visit(module: nn.Module) -> None:
@@ -29,6 +30,8 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> Report:
             if child is not None and child not in choices:
                 visit(child)
         choices[module] = patch_module(module, given.get(module))
+        if fp8 and module not in given:
+            choices[module] = _with_fp8(module, choices[module], precise)
         for norm in map(module.get_submodule, choices[module].unsafe_norms):
             choices[norm] = patch_module(norm, "its input is later changed in place")
 
@@ -43,6 +46,15 @@ def patch(model: nn.Module, *, keep_logits: bool = False) -> Report:
         elif reason is not None:
             report.left_alone[name] = f"{label}: {reason}"
     return report
+
+
+def _with_fp8(module: nn.Module, choice: Choice, precise: dict[nn.Module, str | None]) -> Choice:
+    found = fp8_rule(module, choice.rule)
+    if found is not None and module in precise:
+        found = precise[module]
+    if isinstance(found, Rule):
+        return patch_module(module, found)
+    return choice._replace(reason=choice.reason or found)
 
 
 def patch_module(module: nn.Module, given: Rule | str | None = None) -> Choice:

@@ -13,6 +13,7 @@ _ROW_TERMS = 3
 _ROW_STATISTICS = 4
 _TOKEN_STATISTICS = 4
 _CLASS_TILE = 128
+_FP8_ALIGNMENT = 16
 
 
 def _loss(logits: Tensor, reduction: int) -> Tensor:
@@ -247,3 +248,32 @@ def _sharded_loss_backward(
     if linear_weight is None:
         return contiguous_like(input), None, None
     return _gradients((_sums_like(input, *input.shape), linear_weight, linear_bias), wanted)
+
+
+@register_fake("hotops::_fp8_quantize")
+def _fp8_quantize(input: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, width = input.shape
+    padded = (width + _FP8_ALIGNMENT - 1) // _FP8_ALIGNMENT * _FP8_ALIGNMENT
+    values = input.new_empty((tokens, padded), dtype=torch.uint8)
+    return values, input.new_empty(tokens, dtype=torch.float32)
+
+
+@register_fake("hotops::_fp8_linear_forward")
+def _fp8_linear_forward(
+    values: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    return values.new_empty((values.shape[0], weight.shape[0]), dtype=dtype)
+
+
+@register_fake("hotops::_fp8_linear_backward")
+def _fp8_linear_backward(
+    grad_output: Tensor,
+    values: Tensor | None,
+    scales: Tensor | None,
+    weight: Tensor,
+    trains_input: bool,
+) -> tuple[Tensor | None, Tensor | None]:
+    return (
+        grad_output.new_empty((grad_output.shape[0], weight.shape[1])) if trains_input else None,
+        None if values is None or scales is None else contiguous_like(weight),
+    )

@@ -14,6 +14,7 @@ from torch.types import Device
 
 from hotops.nn import functional
 from hotops.nn._fast_path import are_trained, can_bypass_linear, is_eager_training
+from hotops.nn._fp8 import check_fp8_devices, fp8_linear
 from hotops.nn._sublayer import sublayer
 
 
@@ -57,14 +58,39 @@ class RMSNorm(nn.RMSNorm):
 
 
 class Linear(nn.Linear):
-    """`torch.nn.Linear`, with fewer kernels around the matmuls of its backward pass."""
+    """`torch.nn.Linear`, with fewer kernels around the matmuls of its backward pass.
+
+    With `fp8`, all three matmuls run in FP8. A GPU then needs compute capability 8.9.
+    """
+
+    fp8 = False
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        fp8: bool = False,
+    ) -> None:
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.fp8 = fp8
+        if fp8:
+            check_fp8_devices([self.weight])
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
+        if self.fp8:
+            return fp8_linear(input, weight, bias)
         biases = [] if bias is None else [bias]
         is_ours = is_eager_training(input) and are_trained([weight, *biases])
-        results = sublayer(input, [(weight, bias, None)]) if is_ours else []
+        results = sublayer(input, [(weight, bias, None, False)]) if is_ours else []
         return results[0] if results else nn.functional.linear(input, weight, bias)
+
+    def extra_repr(self) -> str:
+        return super().extra_repr() + (", fp8=True" if self.fp8 else "")
 
 
 class Softmax(nn.Softmax):

@@ -10,8 +10,8 @@ from hotops._native import _C
 
 # A, B, B's bias, the scale, and the probability of dropout.
 Adapter = tuple[Tensor, Tensor, Tensor | None, float, float]
-# The weight as [outputs, inputs], and the bias.
-Layer = tuple[Tensor | None, Tensor | None, Adapter | None]
+# The weight as [outputs, inputs], the bias, the adapter, and whether the weight's matmuls use FP8.
+Layer = tuple[Tensor | None, Tensor | None, Adapter | None, bool]
 # The weight, the bias, whether it is a layer norm, eps, and the weight's offset.
 Norm = tuple[Tensor | None, Tensor | None, bool, float, float]
 # The head size; q's and k's RMS norm weights, their eps and offset; cos, sin, and `interleaved`.

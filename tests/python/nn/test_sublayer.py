@@ -38,12 +38,12 @@ def as_layers(tensors, ranks, biased, dropout=0.0):
         weight, bias = next(tensors), next(tensors) if biased else None
         a, b = (next(tensors), next(tensors)) if rank else (None, None)
         lora_bias = next(tensors) if rank and biased else None
-        layers.append((weight, bias, (a, b, lora_bias, SCALE, dropout) if rank else None))
+        layers.append((weight, bias, (a, b, lora_bias, SCALE, dropout) if rank else None, False))
     return layers, list(tensors)
 
 
 def plain_linear(x, layer):
-    weight, bias, adapter = layer
+    weight, bias, adapter, _ = layer
     y = F.linear(x, weight, bias)
     if adapter is None:
         return y
@@ -332,7 +332,7 @@ def test_an_adapter_beside_another_matmul(device, base_dtype):
     mode = torch.autocast(device, torch.bfloat16)
 
     def ours(x, base, a, b):
-        return sublayer(x, [(None, None, (a, b, None, SCALE, 0.0))], base_output=base)[0]
+        return sublayer(x, [(None, None, (a, b, None, SCALE, 0.0), False)], base_output=base)[0]
 
     def reference(x, base, a, b):
         return base + F.linear(F.linear(x, a), b) * SCALE
@@ -345,7 +345,7 @@ def test_a_weights_gradient_has_its_strides(device, by_columns):
     weight = torch.randn(24, 24, device=device)
     weight = (weight.t() if by_columns else weight).requires_grad_()
     with torch.autocast(device, torch.bfloat16):
-        y, _ = sublayer(torch.randn(5, 24, device=device), [(weight, None, None)] * 2)
+        y, _ = sublayer(torch.randn(5, 24, device=device), [(weight, None, None, False)] * 2)
     assert torch.autograd.grad(y.sum(), weight)[0].stride() == weight.stride()
 
 
@@ -353,7 +353,7 @@ def test_frozen_layers_do_not_keep_their_input(device):
     x = torch.randn(5, 24, device=device, requires_grad=True)
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
-        sublayer(x, [(linear_layer(x, 37)[0], None, None)])
+        sublayer(x, [(linear_layer(x, 37)[0], None, None, False)])
     assert [tensor.numel() for tensor in saved] == [37 * 24]
 
 
@@ -364,7 +364,7 @@ def test_lone_layers_in_one_autocast_region_share_a_copy_of_the_weight(device):
     keeping = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
     with keeping, torch.autocast(device, torch.bfloat16):
         for _ in range(2):
-            sublayer(x, [(weight, None, None)])
+            sublayer(x, [(weight, None, None, False)])
             ops._gated_linear(x, x, weight, None, "silu")
     assert len({tensor.data_ptr() for tensor in saved if tensor.numel() == weight.numel()}) == 1
 
@@ -372,11 +372,11 @@ def test_lone_layers_in_one_autocast_region_share_a_copy_of_the_weight(device):
 def test_only_the_gradients_asked_for_are_computed():
     x = torch.randn(5, 24, requires_grad=True)
     weight, bias = (parameter.requires_grad_() for parameter in linear_layer(x, 37))
-    (y,) = sublayer(x, [(weight, bias, None)])
+    (y,) = sublayer(x, [(weight, bias, None, False)])
     with FlopCounterMode(display=False) as counter:
         torch.autograd.grad(y.sum(), x)
     assert counter.get_total_flops() == 2 * 5 * 24 * 37
-    (y,) = sublayer(x, [(weight, bias, None)])
+    (y,) = sublayer(x, [(weight, bias, None, False)])
     with FlopCounterMode(display=False) as counter:
         y.sum().backward()
     assert counter.get_total_flops() == 2 * 2 * 5 * 24 * 37
@@ -402,7 +402,9 @@ def test_the_norm_before_may_run_again(device, twice):
     weight = linear_layer(x, 37)[0].requires_grad_()
 
     def derivatives(**source):
-        (y,) = sublayer(ops.rms_norm(x, [64], gain, 0.25, 1.0), [(weight, None, None)], **source)
+        (y,) = sublayer(
+            ops.rms_norm(x, [64], gain, 0.25, 1.0), [(weight, None, None, False)], **source
+        )
         first = torch.autograd.grad(y.square().sum(), [x, gain, weight], create_graph=twice)
         return torch.autograd.grad(first[2].square().mean(), [x, gain]) if twice else first
 
@@ -413,7 +415,7 @@ def test_a_large_norm_runs_again_on_the_weight_that_it_had(device):
     x = torch.randn(2**15 + 1, 64, device=device)
     gain, weight = torch.randn_like(x[0]), linear_layer(x, 8)[0].requires_grad_()
     (expected,) = torch.autograd.grad(F.linear(plain_rms_norm(x, gain), weight).sin().sum(), weight)
-    y, _ = sublayer(x, [(weight, None, None)], norm=(gain, None, False, EPS, 0.0))
+    y, _ = sublayer(x, [(weight, None, None, False)], norm=(gain, None, False, EPS, 0.0))
     gain.data.zero_()
     assert "hotops::_norm_forward" in op_names(y.sin().sum().backward)
     assert_close([weight.grad], [expected])
@@ -422,9 +424,9 @@ def test_a_large_norm_runs_again_on_the_weight_that_it_had(device):
 @pytest.mark.parametrize(
     "last_op",
     [
-        lambda x, w: sublayer(x, [(w, None, None)], norm=(None, None, False, EPS, 0.0), branch=x)[
-            0
-        ],
+        lambda x, w: sublayer(
+            x, [(w, None, None, False)], norm=(None, None, False, EPS, 0.0), branch=x
+        )[0],
         lambda x, w: ops.add_rms_norm(x, x, [8], w[0])[0],
         lambda x, w: hotops.nn.functional.softmax(x, -1),
     ],
@@ -447,18 +449,18 @@ def test_a_checkpoint_that_ends_in_a_saved_output_leaks_nothing(last_op):
 def test_what_does_not_suit_the_kernels_is_declined(device):
     x = torch.randn(5, 24, device=device)
     weight, a, b = random_layer(x, 24, 37, 3, False, x.dtype)
-    layer = weight, None, None
+    layer = weight, None, None, False
     assert sublayer(x, [layer]) != []
     for input, layers, options in [
-        (x.double(), [(weight.double(), None, None)], {}),
+        (x.double(), [(weight.double(), None, None, False)], {}),
         (x[:0], [layer], {}),
         (x[:, :23], [layer], {}),
         (x.bfloat16(), [layer], {}),
-        (x, [(weight, weight[0], None)], {}),
-        (x, [(weight, None, (a, b[:, :2], None, 1.0, 0.0))], {}),
-        (x, [(None, None, (a, b, None, 1.0, 0.0))], {}),
-        (x, [(None, None, (a, b, None, 1.0, 0.0))], {"base_output": x}),
-        (x.half(), [(weight.half(), None, (a, b, None, 1.0, 0.0))], {}),
+        (x, [(weight, weight[0], None, False)], {}),
+        (x, [(weight, None, (a, b[:, :2], None, 1.0, 0.0), False)], {}),
+        (x, [(None, None, (a, b, None, 1.0, 0.0), False)], {}),
+        (x, [(None, None, (a, b, None, 1.0, 0.0), False)], {"base_output": x}),
+        (x.half(), [(weight.half(), None, (a, b, None, 1.0, 0.0), False)], {}),
         (x, [layer], {"norm": (weight[:, 0], None, False, EPS, 0.0)}),
         (x, [layer], {"norm": (None, None, False, EPS, 0.0), "branch": x[:4]}),
         (x, [layer], {"gating": ("silu", layer)}),

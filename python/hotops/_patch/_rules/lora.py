@@ -10,6 +10,7 @@ from hotops._patch._bypass import Bypasses, bypass_test
 from hotops._patch._classes import active_rule, original_class, rule_of
 from hotops._patch._logits._head import Head
 from hotops._patch._rule import ModuleClass, Rule
+from hotops._patch._rules.fp8 import fp8_parameters
 from hotops._patch._stock import Function, torch_function
 from hotops._private_api import submodules
 from hotops.nn._fast_path import is_ordinary, linear_parameters
@@ -39,8 +40,8 @@ class Lora(Rule):
             if bypasses is None or (adapter := _adapter(layer, bypasses)) is None:
                 return original.forward(layer, *args, **kwargs)
             x, base = args[0], submodules(layer)["base_layer"]
-            if (parameters := linear_parameters(base, bypasses)) is not None:
-                results = sublayer(x, [(*parameters, adapter)])
+            if (operands := _base_operands(base, adapter, bypasses)) is not None:
+                results = sublayer(x, [operands])
                 return results[0] if results else original.forward(layer, x)
             return _add_adapter(base(x), x, adapter)
 
@@ -51,16 +52,22 @@ def layer_operands(layer: Any, bypasses: Bypasses) -> Layer | None:
     """Those of a linear layer, with or without LoRA. None if it has to be called."""
     if type(layer) is nn.Linear:
         parameters = linear_parameters(layer, bypasses)
-        return None if parameters is None else (*parameters, None)
-    if type(active_rule(layer)) is not Lora or not bypasses(layer):
-        return None
-    parameters = linear_parameters(submodules(layer)["base_layer"], bypasses)
-    if parameters is None:
+        return None if parameters is None else (*parameters, None, False)
+    if type(active_rule(layer)) is not Lora:
+        return _base_operands(layer, None, bypasses)
+    if not bypasses(layer):
         return None
     adapter = _adapter(layer, bypasses)
     # PEFT's forward unmerges an adapter that is both merged and disabled.
     is_known = adapter is not None or layer.disable_adapters != layer.merged
-    return (*parameters, adapter) if is_known else None
+    return _base_operands(submodules(layer)["base_layer"], adapter, bypasses) if is_known else None
+
+
+def _base_operands(layer: Any, adapter: Adapter | None, bypasses: Bypasses) -> Layer | None:
+    if (parameters := linear_parameters(layer, bypasses)) is not None:
+        return *parameters, adapter, False
+    parameters = fp8_parameters(layer, bypasses)
+    return None if parameters is None else (*parameters, adapter, True)
 
 
 def _adapter(layer: Any, bypasses: Bypasses) -> Adapter | None:
@@ -89,7 +96,7 @@ def _adapter(layer: Any, bypasses: Bypasses) -> Adapter | None:
 def _add_adapter(base_output: Tensor, x: Tensor, adapter: Adapter) -> Tensor:
     """For a base layer with a matmul of its own, such as a quantised one."""
     if is_ordinary(base_output) and (
-        results := sublayer(x, [(None, None, adapter)], base_output=base_output)
+        results := sublayer(x, [(None, None, adapter, False)], base_output=base_output)
     ):
         return results[0]
     a, b, bias, scale, probability = adapter

@@ -24,7 +24,7 @@ class TransposedLinear(TracedRule):
             weight, bias = parameters.get(self.weight), parameters.get(self.bias)
             is_ours = len(args) == 1 and not kwargs and is_eager_training(args[0])
             is_ours = is_ours and are_trained([weight, bias])
-            results = sublayer(args[0], [(weight.t(), bias, None)]) if is_ours else []
+            results = sublayer(args[0], [(weight.t(), bias, None, False)]) if is_ours else []
             return results[0] if results else original.forward(layer, *args, **kwargs)
 
         return forward

@@ -1,0 +1,49 @@
+// The FP8 operands of core/nn/fp8.h as tensors. The CPU rounds as the GPU does. All of this runs
+// below autograd, on matrices that aren't empty and whose widths are multiples of 16.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string_view>
+#include <tuple>
+#include <utility>
+
+#include "ops/nn/norm_impl.h"
+
+namespace hotops::ops {
+
+struct Fp8Matrix {
+  at::Tensor values;  // e4m3, as uint8: not all of torch's tools can handle an FP8 dtype
+  at::Tensor scales;  // float32: one for each row, or one for all
+
+  [[nodiscard]] bool defined() const { return values.defined(); }
+  [[nodiscard]] at::Tensor dequantized(at::ScalarType type) const;
+
+  void fields(auto& archive) { archive(values, scales); }
+};
+
+// The matrices side by side, and one below the other.
+Fp8Matrix quantize_joined(at::TensorList matrices);
+Fp8Matrix quantize_stacked(at::TensorList matrices);
+
+// `norm_forward` over the last dim, with the rows of its output quantised.
+std::tuple<Fp8Matrix, at::Tensor, at::Tensor> quantized_norm(
+    const at::Tensor& input, const at::Tensor& residual, const NormParameters& parameters,
+    const NormOptions& options, at::ScalarType out_dtype, bool keep_moments);
+
+// `gated_forward`, and with `keep_inputs` the gate and up side by side.
+std::pair<Fp8Matrix, Fp8Matrix> quantized_gated(const at::Tensor& gate, const at::Tensor& up,
+                                                std::string_view activation, bool keep_inputs);
+
+// The gradients of the gate and up, side by side.
+Fp8Matrix quantized_gated_backward(const at::Tensor& grad_output, const Fp8Matrix& gate_up,
+                                   std::string_view activation);
+
+// The transpose, whose rows all have the same scale.
+Fp8Matrix fp8_transposed(const Fp8Matrix& matrix);
+
+// The transposes of two matrices of equal height, with one scale each and zeros at the rows' ends.
+// They serve only for their product: a row's scale may have moved from one matrix to the other.
+std::pair<Fp8Matrix, Fp8Matrix> fp8_transposed_pair(const Fp8Matrix& a, const Fp8Matrix& b);
+
+}  // namespace hotops::ops
