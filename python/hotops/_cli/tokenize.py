@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 from hotops._cli.common import (
     add_reading_arguments,
@@ -62,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    values = vars(arguments) | {"reading": reading_options(arguments)}
+    values: dict[str, Any] = vars(arguments) | {"reading": reading_options(arguments)}
     options = Options(**{field.name: values[field.name] for field in dataclasses.fields(Options)})
     with exiting_cleanly("tokenize"), torchrun_group(on_gpu=False) as group:
         manifest = tokenize(options, group)

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
+from torch.utils.dlpack import from_dlpack
 
 # A large_binary array. pyarrow has no type annotations.
 Texts: TypeAlias = Any
@@ -80,4 +81,4 @@ def byte_tensor(data: Any) -> torch.Tensor:
     if len(data) == 0:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     array = pa.Array.from_buffers(pa.uint8(), len(data), [None, pa.py_buffer(data)])
-    return torch.from_dlpack(array)
+    return from_dlpack(array)

@@ -4,6 +4,7 @@ import csv
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -71,7 +72,7 @@ def _syntax(source: Source) -> str:
 def _header(source: Source, start: bytes) -> _Header:
     """Without --delimiter, the right one is that which gives the fields a column each."""
     usual = "\t" if ".tsv" in map(str.lower, source.path.suffixes) else ","
-    quoting = csv.QUOTE_NONE if source.options.no_quoting else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONE if source.options.no_quoting else csv.QUOTE_MINIMAL
     refusals = [(0, 0, f"expected a header row in the first {_HEADER_BYTES:,} bytes")]
     for delimiter in source.options.delimiter or usual + _DELIMITERS:
         first = find_records(start, _syntax(source), delimiter).where(slice(1))

@@ -113,7 +113,8 @@ def _format_of(path: Path) -> str:
 def _corpus_files(
     folder: Path, format: str | None, out: Path | None, warn: Callable[[str], object]
 ) -> list[Path]:
-    files, others = [], []
+    files: list[Path] = []
+    others: list[Path] = []
     for path in _walk(folder, {folder.resolve()} | ({out.resolve()} if out else set())):
         # An archive may hold data, so it is refused later and not left out.
         is_data = format or _named_format(path) or _ARCHIVE.search(path.name)
