@@ -138,6 +138,14 @@ def test_packing_that_transformers_ignores_gives_one_warning(cause, device):
     assert sum("attend to each other" in str(each.message) for each in caught) == 1
 
 
+def test_cu_seq_lens_as_collators_leave_them():
+    plain, patched = pair("llama")
+    inputs = _batches("cpu")["bounded"]
+    bounds = inputs["cu_seq_lens_q"]
+    for given in (bounds[None], bounds.tolist(), bounds.numpy(), torch.tensor([[0, 5], [0, 9]])):
+        assert_same_step(patched, plain, inputs | {"cu_seq_lens_q": given})
+
+
 def test_cu_seq_lens_alone_keep_sequences_apart(device):
     plain, patched = pair("llama", device)
     batches = _batches(device)

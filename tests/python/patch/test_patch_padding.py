@@ -2,6 +2,8 @@
 
 import copy
 import gc
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -22,6 +24,7 @@ from torch.utils.checkpoint import checkpoint
 import hotops
 from hotops import ngram
 from hotops._patch._varlen import skip_padding
+from hotops._patch._varlen._layers import Unpadded
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "mistral"])
@@ -225,6 +228,57 @@ def test_lora(device):
     patched, inputs = patched_copy(plain), padded_batch("left", device)
     assert_same_step(patched, plain, inputs)
     assert drops_padding(patched, inputs)
+
+
+def test_a_hook_on_an_adapter_around_the_embedding():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["embed_tokens"])
+    model = patched_copy(peft.get_peft_model(build("llama"), config))
+    model.enable_input_require_grads()
+    assert drops_padding(model, padded_batch())
+
+
+@pytest.mark.parametrize("reads_padding", [False, True])
+def test_a_second_loss_that_reads_padding_is_noticed(reads_padding, device):
+    plain, patched = pair("llama", device)
+    inputs = padded_batch("left", device)
+    weights = 1 if reads_padding else inputs["attention_mask"]
+
+    def gradients(model):
+        model.zero_grad()
+        output = model(**inputs)
+        (output.loss + (output.logits.logsumexp(-1) * weights).mean()).backward()
+        return {name: p.grad for name, p in model.named_parameters()}
+
+    gradients(patched)
+    with pytest.warns(match="read logits of padding") if reads_padding else nullcontext():
+        assert_agree(gradients(patched), gradients(plain))
+    assert drops_padding(patched, inputs) is not reads_padding
+
+
+def test_the_reason_for_keeping_padding_is_logged_once(caplog):
+    model, inputs = patched_copy(build("llama")), padded_batch()
+    with caplog.at_level("INFO", "hotops"):
+        for _ in range(2):
+            model(**inputs, output_hidden_states=True)
+    assert caplog.messages == ["LlamaModel keeps its padding: output_hidden_states is set"]
+
+
+def test_other_threads_that_call_the_model_meanwhile(monkeypatch):
+    plain, patched = pair("llama")
+    ours, other = padded_batch(), padded_batch("left", length=17)
+    run, results = Unpadded.run, []
+
+    def interrupted(*args):
+        monkeypatch.undo()
+        with ThreadPoolExecutor(1) as thread:
+            results.append(thread.submit(patched, other["input_ids"]).result().logits + 0)
+            results.append(thread.submit(patched, **other).result().loss)
+        return run(*args)
+
+    monkeypatch.setattr(Unpadded, "run", interrupted)
+    assert_same_step(patched, plain, ours)
+    torch.testing.assert_close(results, [plain(other["input_ids"]).logits, plain(**other).loss])
 
 
 def test_engram_layers(device):

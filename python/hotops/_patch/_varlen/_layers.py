@@ -3,6 +3,7 @@
 Embeddings, positions and rotary tables are thus made as ever, whatever the model does there.
 """
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -58,14 +59,35 @@ class _Cache(_Proxy):
         return key, value
 
 
+# By stack, and then by the thread that is calling it.
+_runs: dict[nn.Module, dict[int, Callable[..., Any]]] = {}
+_runs_lock = threading.Lock()
+
+
 @contextmanager
 def layers_run_by(stack: nn.Module, name: str, run: Callable[..., Any]) -> Iterator[None]:
-    """Makes the stack call `run(layer, args, kwargs)` for each layer of its list `name`."""
-    stack.__dict__[name] = [_Layer(layer, run) for layer in submodules(stack)[name]]
+    """Makes the stack call `run(layer, args, kwargs)` for each layer of its list `name`.
+
+    Other threads that call the stack meanwhile get their own `run`, or the layers as they are.
+    """
+    with _runs_lock:
+        runs = _runs.setdefault(stack, {})
+        if not runs:
+            dispatch = partial(_dispatch, runs)
+            stack.__dict__[name] = [_Layer(layer, dispatch) for layer in submodules(stack)[name]]
+        runs[threading.get_ident()] = run
     try:
         yield
     finally:
-        stack.__dict__.pop(name, None)
+        with _runs_lock:
+            del runs[threading.get_ident()]
+            if not runs:
+                del _runs[stack], stack.__dict__[name]
+
+
+def _dispatch(runs: dict[int, Callable[..., Any]], layer: nn.Module, args: Any, kwargs: Any) -> Any:
+    run = runs.get(threading.get_ident())
+    return layer(*args, **kwargs) if run is None else run(layer, args, kwargs)
 
 
 class Packer(ABC):

@@ -1,13 +1,21 @@
 """Decides, for one call of a stack, whether its layers may leave out the padding."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 
 from hotops._patch._varlen._layers import Shape
-from hotops._patch._varlen._rehearsal import Stack, Verdict, rehearse_owner, rehearse_stack
+from hotops._patch._varlen._misreads import Misreads
+from hotops._patch._varlen._rehearsal import (
+    Stack,
+    Verdict,
+    log_reason,
+    rehearse_owner,
+    rehearse_stack,
+)
 from hotops._patch._varlen._request import Request
 from hotops._private_api import (
     has_global_hooks,
@@ -21,8 +29,21 @@ from hotops._private_api import (
 _HARMLESS_HOOKS = ("torch.distributed.fsdp.", "transformers.utils.output_capturing")
 _OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
-# By the model, and then by all that its rehearsal depended on.
-_verdicts: WeakKeyDictionary[nn.Module, dict[Any, Verdict]] = WeakKeyDictionary()
+
+@dataclass
+class History:
+    """What has been learnt of a stack since it was patched."""
+
+    verdicts: dict[Any, Verdict] = field(default_factory=dict)  # By all that they depended on.
+    misreads: Misreads = field(default_factory=Misreads)
+    logged: set[str] = field(default_factory=set)
+
+
+_histories: WeakKeyDictionary[nn.Module, History] = WeakKeyDictionary()
+
+
+def history(stack: nn.Module) -> History:
+    return _histories.get(stack) or _histories.setdefault(stack, History())
 
 
 @dataclass
@@ -44,30 +65,44 @@ def survey(model: nn.Module) -> Survey:
         modules += submodules(module).values()
         hooks, has_forward = own_hooks(module), "forward" in module.__dict__
         # Embeddings are computed with their padding. accelerate wraps the outermost forward.
-        if (hooks or has_forward) and not isinstance(module, nn.Embedding):
+        if hooks or has_forward:
             is_wrapped = has_forward and module is not model
-            found.is_watched |= is_wrapped or not all(map(_is_harmless, hooks))
-            found.is_compiled |= is_wrapped  # For all that can be told.
+            if (is_wrapped or not all(map(_is_harmless, hooks))) and not _embeds(module, model):
+                found.is_watched = True
+                found.is_compiled |= is_wrapped  # For all that can be told.
         if is_compiled_module(module):
             found.is_compiled = True
     found.code = len(modules), frozenset(map(_forwards, set(map(type, modules))))
     return found
 
 
+def _embeds(module: nn.Module, model: Any) -> bool:
+    """Also true of an adapter around the model's embedding, and of its parts."""
+    with suppress(AttributeError, NotImplementedError):
+        return isinstance(module, nn.Embedding) or module in model.get_input_embeddings().modules()
+    return False
+
+
 def _is_harmless(hook: Any) -> bool:
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(_HARMLESS_HOOKS)
 
 
-def is_unobserved(stack: Any, kwargs: dict[str, Any], parts: Survey) -> bool:
-    """Whether nothing but the stack's caller gets to see hidden states."""
+def why_padding_is_read(stack: Any, kwargs: dict[str, Any], parts: Survey) -> str | None:
+    """None if nothing sees hidden states but the stack's caller, who is known to skip padding."""
     if parts.is_watched or parts.is_compiled:
-        return False
+        return "a module has a hook, has a forward of its own or is compiled"
     config = getattr(stack, "config", None)
     for name in _OUTPUTS:
         wanted = getattr(config, name, None) if kwargs.get(name) is None else kwargs[name]
         if wanted is not None and wanted is not False:  # 0 asks for the first hidden state.
-            return False
-    return True
+            return f"{name} is set"
+    return "a loss reads it" if history(stack).misreads.has_any() else None
+
+
+def log_once(stack: nn.Module, reason: str) -> None:
+    if reason not in history(stack).logged:
+        history(stack).logged.add(reason)
+        log_reason(stack, reason)
 
 
 def verdict(
@@ -75,7 +110,7 @@ def verdict(
 ) -> Verdict:
     """Rehearses a call unless one like it has been."""
     model = parts.code, stack.module.training
-    known = _verdicts.setdefault(stack.module, {})
+    known = history(stack.module).verdicts
     key: Any = model, _kinds(args, kwargs)
     if key not in known:
         known[key] = rehearse_stack(stack, args, kwargs, shape)
@@ -89,7 +124,7 @@ def verdict(
 
 
 def forget_verdicts(stack: nn.Module) -> None:
-    _verdicts.pop(stack, None)
+    _histories.pop(stack, None)
 
 
 def _forwards(cls: type) -> tuple[Any, ...]:

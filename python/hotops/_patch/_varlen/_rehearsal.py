@@ -81,13 +81,17 @@ def rehearse_owner(stack: Stack, owner: LabelledCall, shape: Shape) -> Verdict:
     return _decided(decide, owner.model)
 
 
+def log_reason(model: nn.Module, reason: str) -> None:
+    _log.info("%s keeps its padding: %s", type(model).__name__, reason)
+
+
 def _decided(decide: Callable[[], Verdict], model: nn.Module) -> Verdict:
     def guarded() -> Verdict:
         try:
             with torch.no_grad(), torch.device("meta"):
                 return decide()
         except (Exception, MixesTokens) as reason:
-            _log.info("%s keeps its padding: %r", type(model).__name__, reason)
+            log_reason(model, repr(reason))
             return Verdict(False)
 
     # A new thread has none of the caller's modes, such as autocast or a profiler.

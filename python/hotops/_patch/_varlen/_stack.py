@@ -17,7 +17,14 @@ from hotops._patch._varlen._layout import Layout
 from hotops._patch._varlen._makers import Asked, run_as
 from hotops._patch._varlen._mask import LazyMask
 from hotops._patch._varlen._memory import release_outgrown_memory
-from hotops._patch._varlen._padding import Survey, is_unobserved, survey, verdict
+from hotops._patch._varlen._padding import (
+    Survey,
+    history,
+    log_once,
+    survey,
+    verdict,
+    why_padding_is_read,
+)
 from hotops._patch._varlen._rehearsal import Stack
 from hotops._patch._varlen._request import requested
 from hotops._patch._varlen._sequences import Sequences
@@ -56,14 +63,18 @@ class StackCall:
 
     def mask(self, asked: Asked | None, build: Callable[..., Any]) -> Any:
         if asked is None or not is_ordinary(asked.embeds):
+            if self._may_unpad and self._arguments[1].get("attention_mask") is not None:
+                log_once(self._stack, "its attention is not SDPA under a plain causal mask")
             self._may_unpad = False
             return build()
         if self._may_unpad and self._stack.training:
             warn_if_packing_is_ignored(self._stack, asked)
         rows, length = asked.shape
         given, bounded = self._arguments[1].get("cu_seq_lens_q"), None
-        if given is not None and asked.padding is None and not asked.has_cache:
-            bounded, positions = _layout.bounded_rows(given.to(asked.embeds.device), rows, length)
+        if _is_one_list(given) and asked.padding is None and not asked.has_cache:
+            bounded, positions = _layout.bounded_rows(
+                given.flatten().to(asked.embeds.device), rows, length
+            )
             asked = asked._replace(positions=positions)
             build = partial(build, position_ids=positions)
         marks = asked.positions if asked.padding is None else asked.padding
@@ -130,7 +141,8 @@ class StackCall:
         scored = np.zeros_like(mask) if request.scored is None else request.scored()
         if scored.shape != shape or shape[1] < _SHORTEST:
             return
-        if not is_unobserved(self._stack, kwargs, self._survey()):
+        if reason := why_padding_is_read(self._stack, kwargs, self._survey()):
+            log_once(self._stack, reason)
             return
         run = partial(run_as, _Rehearsed(self.counts_positions), self._forward)
         stack = Stack(self._stack, layers, run)
@@ -140,10 +152,11 @@ class StackCall:
         layout, places = _layout.without_padding(mask, scored, device)
         if device.type == "cuda":
             release_outgrown_memory(layout.length, device)
-        last = submodules(self._stack)[layers][-1] if found.is_chain else None
-        self._unpadded = Unpadded(shape, layout, places, last)
+        last = submodules(self._stack)[layers][-1]
+        self._unpadded = Unpadded(shape, layout, places, last if found.is_chain else None)
+        run_layer = partial(self._run_layer, last, ~(mask | scored))
         self._until_return.callback(self._unpadded.forget)
-        self._until_return.enter_context(layers_run_by(self._stack, layers, self._run_layer))
+        self._until_return.enter_context(layers_run_by(self._stack, layers, run_layer))
 
     def _survey(self) -> Survey:
         if self._parts is None:
@@ -152,10 +165,16 @@ class StackCall:
             self._parts = survey(self._stack if owner is None else owner.model)
         return self._parts
 
-    def _run_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run_layer(
+        self, last: nn.Module, dropped: Array, layer: nn.Module, args: Any, kwargs: Any
+    ) -> Any:
         if self._unpadded is None or not self._may_unpad:
             return layer(*args, **kwargs)
-        return self._unpadded.run(layer, args, kwargs)
+        output = self._unpadded.run(layer, args, kwargs)
+        if layer is last:
+            hidden = output if isinstance(output, Tensor) else output[0]
+            history(self._stack).misreads.watch(hidden, dropped)
+        return output
 
 
 class _Rehearsed(NamedTuple):
@@ -167,6 +186,11 @@ class _Rehearsed(NamedTuple):
         if asked is None or asked.padding is None:
             raise ValueError("a mask is not made from the padding alone")
         return LazyMask(asked.shape, asked.embeds.device, asked.window, None, build)
+
+
+def _is_one_list(bounds: Any) -> bool:
+    """SDPA ignores `cu_seq_lens_q`, so a collator may have left it in any form."""
+    return isinstance(bounds, Tensor) and bounds.dim() > 0 and bounds.numel() == bounds.shape[-1]
 
 
 def _made_by_outer_model(masks: Any) -> tuple[Array, torch.device] | None:
