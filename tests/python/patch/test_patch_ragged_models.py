@@ -59,6 +59,11 @@ def test_text_through_a_multimodal_model(model_type):
     assert _compare(model_type, "cpu", auto_class=AutoModelForImageTextToText)
 
 
+def test_layers_that_share_keys_and_values():
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    assert _compare("gemma4_text", "cpu", num_kv_shared_layers=2, per_layer_config={}, **layers)
+
+
 def test_image_tokens_that_see_each_other():
     plain = tiny_model("gemma3")
     patched, inputs = patched_copy(plain), padded_batch("left", vocab=VOCAB)

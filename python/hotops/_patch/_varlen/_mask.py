@@ -92,6 +92,8 @@ class LazyMask(Tensor):
                 return func(*args, **kwargs)
         if name == "detach":  # As a reentrant checkpoint does to its arguments.
             return args[0]
+        if name == "__getitem__" and _takes_all(*args):
+            return args[0]
         if func is _SDPA and (output := _instead_of_sdpa(*args, **kwargs)) is not None:
             return output.transpose(1, 2)
         return cls.__torch_dispatch__(func, types, args, kwargs)
@@ -102,6 +104,13 @@ class LazyMask(Tensor):
     ) -> Any:
         args, kwargs = map_only(cls, cls.built, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def _takes_all(mask: Tensor, index: Any) -> bool:
+    items = index if type(index) is tuple else (index,)
+    if not all(item is Ellipsis or type(item) is slice for item in items):
+        return False
+    return torch.empty(mask.shape, device="meta")[index].shape == mask.shape
 
 
 def _sequences_of(mask: Any) -> Attends | None:
