@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--min-frequency", type=int, default=0, metavar="COUNT", help="of a pair to merge (0)")
     add_reading_arguments(parser)
-    add("--threads", type=int, help="how many threads count words (as many as torch uses)")
+    add("--threads", type=int, help="how many threads read and count (as many as torch uses)")
     add("-q", "--quiet", action="store_true", help="show no progress")
 
 
@@ -66,7 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _batches(arguments: argparse.Namespace) -> Iterator[list[str]]:
     has_text = False
-    for batch in read_documents(arguments.files, **reading_options(arguments)):
+    options = reading_options(arguments) | {"num_threads": arguments.threads}
+    for batch in read_documents(arguments.files, **options):
         has_text = has_text or any(batch)
         yield batch
     if not has_text:

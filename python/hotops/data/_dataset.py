@@ -46,7 +46,7 @@ class TokenDataset(Dataset[dict[str, Tensor]]):
         weights = _checked_weights(folder) if isinstance(folder, Mapping) else None
         paths = [folder] if isinstance(folder, str | os.PathLike) else weights or folder
         # A set is refused because its order, and so that of the runs, differs between processes.
-        if not isinstance(paths, Sequence | Mapping):
+        if not isinstance(paths, Sequence | Mapping) or not all(map(_is_path, paths)):
             raise TypeError(
                 "expected folder to be a path, a list of them or a dict from each to its weight, "
                 f"but got {folder!r:.80}"
@@ -131,6 +131,10 @@ class TokenDataset(Dataset[dict[str, Tensor]]):
             "runs_an_epoch": str(self._runs_an_epoch),
             "fingerprint": hashlib.sha256(sample.data).hexdigest()[:16],
         }
+
+
+def _is_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike)
 
 
 def _checked_weights(weights: Mapping[Any, Any]) -> dict[_Path, Fraction]:

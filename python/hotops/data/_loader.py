@@ -46,7 +46,10 @@ class TokenLoader:
         self._seed = checked_int("seed", seed, 0, 2**64 - 1)
         self._shuffle = checked_bool("shuffle", shuffle)
         self._device = torch.device("cpu" if device is None else device)
+        if self._device.type == "cuda" and not torch.cuda.is_available():
+            raise ValueError(f"device is {str(self._device)!r}, but torch finds no GPU")
         drop_last = checked_bool("drop_last", drop_last)
+        self._follows_job = rank is None
         self._plan = _Plan(len(dataset), self.batch_size, *_ranks(rank, world_size), drop_last)
         if len(dataset) < self._plan.smallest_step:
             raise ValueError(
@@ -79,6 +82,8 @@ class TokenLoader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues the saved order, with its seed. The batch size and the ranks may differ."""
+        if not isinstance(state, Mapping):
+            raise TypeError(f"expected the state of a TokenLoader, but got {state!r:.80}")
         if missing := sorted(self.state_dict().keys() - state.keys()):
             raise ValueError(f"expected the state of a TokenLoader, but it lacks {missing}")
         checked_int("the state's version", state["version"], 1, _STATE_VERSION)
@@ -103,6 +108,7 @@ class TokenLoader:
         prefetcher, self._prefetcher = self._prefetcher, None
         # A forked process doesn't have the thread.
         if prefetcher is None or prefetcher.process != os.getpid():
+            self._check_ranks()
             batch_tokens = self.batch_size * self.dataset.sequence_length
             steps = max(1, min(_BLOCK_TOKENS // batch_tokens, _BLOCK_STEPS))
             blocks = self._plan.blocks(self._cursor, steps)
@@ -111,6 +117,15 @@ class TokenLoader:
         batch, self._cursor = prefetcher.take()
         self._prefetcher = prefetcher
         return batch
+
+    def _check_ranks(self) -> None:
+        """Or else processes that were spawned with one loader would all train on its batches."""
+        rank, world_size = self._plan.rank, self._plan.world_size
+        if self._follows_job and (job := _joined_ranks()) and job != (rank, world_size):
+            raise RuntimeError(
+                f"the loader was made for rank {rank} of {world_size}, but this is rank {job[0]} "
+                f"of {job[1]}. Make it after init_process_group, or pass rank and world_size"
+            )
 
 
 @dataclass(frozen=True)
@@ -162,9 +177,15 @@ def _ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if world_size is not None:
         world_size = checked_int("world_size", world_size, 1)
         return checked_int("rank", rank, 0, world_size - 1), world_size
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
+    if job := _joined_ranks():
+        return job
     # A launcher has set these if the script makes its loader before it joins the process group.
     if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
         return _ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     return 0, 1
+
+
+def _joined_ranks() -> tuple[int, int] | None:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    return None

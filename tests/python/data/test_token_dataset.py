@@ -136,6 +136,7 @@ def test_bad_arguments_are_named(tmp_path):
         ((folder, 17), ValueError, "16 tokens, too few for one sequence of 17"),
         (([], 4), ValueError, "at least one folder"),
         (({folder}, 4), TypeError, "a list of them or a dict"),
+        (([(folder, 0.5)], 4), TypeError, "a list of them or a dict"),
         (({folder: -1}, 4), ValueError, "weight of .*shards"),
         (({folder: float("nan")}, 4), ValueError, "weight of .*shards"),
         (({folder: "1"}, 4), TypeError, "weight of .*shards"),

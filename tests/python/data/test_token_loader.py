@@ -144,6 +144,16 @@ def test_the_ranks_come_from_the_job(dataset, monkeypatch):
         dist.destroy_process_group()
 
 
+def test_a_loader_from_before_the_job_began_is_refused(dataset, monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    early, whole = TokenLoader(dataset, 1), TokenLoader(dataset, 1, rank=0, world_size=1)
+    monkeypatch.setattr(_loader, "_joined_ranks", lambda: (1, 2))
+    with pytest.raises(RuntimeError, match="made for rank 0 of 1, but this is rank 1 of 2"):
+        next(iter(early))
+    assert len(runs_of(whole)) == 37
+    assert len(runs_of(TokenLoader(dataset, 1))) == 18
+
+
 def test_a_copy_and_a_forked_process_continue_the_order(dataset, monkeypatch):
     monkeypatch.setattr(_loader, "_BLOCK_TOKENS", 1)
     loader = TokenLoader(dataset, 2)
@@ -215,9 +225,11 @@ def test_a_busy_gpu_sees_every_batch_and_the_host_never_waits(tmp_path, cuda, mo
     assert runs_of(seen) == runs_of(TokenLoader(dataset, 2))
 
 
-def test_bad_arguments_are_named(dataset):
+def test_bad_arguments_are_named(dataset, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     for options, error, message in [
         ({"batch_size": 0}, ValueError, "batch_size"),
+        ({"batch_size": 1, "device": "cuda"}, ValueError, "finds no GPU"),
         ({"batch_size": 1, "seed": -1}, ValueError, "seed"),
         ({"batch_size": 1, "rank": 0}, ValueError, "both rank and world_size"),
         ({"batch_size": 1, "rank": 2, "world_size": 2}, ValueError, "rank to be from 0 to 1"),
@@ -228,3 +240,5 @@ def test_bad_arguments_are_named(dataset):
             TokenLoader(dataset, **options)
     with pytest.raises(TypeError, match="a TokenDataset"):
         TokenLoader("shards", 1)
+    with pytest.raises(TypeError, match="the state of a TokenLoader"):
+        TokenLoader(dataset, 1).load_state_dict(None)
