@@ -86,6 +86,11 @@ def shard_call():
     return linear_loss_call(**LOSS, first_class=3) | {"weight": torch.rand(25)}
 
 
+def fp8_call(**options):
+    values, scales = ops._fp8_quantize(torch.randn(5, 16))
+    return {"values": values, "scales": scales, "weight": torch.randn(19, 16)} | options
+
+
 CALLS = {
     "layer_norm": lambda: norm_call("input", "weight bias"),
     "rms_norm": lambda: norm_call("input", "weight"),
@@ -128,6 +133,10 @@ CALLS = {
         **rows("gate up"),
         **{"weight": torch.randn(3, 16), "bias": torch.randn(3), "activation": "silu"},
     },
+    "_fp8_linear": lambda: rows("input") | {"weight": torch.randn(3, 16), "bias": torch.randn(3)},
+    "_fp8_quantize": lambda: rows("input"),
+    "_fp8_linear_forward": lambda: fp8_call(bias=torch.randn(19), dtype=torch.float32),
+    "_fp8_linear_backward": lambda: fp8_call(grad_output=torch.randn(5, 19), trains_input=True),
     "apply_rotary": rotary_call,
     "_norm_rotary_forward": norm_rotary_call,
     "_norm_rotary_backward": lambda: (
