@@ -211,6 +211,20 @@ def test_a_layer_that_mixes_tokens_keeps_the_padding(mixer):
     assert not drops_padding(patched, inputs)
 
 
+@pytest.mark.parametrize("keeps_tensors", [False, True])
+def test_a_layer_that_writes_to_a_list_sees_only_real_calls(keeps_tensors):
+    seen = []
+
+    def record(module, x):
+        seen.append(x if keeps_tensors else x.shape)
+        return x
+
+    model = patched_copy(build("llama", num_hidden_layers=1))
+    model.model.layers[0].mlp = _Around(model.model.layers[0].mlp, record)
+    assert drops_padding(model, padded_batch()) is not keeps_tensors
+    assert len(seen) == 1
+
+
 def test_a_module_that_is_added_later_is_noticed():
     model, inputs = patched_copy(build("llama", num_hidden_layers=1)), padded_batch()
     model.model.norm = _Around(model.model.norm, lambda m, x: x.softmax(-1))

@@ -22,6 +22,7 @@ from hotops._patch._varlen._layers import Packer, Shape, layers_run_by, token_di
 from hotops._patch._varlen._mask import LazyMask
 from hotops._patch._varlen._per_token import MixesTokens, PerToken, tensors_in
 from hotops._patch._varlen._request import LabelledCall
+from hotops._patch._varlen._side_effects import side_effects_undone
 from hotops._private_api import map_only, own_buffers, own_parameters, submodules
 
 _log = logging.getLogger("hotops")
@@ -88,7 +89,7 @@ def log_reason(model: nn.Module, reason: str) -> None:
 def _decided(decide: Callable[[], Verdict], model: nn.Module) -> Verdict:
     def guarded() -> Verdict:
         try:
-            with torch.no_grad(), torch.device("meta"):
+            with side_effects_undone(model), torch.no_grad(), torch.device("meta"):
                 return decide()
         except (Exception, MixesTokens) as reason:
             log_reason(model, repr(reason))
