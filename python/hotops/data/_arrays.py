@@ -65,7 +65,11 @@ def column_texts(column: Any) -> Texts:
 def null_rows(texts: Texts) -> NDArray[np.bool_]:
     if texts.null_count == 0:
         return np.zeros(len(texts), np.bool_)
-    return np.frombuffer(texts.is_null().cast(pa.uint8()).buffers()[1], np.bool_, len(texts))
+    return flags_of(texts.is_null())
+
+
+def flags_of(booleans: Any) -> NDArray[np.bool_]:
+    return np.frombuffer(booleans.cast(pa.uint8()).buffers()[1] or b"", np.bool_, len(booleans))
 
 
 def is_utf8(texts: Texts) -> bool:

@@ -1,5 +1,6 @@
 """Reads CSV and TSV files whose first row names the columns."""
 
+import codecs
 import csv
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -8,9 +9,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 from pyarrow import csv as arrow_csv
 
-from hotops.data._arrays import bytes_of, column_texts, joined, offsets_of, take
+from hotops.data._arrays import bytes_of, column_texts, flags_of, joined, offsets_of, take
 from hotops.data._blocks import peeked, read_blocks, with_lf
 from hotops.data._records import (
     BEGIN,
@@ -35,6 +38,10 @@ from hotops.data._source import (
 _HEADER_BYTES = 1 << 16
 _DELIMITERS = ",\t;|"
 _QUOTING_ADVICE = "Double each quote inside a quoted cell, or pass --no-quoting if none is quoted"
+_AMBIGUITY = (
+    "the lines between these quotes could be rows of their own. Pass --no-quoting if they are, "
+    "or --delimiter '\\t' if they are one cell"
+)
 
 
 @dataclass(frozen=True)
@@ -124,9 +131,14 @@ def _parse(source: Source, header: _Header, records: Records) -> Documents:
         if not source.options.skip_bad_records:
             break
     records = records.where(cells == width)
+    is_ambiguous = _may_be_several_rows(source, header, records)
+    faults += [records.fault(index, _AMBIGUITY) for index in np.flatnonzero(is_ambiguous).tolist()]
+    records = records.where(~is_ambiguous)
     if len(records.table) == 0:
         return no_documents(faults, records.lines)
     data = bytes_of(records.texts(with_line_ends=True))
+    if data[:3].to_pybytes() == codecs.BOM_UTF8:  # pyarrow drops one, but this one is text.
+        data = codecs.BOM_UTF8 + data.to_pybytes()
     wanted = list(map(str, header.columns))
     try:
         table = arrow_csv.read_csv(
@@ -156,6 +168,14 @@ def _parse(source: Source, header: _Header, records: Records) -> Documents:
     if len(rows) < len(texts):
         texts = take(texts, rows)
     return Documents(texts, records.table[rows, LINE], faults, records.lines)
+
+
+def _may_be_several_rows(source: Source, header: _Header, records: Records) -> NDArray[np.bool_]:
+    """In the many TSV files without quoting, two quotes would join the rows between them."""
+    if header.delimiter != "\t" or len(header.names) == 1 or source.options.delimiter:
+        return np.zeros(len(records.table), np.bool_)
+    row = r"[^\t\n]+" + r"\t[^\t\n]*" * (len(header.names) - 1)
+    return flags_of(pc.match_substring_regex(records.texts(), rf"^{row}(\n+{row})+$"))
 
 
 def _without_repeated_headers(header: _Header, records: Records) -> Records:

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from hotops._arguments import checked_choice
 from hotops.data._compressed import DECOMPRESSORS
 from hotops.data._csv import csv_parts
-from hotops.data._folder import holds_a_run
+from hotops.data._folder import MARKER, holds_a_run
 from hotops.data._json import json_parts, jsonl_parts
 from hotops.data._source import Checksum, Part, ReadOptions, Source
 from hotops.data._tables import arrow_parts, parquet_parts
@@ -113,6 +113,9 @@ def _format_of(path: Path) -> str:
 def _corpus_files(
     folder: Path, format: str | None, out: Path | None, warn: Callable[[str], object]
 ) -> list[Path]:
+    if holds_a_run(folder):
+        advice = ". To finish them, run tokenize again with --resume" * (folder / MARKER).exists()
+        raise ValueError(f"{folder}: expected a corpus, but this folder holds token shards{advice}")
     files: list[Path] = []
     others: list[Path] = []
     for path in _walk(folder, {folder.resolve()} | ({out.resolve()} if out else set())):

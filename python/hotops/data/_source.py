@@ -128,8 +128,8 @@ class Checksum:
                 advance(0)  # Report progress, since the other ranks wait for each report.
 
     def keep_up(self, size: int) -> None:
-        """As `read_until`, unless another thread is already at it."""
-        if not self._lock.locked():
+        """As `read_until`, unless there is little to read or another thread is at it."""
+        if size - self.size >= Source.chunk_bytes and not self._lock.locked():
             self.read_until(size)
 
 

@@ -17,8 +17,8 @@ from hotops.data._compressed import DECOMPRESSORS
 from hotops.data._source import Checksum, Chunk, Documents, Part, Source, UnreadableError
 
 _TEXT_TYPE = re.compile("(large_)?(string|binary)(_view)?|null")
-# A file's average row says little about any one batch, so this bounds the memory too.
-_MAX_BATCH_ROWS = 4096
+# The footer has only encoded sizes. Rows from a dictionary can be any number of times larger.
+_MAX_BATCH_ROWS = 256
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -97,7 +97,10 @@ def _arrow_batches(raw: Any) -> tuple[Any, Iterable[Any]]:
         file = pa.ipc.open_file(raw, options=options)
         return file.schema, map(file.get_batch, range(file.num_record_batches))
     raw.seek(0)
-    stream = pa.ipc.open_stream(raw, options=options)
+    try:
+        stream = pa.ipc.open_stream(raw, options=options)
+    except (pa.ArrowInvalid, OSError) as error:
+        raise ValueError(f"this is not an Arrow file, or it is damaged: {error}") from None
 
     def batches() -> Iterator[Any]:
         yield from stream

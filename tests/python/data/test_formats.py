@@ -62,7 +62,7 @@ FILES = {
     "objects.json": "\n".join(json.dumps(record, indent=1) for record in RECORDS),
     "commas.csv": as_csv(ROWS) + ",\n\n",
     "semicolons.csv": as_csv(ROWS, delimiter=";", quoting=csv.QUOTE_ALL).rstrip(),
-    "tabs.tsv": "\n" + as_csv(ROWS, delimiter="\t"),
+    "tabs.tsv": "\n" + as_csv([(0, 0, *row) for row in ROWS], delimiter="\t"),
     "joined.csv": as_csv(ROWS[:9]) + "\ufeff" + as_csv([ROWS[0], *ROWS[9:]]),
     "column.csv": as_csv([("text",), *zip(TEXTS)], quoting=csv.QUOTE_ALL),
 }
@@ -155,6 +155,31 @@ def test_bad_csv_rows_are_named_or_skipped(chunk_bytes, capsys):
         read("a.csv", content)
     assert read("a.csv", content, skip_bad_records=True) == ["a\nb", '5" nail']
     assert skipped_lines(capsys) == [4, 5, 6, 7]
+
+
+def test_quotes_that_may_join_tsv_rows_need_an_option():
+    content = 'id\ttext\n1\t"Hi\n2\tbye"\n'
+    with pytest.raises(ValueError, match=r"line 2: .*could be rows.*--no-quoting"):
+        read("a.tsv", content)
+    assert read("a.tsv", no_quoting=True) == ['"Hi', 'bye"']
+    assert read("a.tsv", delimiter="\t") == ["Hi\n2\tbye"]
+    assert read("a.tsv", 'id\ttext\n1\t"if a:\n\tb"') == ["if a:\n\tb"]
+
+
+def test_a_csv_text_may_start_with_a_byte_order_mark(chunk_bytes):
+    assert read("a.csv", "text\n\ufeffa\n\ufeffb") == ["\ufeffa", "\ufeffb"]
+
+
+def test_repeated_parquet_texts_come_a_few_at_a_time(monkeypatch):
+    monkeypatch.setattr(Source, "chunk_bytes", 100_000)
+    parquet.write_table(pa.table({"text": ["a" * 1000] * 3000}), "a.parquet")
+    assert max(map(len, read_documents("a.parquet"))) <= 256
+
+
+def test_a_folder_of_shards_is_no_corpus():
+    write_tree({"shards/UNFINISHED": "", "shards/UNFINISHED.settings.json": "{}"})
+    with pytest.raises(ValueError, match=r"holds token shards.*--resume"):
+        read("shards")
 
 
 def test_csv_options():
