@@ -27,14 +27,14 @@ def is_our_head(function):
     return any("log_probs" in name or "kl_div" in name for name in ops_called(function))
 
 
-def plain_trainer(folder, device="cpu", **arguments):
+def plain_trainer(folder, device="cpu", cls=transformers.Trainer, **arguments):
     inputs = batch(rows=4)
     rows = [{name: tensor[row] for name, tensor in inputs.items()} for row in range(4)]
     options = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.05, "logging_steps": 1}
     options |= {"use_cpu": device == "cpu", "save_strategy": "no", "disable_tqdm": True}
     options["bf16"] = arguments.pop("bf16", False)
     settings = transformers.TrainingArguments(folder, report_to=[], **options)
-    return transformers.Trainer(args=settings, train_dataset=rows, eval_dataset=rows, **arguments)
+    return cls(args=settings, train_dataset=rows, eval_dataset=rows, **arguments)
 
 
 @pytest.mark.parametrize("source", ["model", "model_init"])
@@ -48,6 +48,38 @@ def test_transformers_trainer(source, device, tmp_path):
     assert list(hotops.patch(trainer).models) == ["model"]
     assert_same_run(run(trainer), expected)
     assert "linear_cross_entropy" in ops_called(lambda: trainer.model(**batch(device)))
+
+
+class ReadsOutput(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        output = model(**inputs)
+        loss = output[0] + output[1].square().mean()
+        return (loss, output) if return_outputs else loss
+
+
+class OwnStep(transformers.Trainer):
+    def training_step(self, model, inputs, *_):
+        loss = model.train()(**inputs)[1].square().mean()
+        loss.backward()
+        return loss.detach()
+
+
+class WrapsStep(transformers.Trainer):
+    def training_step(self, *arguments):
+        return super().training_step(*arguments)
+
+
+@pytest.mark.parametrize("cls", [ReadsOutput, OwnStep, WrapsStep])
+def test_a_loss_of_the_users_may_read_the_padding(cls, tmp_path):
+    def make():
+        torch.manual_seed(0)
+        return plain_trainer(tmp_path, cls=cls, model=build("llama"))
+
+    expected, trainer = run(make()), make()
+    remark = hotops.patch(trainer).swapped["model"]
+    assert_same_run(run(trainer), expected)
+    is_kept = not drops_padding(trainer.model.train(), padded_batch())
+    assert is_kept == ("keeps logits and padding" in remark) == (cls is not WrapsStep)
 
 
 def test_a_model_that_accelerate_has_prepared(tmp_path):

@@ -6,7 +6,7 @@ from types import CodeType, FunctionType
 from typing import Any
 
 from hotops._patch._rebound import globals_owner
-from hotops._patch._stock import is_unchanged
+from hotops._patch._stock import home_of, is_unchanged
 
 
 class CannotFollow(Exception):
@@ -50,6 +50,20 @@ def words_in_loss(trainer: object) -> set[str]:
                 if name not in words:  # It doesn't call the method that it overrides.
                     break
     return found
+
+
+def has_own_loss(trainer: object) -> bool:
+    """Whether code outside transformers and TRL may get hold of the model's output in training."""
+    owners = [vars(trainer), *map(vars, type(trainer).__mro__)]
+    for name in ("compute_loss", "training_step"):
+        for method in (members[name] for members in owners if name in members):
+            if home_of(inspect.unwrap(method)).startswith(("transformers.", "trl.")):
+                break
+            words = set(_words([getattr(inspect.unwrap(method), "__code__", None)]))
+            # A `training_step` that calls the one that it overrides gets only the loss from it.
+            if name == "compute_loss" or name not in words or "logits" in words:
+                return True
+    return False
 
 
 def _words(constants: Iterable[object]) -> Iterator[str]:

@@ -49,8 +49,8 @@ def _without_padding(theirs: Link) -> Link:
 
 
 def _trl_method(trainer: Any, name: str) -> Any:
-    method = getattr(type(trainer), name, None)
-    if name in vars(trainer) or not home_of(method).startswith("trl."):
+    method: Any = getattr(type(trainer), name, None)
+    if name in vars(trainer) or not home_of(inspect.unwrap(method)).startswith("trl."):
         raise CannotFollow(f"the trainer's {name} is not TRL's")
     return method
 

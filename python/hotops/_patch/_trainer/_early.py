@@ -26,14 +26,16 @@ class TermsOfSum(torch.autograd.Function):
         return terms.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         needed, has_graph = ctx.needs_input_grad[3:], torch.is_grad_enabled()
         # This waits for the GPU, which TRL has just done for its metrics.
         if not has_graph and (gradient == gradient[:1]).all():
             return gradient[:1].sum(), None, None, *(None for _ in needed)
         with torch.enable_grad(), torch.autocast(gradient.device.type, enabled=False):
             # The aliases keep a weight that is tied to the embedding from being counted twice.
-            operands = [each if each is None else each[...] for each in ctx.saved_tensors]
+            operands: list[Any] = [
+                each if each is None else each[...] for each in ctx.saved_tensors
+            ]
             terms = ctx.again(*operands)
         wanted = [each for each, is_needed in zip(operands, needed, strict=True) if is_needed]
         found = iter(torch.autograd.grad(terms, wanted, gradient, create_graph=has_graph))

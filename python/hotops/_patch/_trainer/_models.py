@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -9,14 +10,15 @@ from torch import nn
 
 from hotops._patch import _walk
 from hotops._patch._classes import original_class, rule_of
+from hotops._patch._logits._owner import Owner
 from hotops._patch._report import Report, TrainerReport
 from hotops._patch._trainer import _forwards
-from hotops._patch._trainer._code import CannotFollow, words_in_loss
+from hotops._patch._trainer._code import CannotFollow, has_own_loss, words_in_loss
 from hotops._patch._trainer._distillation import DIVERGENCE_LOSS, distillation_methods
 from hotops._patch._trainer._forwards import Link
 from hotops._patch._trainer._fused_head import FUSED_HEAD, replace_fused_head
 
-PatchModel = Callable[[nn.Module], Report]
+PatchModel = Callable[..., Report]
 
 
 def is_trainer(value: object) -> bool:
@@ -28,14 +30,22 @@ def is_trainer(value: object) -> bool:
 def patch_trainer(trainer: Any, patch_model: PatchModel) -> Report:
     _remove_methods(trainer)
     models = _models(trainer)
-    reports = {name: _patch(model, patch_model) for name, model in models.items()}
-    if any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__):
+    is_trl = any(cls.__module__.startswith("trl.") for cls in type(trainer).__mro__)
+    has_fused_head = bool(words_in_loss(trainer) & {FUSED_HEAD, DIVERGENCE_LOSS})
+    patch_policy = patch_model
+    if has_own_loss(trainer) or (is_trl and not has_fused_head):
+        patch_policy = partial(_patch_keeping_logits, patch_model)
+    reports = {
+        name: _patch(model, patch_policy if name == "model" else patch_model)
+        for name, model in models.items()
+    }
+    if is_trl:
         _replace_heads(trainer, models, reports)
     if getattr(trainer, "model_init", None) is not None:  # `train` then starts with a new model.
 
         def call_model_init(trainer: Any, *args: Any, **kwargs: Any) -> Any:
             model = type(trainer).call_model_init(trainer, *args, **kwargs)
-            _patch(model, patch_model)
+            _patch(model, patch_policy)
             return model
 
         _add_methods(trainer, {"call_model_init": call_model_init})
@@ -71,6 +81,15 @@ def _patch(model: nn.Module, patch_model: PatchModel) -> Report:
         report = patch_model(model)
     for module in model.modules():
         _point_at_class(module)
+    return report
+
+
+def _patch_keeping_logits(patch_model: PatchModel, model: nn.Module) -> Report:
+    """A call with labels would otherwise leave the logits of padding without meaning."""
+    report = patch_model(model, keep_logits=True)
+    for name, module in model.named_modules():
+        if isinstance(rule_of(module), Owner):
+            report.swapped[name] += " (keeps logits and padding, which the trainer's loss may read)"
     return report
 
 
