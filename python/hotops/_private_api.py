@@ -58,6 +58,18 @@ def has_saved_tensor_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def active_checkpoint() -> object | None:
+    """Stands for the non-reentrant checkpoint that is running, in its first run and its second."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    pack = hooks and getattr(hooks[0], "__wrapped__", hooks[0])
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+    if "frame" in cells:
+        return cells["frame"].cell_contents
+    return cells["target_frame_ref"].cell_contents() if "target_frame_ref" in cells else None
+
+
 def autograd_modes() -> object:
     """Compares unequal across a `no_grad` or `autocast` block, or the start of a checkpoint."""
     return (

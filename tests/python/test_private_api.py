@@ -18,6 +18,7 @@ from tokenizers import Tokenizer, models
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from hotops import _private_api as api
@@ -310,6 +311,21 @@ def test_is_replica():
 def test_is_fsdp1_shard():
     flat = torch.distributed.fsdp.FlatParameter(torch.ones(2))
     assert [api.is_fsdp1_shard(each) for each in (flat, torch.ones(2))] == [True, False]
+
+
+def test_active_checkpoint():
+    x, seen = torch.ones(2, requires_grad=True), []
+
+    def function(x):
+        seen.append(api.active_checkpoint())
+        return x.sin().sin()
+
+    sum(checkpoint(function, x, use_reentrant=False) for _ in range(2)).sum().backward()
+    first, second, *again = seen
+    assert None is not first is not second
+    assert {*again} == {first, second}
+    with torch.autograd.graph.save_on_cpu():
+        assert api.active_checkpoint() is None
 
 
 def test_has_modes():

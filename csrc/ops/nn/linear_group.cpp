@@ -10,6 +10,7 @@
 #include "core/nn/fp8.h"
 #include "ops/common/matmul.h"
 #include "ops/common/routing.h"
+#include "ops/nn/autocast_copies.h"
 #include "ops/nn/bias_gradient.h"
 #include "ops/nn/dropout.h"
 #include "ops/nn/fp8_matmuls.h"
@@ -99,7 +100,7 @@ LinearGroup::LinearGroup(const LinearLayers& layers, at::ScalarType type, Matrix
                          bool copies_weights) {
   const auto operand = [&](const Tensor& tensor) {
     if (!tensor.defined()) return tensor;
-    if (copies_weights && tensor.scalar_type() != type) return copies.copy_of(tensor, type);
+    if (copies_weights && tensor.scalar_type() != type) return autocast_copy(tensor, type, copies);
     return as_saved_values(as_matmul_operand(tensor));
   };
   int64_t ranks = 0;

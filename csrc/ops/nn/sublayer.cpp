@@ -292,7 +292,13 @@ variable_list run_sublayer(const Sublayer& sublayer, SublayerInputs inputs) {
   work.pass = pass.for_backward(trained, reaches_input(trained, trains_input));
   work.originals.sublayer.heads.cos = work.originals.sublayer.heads.sin = Tensor();
   const SavedOutputGuard without_leak;
+  // Without a branch the stream is the caller's own tensor. Unless it is an input of the node,
+  // autograd would take it for a new one and give it a history.
+  const bool has_constant_stream =
+      sublayer.norm.use == InputNorm::Use::kApplied && !trains_input && !inputs.branch.defined();
+  if (has_constant_stream) work.results.back() = inputs.input.tensor_data();
   variable_list results = SublayerNode::apply(at::TensorList(edges), &work);
+  if (has_constant_stream) results.back() = inputs.input;
   if (has_hooks) below_autograd([&] { pass.finish(); });
   return results;
 }

@@ -86,7 +86,7 @@ SublayerPass::SublayerPass(const Sublayer& sublayer, const SublayerInputs& input
     const bool has_type = weight->defined() && weight->scalar_type() == type;
     keep(*weight, has_type ? type : at::kFloat, heads_.weight_offset != 0);
   }
-  // A lone layer would gain nothing, and may be called many times, as in a recurrent network.
+  // A lone layer would gain nothing. Without a graph, only autocast's cache keeps a copy for reuse.
   const bool copies_weights = has_backward_ && widths_.size() + down_widths_.size() > 1;
   group_ = LinearGroup(sublayer.layers, type, copies, copies_weights);
   down_ = LinearGroup(sublayer.down, type, copies, copies_weights);

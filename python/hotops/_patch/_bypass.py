@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from hotops._patch._checkpoints import as_in_first_run
+from hotops._patch._checkpoints import Choices, as_in_first_run
 from hotops._patch._classes import active_rule
 from hotops._patch._norm_call import NormRule
 from hotops._private_api import has_global_hooks, has_modes, has_own_hooks, has_saved_tensor_hooks
@@ -17,7 +17,7 @@ from hotops.nn._sublayer import Norm
 
 Bypasses = Callable[[nn.Module], bool]
 
-_bypassed: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+_bypassed: Choices = WeakKeyDictionary()
 
 
 def bypass_test(x: Any) -> Bypasses | None:

@@ -5,9 +5,12 @@ from weakref import WeakKeyDictionary
 from torch import nn
 from torch.compiler import is_compiling
 
-from hotops._private_api import has_saved_tensor_hooks, is_in_backward_pass
+from hotops._private_api import active_checkpoint, has_saved_tensor_hooks, is_in_backward_pass
 
-_last_choice: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+# By checkpoint and by the module's id: several forward passes may precede one backward pass.
+Choices = WeakKeyDictionary[object, dict[int, bool]]
+
+_first_choices: Choices = WeakKeyDictionary()
 
 
 def may_run_again() -> bool:
@@ -15,16 +18,15 @@ def may_run_again() -> bool:
     return not is_compiling() and has_saved_tensor_hooks()
 
 
-def as_in_first_run(
-    module: nn.Module, fuses: bool, choices: WeakKeyDictionary[nn.Module, bool] = _last_choice
-) -> bool:
+def as_in_first_run(module: nn.Module, fuses: bool, choices: Choices = _first_choices) -> bool:
     """Whether to fuse `module`. A second run repeats the first one's choice, whatever its hooks.
 
     Another question about the same module needs `choices` of its own.
     """
     if not may_run_again():
         return fuses
+    made = choices.setdefault(active_checkpoint() or module, {})
     if is_in_backward_pass():
-        return choices.get(module, fuses)
-    choices[module] = fuses
+        return made.get(id(module), fuses)
+    made[id(module)] = fuses
     return fuses

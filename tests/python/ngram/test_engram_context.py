@@ -17,6 +17,7 @@ from attached_models import (
     with_memory,
 )
 
+import hotops
 from hotops.ngram._transformers.masks import as_tensor, sees_previous
 
 SIZES = [4, 1, 10]
@@ -157,6 +158,13 @@ def test_each_mark_of_packed_documents(device, mark):
     expected = torch.cat([model(part).logits for part in batch["input_ids"].split(SIZES, 1)], 1)
     model.set_attn_implementation("varlen")
     assert_same_with_gradients(model, model(**batch).logits, expected)
+
+
+def test_bounds_that_a_patched_models_attention_follows(device):
+    model, batch = with_memory("llama", device), packed(device, "cu_seq_lens_q")
+    expected = torch.cat([model(part).logits for part in batch["input_ids"].split(SIZES, 1)], 1)
+    hotops.patch(model)
+    assert_close(model(**batch, use_cache=False).logits, expected)
 
 
 @pytest.mark.parametrize("reason", ["no positions", "a padding mask", "a cache"])

@@ -1,16 +1,16 @@
 """`hotops.nn.Linear(fp8=True)`, and FP8 layers inside a fused sublayer."""
 
-import fp8_reference as reference
 import pytest
 import torch
 import torch.nn.functional as F
-from fp8_reference import error
 from nn_cases import linear_layer
 from nn_oracle import DTYPES, each_sampled, leaves
 from nn_probes import assert_replays
 from torch.utils.checkpoint import checkpoint
 
+import fp8_reference as reference
 import hotops
+from fp8_reference import error
 from hotops.nn._sublayer import sublayer
 
 fp8_linear = torch.ops.hotops._fp8_linear

@@ -357,16 +357,19 @@ def test_frozen_layers_do_not_keep_their_input(device):
     assert [tensor.numel() for tensor in saved] == [37 * 24]
 
 
-def test_lone_layers_in_one_autocast_region_share_a_copy_of_the_weight(device):
+@pytest.mark.parametrize("count", [1, 2])
+def test_calls_in_one_autocast_region_share_a_copy_of_each_weight(device, count):
     x = torch.randn(5, 24, device=device, dtype=torch.bfloat16, requires_grad=True)
-    weight = linear_layer(x, 37, torch.float32)[0].requires_grad_()
-    saved = []
-    keeping = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
-    with keeping, torch.autocast(device, torch.bfloat16):
-        for _ in range(2):
-            sublayer(x, [(weight, None, None, False)])
-            ops._gated_linear(x, x, weight, None, "silu")
-    assert len({tensor.data_ptr() for tensor in saved if tensor.numel() == weight.numel()}) == 1
+    weights = [linear_layer(x, 37, torch.float32)[0].requires_grad_() for _ in range(count)]
+    saved, results = [], []
+    for _ in range(2):
+        keeping = torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None)
+        with keeping, torch.autocast(device, torch.bfloat16):
+            for _ in range(3):
+                results.append(sublayer(x, [(each, None, None, False) for each in weights])[0])
+        weights[0].data.mul_(2)
+    assert len({tensor.data_ptr() for tensor in saved if tensor.numel() == 37 * 24}) == 2 * count
+    assert torch.equal(results[-1], 2 * results[0])
 
 
 def test_only_the_gradients_asked_for_are_computed():

@@ -229,7 +229,7 @@ def test_a_compiled_model_whose_head_fsdp2_shards(mesh, device):
 def test_ddp_that_looks_at_the_outputs(option, device):
     plain, patched = pair("gemma2", device)
     model = DistributedDataParallel(patched, **{option: True})
-    inputs = batch(device) | {"use_cache": False}
+    inputs = batch(device) | {"use_cache": False, "attention_mask": None}
     expected = step(plain, inputs)
     for _ in range(2):
         model.zero_grad()

@@ -169,6 +169,18 @@ def test_a_captured_input_holds_nothing_else():
     assert [vars(x) for x in captured] == [{}]
 
 
+def test_norms_compile_with_dynamic_sizes_on_both_sides_of_a_checkpoint():
+    plain, patched = (model.model for model in pair("llama", num_hidden_layers=1))
+
+    def normalize(model, x):
+        inner = model.layers[0].input_layernorm
+        return model.norm(torch.utils.checkpoint.checkpoint(inner, x, use_reentrant=False))
+
+    compiled = torch.compile(normalize, backend="aot_eager", fullgraph=True, dynamic=True)
+    x = torch.randn(3, 32)
+    torch.testing.assert_close(compiled(patched, x), normalize(plain, x))
+
+
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_compiled_autograd(family):
     inputs = batch()

@@ -94,6 +94,31 @@ def test_a_checkpoints_second_run_repeats_the_first(hooked_pass):
     assert_agree(gradients | {"loss": loss}, step(plain, inputs))
 
 
+def test_two_checkpointed_passes_may_differ_in_their_hooks():
+    ids, gradients = full_batch()["input_ids"], []
+    for model in pair("llama", use_cache=False):
+        model.gradient_checkpointing_enable()
+        loss = model(ids, labels=ids).loss
+        with model.model.layers[0].self_attn.register_forward_hook(lambda *_: None):
+            loss = loss + model(ids[:, 1:], labels=ids[:, 1:]).loss
+        loss.backward()
+        gradients.append({name: p.grad for name, p in model.named_parameters()})
+    assert_agree(*gradients)
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_a_constant_input_stays_constant(checkpointing):
+    embeds, labels, gradients = torch.randn(3, 13, 32), full_batch()["labels"], []
+    for model in pair("llama", use_cache=False):
+        model.model.embed_tokens.requires_grad_(False)
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        for _ in range(2):
+            gradients.append(step(model, {"inputs_embeds": embeds, "labels": labels}))
+        assert not embeds.requires_grad
+    assert_agree(gradients[3], gradients[1])
+
+
 def test_changed_attributes_are_followed():
     plain, patched = pair("llama", attention_dropout=0.0)
     inputs = full_batch()

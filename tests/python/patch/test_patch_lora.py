@@ -11,7 +11,7 @@ from patch_models import assert_agree, assert_same_step, batch, build, error, st
 from torch import nn
 
 import hotops
-from profiled import op_names
+from profiled import op_counts, op_names
 
 OPTIONS = {
     "plain": {},
@@ -151,6 +151,7 @@ def test_disabled_merged_and_switched_adapters(device):
         model.add_adapter("other", config(target_modules=["q_proj", "up_proj"]))
         model.set_adapter("other")
     check()
+    assert op_counts(lambda: models[1](**inputs))["hotops::sublayer"] == 6
     for model in models:
         model.base_model.set_adapter(["default", "other"])
     check()

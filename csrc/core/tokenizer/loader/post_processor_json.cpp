@@ -99,7 +99,7 @@ Sequences fill_template(const JsonField& processor, const Sequences& inputs, boo
     const bool is_flat = !piece["seq"].is_null();  // As in format 2.0.
     if (const JsonField sequence = is_flat ? piece : piece["Sequence"]; !sequence.is_null()) {
       const JsonField id = sequence[is_flat ? "seq" : "id"];
-      const std::string name = id.string();
+      const std::string& name = id.string();
       if (name != "A" && (name != "B" || inputs.size() == 1)) id.unsupported();
       const uint32_t type_id = read_type_id(sequence["type_id"]);
       for (Slot& slot : outputs.emplace_back(inputs[name == "A" ? 0 : 1])) slot.type_id = type_id;

@@ -328,7 +328,7 @@ class Translator {
         turns_on = false;
       } else if (letter == 'i') {
         options.ignores_case = turns_on;
-      } else if (letter == (reader_.is_rust() ? 's' : 'm')) {
+      } else if (letter == (reader_.is_rust() ? U's' : U'm')) {
         options.dot_takes_newline = turns_on;
       } else if (letter == 'm') {
         options.anchors_lines = turns_on;

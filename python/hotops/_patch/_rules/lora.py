@@ -58,9 +58,14 @@ def layer_operands(layer: Any, bypasses: Bypasses) -> Layer | None:
     if not bypasses(layer):
         return None
     adapter = _adapter(layer, bypasses)
-    # PEFT's forward unmerges an adapter that is both merged and disabled.
-    is_known = adapter is not None or layer.disable_adapters != layer.merged
+    is_known = adapter is not None or _adds_nothing(layer)
     return _base_operands(submodules(layer)["base_layer"], adapter, bypasses) if is_known else None
+
+
+def _adds_nothing(layer: Any) -> bool:
+    if layer.disable_adapters:
+        return not layer.merged  # Or PEFT's forward has to unmerge it.
+    return layer.merged or not any(name in layer.lora_A for name in layer.active_adapters)
 
 
 def _base_operands(layer: Any, adapter: Adapter | None, bypasses: Bypasses) -> Layer | None:
@@ -125,6 +130,8 @@ def recognise_lora(layer: Any) -> tuple[Lora | None, str | None]:
     reason = f"PEFT's own code runs its {', '.join(variants)}" if variants else None
     if sum(name in layer.lora_A for name in layer.active_adapters) > 1:
         reason = "PEFT's own code runs while several adapters are active"
+    if any(isinstance(scale, Tensor) for scale in layer.scaling.values()):
+        reason = "PEFT's own code runs an adapter that is prepared for hot swapping"
     return (Lora() if len(layer.lora_variant) < len(layer.lora_A) else None), reason
 
 

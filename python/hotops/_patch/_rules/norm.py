@@ -119,7 +119,10 @@ class Norm(TracedRule, NormRule):
         out_dtype = self.dtypes.get((dtype, weight_dtype, autocast))
         if out_dtype is None:
             return None
-        offset = form.offset
+        eps, offset = form.eps, form.offset
+        if torch.compiler.is_compiling():
+            # Norms share these floats. As symbols, the compiler would lose them across a checkpoint.
+            eps, offset = eps and _specialized(eps), _specialized(offset)
         if weight is not None and offset:
             # The original saves `weight + offset`, a copy, so the weight may change after the call.
             # torch.jit checks a trace by a second run without gradients, and wants the same ops.
@@ -132,9 +135,7 @@ class Norm(TracedRule, NormRule):
         )
         if not is_flat and any(each is not None and each.dim() == 0 for each in (weight, bias)):
             return None  # A scalar doesn't promote the result's dtype, as `dtypes` assumes.
-        return NormCall(
-            shape, weight, bias, form.subtract_mean, form.eps, offset, out_dtype, is_flat
-        )
+        return NormCall(shape, weight, bias, form.subtract_mean, eps, offset, out_dtype, is_flat)
 
     def _compute(self, norm: Any, x: Tensor, gate: Tensor | None = None) -> Tensor | None:
         if not is_ordinary(x) or (self.form.gate is not None and not is_ordinary(gate)):
@@ -161,6 +162,12 @@ class Norm(TracedRule, NormRule):
         if gate is None:
             return y
         return y * gate.sigmoid() if self.form.gate == "sigmoid" else functional.swiglu(gate, y)
+
+
+def _specialized(number: float) -> float:
+    from torch.fx.experimental.symbolic_shapes import guard_scalar  # Slow to import.
+
+    return guard_scalar(number)
 
 
 def recognise_norm(tracer: Tracer) -> Norm:

@@ -38,12 +38,16 @@ def documents_in_attention(
     if implementation not in _MASK_ONLY and (documents := _by_bounds(arguments)) is not None:
         return documents
     positions = _positions(arguments)
-    if positions is None:
-        return None
     if layer_mask is not None and len(layer_mask.shape) == 4:
-        # The positions must jump too, or the chunks of chunked attention would count as documents.
-        starts = (positions.diff() != 1) & ~sees_previous(layer_mask, positions.shape[1])
-    elif builder is None:  # A custom implementation, which gets no mask to go by.
+        # A mark must agree, or the chunks of chunked attention would count as documents.
+        marks = [] if positions is None else [positions.diff() != 1]
+        bounds = arguments.get("cu_seq_lens_q")  # A patched model's masks follow it.
+        if isinstance(bounds, Tensor) and (numbers := _by_bounds(arguments)) is not None:
+            marks.append(numbers.diff() != 0)
+        if not marks:
+            return None
+        starts = (marks[0] | marks[-1]) & ~sees_previous(layer_mask, marks[0].shape[1] + 1)
+    elif positions is not None and builder is None:  # A custom one, which gets no mask to go by.
         starts = positions.diff() <= 0
     else:
         return None
@@ -73,7 +77,7 @@ def _by_bounds(arguments: Mapping[str, Any]) -> Tensor | None:
     input_ids = arguments["input_ids"]
     if (bounds := arguments.get("cu_seq_lens_q")) is not None:
         places = torch.arange(input_ids.numel(), device=input_ids.device).view_as(input_ids)
-        return torch.searchsorted(bounds.to(places).contiguous(), places, right=True)
+        return torch.searchsorted(bounds.to(places).flatten().contiguous(), places, right=True)
     numbers: Tensor | None = arguments.get("seq_idx")
     return None if numbers is None else numbers.to(input_ids.device).expand_as(input_ids)
 
