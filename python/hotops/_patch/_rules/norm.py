@@ -121,7 +121,7 @@ class Norm(TracedRule, NormRule):
             return None
         eps, offset = form.eps, form.offset
         if torch.compiler.is_compiling():
-            # Norms share these floats. As symbols, the compiler would lose them across a checkpoint.
+            # Norms share these floats. As symbols, the compiler loses them across a checkpoint.
             eps, offset = eps and _specialized(eps), _specialized(offset)
         if weight is not None and offset:
             # The original saves `weight + offset`, a copy, so the weight may change after the call.
