@@ -14,17 +14,28 @@ using ops::Fp8Matrix;
 using ops::OptionalTensor;
 using ops::or_undefined;
 
-std::tuple<Fp8Matrix, Tensor, Tensor> fp8_rms_norm(const Tensor& input,
-                                                   const OptionalTensor& residual,
-                                                   const Tensor& weight, double eps,
-                                                   double offset) {
-  return ops::quantized_norm(input, or_undefined(residual), {weight, {}}, {1, false, eps, offset},
-                             input.scalar_type(), true);
+// These two end with the unquantised result, if it is asked for.
+
+auto fp8_rms_norm(const Tensor& input, const OptionalTensor& residual, const Tensor& weight,
+                  double eps, double offset, bool keeps_output) {
+  Tensor output;
+  const auto results =
+      ops::quantized_norm(input, or_undefined(residual), {weight, {}}, {1, false, eps, offset},
+                          input.scalar_type(), true, keeps_output ? &output : nullptr);
+  return std::tuple_cat(results, std::tuple(output));
 }
 
-std::pair<Fp8Matrix, Fp8Matrix> fp8_gated(const Tensor& gate, const OptionalTensor& up,
-                                          std::string_view activation) {
-  return ops::quantized_gated(gate, or_undefined(up), activation, true);
+auto fp8_gated(const Tensor& gate, const OptionalTensor& up, std::string_view activation,
+               bool keeps_product) {
+  Tensor product;
+  const auto results = ops::quantized_gated(gate, or_undefined(up), activation, !keeps_product,
+                                            keeps_product ? &product : nullptr);
+  return std::tuple(results.first, results.second, product);
+}
+
+auto fp8_gated_backward(const Tensor& grad_output, const Tensor& gate, const OptionalTensor& up,
+                        std::string_view activation, bool recompute) {
+  return ops::gated_backward_with_fp8(grad_output, gate, or_undefined(up), activation, recompute);
 }
 
 }  // namespace
@@ -41,6 +52,7 @@ void bind_fp8(pybind11::module_& parent) {
   module.def("rms_norm", torch::wrap_pybind_function(fp8_rms_norm));
   module.def("gated", torch::wrap_pybind_function(fp8_gated));
   module.def("gated_backward", torch::wrap_pybind_function(ops::quantized_gated_backward));
+  module.def("gated_backward_with_fp8", torch::wrap_pybind_function(fp8_gated_backward));
   module.def("transposed", torch::wrap_pybind_function(ops::fp8_transposed));
   module.def("transposed_pair", torch::wrap_pybind_function(ops::fp8_transposed_pair));
 }

@@ -20,7 +20,9 @@ def quantize(x):
     x = x.float()
     amax = x.abs().amax(1).double()
     is_finite = amax.isfinite()
-    scales = power_of_two((amax.where(is_finite, 0) / LARGEST).log2().ceil())
+    # log2 is not exact on a GPU, so a comparison settles the rounding.
+    scales = power_of_two((amax.where(is_finite, 0) / LARGEST).log2().round())
+    scales = scales.where(~is_finite | (amax <= LARGEST * scales.double()), 2 * scales)
     return (x / scales[:, None]).where(is_finite[:, None], torch.nan).to(E4M3), scales
 
 

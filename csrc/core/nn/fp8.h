@@ -42,6 +42,7 @@ HOTOPS_HOST_DEVICE RowScale row_scale(float amax) {
 struct Fp8Output {
   uint8_t* values = nullptr;
   float* scales = nullptr;
+  void* unquantized = nullptr;  // if present, it gets the values too, in their own type
 };
 
 // Matrices side by side. In all of this file, every row starts at a multiple of 16 bytes.
@@ -54,9 +55,9 @@ struct Fp8Parts {
 
 void fp8_quantize_cuda(const Fp8Parts& parts, Fp8Output output, Stream stream);
 
-// These three take bfloat16 alone, and round their results to it before they quantise them.
+// The next four take bfloat16 alone, and round their results to it before they quantise them.
 
-// An RMS norm with a weight. `args.output` is not written.
+// An RMS norm with a weight. This and the next ignore `args.output`.
 void fp8_rms_norm_cuda(const NormForward& args, Fp8Output output, Stream stream);
 
 // `gate_up`, which may be absent, gets the gate and up side by side.
@@ -72,6 +73,10 @@ struct Fp8GatedBackward {
 };
 
 void fp8_gated_backward_cuda(const Fp8GatedBackward& args, Fp8Output grad_gate_up, Stream stream);
+
+// From a gate and up that weren't quantised. It writes `args.output` again, unless that is absent.
+void fp8_gated_backward_cuda(const Gated& args, const void* grad_output, Fp8Output grad_gate_up,
+                             Stream stream);
 
 // A matmul can't have a scale for each term of its sum. This finds the factors that bring the rows
 // of its one or two operands to a common scale. Two operands share each row's factor evenly, which

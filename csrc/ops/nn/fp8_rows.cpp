@@ -107,6 +107,40 @@ bool has_fused_quantizer(const Tensor& tensor) {
   return tensor.is_cuda() && tensor.scalar_type() == at::kBFloat16;
 }
 
+nn::Fp8Output with_unquantized(const Fp8Matrix& matrix, at::IntArrayRef shape,
+                               Tensor* unquantized) {
+  nn::Fp8Output output = fp8_output(matrix);
+  if (unquantized != nullptr) {
+    *unquantized = empty_on(matrix.values, shape, at::kBFloat16);
+    output.unquantized = unquantized->mutable_data_ptr();
+  }
+  return output;
+}
+
+Fp8Matrix quantize_both(const Tensor& gate, const Tensor& up) {
+  return up.defined() ? quantize_joined({gate, up}) : quantize_joined(gate);
+}
+
+struct FusedGatedOperands {
+  FusedGatedOperands(const Tensor& any_gate, const Tensor& any_up, std::string_view activation)
+      : gate(with_aligned_rows(any_up.defined() ? any_gate
+                                                : any_gate.slice(1, 0, any_gate.size(1) / 2))),
+        up(with_aligned_rows(any_up.defined() ? any_up : any_gate.slice(1, gate.size(1)))),
+        args{gate.size(0),
+             gate.size(1),
+             DType::kBFloat16,
+             parse_activation(activation),
+             {gate.const_data_ptr(), gate.stride(0)},
+             {up.const_data_ptr(), up.stride(0)},
+             {}} {
+    check_tensor("fp8", "up", up, gate.sizes(), gate.scalar_type(), gate);
+  }
+
+  Tensor gate;
+  Tensor up;
+  nn::Gated args;
+};
+
 Tensor transposed_values(const Tensor& values, const Tensor& factors) {
   const int64_t rows = values.size(0);
   const int64_t padded_rows = factors.size(0);
@@ -185,12 +219,14 @@ Fp8Matrix quantize_stacked(at::TensorList matrices) {
 std::tuple<Fp8Matrix, Tensor, Tensor> quantized_norm(const Tensor& input, const Tensor& residual,
                                                      const NormParameters& parameters,
                                                      const NormOptions& options,
-                                                     at::ScalarType out_dtype, bool keep_moments) {
+                                                     at::ScalarType out_dtype, bool keep_moments,
+                                                     Tensor* unquantized) {
   if (!has_fused_quantizer(input) || out_dtype != at::kBFloat16 || options.subtract_mean ||
       parameters.bias.defined() || !parameters.weight.defined() ||
       !has_fused_quantizer(parameters.weight)) {
     const auto [output, sum, moments] =
         norm_forward(input, residual, parameters, options, out_dtype, keep_moments);
+    if (unquantized != nullptr) *unquantized = output;
     return {quantize_joined(as_rows(output)), sum, moments};
   }
   const int64_t width = input.size(-1);
@@ -214,37 +250,54 @@ std::tuple<Fp8Matrix, Tensor, Tensor> quantized_norm(const Tensor& input, const 
                            static_cast<nn::RowMoments*>(writing(moments).data),
                            reading(branch),
                            writing(sum)},
-                          fp8_output(output), stream);
+                          with_unquantized(output, x.sizes(), unquantized), stream);
   });
   return {output, sum, moments};
 }
 
-std::pair<Fp8Matrix, Fp8Matrix> quantized_gated(const Tensor& any_gate, const Tensor& any_up,
-                                                std::string_view activation, bool keep_inputs) {
-  const std::vector<Tensor> parts =
-      any_up.defined() ? std::vector{any_gate, any_up} : any_gate.chunk(2, 1);
-  if (!has_fused_quantizer(any_gate)) {
-    return {quantize_joined(gated_forward(any_gate, any_up, activation)),
-            keep_inputs ? quantize_joined(parts) : Fp8Matrix()};
+std::pair<Fp8Matrix, Fp8Matrix> quantized_gated(const Tensor& gate, const Tensor& up,
+                                                std::string_view activation, bool keep_inputs,
+                                                Tensor* unquantized) {
+  if (!has_fused_quantizer(gate)) {
+    const Tensor product = gated_forward(gate, up, activation);
+    if (unquantized != nullptr) *unquantized = product;
+    return {quantize_joined(product), keep_inputs ? quantize_both(gate, up) : Fp8Matrix()};
   }
-  const Tensor gate = with_aligned_rows(parts[0]);
-  const Tensor up = with_aligned_rows(parts.at(1));
-  check_tensor("fp8", "up", up, gate.sizes(), gate.scalar_type(), gate);
-  const int64_t rows = gate.size(0);
-  const int64_t width = gate.size(1);
-  const Fp8Matrix product = empty_fp8(gate, rows, width);
-  const Fp8Matrix gate_up = keep_inputs ? empty_fp8(gate, rows, 2 * width) : Fp8Matrix();
+  const FusedGatedOperands operands(gate, up, activation);
+  const nn::Gated& args = operands.args;
+  const Fp8Matrix product = empty_fp8(gate, args.rows, args.width);
+  const Fp8Matrix gate_up = keep_inputs ? empty_fp8(gate, args.rows, 2 * args.width) : Fp8Matrix();
+  const nn::Fp8Output output = with_unquantized(product, product.values.sizes(), unquantized);
   on_gpu(gate, [&](auto stream) {
-    nn::fp8_gated_forward_cuda({rows,
-                                width,
-                                DType::kBFloat16,
-                                parse_activation(activation),
-                                {gate.const_data_ptr(), gate.stride(0)},
-                                {up.const_data_ptr(), up.stride(0)},
-                                {}},
-                               fp8_output(product), fp8_output(gate_up), stream);
+    nn::fp8_gated_forward_cuda(args, output, fp8_output(gate_up), stream);
   });
   return {product, gate_up};
+}
+
+std::tuple<Fp8Matrix, Tensor, Tensor, Tensor> gated_backward_with_fp8(const Tensor& grad_output,
+                                                                      const Tensor& gate,
+                                                                      const Tensor& up,
+                                                                      std::string_view activation,
+                                                                      bool recompute) {
+  if (!has_fused_quantizer(gate)) {
+    const auto [grad_gate, grad_up, product] =
+        gated_backward(grad_output, gate, up, activation, recompute);
+    return {quantize_both(grad_gate, grad_up), grad_gate, grad_up, product};
+  }
+  const FusedGatedOperands operands(gate, up, activation);
+  nn::Gated args = operands.args;
+  const Tensor dy = packed(grad_output);
+  check_tensor("fp8", "grad_output", dy, {args.rows, args.width}, at::kBFloat16, gate);
+  const Tensor product = recompute ? empty_on(dy, dy.sizes(), at::kBFloat16) : Tensor();
+  args.output = {writing(product).data, args.width};
+  const Fp8Matrix quantized = empty_fp8(dy, args.rows, 2 * args.width);
+  Tensor joined;
+  const nn::Fp8Output output = with_unquantized(quantized, quantized.values.sizes(), &joined);
+  on_gpu(dy, [&](auto stream) {
+    nn::fp8_gated_backward_cuda(args, dy.const_data_ptr(), output, stream);
+  });
+  if (!up.defined()) return {quantized, joined, {}, product};
+  return {quantized, joined.slice(1, 0, args.width), joined.slice(1, args.width), product};
 }
 
 Fp8Matrix quantized_gated_backward(const Tensor& grad_output, const Fp8Matrix& gate_up,

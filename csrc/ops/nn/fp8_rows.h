@@ -26,18 +26,27 @@ struct Fp8Matrix {
 Fp8Matrix quantize_joined(at::TensorList matrices);
 Fp8Matrix quantize_stacked(at::TensorList matrices);
 
+// These two also give their result unquantised, unless `unquantized` is null.
+
 // `norm_forward` over the last dim, with the rows of its output quantised.
 std::tuple<Fp8Matrix, at::Tensor, at::Tensor> quantized_norm(
     const at::Tensor& input, const at::Tensor& residual, const NormParameters& parameters,
-    const NormOptions& options, at::ScalarType out_dtype, bool keep_moments);
+    const NormOptions& options, at::ScalarType out_dtype, bool keep_moments,
+    at::Tensor* unquantized);
 
 // `gated_forward`, and with `keep_inputs` the gate and up side by side.
 std::pair<Fp8Matrix, Fp8Matrix> quantized_gated(const at::Tensor& gate, const at::Tensor& up,
-                                                std::string_view activation, bool keep_inputs);
+                                                std::string_view activation, bool keep_inputs,
+                                                at::Tensor* unquantized);
 
 // The gradients of the gate and up, side by side.
 Fp8Matrix quantized_gated_backward(const at::Tensor& grad_output, const Fp8Matrix& gate_up,
                                    std::string_view activation);
+
+// `gated_backward`, whose gradients also come quantised, side by side.
+std::tuple<Fp8Matrix, at::Tensor, at::Tensor, at::Tensor> gated_backward_with_fp8(
+    const at::Tensor& grad_output, const at::Tensor& gate, const at::Tensor& up,
+    std::string_view activation, bool recompute);
 
 // The transpose, whose rows all have the same scale.
 Fp8Matrix fp8_transposed(const Fp8Matrix& matrix);

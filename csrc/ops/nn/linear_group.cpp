@@ -139,12 +139,14 @@ bool LinearGroup::has_dropout() const {
   return std::ranges::any_of(layers_, [](const Operands& layer) { return layer.seed.defined(); });
 }
 
-bool LinearGroup::is_all_fp8() const {
-  return !lora_a_.defined() && std::ranges::all_of(layers_, &Operands::is_fp8);
+bool LinearGroup::has_fp8() const { return std::ranges::any_of(layers_, &Operands::is_fp8); }
+
+bool LinearGroup::has_only_fp8_weights() const {
+  return std::ranges::all_of(layers_, &Operands::is_fp8);
 }
 
 Fp8Matrix LinearGroup::quantized(const Tensor& x) const {
-  return std::ranges::any_of(layers_, &Operands::is_fp8) ? quantize_joined(x) : Fp8Matrix();
+  return has_fp8() ? quantize_joined(x) : Fp8Matrix();
 }
 
 Tensor LinearGroup::hidden(const Tensor& x) const {
@@ -248,14 +250,14 @@ Tensor LinearGroup::hidden_gradient(const Tensors& grad_outputs) const {
   return joined;
 }
 
-LinearGroup::Gradients LinearGroup::gradients(Tensors grad_outputs) const {
+LinearGroup::Gradients LinearGroup::gradients(Tensors grad_outputs, Fp8Matrix fp8) const {
   Tensors of_fp8;
   for (size_t i = 0; i < layers_.size(); ++i) {
     if (layers_[i].is_fp8() && grad_outputs[i].defined()) of_fp8.push_back(grad_outputs[i]);
   }
   Tensor grad_hidden = hidden_gradient(grad_outputs);
-  return {std::move(grad_outputs), std::move(grad_hidden),
-          of_fp8.empty() ? Fp8Matrix() : quantize_joined(of_fp8)};
+  if (!fp8.defined() && !of_fp8.empty()) fp8 = quantize_joined(of_fp8);
+  return {std::move(grad_outputs), std::move(grad_hidden), std::move(fp8)};
 }
 
 Tensor LinearGroup::adapters_input_gradient(const Tensor& grad_hidden, Tensor sum) const {

@@ -57,8 +57,10 @@ class LinearGroup {
   LinearGroup(const LinearLayers& layers, at::ScalarType type, MatrixCopies& copies,
               bool copies_weights);
 
+  [[nodiscard]] bool has_fp8() const;
+  [[nodiscard]] bool has_only_fp8_weights() const;
   // Whether every matmul runs in FP8, so that the input is needed only quantised.
-  [[nodiscard]] bool is_all_fp8() const;
+  [[nodiscard]] bool is_all_fp8() const { return !lora_a_.defined() && has_only_fp8_weights(); }
   // Undefined without FP8 layers.
   [[nodiscard]] Fp8Matrix quantized(const at::Tensor& x) const;
   // Undefined without adapters.
@@ -84,7 +86,8 @@ class LinearGroup {
     }
   };
 
-  [[nodiscard]] Gradients gradients(Tensors grad_outputs) const;
+  // It quantises the gradients, unless `fp8` has them already.
+  [[nodiscard]] Gradients gradients(Tensors grad_outputs, Fp8Matrix fp8 = {}) const;
   [[nodiscard]] at::Tensor input_gradient(const Gradients& gradients, at::ScalarType type) const;
   // Replaces each parameter that is defined in `trained` by its gradient.
   void parameter_gradients(LinearLayers& trained, const Gradients& gradients, const at::Tensor& x,

@@ -3,6 +3,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "ops/common/routing.h"
@@ -117,12 +118,12 @@ Tensors SublayerPass::empty_outputs(const std::vector<int64_t>& widths, at::Scal
 }
 
 void SublayerPass::apply_norm(const SublayerInputs& inputs) {
-  const auto run = [&](const auto& norm) {
+  const auto run = [&](const auto& norm, auto... more) {
     return norm(inputs.input, inputs.branch, {norm_.weight, norm_.bias}, input_norm_options(norm_),
-                type_, has_backward_);
+                type_, has_backward_, more...);
   };
-  if (group_.is_all_fp8()) {
-    std::tie(x8_, stream_, moments_) = run(quantized_norm);
+  if (group_.has_fp8()) {
+    std::tie(x8_, stream_, moments_) = run(quantized_norm, group_.is_all_fp8() ? nullptr : &x_);
   } else {
     std::tie(x_, stream_, moments_) = run(norm_forward);
   }
@@ -137,10 +138,8 @@ Tensors SublayerPass::start(const SublayerInputs& inputs) {
     x_ = inputs.input;
     stream_ = inputs.norm_input;
   }
-  if (x_.defined()) {
-    rows_ = as_rows(x_);
-    x8_ = group_.quantized(rows_);
-  }
+  if (x_.defined()) rows_ = as_rows(x_);
+  if (!x8_.defined()) x8_ = group_.quantized(rows_);
   if (inputs.base_output.defined()) base_output_ = as_rows(inputs.base_output);
   Tensors outputs =
       empty_outputs(widths_, base_output_.defined() ? base_output_.scalar_type() : type_);
@@ -150,8 +149,8 @@ Tensors SublayerPass::start(const SublayerInputs& inputs) {
     projected_ = std::exchange(outputs, empty_outputs(down_widths_, type_));
   }
   if (gates_in_fp8_) {
-    std::tie(product8_, gate_up8_) =
-        quantized_gated(projected_[0], second_or_undefined(projected_), activation, has_backward_);
+    std::tie(product8_, gate_up8_) = quantized_gated(projected_[0], second_or_undefined(projected_),
+                                                     activation, has_backward_, nullptr);
     projected_.clear();
   }
   unfinished_ = outputs;
@@ -171,10 +170,16 @@ void SublayerPass::finish() {
   if (gates_in_fp8_) {
     down_.forward_into(unfinished_, {}, product8_, {}, {});
   } else if (gates_) {
-    const Tensor product =
-        gated_forward(projected_[0], second_or_undefined(projected_), activation);
+    const Tensor up = second_or_undefined(projected_);
+    Tensor product;
+    Fp8Matrix product8;
+    if (down_.has_fp8()) {
+      product8 = quantized_gated(projected_[0], up, activation, false, &product).first;
+    } else {
+      product = gated_forward(projected_[0], up, activation);
+    }
     down_hidden_ = down_.hidden(product);
-    down_.forward_into(unfinished_, product, down_.quantized(product), down_hidden_, {});
+    down_.forward_into(unfinished_, product, product8, down_hidden_, {});
   } else if (head_dim_ == 0) {
     hidden_ = group_.hidden(rows_);
     group_.forward_into(unfinished_, rows_, x8_, hidden_, base_output_);
@@ -225,13 +230,19 @@ LinearGroup::Gradients SublayerPass::gated_gradients(const Tensor& gradient, Sub
         {}, {}, quantized_gated_backward(down_.input_gradient(dy, type_), gate_up8_, activation)};
   }
   // An unquantised product is not kept: writing it again costs less.
-  const auto [grad_gate, grad_up, product] = gated_backward(
-      down_.input_gradient(dy, type_), projected_[0], second_or_undefined(projected_), activation,
-      gradients_read_input(trained.down, down_hidden_.defined()) ||
-          gradients_read_fp8_input(trained.down));
+  const auto run = [&](const auto& backward) {
+    return backward(down_.input_gradient(dy, type_), projected_[0], second_or_undefined(projected_),
+                    activation,
+                    gradients_read_input(trained.down, down_hidden_.defined()) ||
+                        gradients_read_fp8_input(trained.down));
+  };
+  const auto [quantized, grad_gate, grad_up, product] =
+      group_.has_only_fp8_weights() ? run(gated_backward_with_fp8)
+                                    : std::tuple_cat(std::tuple(Fp8Matrix()), run(gated_backward));
   projected_.clear();
   down_.parameter_gradients(trained.down, dy, product, {}, down_hidden_);
-  return group_.gradients(grad_up.defined() ? Tensors{grad_gate, grad_up} : Tensors{grad_gate});
+  return group_.gradients(grad_up.defined() ? Tensors{grad_gate, grad_up} : Tensors{grad_gate},
+                          quantized);
 }
 
 Tensors SublayerPass::head_gradients(const Tensors& gradients, Sublayer& trained) const {

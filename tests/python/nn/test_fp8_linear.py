@@ -237,4 +237,4 @@ def test_one_compilation_serves_every_size(device):
 
 def test_a_cuda_graph_replays_it(cuda):
     (x, weight, bias), dy = operands(cuda)
-    assert_replays(lambda x: fp8_linear(x, weight, bias), x.requires_grad_(), dy)
+    assert_replays(lambda x: fp8_linear(x, weight, bias), x, dy)

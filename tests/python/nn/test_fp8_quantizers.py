@@ -62,7 +62,8 @@ def test_several_matrices(device, sizes, dtypes):
 @pytest.mark.parametrize(("adds", "offset"), [(False, 1.0), (True, 0.0)])
 def test_rms_norm(device, shape, adds, offset):
     x, residual, weight = (uneven(shape, device) for _ in range(3))
-    output, total, moments = fp8.rms_norm(x, residual if adds else None, weight[0], 1e-3, offset)
+    arguments = x, residual if adds else None, weight[0], 1e-3, offset
+    output, total, moments, _ = fp8.rms_norm(*arguments, False)
     if adds:
         x = x + residual
         assert torch.equal(total, x)
@@ -71,6 +72,8 @@ def test_rms_norm(device, shape, adds, offset):
     torch.testing.assert_close(rstd.double(), exact, rtol=2e-6, atol=0)
     normed = (x.float() * rstd * (weight[0].float() + offset)).bfloat16()
     assert_same_bytes(output, reference.quantize(normed))
+    again, _, _, unquantized = fp8.rms_norm(*arguments, True)
+    assert torch.equal(again.values, output.values) and torch.equal(unquantized, normed)
 
 
 @pytest.mark.parametrize(
@@ -82,10 +85,19 @@ def test_gated_activation(device, shape, activation):
     """The unquantised kernels give the values, as torch's exponentials differ in the last bit."""
     gate, up, dy = (uneven(shape, device) for _ in range(3))
     joined = torch.cat([gate, up], 1)
-    for inputs in (gate, up), (joined, None):
-        product, gate_up = fp8.gated(*inputs, activation)
-        assert_same_bytes(product, reference.quantize(ops._gated_forward(gate, up, activation)))
+    for inputs, count in ((gate, up), 2), ((joined, None), 1):
+        product = ops._gated_forward(*inputs, activation)
+        gradients = torch.cat(ops._gated_backward(dy, *inputs, activation, False)[:count], 1)
+        product8, gate_up, _ = fp8.gated(*inputs, activation, False)
+        assert_same_bytes(product8, reference.quantize(product))
         assert_same_bytes(gate_up, reference.quantize(joined))
+        again, _, unquantized = fp8.gated(*inputs, activation, True)
+        assert torch.equal(again.values, product8.values) and torch.equal(unquantized, product)
+        recompute = count == 2
+        quantized, *parts, again = fp8.gated_backward_with_fp8(dy, *inputs, activation, recompute)
+        assert_same_bytes(quantized, reference.quantize(gradients))
+        assert torch.equal(torch.cat(parts[:count], 1), gradients)
+        assert torch.equal(again, product) if recompute else again is None
     saved = reference.dequantize(*reference.quantize(joined)).bfloat16()
     expected = ops._gated_backward(dy, saved, None, activation, False)[0]
     assert_same_bytes(fp8.gated_backward(dy, gate_up, activation), reference.quantize(expected))
