@@ -8,11 +8,16 @@
 namespace hotops::optim {
 namespace {
 
-// How often each result comes, of 256 evenly spread random numbers.
+// How often each result comes in 256 draws, on average over all the random numbers.
 std::map<float, int> roundings(float value, DType type) {
   std::map<float, int> counts;
-  for (uint32_t bits = 0; bits < 256; ++bits)
-    ++counts[round_stochastically(value, type, bits << 24)];
+  for (uint32_t bits = 0; bits < 256 * 256; ++bits) {
+    ++counts[round_stochastically(value, type, bits)];
+  }
+  for (auto& [result, count] : counts) {
+    EXPECT_EQ(count % 256, 0);
+    count /= 256;
+  }
   return counts;
 }
 
