@@ -51,6 +51,7 @@ LAYOUTS = {
     "bpe_training": Layout(tokenizer.summary.training_summary),
     "loader": Layout(loader.summary.summary),
     "files": Layout(files.summary.summary, dot_chart),
+    "corpus": Layout(files.summary.corpus_summary),
 }
 
 

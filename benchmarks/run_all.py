@@ -36,6 +36,7 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
         "bpe_training": ["bench_bpe_training.py", "--threads", "1", "--peer-rounds", "1"],
         "loader": ["bench_loader.py"],
         "files": ["bench_files.py", *jobs],
+        "corpus": ["bench_files.py", "--corpus"],
     }
 
 
