@@ -41,7 +41,8 @@ CASES = {
     "sft-completions-dft": ("SFT", PAIRS | SCALED | {"loss_type": "dft"}),
     "sft-lora": ("SFT", PAIRS | {"peft": lora, "gradient_checkpointing": False}),
     "sft-prompt_tuning": ("SFT", {"peft": prompt_tuning}),
-    "sft-neftune": ("SFT", {"neftune_noise_alpha": 5.0, "family": "gpt2"}),
+    # On Hopper, TRL would pad to 128 tokens, which is more than this GPT-2 has positions.
+    "sft-neftune": ("SFT", {"neftune_noise_alpha": 5.0, "family": "gpt2", "pad_to_multiple_of": 8}),
     "sft-selective": ("SFT", {"gradient_checkpointing_kwargs": {"selective": True}}),
     "sft-experts": ("SFT", {"model_of": experts, "router_aux_loss_coef": 0.1}),
     "dpo": ("DPO", {"family": "gemma2", "use_weighting": True, "gradient_accumulation_steps": 2}),
