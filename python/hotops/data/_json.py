@@ -202,7 +202,11 @@ def _field_text(record: dict[str, Any], field: str) -> bytes:
             break
         if key not in value:
             names = f"{list(value)!r:.200}" + f" on the way to {field!r}" * (len(path) > 1)
-            raise ValueError(f"no {key!r} among the fields {names}. Name the --field")
+            has_records = any(
+                isinstance(x, list) and x and isinstance(x[0], dict) for x in value.values()
+            )
+            advice = ". If a list holds the records, save that list alone" * has_records
+            raise ValueError(f"no {key!r} among the fields {names}. Name the --field{advice}")
         value, path = value[key], path[1:]
     if value is _AMBIGUOUS:
         raise ValueError(f"{field!r} is there twice, with different values")

@@ -176,6 +176,11 @@ def test_repeated_parquet_texts_come_a_few_at_a_time(monkeypatch):
     assert max(map(len, read_documents("a.parquet"))) <= 256
 
 
+def test_records_inside_an_object_are_explained():
+    with pytest.raises(ValueError, match=r"\['data'\].*save that list alone"):
+        read("a.json", b'{"data": [{"text": "a"}]}')
+
+
 def test_a_folder_of_shards_is_no_corpus():
     write_tree({"shards/UNFINISHED": "", "shards/UNFINISHED.settings.json": "{}"})
     with pytest.raises(ValueError, match=r"holds token shards.*--resume"):
