@@ -167,7 +167,9 @@ EDITS = {
     "[10_000, 50_000, 200_000]": "[2, 5, 20]",
     "table_size=50_000": "table_size=500",
     "(8,)": "(1,)",
-    "Config(output_dir=": f"Config(max_steps=1, use_cpu={DEVICE == 'cpu'}, output_dir=",
+    "Config(output_dir=": (
+        f"Config(max_steps=1, pad_to_multiple_of=1, use_cpu={DEVICE == 'cpu'}, output_dir="
+    ),
     '.save("tokenizer.json")': '.save("trained.json")',
 }
 if DEVICE == "cpu":
