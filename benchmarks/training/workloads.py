@@ -59,6 +59,12 @@ WORKLOADS = {
 
 # Other architectures, with Llama 1B's sizes.
 FAMILIES = {
-    family: Workload(models.LLAMA_1B.but(family=family).configured(pad_token_id=None))
-    for family in ("glm4", "granite", "olmo2", "smollm3")
+    family: Workload(models.LLAMA_1B.but(family=family).configured(pad_token_id=None, **config))
+    for family, config in {
+        "glm4": {},
+        # By default Granite doesn't scale its scores, and then rounding decides where it attends.
+        "granite": {"attention_multiplier": 0.125},
+        "olmo2": {},
+        "smollm3": {},
+    }.items()
 }
