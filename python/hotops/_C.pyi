@@ -136,15 +136,23 @@ class RunReader(metaclass=_Pybind11Type):
         /,
     ) -> None: ...
 
-class AdamWLists:
-    params: list[Tensor]
+class AdamWLists(metaclass=_Pybind11Type):
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+    @property
+    def params(self) -> list[Tensor]: ...
     grads: list[Tensor]
-    exp_avgs: list[Tensor]
-    exp_avg_sqs: list[Tensor]
-    max_exp_avg_sqs: list[Tensor]
-    steps: list[Tensor]
-    seeds: list[int]
-    has_subclasses: bool
+    @property
+    def exp_avgs(self) -> list[Tensor]: ...
+    @property
+    def exp_avg_sqs(self) -> list[Tensor]: ...
+    @property
+    def max_exp_avg_sqs(self) -> list[Tensor]: ...
+    @property
+    def steps(self) -> list[Tensor]: ...
+    @property
+    def seeds(self) -> list[int]: ...
+    @property
+    def has_subclasses(self) -> bool: ...
     @staticmethod
     def gather(
         params: Sequence[Tensor],

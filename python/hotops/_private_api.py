@@ -7,7 +7,8 @@ another module uses one. Importing this module imports neither transformers nor 
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from types import CellType
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -60,13 +61,13 @@ def has_saved_tensor_hooks() -> bool:
 
 def active_checkpoint() -> object | None:
     """Stands for the non-reentrant checkpoint that is running, in its first run and its second."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hooks: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
     pack = hooks and getattr(hooks[0], "__wrapped__", hooks[0])
     if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
         return None
-    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+    cells: dict[str, CellType] = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
     if "frame" in cells:
-        return cells["frame"].cell_contents
+        return cast(object, cells["frame"].cell_contents)
     return cells["target_frame_ref"].cell_contents() if "target_frame_ref" in cells else None
 
 

@@ -170,7 +170,7 @@ def test_any_constants_keep_a_row_in_its_heads_range(device):
     for name in ("token_map", "multipliers"):
         arguments[name] = torch.randint(-(2**63), 2**63 - 1, arguments[name].shape) | 1
     arguments["primes"][0, :4] = torch.tensor([1, 2**31, 2**32 + 1, 2**63 - 1])
-    arguments["offsets"].zero_()
+    arguments["offsets"] = torch.zeros_like(arguments["offsets"])
     rows = ops.ngram_hash(**on(device, arguments)).cpu()
     assert ((rows >= 0) & (rows < arguments["primes"])).all()
 

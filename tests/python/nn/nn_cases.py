@@ -232,7 +232,8 @@ OPS = {
             functools.partial(_divergence_and_entropy, references.linear_kl_div),
             lambda x: [
                 *linear_layer(x, 37),
-                *(torch.randint(-8, 9, (rows, 11), device=x.device) for rows in (len(x), 37)),
+                torch.randint(-8, 9, (*x.shape[:-1], 11), device=x.device),
+                torch.randint(-8, 9, (37, 11), device=x.device),
                 token_targets(x, 37),
             ],
         ),

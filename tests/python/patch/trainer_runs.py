@@ -41,7 +41,8 @@ def ragged(*columns):
 
 
 def lora():
-    return LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    # At PEFT's default scale, random adapters make the plain float32 gradient wrong by 5e-5.
+    return LoraConfig(r=2, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
 
 
 def length_reward(completion_ids, **_):

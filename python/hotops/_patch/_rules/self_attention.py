@@ -127,7 +127,7 @@ def _like_a_head(dim: int, device: torch.device) -> Tensor:
 
 
 # Modules of one class share the wrapper, and so their subclass.
-_wrapper: Callable[[Any, Functions], SelfAttention] = functools.cache(SelfAttention)
+_wrapper: Callable[..., SelfAttention] = functools.cache(SelfAttention)
 
 
 def find_self_attention(

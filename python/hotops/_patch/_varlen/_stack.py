@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -188,7 +188,7 @@ class _Rehearsed(NamedTuple):
         return LazyMask(asked.shape, asked.embeds.device, asked.window, None, build)
 
 
-def _is_one_list(bounds: Any) -> bool:
+def _is_one_list(bounds: Any) -> TypeGuard[Tensor]:
     """SDPA ignores `cu_seq_lens_q`, so a collator may have left it in any form."""
     return isinstance(bounds, Tensor) and bounds.dim() > 0 and bounds.numel() == bounds.shape[-1]
 
