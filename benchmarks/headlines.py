@@ -1,6 +1,6 @@
 """The README's table of speeds, which publish.py fills from the records."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from common.records import OURS, Record
 from common.tables import format_result, markdown
@@ -8,7 +8,15 @@ from ngram.summary import ENGRAM_TIME, HASH_WALL_TIME
 from nn.summary import BACKWARD, FORWARD, bfloat16_ranges
 from pq.summary import PIPELINE, chelombus_hours
 from tokenizer.summary import FASTEST_CALL
-from training.summary import EAGER, LIGER, LIGER_VARLEN, OURS_WITH_ADAMW, PEAK_MEMORY, STEP_TIME
+from training.summary import (
+    EAGER,
+    LIGER,
+    LIGER_VARLEN,
+    OURS_WITH_ADAMW,
+    OURS_WITH_FP8,
+    PEAK_MEMORY,
+    STEP_TIME,
+)
 
 STEPS = {
     "dense": "A [training step](docs/benchmarks.md#a-whole-training-step) of Llama 1B, "
@@ -22,6 +30,7 @@ STEPS = {
 def headlines(records: Mapping[str, Record]) -> str:
     rows = [
         *(_step(records["step"], workload) for workload in STEPS),
+        *_fp8(records["step"]),
         _ops(records["nn"]),
         _engram(records["engram"]),
         _hash(records["ngram"]),
@@ -47,6 +56,14 @@ def _step(record: Record, workload: str) -> list[str]:
         tuned = variant("compile-tuned", "if tuned by hand")
         others.append(f"`torch.compile`: {cost('compile')}{tuned}")
     return [STEPS[workload].format(device=record.device), cost(OURS_WITH_ADAMW), ". ".join(others)]
+
+
+def _fp8(record: Record) -> Iterator[list[str]]:
+    """A row if the run had the contenders in FP8, which are optional."""
+    ms, gib = (record[metric].row(workload="dense").numbers for metric in (STEP_TIME, PEAK_MEMORY))
+    if ms.keys() >= {OURS_WITH_FP8, "torchao"}:
+        ours, theirs = (f"{ms[x]:.0f} ms, {gib[x]:.1f} GiB" for x in (OURS_WITH_FP8, "torchao"))
+        yield ["The first step [in FP8](docs/fp8.md)", ours, f"torchao, compiled: {theirs}"]
 
 
 def _ops(record: Record) -> list[str]:
