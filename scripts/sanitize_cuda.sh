@@ -9,7 +9,7 @@ work=$(mktemp -d)
 trap 'rm -r "$work"' EXIT
 export HOTOPS_CALLS=$work/calls OMP_NUM_THREADS=1
 PYTHONPATH=tests/sanitizer${PYTHONPATH:+:$PYTHONPATH} "$python" -m pytest -q \
-  -n auto --maxprocesses 16 -p record_calls -k cuda -m 'not huge' tests/python/{nn,ngram,pq}
+  -n auto --maxprocesses 16 -p record_calls -k cuda -m 'not huge' tests/python/{nn,optim,ngram,pq}
 
 # Each tensor then has an allocation of its own, of its exact size.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1

@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from hotops import _C
 
@@ -40,7 +40,7 @@ def _recorded(name, arguments, call):
     ):
         return call()
     pinned = [i for i, x in enumerate(arguments) if torch.is_tensor(x) and x.is_pinned()]
-    values = [x.detach() if torch.is_tensor(x) else x for x in arguments]
+    values = tree_map_only(torch.Tensor, torch.Tensor.detach, list(arguments))
     saved = io.BytesIO()
     try:
         torch.save((test, name, portable, values, pinned), saved)
