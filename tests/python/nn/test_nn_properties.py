@@ -18,11 +18,16 @@ def random_shape(op, generator):
     sizes = [generator.randint(1, 6) for _ in range(generator.randint(0, 3))]
     if op.name.startswith("cross_entropy"):
         return [generator.randint(1, 9), width, *sizes[1:]]
-    return [*sizes, generator.randint(1, 7), width]
+    return [*sizes, random_rows(op, generator, 1, 7), width]
 
 
-def random_wide_shape(generator):
-    return [generator.randint(2, 4), 2 * round(2 ** generator.uniform(8, 15))]
+def random_wide_shape(op, generator):
+    return [random_rows(op, generator, 2, 4), 2 * round(2 ** generator.uniform(8, 15))]
+
+
+def random_rows(op, generator, least, most):
+    # A row has one divergence, and in a few of them torch's rounding errors may cancel by luck.
+    return generator.randint(least, most) + (16 if op.name == "linear_kl_div" else 0)
 
 
 def randomly_laid_out(x, device, generator, may_repeat):
@@ -49,9 +54,9 @@ def randomly_laid_out(x, device, generator, may_repeat):
 def test_random_shapes_and_strides(device, op, dtype):
     generator = random.Random(f"{op.name} {dtype}")
     # If all classes share one row of weights, the input's gradient is only rounding error.
-    may_repeat = not op.name.startswith("linear_cross_entropy")
+    may_repeat = not op.name.startswith(("linear_cross_entropy", "linear_kl_div"))
     for trial in range(TRIALS + WIDE_TRIALS):
-        shape = random_shape(op, generator) if trial < TRIALS else random_wide_shape(generator)
+        shape = (random_shape if trial < TRIALS else random_wide_shape)(op, generator)
         values = op.random_inputs(shape, "cpu", dtype)
         upstream, *inputs = (
             randomly_laid_out(x, device, generator, may_repeat)
