@@ -195,7 +195,13 @@ std::pair<Fp8Matrix, Fp8Matrix> transposes(const Fp8Matrix& a, const Fp8Matrix& 
 }  // namespace
 
 Tensor Fp8Matrix::dequantized(at::ScalarType type) const {
-  return times_rows(values, scales).to(type);
+  Tensor wide = times_rows(values, scales);
+  if (type == at::kHalf) {
+    // Float16's largest values round up to 65536 in FP8, which would come back as an infinity.
+    const float largest = std::numeric_limits<at::Half>::max();
+    wide.clamp_(-largest, largest);
+  }
+  return wide.to(type);
 }
 
 Fp8Matrix quantize_joined(at::TensorList matrices) {

@@ -86,6 +86,15 @@ def test_an_outlier_costs_other_tokens_no_precision(device):
     assert error(ours[2][1:, 1:], exact[2][1:, 1:]) < 4 * ONE_MATMUL  # Two tokens are lost.
 
 
+def test_float16s_largest_value_comes_back_finite(device):
+    (x, weight, _), dy = operands(device, dtype=torch.float16)
+    x[0, 0] = torch.finfo(torch.float16).max
+    x, weight = leaves([x, weight])
+    dy /= 16
+    (gradient,) = torch.autograd.grad(fp8_linear(x, weight, None), weight, dy, create_graph=True)
+    assert error(gradient, dy.double().T @ x.double()) < ONE_MATMUL
+
+
 def test_zeros_give_zeros(device):
     (x, weight, bias), dy = operands(device)
     found = results(fp8_linear, [x * 0, weight * 0, bias * 0], dy * 0)
