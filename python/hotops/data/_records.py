@@ -29,7 +29,8 @@ class Records(NamedTuple):
         return self.text[self.table[index, BEGIN] : self.table[index, END]]
 
     def texts(self, with_line_ends: bool = False) -> Texts:
-        bounds = (self.table[:, [BEGIN, END]] + [0, with_line_ends]).ravel()
+        extra = np.array([0, with_line_ends], np.int64)
+        bounds = (self.table[:, [BEGIN, END]] + extra).ravel()
         if len(bounds) <= 2:
             return texts_at(self.text, bounds if len(bounds) else [0])
         return take(texts_at(self.text, bounds), np.arange(0, len(bounds), 2))
