@@ -4,7 +4,7 @@
 
 namespace hotops::bindings {
 
-void bind_fp8(pybind11::module_& module);
+void bind_fp8(pybind11::module_& parent);
 void bind_ngram(pybind11::module_& module);
 void bind_nn(pybind11::module_& module);
 void bind_pq(pybind11::module_& module);
