@@ -17,13 +17,18 @@ METHODS = ("auto", "tree", "dense")
 _BINARY_THRESHOLD = 0.6
 
 
-def encode(source: Source, run: Run, codewords: Tensor, out: Array | None) -> Array:
-    m, k, piece_width = codewords.shape
+def check_width(source: Source, codewords: Tensor) -> None:
+    m, _, piece_width = codewords.shape
     if source.width != m * piece_width:
         raise ValueError(
-            f"expected X with the {m * piece_width} columns that the encoder was trained on, "
-            f"but got {source.width}"
+            f"expected {source.name} with the {m * piece_width} columns that the encoder was "
+            f"trained on, but got {source.width}"
         )
+
+
+def encode(source: Source, run: Run, codewords: Tensor, out: Array | None) -> Array:
+    m, k, _ = codewords.shape
+    check_width(source, codewords)
     output = Output(source, out, torch.uint8, m)
     codewords, rescaling = for_encoding(codewords, run.device)
     stream = Stream(
@@ -81,6 +86,18 @@ def look_up(codes: Tensor, codewords: Tensor) -> Tensor:
     # The op only copies bits, so a float64 value can pass through it as two float32 values.
     rows: Tensor = torch.ops.hotops.pq_decode(codes, codewords.view(torch.float32))
     return rows.view(codewords.dtype)
+
+
+def squared_distances(rows: Tensor, others: Tensor) -> Tensor:
+    """Of each row to its counterpart, in float64, with the same bits for any device and chunk."""
+    terms = rows.double() - others
+    terms *= terms
+    # Tensor.sum chooses its order of addition by the device and the shape.
+    while (width := terms.shape[1]) > 1:
+        half = width // 2
+        terms[:, :half] += terms[:, width - half :]
+        terms = terms[:, : width - half]
+    return terms[:, 0]
 
 
 def code_stream(source: Source, run: Run, clusters: int, row_download: int) -> Stream:

@@ -3,14 +3,16 @@
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from hotops._atomic import FilePath
 from hotops.pq._encoder import PQEncoder
-from hotops.pq._io.source import Data
+from hotops.pq._io.source import Data, Source
 from hotops.pq._kmeans import PQKMeans
+from hotops.pq._passes import check_width
+from hotops.pq._real_error import real_error
 from hotops.pq._run import Device
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 _COLUMN_FORMATS = {
     "k": ",",
+    "real_error": ".5g",
     "mean_distance": ".5g",
     "empty_share": ".2%",
     "smallest": ",",
@@ -26,10 +29,16 @@ _COLUMN_FORMATS = {
     "iterations": "",
     "seconds": ".2f",
 }
+_LABELS = {"mean_distance": "error on codes"}
+_UNKNOWN_ERROR = "The real error is unknown: pass vectors= to measure it."
 
 
 class Trial(NamedTuple):
-    """One fit. `smallest`, `median` and `largest` are sizes of the clusters that have members."""
+    """One fit. `smallest`, `median` and `largest` are sizes of the clusters that have members.
+
+    `mean_distance` is the inertia per row, which for codes leaves out what encoding lost.
+    `real_error` is the same figure for the original vectors, or None if they weren't given.
+    """
 
     k: int
     mean_distance: float
@@ -40,6 +49,7 @@ class Trial(NamedTuple):
     iterations: int
     seconds: float
     model: PQKMeans
+    real_error: float | None = None
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,30 +62,33 @@ class Selection:
         from tabulate import tabulate  # Most programs never print this.
 
         columns = [
-            [name.replace("_", " "), *(format(getattr(trial, name), spec) for trial in self.trials)]
+            [_label(name), *(format(getattr(trial, name), spec) for trial in self.trials)]
             for name, spec in _COLUMN_FORMATS.items()
+            if self._shows(name)
         ]
         rows = zip(*columns, strict=True)
-        return tabulate(rows, tablefmt="plain", stralign="right", disable_numparse=True)
+        table = tabulate(rows, tablefmt="plain", stralign="right", disable_numparse=True)
+        return table if self._shows("real_error") else f"{table}\n{_UNKNOWN_ERROR}"
 
     def plot(self, path: FilePath | None = None) -> "Figure":
-        """Draws mean distance, empty share and cluster sizes against k. It needs matplotlib."""
+        """Draws the errors, empty share and cluster sizes against k. It needs matplotlib."""
         from matplotlib.figure import Figure
         from matplotlib.ticker import PercentFormatter
 
         panels = {
-            "Mean squared distance": ["mean_distance"],
+            "Mean squared distance": ["real_error", "mean_distance"],
             "Empty clusters": ["empty_share"],
             "Cluster size": ["largest", "median", "smallest"],
         }
         trials = sorted(self.trials, key=lambda trial: trial.k)
         figure = Figure(figsize=(12, 3.6), layout="constrained")
         for axes, (title, names) in zip(figure.subplots(1, 3), panels.items(), strict=True):
-            for name in names:
+            for name in filter(self._shows, names):
                 values = [getattr(trial, name) for trial in trials]
-                axes.plot([trial.k for trial in trials], values, marker="o", label=name)
+                axes.plot([trial.k for trial in trials], values, marker="o", label=_label(name))
             axes.set(title=title, xlabel="k", xscale="log")
-        _, empty, sizes = figure.axes
+        errors, empty, sizes = figure.axes
+        errors.legend(title=None if self._shows("real_error") else "real error unknown")
         empty.yaxis.set_major_formatter(PercentFormatter(xmax=1))
         empty.set_ylim(bottom=0)
         sizes.set_yscale("log")
@@ -84,12 +97,20 @@ class Selection:
             figure.savefig(path)
         return figure
 
+    def _shows(self, name: str) -> bool:
+        return getattr(self.trials[0], name) is not None
+
+
+def _label(name: str) -> str:
+    return _LABELS.get(name, name.replace("_", " "))
+
 
 def select_k(
     encoder: PQEncoder,
     codes: Data,
     ks: Iterable[int],
     *,
+    vectors: Data | None = None,
     iteration: int = 20,
     tol: float = 1e-3,
     verbose: int = False,
@@ -99,23 +120,35 @@ def select_k(
     memory_budget: int | None = None,
     batch_size: int = 0,
 ) -> Selection:
-    """Fits a PQKMeans for each of `ks`. The other arguments are those of PQKMeans and its `fit`."""
+    """Fits a PQKMeans for each of `ks`. The other arguments are those of PQKMeans and its `fit`.
+
+    `vectors` are the rows that were encoded, or a sample of them. They give the real error.
+    """
     models = [
         PQKMeans(encoder, k, iteration, tol, verbose, seed=seed, empty_clusters=empty_clusters)
         for k in ks
     ]
     if not models:
         raise ValueError("expected ks to hold at least one cluster count, but it is empty")
+    if vectors is not None:  # refuse the wrong table before the long fits
+        check_width(Source("vectors", vectors, rereads=True), encoder._codeword_tensor())
+    run: dict[str, Any] = {
+        "device": device,
+        "memory_budget": memory_budget,
+        "batch_size": batch_size,
+    }
     trials = {}
     # The largest first, so that too few rows are found before any work.
     for model in sorted(models, key=lambda model: -model.k):
         start = time.perf_counter()
-        model.fit(codes, device=device, memory_budget=memory_budget, batch_size=batch_size)
-        trials[model] = _trial(model, time.perf_counter() - start)
+        model.fit(codes, **run)
+        seconds = time.perf_counter() - start
+        error = None if vectors is None else real_error(model, vectors, **run)
+        trials[model] = _trial(model, seconds, error)
     return Selection([trials[model] for model in models])
 
 
-def _trial(model: PQKMeans, seconds: float) -> Trial:
+def _trial(model: PQKMeans, seconds: float, error: float | None) -> Trial:
     assert model.cluster_sizes_ is not None and model.inertia_ is not None
     sizes = model.cluster_sizes_[model.cluster_sizes_ > 0]
     k = int(model.k)
@@ -129,4 +162,5 @@ def _trial(model: PQKMeans, seconds: float) -> Trial:
         iterations=len(model.history_),
         seconds=seconds,
         model=model,
+        real_error=error,
     )

@@ -13,6 +13,7 @@ from ranks import World, each_world
 
 from hotops.pq import PQEncoder, PQKMeans, _seeding, _train_encoder
 from hotops.pq._io.checkpoint import Checkpoint
+from hotops.pq._real_error import real_error
 
 ROWS = 1500
 QUIET = {"verbose": 0, "device": "cpu"}
@@ -113,6 +114,15 @@ def _fit_clusterers(world):
             assert own.tolist() == _own(labels, split).tolist()
 
 
+def _measure_real_errors(world):
+    kmeans, rows = PQKMeans(_encoder(), 40, 2).fit(_codes(), device="cpu"), _rows() / 1.1
+    expected = real_error(kmeans, rows[::7], device="cpu")
+    options = {"sample_rows": 200, "device": world.device, "process_group": dist.group.WORLD}
+    for split in _splits(world.size):
+        data, batch = next(_forms(_own(rows, split), world.device))
+        assert real_error(kmeans, data, batch_size=batch, **options) == expected
+
+
 def _cases():
     return [
         (lambda **group: PQEncoder(16, 4, 4, **group), _rows()),
@@ -154,6 +164,7 @@ def _resume(world, folder):
 def _match_one_process(world, folder):
     _fit_encoders(world)
     _fit_clusterers(world)
+    _measure_real_errors(world)
     _resume(world, folder)
     # Also for a group that carries no CPU tensors.
     for make, table in _cases():

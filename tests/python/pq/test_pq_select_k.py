@@ -3,7 +3,7 @@
 import numpy as np
 import pq_oracle
 import pytest
-from pq_samples import assert_same_fit, small_codes, small_encoder, small_kmeans
+from pq_samples import assert_same_fit, counts, small_codes, small_encoder, small_kmeans
 
 from hotops.pq import select_k
 
@@ -28,14 +28,29 @@ def test_each_trial_describes_its_own_fit(device):
 
 def test_the_table_and_the_plot(tmp_path):
     selection = select_k(small_encoder(), small_codes(), np.array([1000, 10]), iteration=2)
-    heading, *rows = str(selection).splitlines()
-    assert "mean distance" in heading and "empty share" in heading
+    heading, *rows, note = str(selection).splitlines()
+    assert "error on codes" in heading and "empty share" in heading
+    assert "real error is unknown" in note and "real error" not in heading
+    assert selection.trials[0].real_error is None
     assert [row.split()[0] for row in rows] == ["1,000", "10"]
 
     figure = selection.plot(tmp_path / "k.png")
     assert (tmp_path / "k.png").read_bytes().startswith(b"\x89PNG")
     drawn = figure.axes[0].lines[0].get_xydata().tolist()
     assert drawn == [[trial.k, trial.mean_distance] for trial in reversed(selection.trials)]
+
+
+def test_vectors_give_the_real_error(device):
+    selection = select_k(small_encoder(), small_codes(), [5, 50], vectors=counts(), device=device)
+    for trial in selection.trials:
+        centres = pq_oracle.decode(trial.model.cluster_centers_, small_encoder().codewords)
+        errors = counts() - centres[trial.model.predict(small_codes())].astype(np.float64)
+        assert trial.real_error == np.square(errors).sum(1).mean()
+    heading, *rows = str(selection).splitlines()
+    assert "real error" in heading and "error on codes" in heading
+    assert [row.split()[1] for row in rows] == [f"{t.real_error:.5g}" for t in selection.trials]
+    lines = selection.plot().axes[0].lines
+    assert [line.get_label() for line in lines] == ["real error", "error on codes"]
 
 
 def test_a_bad_k_is_found_before_any_fit():
@@ -46,3 +61,5 @@ def test_a_bad_k_is_found_before_any_fit():
         select_k(small_encoder(), unread, [10, 0])
     with pytest.raises(ValueError, match="at least one cluster count"):
         select_k(small_encoder(), unread, [])
+    with pytest.raises(ValueError, match="vectors with the 12 columns"):
+        select_k(small_encoder(), unread, [10], vectors=small_codes())

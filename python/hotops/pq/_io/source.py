@@ -26,18 +26,20 @@ _KERNEL_DTYPES = (
     torch.float64,
 )
 _WIDENED_DTYPES = {torch.bool: torch.uint8, torch.int8: torch.int16}
+_COUNTING_ROWS = 1 << 18
 
 
 class UnusableRowError(ValueError):
     """Keeps the row's number apart, for a caller that knows which file the row is from."""
 
-    def __init__(self, row: int, content: str) -> None:
-        super().__init__(row, content)
+    def __init__(self, row: int, content: str, table: str = "X") -> None:
+        super().__init__(row, content, table)
+        self.table = table
         self.row = row
         self.content = content
 
     def __str__(self) -> str:
-        return f"row {self.row} of X holds {self.content}"
+        return f"row {self.row} of {self.table} holds {self.content}"
 
 
 class Source:
@@ -83,12 +85,19 @@ class Source:
         self.width: int = first.shape[1]
         self.device = no_rows.device
         self.is_numpy = not isinstance(first, Tensor)
+        self.first_dtype = no_rows.dtype
         self.dtypes = {no_rows.dtype}  # of the chunks read so far
         self.row_bytes = self.width * self.kernel_dtype(no_rows.dtype).itemsize
 
     @property
     def holds_integers(self) -> bool:
         return not any(dtype.is_floating_point for dtype in self.dtypes)
+
+    def count_rows(self) -> int:
+        """The row count. If it isn't known yet, this reads the source."""
+        if self.count is None:
+            return sum(len(rows) for _, rows in self.slices(_COUNTING_ROWS))
+        return self.count
 
     def slices(
         self, most_rows: int, joining: Joining = HOST_JOINING
