@@ -9,7 +9,7 @@ def _main() -> None:
     parser = argparse.ArgumentParser(prog="python -m hotops")
     commands = parser.add_subparsers(required=True, metavar="command")
     commands.add_parser("info", help="print the build's facts").set_defaults(run=info.run)
-    command = commands.add_parser("cluster", help="cluster the vectors of .npy or .fvecs files")
+    command = commands.add_parser("cluster", help="cluster the vectors in files or folders")
     cluster.add_arguments(command)
     command.set_defaults(run=cluster.run)
     command = commands.add_parser("tokenize", help="turn a corpus into token shards")

@@ -5,6 +5,7 @@ import dataclasses
 from pathlib import Path
 
 from hotops._cli.common import exiting_cleanly, refuse_repeats
+from hotops._cli.vectors import add_vector_arguments
 from hotops.pq._cluster_files import Options, cluster_files
 
 # The options that only the clustering's iterations use, with their defaults.
@@ -13,8 +14,8 @@ _ITERATION_OPTIONS = {"tol": 1e-3, "empty_clusters": "keep", "checkpoint": None}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     refuse_repeats(parser)
+    add_vector_arguments(parser)
     add = parser.add_argument
-    add("files", nargs="+", type=Path, help=".npy or .fvecs files, read in order as one table")
     add("-k", "--clusters", type=int, required=True, help="how many clusters to find")
     add("--labels", type=Path, required=True, help="the .npy file to write the int32 labels to")
     add("--model", type=Path, required=True, help="the file to write for PQKMeans.load")

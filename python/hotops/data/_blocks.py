@@ -27,9 +27,13 @@ _SIGNATURES = {
 _LFS_POINTER = rb"version https://git-lfs\S+\r?\noid sha256:"
 
 
-def check_signature(start: bytes, expected: str) -> None:
+def check_not_a_pointer(start: bytes) -> None:
     if re.match(_LFS_POINTER, start):
         raise UnreadableError("this is only a Git LFS pointer. Fetch the data: git lfs pull", None)
+
+
+def check_signature(start: bytes, expected: str) -> None:
+    check_not_a_pointer(start)
     for kind, signature in _SIGNATURES.items():
         if kind != expected and re.match(signature, start):
             raise UnreadableError(

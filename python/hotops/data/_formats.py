@@ -1,9 +1,8 @@
 """The formats of a corpus, and which files a run reads in which of them."""
 
-import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from hotops.data._json import json_parts, jsonl_parts
 from hotops.data._source import Checksum, Part, ReadOptions, Source
 from hotops.data._tables import arrow_parts, parquet_parts
 from hotops.data._text import text_parts
+from hotops.data._walk import files_under, some_names
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,6 @@ FORMATS = {
 }
 
 _ARCHIVE = re.compile(r"\.(zip|7z|rar|tgz|tar(\.\w+)?|lz4|lzma|lzo|lz|br|snappy|sz|z)$", re.I)
-# What describes a corpus, as the Hub, `datasets`, Spark and hotops name it.
-_METADATA = re.compile(
-    r"(readme([-_][a-z]{2})?|licen[sc]e|copying|notice|changelog|(md5|sha\d+|check)sums?)(\.md|\.txt)?"
-    r"|(dataset_(info|infos|dict)|state|manifest|metadata|croissant|tokenizer)\.json"
-    r"|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow|_success|_(common_)?metadata",
-    re.I,
-)
 
 
 def warn(message: str) -> None:
@@ -116,14 +109,11 @@ def _corpus_files(
     if holds_a_run(folder):
         advice = ". To finish them, run tokenize again with --resume" * (folder / MARKER).exists()
         raise ValueError(f"{folder}: expected a corpus, but this folder holds token shards{advice}")
-    files: list[Path] = []
-    others: list[Path] = []
-    for path in _walk(folder, {folder.resolve()} | ({out.resolve()} if out else set())):
-        # An archive may hold data, so it is refused later and not left out.
-        is_data = format or _named_format(path) or _ARCHIVE.search(path.name)
-        (files if is_data and not _METADATA.fullmatch(path.name) else others).append(path)
-    names = ", ".join(repr(str(path.relative_to(folder))) for path in others[:10])
-    names += f" and {len(others) - 10:,} more" * (len(others) > 10)
+    # An archive may hold data, so it is refused later and not left out.
+    files, others = files_under(
+        folder, lambda path: format or _named_format(path) or _ARCHIVE.search(path.name), out
+    )
+    names = some_names(folder, others)
     if not files:
         found = f", only {names}. Name the files, or pass --format" if others else ""
         raise ValueError(f"{folder}: the folder has no file of a known format{found}")
@@ -134,16 +124,3 @@ def _corpus_files(
         names = ", ".join(repr(str(path)) for path in sorted(examples.values()))
         warn(f"{folder}: reading files of several formats, such as {names}")
     return files
-
-
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """By name, and through links. Leaves out hidden files, and the folders that a run wrote."""
-    for name in sorted(os.listdir(folder), key=os.fsencode):
-        path = folder / name
-        if name.startswith(".") or name in ("__MACOSX", "__pycache__", "lost+found"):
-            continue
-        if not path.is_dir():
-            yield path
-        elif path.resolve() not in seen and not holds_a_run(path):
-            seen.add(path.resolve())
-            yield from _walk(path, seen)

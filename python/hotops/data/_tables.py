@@ -20,6 +20,8 @@ _TEXT_TYPE = re.compile("(large_)?(string|binary)(_view)?|null")
 # The footer has only encoded sizes. Rows from a dictionary can be any number of times larger.
 _MAX_BATCH_ROWS = 256
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+# Without the first two, a row group's whole column is read at once.
+PARQUET_OPTIONS = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
 
 
 def parquet_parts(source: Source, checksum: Checksum) -> list[Part]:
@@ -39,10 +41,8 @@ def parquet_parts(source: Source, checksum: Checksum) -> list[Part]:
         claimed = sum(groups[index].num_rows for index in run)
         size = sum(groups[index].total_byte_size for index in run)
         batch_rows = min(claimed // max(size // source.chunk_bytes, 1) + 1, _MAX_BATCH_ROWS)
-        # Without the first two options, a row group's whole column is read at once.
-        options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
         rows = 0
-        with _opened(source) as raw, ParquetFile(raw, metadata=metadata, **options) as file:
+        with _opened(source) as raw, ParquetFile(raw, metadata=metadata, **PARQUET_OPTIONS) as file:
             for batch in file.iter_batches(batch_rows, run, source.options.field, False):
                 rows += len(batch)
                 # pyarrow reads only parts of the file, and out of order.
@@ -90,15 +90,25 @@ def arrow_parts(source: Source, checksum: Checksum) -> list[Part]:
 
 
 def _arrow_batches(raw: Any) -> tuple[Any, Iterable[Any]]:
-    """Arrow has a file format, which is also called Feather, and a stream format."""
-    options = pa.ipc.IpcReadOptions(use_threads=False)
-    if raw.read_at(6, 0) == b"ARROW1":
-        raw.seek(0)
-        file = pa.ipc.open_file(raw, options=options)
-        return file.schema, map(file.get_batch, range(file.num_record_batches))
+    if (file := arrow_file(raw)) is None:
+        return arrow_stream(raw)
+    return file.schema, map(file.get_batch, range(file.num_record_batches))
+
+
+def arrow_file(raw: Any, fields: list[int] | None = None) -> Any:
+    """A reader of Arrow's file format, which is also called Feather. None for the stream format."""
+    if raw.read_at(6, 0) != b"ARROW1":
+        return None
+    raw.seek(0)
+    options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+    return pa.ipc.open_file(raw, options=options)
+
+
+def arrow_stream(raw: Any) -> tuple[Any, Iterator[Any]]:
+    """The schema and the batches."""
     raw.seek(0)
     try:
-        stream = pa.ipc.open_stream(raw, options=options)
+        stream = pa.ipc.open_stream(raw, options=pa.ipc.IpcReadOptions(use_threads=False))
     except (pa.ArrowInvalid, OSError) as error:
         raise ValueError(f"this is not an Arrow file, or it is damaged: {error}") from None
 

@@ -37,6 +37,7 @@ class Options:
     """The command's options, which `--help` describes."""
 
     files: list[Path]
+    columns: list[str]
     clusters: int
     labels: Path
     model: Path
@@ -67,6 +68,7 @@ def _cluster(options: Options, group: Group, locks: ExitStack) -> PQKMeans | Non
     ranks = Lockstep(group)
     verbose = ranks.leads and not options.quiet
     run: dict[str, Any] = {"device": options.device, "memory_budget": options.memory_budget}
+    outputs = [path for path in (options.labels, options.model, options.checkpoint) if path]
     with ranks.failing_together():
         # Only rank 0 writes, so only it takes the locks.
         if ranks.leads:
@@ -75,7 +77,7 @@ def _cluster(options: Options, group: Group, locks: ExitStack) -> PQKMeans | Non
             locks.enter_context(exclusive(options.model))
         checkpoint = locks.enter_context(locking(ranks, options.checkpoint))
         kmeans = _estimator(options, verbose, group)
-        files = VectorFiles(options.files)
+        files = VectorFiles(options.files, options.columns, outputs=outputs, warns=ranks.leads)
         _check_shape(options, files)
         encoder_rows = checked_int("--encoder-rows", options.encoder_rows, options.codewords)
         shared = {

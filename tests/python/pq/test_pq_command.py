@@ -224,7 +224,7 @@ def test_bad_options_write_nothing(cluster, arguments, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("bad.csv", b"1,2\n", "ends in .npy or .fvecs"),
+        ("bad.csv", b"1,2\n", "ends in .npy, .fvecs"),
         ("bad.npy", b"", "the file is empty"),
         ("bad.npy", b"1,2\n3,4\n5,6\n", "not a whole .npy file"),
         ("bad.npy", b"\x93NUMPY\x01\x00\x10\x00{'descr': '<i2',", "not a whole .npy file"),

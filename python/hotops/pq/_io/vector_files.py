@@ -1,56 +1,124 @@
-"""Reads .npy and .fvecs files as memory-mapped tables of vectors.
+"""Reads files and folders of vectors as one table.
 
-A format is one function in `_READERS`. It checks a file and returns a function that maps it.
+A format is a line in `_ARRAY_READERS` or `_TABLE_READERS`: a function that checks a file and
+returns its `Vectors`.
 """
 
-import io
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from hotops.data._blocks import check_not_a_pointer
+from hotops.data._compressed import DECOMPRESSORS
+from hotops.data._formats import warn
+from hotops.data._source import UnreadableError
+from hotops.data._walk import files_under, some_names
+from hotops.pq._io.array_files import flat_npy_length, read_bin, read_npy, read_vecs
 from hotops.pq._io.source import UnusableRowError
+from hotops.pq._io.table_files import read_arrow, read_parquet
+from hotops.pq._io.vectors import Vectors, rows_in
 
-_Mapper: TypeAlias = Callable[[], NDArray[Any]]
+_ARRAY_READERS: dict[str, Callable[[Path], Vectors]] = {
+    ".npy": read_npy,
+    ".fvecs": partial(read_vecs, "<f4"),
+    ".bvecs": partial(read_vecs, "u1"),
+    ".fbin": partial(read_bin, "<f4"),
+    ".f16bin": partial(read_bin, "<f2"),
+    ".u8bin": partial(read_bin, "u1"),
+    ".i8bin": partial(read_bin, "i1"),
+}
+_TABLE_READERS: dict[str, Callable[[Path, Sequence[str]], Vectors]] = {
+    **dict.fromkeys((".parquet", ".pq"), read_parquet),
+    **dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), read_arrow),
+}
+SUFFIXES = (*_ARRAY_READERS, *_TABLE_READERS)
 
-_ROWS_PER_CHECK = 1 << 16
-_MAX_HEADER_BYTES = 10_000
+# Decoding a table takes longer than many an iteration, so rows up to this size are decoded once.
+_KEPT_BYTES = 2 << 30
 
 
 class VectorFiles:
-    """Files that are read in order as one table.
+    """Files that are read in order as one table. Each is open only while it is being read.
 
-    A memory map holds a file descriptor, so each file is mapped only while it is being read.
+    Args:
+        paths: Files and folders.
+        columns: The columns of Parquet and Arrow files to join. None are needed if only one holds
+            vectors.
+        outputs: The files that the job writes. None of them may be an input.
+        warns: Whether to list the files in a folder that are left out.
     """
 
-    def __init__(self, paths: list[Path]) -> None:
-        self._files = [_VectorFile(path) for path in paths]
-        self.shapes = [file.shape for file in self._files]
-        self.width = self.shapes[0][1]
-        for path, (_, width) in zip(paths, self.shapes, strict=True):
-            if width != self.width:
+    def __init__(
+        self,
+        paths: Sequence[Path],
+        columns: Sequence[str] = (),
+        *,
+        outputs: Collection[Path] = (),
+        warns: bool = True,
+    ) -> None:
+        if len(set(columns)) < len(columns):
+            raise ValueError(f"expected each --column once, but got {list(columns)!r:.200}")
+        written = {path.resolve() for path in outputs}
+        self.paths: list[Path] = []
+        others: list[Path] = []
+        for path in paths:
+            found, left_out = _files_in(path, written, warns) if path.is_dir() else ([path], [])
+            self.paths += found
+            others += left_out
+        for path in self.paths:
+            if path.resolve() in written:
                 raise ValueError(
-                    f"{path}: expected {self.width} columns as in {paths[0]}, but got {width}"
+                    f"{path}: each output needs a file of its own, apart from the inputs"
                 )
+        self._files = [_VectorFile(path, columns) for path in self.paths]
+        if columns and not any(path.suffix.lower() in _TABLE_READERS for path in self.paths):
+            raise ValueError("--column applies to Parquet and Arrow files, but no input is one")
+        self.width = self._common_width()
+        self._check_same_columns()
+        for path in others:
+            if flat_npy_length(path) == self.width:
+                raise ValueError(
+                    f"{path}: its {self.width} values may be a vector. If so, save it with the "
+                    f"shape [1, {self.width}]. If not, move it out of the folder"
+                )
+        self.shapes = [(file.vectors.count, self.width) for file in self._files]
         self._starts = np.cumsum([0, *(rows for rows, _ in self.shapes)])
         self.count = int(self._starts[-1])
 
-    def chunks(self, rows: range) -> Callable[[], Iterator[NDArray[Any]]]:
-        """A source of chunks that holds `rows`, which are numbered through all the files."""
+    def chunks(self, rows: range, *, keep: bool = False) -> Callable[[], Iterator[NDArray[Any]]]:
+        """A source of chunks that holds `rows`, which are numbered through all the files.
+
+        `keep` is for a source that is read many times. It then holds up to 2 GiB of the rows that
+        it has decoded from Parquet and Arrow files.
+        """
+        kept: dict[int, list[NDArray[Any]]] = {}
+        room = _KEPT_BYTES if keep else 0
+
+        def read_and_keep(index: int, own: range) -> Iterator[NDArray[Any]]:
+            nonlocal room
+            file, chunks = self._files[index], []
+            for chunk in file.read(own):
+                size = len(own) * self.width * chunk.itemsize
+                if file.vectors.columns and size <= room:
+                    # A view would hold on to the rows around it, or to the file's map.
+                    chunks.append(chunk := chunk.copy())
+                yield chunk
+            if chunks:
+                kept[index], room = chunks, room - size
 
         def read() -> Iterator[NDArray[Any]]:
             if not rows:
                 yield np.empty((0, self.width), np.uint8)
-            for file, first_row in zip(self._files, self._starts.tolist(), strict=False):
-                start, stop = rows.start - first_row, min(rows.stop - first_row, file.shape[0])
-                start = start if start >= 0 else start % rows.step
-                if start < stop:
-                    yield file.map()[start : stop : rows.step]
-                    file.check_unchanged()
+            for index, first_row in enumerate(self._starts[:-1].tolist()):
+                if own := rows_in(rows, first_row, self.shapes[index][0]):
+                    yield from kept.get(index) or read_and_keep(index, own)
 
         return read
 
@@ -63,101 +131,94 @@ class VectorFiles:
             row = rows[error.row]
             index = self._starts.searchsorted(row, side="right") - 1
             raise ValueError(
-                f"{self._files[index].path}: row {row - self._starts[index]} holds {error.content}"
+                f"{self.paths[index]}: row {row - self._starts[index]} holds {error.content}"
             ) from None
+
+    def _common_width(self) -> int:
+        widths = [(file.path, width) for file in self._files if (width := file.vectors.width)]
+        if not widths:
+            raise ValueError(f"{self.paths[0]}: the table has no rows")
+        first, expected = widths[0]
+        for path, width in widths:
+            if width != expected:
+                raise ValueError(
+                    f"{path}: expected {expected} columns as in {first}, but got {width}"
+                )
+        return expected
+
+    def _check_same_columns(self) -> None:
+        """Columns that were chosen file by file may hold unrelated vectors."""
+        tables = [(file.path, names) for file in self._files if (names := file.vectors.columns)]
+        for path, names in tables:
+            if names != tables[0][1]:
+                raise ValueError(
+                    f"{path}: expected the vectors in the column {tables[0][1][0]!r} as in "
+                    f"{tables[0][0]}, but they are in {names[0]!r}"
+                )
+
+
+def _files_in(folder: Path, written: set[Path], warns: bool) -> tuple[list[Path], list[Path]]:
+    """The files to read, and those that are left out although the job doesn't write them."""
+    files, others = files_under(folder, _holds_vectors)
+    others = [path for path in others if path.resolve() not in written]
+    names = some_names(folder, others)
+    if not files:
+        found = f", only {names}" if others else ""
+        raise ValueError(
+            f"{folder}: the folder has no file of vectors ({', '.join(SUFFIXES)}){found}"
+        )
+    examples = {path.suffix.lower(): path for path in reversed(files)}
+    if warns and others:
+        warn(f"{folder}: left out as metadata or as holding no vectors: {names}")
+    if warns and len(examples) > 1:  # They may be copies of each other.
+        names = some_names(folder, sorted(examples.values()))
+        warn(f"{folder}: reading files of several formats, such as {names}")
+    return files, others
+
+
+def _holds_vectors(path: Path) -> bool:
+    """Labels and ids don't. A compressed file may, so it is refused later and not left out."""
+    name = path.stem if path.suffix.lower() in DECOMPRESSORS else path.name
+    return name.lower().endswith(SUFFIXES) and flat_npy_length(path) is None
 
 
 class _VectorFile:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.path = path
         self._version = self._current_version()
-        try:
+        suffix = path.suffix.lower()
+        with self._naming():
             if not stat.S_ISREG(path.stat().st_mode):
-                raise ValueError("expected a regular file, but this is a folder, device or pipe")
+                raise ValueError("expected a regular file, but this is a device or pipe")
             if path.stat().st_size == 0:
                 raise ValueError("the file is empty")
-            if path.suffix.lower() not in _READERS:
-                raise ValueError(f"expected a name that ends in {' or '.join(_READERS)}")
-            self._map = _READERS[path.suffix.lower()](path)
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from None
-        self.shape: tuple[int, ...] = self.map().shape
+            if suffix not in SUFFIXES:
+                advice = ". Unpack the file" * (suffix in DECOMPRESSORS)
+                raise ValueError(f"expected a name that ends in {', '.join(SUFFIXES)}{advice}")
+            with path.open("rb") as file:
+                check_not_a_pointer(file.read(256))
+            if suffix in _TABLE_READERS:
+                self.vectors = _TABLE_READERS[suffix](path, columns)
+            else:
+                self.vectors = _ARRAY_READERS[suffix](path)
 
-    def map(self) -> NDArray[Any]:
-        self.check_unchanged()
-        return self._map()
+    def read(self, rows: range) -> Iterator[NDArray[Any]]:
+        with self._naming():
+            self._check_unchanged()
+            yield from self.vectors.read(rows)
+            self._check_unchanged()
 
-    def check_unchanged(self) -> None:
+    @contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            yield
+        except (pa.ArrowException, OSError, UnreadableError, ValueError) as error:
+            raise ValueError(f"{self.path}: {str(error).strip()}") from None
+
+    def _check_unchanged(self) -> None:
         if self._current_version() != self._version:
-            raise ValueError(f"{self.path}: the file changed while the job was reading it")
+            raise ValueError("the file changed while the job was reading it")
 
     def _current_version(self) -> tuple[int, int]:
         status = self.path.stat()
         return status.st_size, status.st_mtime_ns
-
-
-def _read_npy(path: Path) -> _Mapper:
-    with path.open("rb") as file:
-        start = io.BytesIO(file.read(_MAX_HEADER_BYTES))
-    shape, is_fortran, dtype = _npy_header(start)
-    if len(shape) != 2 or shape[0] < 0 or shape[1] < 1 or dtype.kind not in "biuf":
-        raise ValueError(
-            "expected real numbers of shape [rows, columns], "
-            f"but got {dtype!s:.80} of shape {list(shape)!s:.80}"
-        )
-    rows, columns = map(int, shape)
-    claimed, held = rows * columns * dtype.itemsize, path.stat().st_size - start.tell()
-    # NumPy would read the first of several arrays in one file, and say nothing of the others.
-    if claimed != held:
-        advice = ". Give each array a file of its own" if held > claimed else ""
-        raise ValueError(
-            f"not a whole .npy file: its header claims {dtype} of shape {[rows, columns]}, which "
-            f"takes {claimed:,} bytes, but {held:,} follow{advice}"
-        )
-    offset = start.tell()
-    return lambda: np.memmap(path, dtype, "r", offset, (rows, columns), "F" if is_fortran else "C")
-
-
-def _npy_header(start: io.BytesIO) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
-    npy = np.lib.format
-    # Version 3 differs from 2 only in how it encodes the names of a record's fields.
-    readers = {
-        1: npy.read_array_header_1_0,
-        2: npy.read_array_header_2_0,
-        3: npy.read_array_header_2_0,
-    }
-    try:
-        return readers[npy.read_magic(start)[0]](start)
-    except Exception as error:  # NumPy parses it as Python, which fails in many ways.
-        raise ValueError(
-            f"not a whole .npy file: its first {_MAX_HEADER_BYTES:,} bytes hold no valid header "
-            f"({error!r:.200})"
-        ) from None
-
-
-def _read_fvecs(path: Path) -> _Mapper:
-    """Each record is a little-endian int32 width, then that many float32 values."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        width = int.from_bytes(file.read(4), "little", signed=True)
-    if width < 1 or size % (4 * (width + 1)) != 0:
-        raise ValueError(
-            f"not a whole .fvecs file: it starts with the width {width}, "
-            f"but its {size} bytes aren't a whole number of such vectors"
-        )
-
-    def map_records() -> NDArray[Any]:
-        return np.memmap(path, "<i4", mode="r").reshape(-1, width + 1)
-
-    records = map_records()
-    for start in range(0, len(records), _ROWS_PER_CHECK):
-        (others,) = np.nonzero(records[start : start + _ROWS_PER_CHECK, 0] != width)
-        if len(others) > 0:
-            row = start + others[0]
-            raise ValueError(
-                f"expected every vector to have {width} values, but row {row} has {records[row, 0]}"
-            )
-    return lambda: map_records()[:, 1:].view("<f4")
-
-
-_READERS: dict[str, Callable[[Path], _Mapper]] = {".npy": _read_npy, ".fvecs": _read_fvecs}
