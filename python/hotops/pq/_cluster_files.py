@@ -1,9 +1,6 @@
 """The work of the cluster command: vector files in, labels and a model out."""
 
 import itertools
-import os
-import shutil
-import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -16,13 +13,13 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from hotops._arguments import checked_int
-from hotops._atomic import check_destination, exclusive, replacing
 from hotops._lockstep import Group, Lockstep, OtherRankError, failing_together
 from hotops._torchrun import torchrun_group
 from hotops.pq._codebook import MAX_CENTERS, MAX_CODEWORDS
 from hotops.pq._encoder import PQEncoder
 from hotops.pq._io import model_file
 from hotops.pq._io.checkpoint import locking
+from hotops.pq._io.together import check_apart, locked, stored_together
 from hotops.pq._io.vector_files import VectorFiles
 from hotops.pq._kmeans import PQKMeans
 from hotops.pq._run import has_gpu
@@ -72,9 +69,8 @@ def _cluster(options: Options, group: Group, locks: ExitStack) -> PQKMeans | Non
     with ranks.failing_together():
         # Only rank 0 writes, so only it takes the locks.
         if ranks.leads:
-            _check_destinations(options)
-            locks.enter_context(exclusive(options.labels))
-            locks.enter_context(exclusive(options.model))
+            check_apart(outputs)
+            locks.enter_context(locked([options.labels, options.model]))
         checkpoint = locks.enter_context(locking(ranks, options.checkpoint))
         kmeans = _estimator(options, verbose, group)
         files = VectorFiles(options.files, options.columns, outputs=outputs, warns=ranks.leads)
@@ -146,34 +142,10 @@ def _check_shape(options: Options, files: VectorFiles) -> None:
 
 @contextmanager
 def _storing(options: Options, kmeans: PQKMeans, count: int) -> Iterator[NDArray[Any]]:
-    """Yields the labels to fill. They and the model are stored if the block succeeds.
-
-    Two files can't be replaced in one step. So both are written in full first, and the old labels
-    are removed before the model is replaced. A kill may leave a model alone, but no mixed pair.
-    """
-    old_labels = check_destination(options.labels)
-    with ExitStack() as signals, replacing(options.labels) as new_labels:
-        labels = np.lib.format.open_memmap(new_labels, "w+", np.int32, (count,))
-        # A write to a mapped page for which the disk has no room would end in SIGBUS.
-        with new_labels.open("rb+") as file:
-            os.posix_fallocate(file.fileno(), 0, new_labels.stat().st_size)
-        yield labels
-        labels.flush()
-        _sync(new_labels)
-        with replacing(options.model) as new_model:
-            new_model.write_bytes(model_file.serialized("PQKMeans", *kmeans._stored()))
-            _sync(new_model)
-            # Only renames are left, so a request to stop lets them finish.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                signals.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
-            if old_labels.exists():
-                shutil.copymode(old_labels, new_labels)
-                old_labels.unlink()
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
+    """Yields the labels to fill. They and the model are stored if the block succeeds."""
+    with stored_together() as new:
+        yield new.array(options.labels, np.int32, count)
+        new.write(options.model, model_file.serialized("PQKMeans", *kmeans._stored()))
 
 
 def _send_labels(ranks: Lockstep, labels: NDArray[Any]) -> None:
@@ -192,13 +164,3 @@ def _receive_labels(ranks: Lockstep, labels: NDArray[Any], bounds: list[int]) ->
 def _messages(labels: NDArray[Any]) -> Iterator[torch.Tensor]:
     for start in range(0, len(labels), _LABELS_PER_MESSAGE):
         yield torch.from_numpy(labels[start : start + _LABELS_PER_MESSAGE])
-
-
-def _check_destinations(options: Options) -> None:
-    """Refuses an output that can't be written or would replace an input, before any work."""
-    used = {path.resolve() for path in options.files}
-    for path in filter(None, (options.labels, options.model, options.checkpoint)):
-        check_destination(path)
-        if path.resolve() in used:
-            raise ValueError(f"{path}: each output needs a file of its own, apart from the inputs")
-        used.add(path.resolve())
