@@ -13,14 +13,22 @@ from hotops._atomic import FilePath
 from hotops._lockstep import Group, failing_together
 from hotops.pq import _clones
 from hotops.pq._chelombus import KMEANS_OPTIONS, chelombus_call, chelombus_seed
-from hotops.pq._codebook import MAX_CODEWORDS, MAX_SEED, checked_codewords, imported_codewords
+from hotops.pq._codebook import (
+    MAX_CODEWORDS,
+    MAX_SEED,
+    as_codewords,
+    as_rows,
+    checked_codewords,
+    imported_codewords,
+)
 from hotops.pq._estimator import Estimator
 from hotops.pq._io import model_file
 from hotops.pq._io.checkpoint import locking
 from hotops.pq._io.model_file import Arrays, Fields
 from hotops.pq._io.output import Output
 from hotops.pq._io.source import Array, CodeSource, Data, Source
-from hotops.pq._modules import EncoderModule, RescalingEncoderModule
+from hotops.pq._modules import EncoderModule, PaddingEncoderModule, RescalingEncoderModule
+from hotops.pq._padding import DEFAULT_M, Padding
 from hotops.pq._passes import decode, encode
 from hotops.pq._run import Device, plan_run
 from hotops.pq._shard import Shard
@@ -32,7 +40,7 @@ class PQEncoder(Estimator):
 
     Args:
         k: How many codewords each piece chooses from, at most 256.
-        m: How many pieces there are. It must divide the vectors' width.
+        m: How many pieces there are. Their widths differ by at most one column.
         iterations: The most k-means iterations to train for.
         seed: Seeds the sample and the k-means++ start.
         process_group: The ranks that fit together, each on its own rows. All get the codewords
@@ -50,6 +58,7 @@ class PQEncoder(Estimator):
 
     codebook_dtype = np.uint8
     codewords: NDArray[np.floating[Any]]
+    _padding: Padding | None = None
     # Whether this is a clone or has one, and if so the fingerprint of its latest codes.
     _is_cloned = False
     _latest_codes: bytes | None = None
@@ -57,7 +66,7 @@ class PQEncoder(Estimator):
     def __init__(
         self,
         k: int = 256,
-        m: int = 8,
+        m: int = DEFAULT_M,
         iterations: int = 20,
         *,
         seed: int = 0,
@@ -75,11 +84,22 @@ class PQEncoder(Estimator):
         self._training = b""
 
     @classmethod
-    def from_codewords(cls, codewords: Tensor | ArrayLike) -> "PQEncoder":
-        """A trained encoder with a copy of `codewords`, of shape [m, k, piece width]."""
+    def from_codewords(
+        cls, codewords: Tensor | ArrayLike, *, width: int | None = None
+    ) -> "PQEncoder":
+        """A trained encoder with a copy of `codewords`, of shape [m, k, piece width].
+
+        Give the vectors' `width` if m doesn't divide it. Narrower pieces then end in a zero.
+        """
         checked = imported_codewords(codewords)
-        encoder = cls(k=checked.shape[1], m=checked.shape[0])
-        encoder._adopt(checked, None, fitted_on_integers=False)
+        m, k, piece_width = checked.shape
+        padding = None
+        if width is not None:
+            most = m * piece_width
+            padding = Padding.of(checked_int("width", width, most - m + 1, most), m)
+            _check_padding(checked, padding)
+        encoder = cls(k, m)
+        encoder._adopt(checked, padding, None, fitted_on_integers=False)
         return encoder
 
     @property
@@ -111,17 +131,15 @@ class PQEncoder(Estimator):
             if (seed := chelombus_seed(kmeans_options)) is not None:
                 settings["seed"] = seed
             source = Source("X", X, rereads=True)
-            if source.width % self.m != 0:
-                raise ValueError(
-                    f"expected m = {self.m} to divide the width of X, but that is {source.width}"
-                )
+            source.padding = Padding.of(source.given_width, settings["m"])
             run = plan_run(source, device, memory_budget, batch_size, verbose and ranks.leads)
             ranks.agree(estimator="PQEncoder", **settings, checkpointing=checkpoint is not None)
+            ranks.agree(**{"the width of X": source.given_width})
             shard = Shard(ranks, source, run.device)
             codewords, iterations = train_encoder(source, shard, run, **settings, path=path)
             # An empty shard's dtype says nothing about the data.
             on_integers = all(ranks.exchange(source.holds_integers or source.count == 0))
-        self._adopt(checked_codewords(codewords), iterations, on_integers)
+        self._adopt(checked_codewords(codewords), source.padding, iterations, on_integers)
         return self
 
     @chelombus_call("X", "verbose", "device", ignored=KMEANS_OPTIONS)
@@ -137,7 +155,7 @@ class PQEncoder(Estimator):
     ) -> Any:
         """The uint8 codes of `X`, of shape [rows, m]."""
         codewords = self._codeword_tensor()
-        source = Source("X", X, rereads=False)
+        source = self._source("X", X, rereads=False)
         run = plan_run(source, device, memory_budget, batch_size, verbose)
         codes = encode(source, run, codewords, out)
         if self._is_cloned:
@@ -190,14 +208,14 @@ class PQEncoder(Estimator):
         source = CodeSource(codes, m, k, rereads=False)
         run = plan_run(source, device, memory_budget, batch_size, verbose)
         rounded = self._fitted_on_integers if round is None else round
-        return decode(source, run, codewords, out, binary=binary, rounded=rounded)
+        return decode(source, run, codewords, self._padding, out, binary=binary, rounded=rounded)
 
-    def as_module(self) -> EncoderModule | RescalingEncoderModule:
+    def as_module(self) -> EncoderModule | RescalingEncoderModule | PaddingEncoderModule:
         """A module from rows to codes, with a copy of the codewords. It also has `decode`."""
         codewords = self._codeword_tensor()
-        if codewords.dtype == torch.float64:
-            return RescalingEncoderModule(codewords)
-        return EncoderModule(codewords)
+        rescales = codewords.dtype == torch.float64
+        module = RescalingEncoderModule(codewords) if rescales else EncoderModule(codewords)
+        return module if self._padding is None else PaddingEncoderModule(module, self._padding)
 
     def save(self, path: FilePath) -> None:
         """Replaces `path` in one step by a safetensors file of the trained encoder."""
@@ -230,13 +248,20 @@ class PQEncoder(Estimator):
             "seed": checked_int("seed", self.seed, 0, MAX_SEED),
         }
 
-    def _adopt(self, codewords: Tensor, iterations: int | None, fitted_on_integers: bool) -> None:
+    def _adopt(
+        self,
+        codewords: Tensor,
+        padding: Padding | None,
+        iterations: int | None,
+        fitted_on_integers: bool,
+    ) -> None:
         self.codewords = codewords.numpy()
+        self._padding = padding
         self._record_codes(None)
         # Tells a PQKMeans whether its centres are still codes of this encoder.
         self._training = hashlib.sha256(self.codewords.tobytes()).digest()
         self.D_subvector: int = codewords.shape[2]
-        self.og_D: int = len(codewords) * self.D_subvector
+        self.og_D: int = len(codewords) * self.D_subvector if padding is None else padding.width
         self.n_iter_ = iterations
         self._fitted_on_integers = fitted_on_integers
         self.encoder_is_trained = True
@@ -245,10 +270,25 @@ class PQEncoder(Estimator):
         """A checked copy, made at each use because `codewords` may be changed in place."""
         if not self.is_trained:
             raise ValueError("the encoder must be trained first: call its fit")
-        return checked_codewords(self.codewords)
+        codewords = checked_codewords(self.codewords)
+        _check_padding(codewords, self._padding)
+        return codewords
+
+    def _source(self, name: str, data: Data, *, rereads: bool) -> Source:
+        """Vectors for the trained encoder, which a Stream pads as its codewords are padded."""
+        m, _, piece_width = self._codeword_tensor().shape
+        width = m * piece_width if self._padding is None else self._padding.width
+        source = Source(name, data, rereads=rereads)
+        if source.given_width != width:
+            raise ValueError(
+                f"expected {name} with the {width} columns that the encoder was trained on, "
+                f"but got {source.given_width}"
+            )
+        source.padding = self._padding
+        return source
 
     def _stored(self) -> tuple[Fields, Arrays]:
-        codewords = self._codeword_tensor().numpy()
+        codewords = self._codeword_tensor()
         m, k, _ = codewords.shape
         fields = {
             **self._checked_settings(),
@@ -257,13 +297,15 @@ class PQEncoder(Estimator):
             "n_iter": self.n_iter_,
             "fitted_on_integers": self._fitted_on_integers,
         }
-        return fields, {"codewords": codewords}
+        if self._padding is None:
+            return fields, {"codewords": codewords.numpy()}
+        # Under another name, so that a version that knows only equal pieces refuses the file.
+        return fields, {"codeword_rows": self._padding.remove(as_rows(codewords)).numpy()}
 
     @classmethod
     def _restored(cls, fields: Fields, arrays: Arrays) -> "PQEncoder":
         encoder = cls(fields["k"], fields["m"], fields["iterations"], seed=fields["seed"])
-        dtype = "float64" if arrays["codewords"].dtype == np.float64 else "float32"
-        codewords = checked_codewords(model_file.stored_array(arrays, "codewords", dtype))
+        codewords, padding = _stored_codewords(arrays, encoder.m)
         if codewords.shape[:2] != (encoder.m, encoder.k):
             raise ValueError(
                 f"expected codewords for m = {encoder.m} and k = {encoder.k}, "
@@ -272,5 +314,31 @@ class PQEncoder(Estimator):
         if (iterations := fields["n_iter"]) is not None:
             checked_int("n_iter", iterations, 0)
         on_integers = checked_bool("fitted_on_integers", fields["fitted_on_integers"])
-        encoder._adopt(codewords, iterations, on_integers)
+        encoder._adopt(codewords, padding, iterations, on_integers)
         return encoder
+
+
+def _stored_codewords(arrays: Arrays, m: int) -> tuple[Tensor, Padding | None]:
+    name = "codeword_rows" if "codeword_rows" in arrays else "codewords"
+    dtype = "float64" if arrays[name].dtype == np.float64 else "float32"
+    stored = model_file.stored_array(arrays, name, dtype)
+    if name == "codewords":
+        return checked_codewords(stored), None
+    padding = Padding.of(stored.shape[1], m) if stored.ndim == 2 and stored.size > 0 else None
+    if padding is None:
+        raise ValueError(
+            f"expected {name} of shape [k, width] for a width that m = {m} doesn't divide, "
+            f"but got {list(stored.shape)}"
+        )
+    return checked_codewords(as_codewords(padding.add(torch.from_numpy(stored)), m)), padding
+
+
+def _check_padding(codewords: Tensor, padding: Padding | None) -> None:
+    if padding is None:
+        return
+    m, piece_width, wide = padding.m, padding.piece_width, padding.width % padding.m
+    if codewords.shape[::2] != (m, piece_width) or codewords[wide:, :, -1].any():
+        raise ValueError(
+            f"for vectors of {padding.width} columns, expected codewords of shape "
+            f"[{m}, k, {piece_width}] with zeros in [{wide}:, :, -1]"
+        )

@@ -8,6 +8,7 @@ from torch import Tensor
 from hotops.pq import _fake  # noqa: F401  (registers the fake kernels)
 from hotops.pq._codebook import for_encoding
 from hotops.pq._io.source import row_dtype
+from hotops.pq._padding import Padding
 from hotops.pq._passes import look_up
 from hotops.pq._rescaling import Rescaling
 
@@ -66,6 +67,29 @@ class RescalingEncoderModule(_CodewordModule):
     def decode(self, codes: Tensor) -> Tensor:
         """The float64 rows [n, width] that uint8 codes [n, m] stand for."""
         return look_up(codes, self.codewords)
+
+
+class PaddingEncoderModule(torch.nn.Module):
+    """The module of an encoder whose pieces differ in width."""
+
+    # Where the given columns lie in a padded row. It also keeps another width's state from loading.
+    columns: Tensor
+
+    def __init__(self, encoder: EncoderModule | RescalingEncoderModule, padding: Padding) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self._width, self._m = padding.width, padding.m
+        every_column = torch.arange(padding.padded_width, device=encoder.codewords.device)
+        self.register_buffer("columns", padding.remove(every_column[None])[0])
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """The uint8 codes [n, m] of rows [n, width]."""
+        codes: Tensor = self.encoder(Padding(self._width, self._m).add(rows))
+        return codes
+
+    def decode(self, codes: Tensor) -> Tensor:
+        """The rows [n, width] that uint8 codes [n, m] stand for."""
+        return self.encoder.decode(codes).index_select(1, self.columns)
 
 
 class KMeansModule(_CodewordModule):

@@ -10,6 +10,7 @@ from hotops.pq._io.output import Output
 from hotops.pq._io.source import Array, Source, UnusableRowError
 from hotops.pq._io.stream import Stream
 from hotops.pq._io.transfer import Downloader
+from hotops.pq._padding import Padding, without_padding
 from hotops.pq._run import Run
 
 METHODS = ("auto", "tree", "dense")
@@ -17,18 +18,9 @@ METHODS = ("auto", "tree", "dense")
 _BINARY_THRESHOLD = 0.6
 
 
-def check_width(source: Source, codewords: Tensor) -> None:
-    m, _, piece_width = codewords.shape
-    if source.width != m * piece_width:
-        raise ValueError(
-            f"expected {source.name} with the {m * piece_width} columns that the encoder was "
-            f"trained on, but got {source.width}"
-        )
-
-
 def encode(source: Source, run: Run, codewords: Tensor, out: Array | None) -> Array:
+    """`source` is from the encoder's `_source`, so its padded width is that of the codewords."""
     m, k, _ = codewords.shape
-    check_width(source, codewords)
     output = Output(source, out, torch.uint8, m)
     codewords, rescaling = for_encoding(codewords, run.device)
     stream = Stream(
@@ -58,7 +50,14 @@ def _raise_for_bad_row(first_row: int, row: Tensor) -> None:
 
 
 def decode(
-    source: Source, run: Run, codewords: Tensor, out: Array | None, *, binary: bool, rounded: bool
+    source: Source,
+    run: Run,
+    codewords: Tensor,
+    padding: Padding | None,
+    out: Array | None,
+    *,
+    binary: bool,
+    rounded: bool,
 ) -> Array:
     m, _, piece_width = codewords.shape
     width = m * piece_width
@@ -72,12 +71,12 @@ def decode(
             )
         codewords = codewords.round()
     codewords = codewords.to(run.device)
-    output = Output(source, out, dtype, width)
+    output = Output(source, out, dtype, width if padding is None else padding.width)
     stream = Stream(
         source, run, row_work=width, row_scratch=28 * width, row_download=output.row_download
     )
     for first_row, codes in stream.chunks("Decoding"):
-        output.put(first_row, look_up(codes, codewords).to(dtype))
+        output.put(first_row, without_padding(look_up(codes, codewords), padding).to(dtype))
     return output.finish()
 
 

@@ -73,7 +73,8 @@ def rounding_loss(
     code, column = divmod(int(shares.argmax()), source.width)
     value, difference = (float(as_rows(table)[code, column]) for table in (low, differences))
     span = float(column_high.flatten()[column] - column_low.flatten()[column])
-    cause = f"column {column} has values near {value:.6g} that differ by only {difference:.2g}"
+    given = column if source.padding is None else source.padding.given_column(column)
+    cause = f"column {given} has values near {value:.6g} that differ by only {difference:.2g}"
     if holds_integers and abs(value) > 2**53:
         advice = ", and beyond 2^53 even float64 skips integers. Subtract that column's offset"
     else:

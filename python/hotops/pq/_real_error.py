@@ -49,7 +49,7 @@ def real_error(
     ranks = Lockstep(process_group)
     with ranks.failing_together():
         codewords, centers = kmeans._model_tensors()
-        source = Source("vectors", vectors, rereads=True)
+        source = kmeans.encoder._source("vectors", vectors, rereads=True)
         run = plan_run(source, device, memory_budget, batch_size, verbose=False)
         ranks.agree(sample_rows=checked_int("sample_rows", sample_rows, 1))
         source.count_rows()
@@ -58,7 +58,7 @@ def real_error(
             raise ValueError("expected vectors to have at least one row, but it has none")
         step = sampling_step(shard.total_rows, sample_rows)
         own = range(source.count or 0)[-shard.start % step :: step]
-        sample = Source("vectors", lambda: _sampled(source, own), rereads=True)
+        sample = kmeans.encoder._source("vectors", lambda: _sampled(source, own), rereads=True)
         try:
             codes = encode(sample, run, codewords, None)
         except UnusableRowError as error:
@@ -79,6 +79,6 @@ def real_error(
 
 def _sampled(source: Source, rows: range) -> Iterator[Tensor]:
     """Strided views, so that a memory-mapped file is read only where it is sampled."""
-    yield torch.empty((0, source.width), dtype=source.first_dtype, device=source.device)
+    yield torch.empty((0, source.given_width), dtype=source.first_dtype, device=source.device)
     for first_row, chunk in source.slices(_SLICE_ROWS):
         yield chunk[(rows.start - first_row) % rows.step :: rows.step]

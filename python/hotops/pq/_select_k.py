@@ -9,9 +9,8 @@ import numpy as np
 
 from hotops._atomic import FilePath
 from hotops.pq._encoder import PQEncoder
-from hotops.pq._io.source import Data, Source
+from hotops.pq._io.source import Data
 from hotops.pq._kmeans import PQKMeans
-from hotops.pq._passes import check_width
 from hotops.pq._real_error import real_error
 from hotops.pq._run import Device
 
@@ -131,7 +130,7 @@ def select_k(
     if not models:
         raise ValueError("expected ks to hold at least one cluster count, but it is empty")
     if vectors is not None:  # refuse the wrong table before the long fits
-        check_width(Source("vectors", vectors, rereads=True), encoder._codeword_tensor())
+        encoder._source("vectors", vectors, rereads=True)
     run: dict[str, Any] = {
         "device": device,
         "memory_budget": memory_budget,

@@ -72,12 +72,13 @@ def _fit_encoders(world):
         mock.patch.multiple(_train_encoder, _REVIVAL_PIECES=8, _worst_pieces=revival),
     ):
         rescaled = (_rows() + np.int64(2**40), 2), (_rows() * 1e30, 1)
-        for rows, iterations in (_rows(), 0), (_rows(), 3), (_rare_pieces(), 4), *rescaled:
+        uneven = _rows()[:, :10], 1
+        for rows, iterations in (_rows(), 0), (_rows(), 3), (_rare_pieces(), 4), *rescaled, uneven:
             expected = PQEncoder(16, 4, iterations, seed=5)
             codes = expected.fit_transform(rows, **QUIET)
             for turn, split in enumerate(_splits(world.size)):
                 shard = _own(rows, split)
-                shard = shard if len(shard) else np.empty((0, 12))
+                shard = shard if len(shard) else np.empty(shard.shape)
                 data, batch = next(itertools.islice(_forms(shard, world.device), turn, None))
                 encoder = PQEncoder(16, 4, iterations, seed=5, process_group=group)
                 own = encoder.fit_transform(data, verbose=0, device=world.device, batch_size=batch)
@@ -202,6 +203,7 @@ def _fail(world):
     refused("the disk is gone", kmeans.fit, vanishing)
     refused("one-shot iterator", encoder.fit, iter([rows]) if odd else rows)
     refused("disagree on the width of X", encoder.fit, rows[:, :8] if odd else rows)
+    refused("disagree on the width of X", encoder.fit, rows[:, :11] if odd else rows)
     refused("disagree on seed", PQEncoder(16, 4, seed=int(odd)).fit, rows)
     refused("disagree on tol", PQKMeans(_encoder(), 40, tol=odd / 2).fit, codes)
     refused("disagree on checkpointing", kmeans.fit, codes, checkpoint="file" if odd else None)

@@ -151,7 +151,7 @@ def test_an_unusable_value_is_named_by_its_row(device, value):
         (lambda: PQEncoder(m=0), ValueError, "m to be at least 1, but got 0"),
         (lambda: PQEncoder(m=2.0), TypeError, "m to be an integer, but got 2.0"),
         (lambda: PQEncoder(seed=-1), ValueError, "seed to be at least 0"),
-        (lambda: PQEncoder(m=5).fit(counts()), ValueError, "m = 5 to divide .* 12"),
+        (lambda: PQEncoder(m=13).fit(counts()), ValueError, "at most the .* 12, but got 13"),
         (lambda: PQEncoder(m=4).fit(counts(255)), ValueError, "k = 256 rows .* got 255"),
         (lambda: PQEncoder(m=4).fit(counts(0)), ValueError, "k = 256 rows .* got 0"),
         (lambda: PQEncoder().transform(counts()), ValueError, "must be trained"),

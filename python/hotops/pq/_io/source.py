@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hotops.pq._io.join import HOST_JOINING, Joining, Reading, joined
+from hotops.pq._padding import Padding
 from hotops.pq._rescaling import check_fits_float64
 
 Array: TypeAlias = Tensor | NDArray[Any]
@@ -43,7 +44,10 @@ class UnusableRowError(ValueError):
 
 
 class Source:
-    """Rows of numbers. `count` is None until chunks that are not in a list have been read once."""
+    """Rows of numbers. `count` is None until chunks that are not in a list have been read once.
+
+    Slices have `given_width` columns. A Stream's chunks have `width`, which includes any padding.
+    """
 
     def __init__(self, name: str, data: Data, *, rereads: bool) -> None:
         self.name = name
@@ -82,12 +86,20 @@ class Source:
             with contextlib.suppress(TypeError):  # A bad chunk gets its error when it is read.
                 self.count = sum(map(len, data))
         no_rows = _as_tensor(first[:0])
-        self.width: int = first.shape[1]
+        self.given_width: int = first.shape[1]
+        self.padding: Padding | None = None
         self.device = no_rows.device
         self.is_numpy = not isinstance(first, Tensor)
         self.first_dtype = no_rows.dtype
         self.dtypes = {no_rows.dtype}  # of the chunks read so far
-        self.row_bytes = self.width * self.kernel_dtype(no_rows.dtype).itemsize
+
+    @property
+    def width(self) -> int:
+        return self.given_width if self.padding is None else self.padding.padded_width
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.kernel_dtype(self.first_dtype).itemsize
 
     @property
     def holds_integers(self) -> bool:
@@ -131,9 +143,9 @@ class Source:
 
     def _checked_chunk(self, values: Any, first_row: int) -> Array:
         chunk = self._checked_table(values)
-        if chunk.shape[1] != self.width:
+        if chunk.shape[1] != self.given_width:
             raise ValueError(
-                f"expected every chunk of {self.name} to have {self.width} columns, "
+                f"expected every chunk of {self.name} to have {self.given_width} columns, "
                 f"but the one at row {first_row} has {chunk.shape[1]}"
             )
         return chunk

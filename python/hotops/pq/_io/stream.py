@@ -14,6 +14,8 @@ from hotops.pq._run import Run
 _CHUNKS_IN_FLIGHT = 3
 # What `convert` needs for each value: an upload in the source's dtype, and float64 temporaries.
 _CONVERSION_BYTES = 48
+# Padding keeps the upload beside its padded copy.
+_PADDING_BYTES = 8
 # The work limits keep a chunk near a second at worst, as Ctrl-C is seen only between chunks.
 _GPU_ROWS, _GPU_BYTES, _GPU_WORK = 1 << 24, 256 << 20, 1 << 43
 _CPU_ROWS, _CPU_BYTES, _CPU_THREAD_WORK = 1 << 18, 32 << 20, 1 << 32
@@ -27,7 +29,8 @@ class Stream:
         row_scratch: The bytes of temporaries that one row needs.
         row_download: The bytes of one row's largest result that goes to the host.
         convert: Turns a chunk on the device, still in the source's own dtype, into the chunk to
-            yield. Without it, chunks are cast to a dtype that the kernels read.
+            yield. Without it, chunks are cast to a dtype that the kernels read. Either way, they
+            have the source's padding.
     """
 
     def __init__(
@@ -49,6 +52,8 @@ class Stream:
 
         if convert is not None:
             row_scratch += _CONVERSION_BYTES * source.width
+        if source.padding is not None:
+            row_scratch += _PADDING_BYTES * source.width
         row_cost = _CHUNKS_IN_FLIGHT * source.row_bytes + row_scratch
         if run.chunk_budget < row_cost:
             raise ValueError(f"a memory_budget of {run.budget} bytes is too small for one row")
@@ -94,10 +99,12 @@ class Stream:
         room, self._resident_budget = self._resident_budget, 0
         kept = []
         for first_row, rows in self.source.slices(self._chunk_rows, self.upload.joining()):
-            if self._convert is None:
-                chunk = self.upload(rows, self.source.kernel_dtype(rows.dtype))
-            else:
-                chunk = self._convert(self.upload(rows, rows.dtype))
+            dtype = self.source.kernel_dtype(rows.dtype) if self._convert is None else rows.dtype
+            chunk = self.upload(rows, dtype)
+            if self.source.padding is not None:
+                chunk = self.source.padding.add(chunk)
+            if self._convert is not None:
+                chunk = self._convert(chunk)
             room -= chunk.nbytes
             if room >= 0:
                 kept.append((first_row, chunk))
