@@ -26,6 +26,8 @@ _latest_codes: "weakref.WeakKeyDictionary[PQEncoder, bytes]" = weakref.WeakKeyDi
 
 def fingerprint(codes: object) -> bytes | None:
     """A hash of the shape and of evenly spaced rows. A source of chunks has none."""
+    if hasattr(codes, "columns"):
+        codes = np.asarray(codes)
     if not isinstance(codes, Tensor | np.ndarray) or codes.ndim != 2:
         return None
     rows = codes[:: len(codes) // _FINGERPRINT_ROWS + 1]

@@ -21,21 +21,21 @@ from hotops.pq._codebook import (
     checked_codewords,
     imported_codewords,
 )
-from hotops.pq._estimator import Estimator
+from hotops.pq._estimator import Transformer, not_fitted
 from hotops.pq._io import model_file
 from hotops.pq._io.checkpoint import locking
 from hotops.pq._io.model_file import Arrays, Fields
 from hotops.pq._io.output import Output
-from hotops.pq._io.source import Array, CodeSource, Data, Source
+from hotops.pq._io.source import Array, CodeSource, Data, OnFrame, Source
 from hotops.pq._modules import EncoderModule, PaddingEncoderModule, RescalingEncoderModule
 from hotops.pq._padding import DEFAULT_M, Padding
-from hotops.pq._passes import decode, encode
+from hotops.pq._passes import decode, encode, encoding_error
 from hotops.pq._run import Device, plan_run
 from hotops.pq._shard import Shard
 from hotops.pq._train_encoder import train_encoder
 
 
-class PQEncoder(Estimator):
+class PQEncoder(Transformer):
     """Cuts a vector into `m` pieces, and replaces each by the index of its nearest codeword.
 
     Args:
@@ -58,6 +58,10 @@ class PQEncoder(Estimator):
 
     codebook_dtype = np.uint8
     codewords: NDArray[np.floating[Any]]
+    encoder_is_trained = False
+    n_iter_: int | None = None
+    _fitted_on_integers = False
+    _training = b""
     _padding: Padding | None = None
     # Whether this is a clone or has one, and if so the fingerprint of its latest codes.
     _is_cloned = False
@@ -78,10 +82,6 @@ class PQEncoder(Estimator):
         self.seed = seed
         self.process_group = process_group
         self._checked_settings()
-        self.encoder_is_trained = False
-        self.n_iter_: int | None = None
-        self._fitted_on_integers = False
-        self._training = b""
 
     @classmethod
     def from_codewords(
@@ -135,11 +135,13 @@ class PQEncoder(Estimator):
             run = plan_run(source, device, memory_budget, batch_size, verbose and ranks.leads)
             ranks.agree(estimator="PQEncoder", **settings, checkpointing=checkpoint is not None)
             ranks.agree(**{"the width of X": source.given_width})
+            names = self._agreed_names(ranks, source)
             shard = Shard(ranks, source, run.device)
             codewords, iterations = train_encoder(source, shard, run, **settings, path=path)
             # An empty shard's dtype says nothing about the data.
             on_integers = all(ranks.exchange(source.holds_integers or source.count == 0))
         self._adopt(checked_codewords(codewords), source.padding, iterations, on_integers)
+        self._feature_names = names
         return self
 
     @chelombus_call("X", "verbose", "device", ignored=KMEANS_OPTIONS)
@@ -153,14 +155,15 @@ class PQEncoder(Estimator):
         batch_size: int = 0,
         out: Array | None = None,
     ) -> Any:
-        """The uint8 codes of `X`, of shape [rows, m]."""
+        """The uint8 codes of `X`, of shape [rows, m]: `out`, or else what `set_output` chose."""
         codewords = self._codeword_tensor()
-        source = self._source("X", X, rereads=False)
+        frame = self._frame_output() if out is None else None
+        source = self._source("X", X, rereads=False, on_frame=frame.note if frame else None)
         run = plan_run(source, device, memory_budget, batch_size, verbose)
         codes = encode(source, run, codewords, out)
         if self._is_cloned:
             self._record_codes(_clones.fingerprint(codes))
-        return codes
+        return codes if frame is None else frame.finish(codes)
 
     @chelombus_call("X", "verbose", "device")
     def fit_transform(
@@ -210,6 +213,21 @@ class PQEncoder(Estimator):
         rounded = self._fitted_on_integers if round is None else round
         return decode(source, run, codewords, self._padding, out, binary=binary, rounded=rounded)
 
+    def score(
+        self,
+        X: Data,
+        y: object = None,
+        *,
+        verbose: int = 0,
+        device: Device = "auto",
+        memory_budget: int | None = None,
+        batch_size: int = 0,
+    ) -> float:
+        """Minus the sum of the rows' squared distances to their decoded codes. `y` is ignored."""
+        source = self._source("X", X, rereads=False)
+        run = plan_run(source, device, memory_budget, batch_size, verbose)
+        return -encoding_error(source, run, self._codeword_tensor())
+
     def as_module(self) -> EncoderModule | RescalingEncoderModule | PaddingEncoderModule:
         """A module from rows to codes, with a copy of the codewords. It also has `decode`."""
         codewords = self._codeword_tensor()
@@ -235,6 +253,14 @@ class PQEncoder(Estimator):
         # A pipeline with `memory=` unpickles the fitted encoder and its codes from the cache.
         vars(self).update(state)
         _clones.record(self, self._latest_codes)
+
+    def _input_width(self) -> int:
+        self._check_trained()
+        m, _, piece_width = np.shape(self.codewords)
+        return m * piece_width if self._padding is None else self._padding.width
+
+    def _output_width(self) -> int:
+        return len(self._codeword_tensor())
 
     def _record_codes(self, fingerprint: bytes | None) -> None:
         self._latest_codes = fingerprint
@@ -266,19 +292,22 @@ class PQEncoder(Estimator):
         self._fitted_on_integers = fitted_on_integers
         self.encoder_is_trained = True
 
+    def _check_trained(self) -> None:
+        if not self.is_trained:
+            raise not_fitted("the encoder must be trained first: call its fit")
+
     def _codeword_tensor(self) -> Tensor:
         """A checked copy, made at each use because `codewords` may be changed in place."""
-        if not self.is_trained:
-            raise ValueError("the encoder must be trained first: call its fit")
+        self._check_trained()
         codewords = checked_codewords(self.codewords)
         _check_padding(codewords, self._padding)
         return codewords
 
-    def _source(self, name: str, data: Data, *, rereads: bool) -> Source:
+    def _source(self, name: str, data: Data, *, rereads: bool, on_frame: OnFrame = None) -> Source:
         """Vectors for the trained encoder, which a Stream pads as its codewords are padded."""
-        m, _, piece_width = self._codeword_tensor().shape
-        width = m * piece_width if self._padding is None else self._padding.width
-        source = Source(name, data, rereads=rereads)
+        width = self._input_width()
+        source = Source(name, data, rereads=rereads, on_frame=on_frame)
+        self._expect_fitted_names(source)
         if source.given_width != width:
             raise ValueError(
                 f"expected {name} with the {width} columns that the encoder was trained on, "
@@ -296,6 +325,7 @@ class PQEncoder(Estimator):
             "k": k,
             "n_iter": self.n_iter_,
             "fitted_on_integers": self._fitted_on_integers,
+            **self._stored_names(),
         }
         if self._padding is None:
             return fields, {"codewords": codewords.numpy()}
@@ -315,6 +345,7 @@ class PQEncoder(Estimator):
             checked_int("n_iter", iterations, 0)
         on_integers = checked_bool("fitted_on_integers", fields["fitted_on_integers"])
         encoder._adopt(codewords, padding, iterations, on_integers)
+        encoder._restore_names(fields)
         return encoder
 
 

@@ -16,7 +16,7 @@ from hotops.pq import _clones
 from hotops.pq._chelombus import chelombus_call
 from hotops.pq._codebook import MAX_CENTERS, MAX_SEED, checked_centers, for_clustering
 from hotops.pq._encoder import PQEncoder
-from hotops.pq._estimator import Estimator
+from hotops.pq._estimator import Clusterer, not_fitted
 from hotops.pq._history import STOP_REASONS, Iteration, checked_history, checked_inertia
 from hotops.pq._io import model_file
 from hotops.pq._io.checkpoint import locking
@@ -30,7 +30,7 @@ from hotops.pq._shard import Shard
 from hotops.pq._train_kmeans import Settings, Trainer
 
 
-class PQKMeans(Estimator):
+class PQKMeans(Clusterer):
     """Clusters PQ codes by the squared distance of the vectors that they stand for.
 
     Args:
@@ -47,8 +47,8 @@ class PQKMeans(Estimator):
     The methods take `device`, `memory_budget`, `batch_size`, `out` and `checkpoint` as PQEncoder's
     do, and `method`: "auto", "tree" or "dense". All three searches are exact.
 
-    A fit sets `cluster_centers_`, `inertia_`, `cluster_sizes_`, `n_iter_`, `history_` and
-    `stop_reason_`.
+    A fit sets `cluster_centers_`, `labels_`, `inertia_`, `cluster_sizes_`, `n_iter_`, `history_`
+    and `stop_reason_`.
     """
 
     def __init__(
@@ -104,10 +104,16 @@ class PQKMeans(Estimator):
         method: str = "auto",
         checkpoint: FilePath | None = None,
         process_group: Group = None,
+        compute_labels: bool = True,
     ) -> "PQKMeans":
-        """Finds the centres of `codes`. `y` is ignored."""
+        """Finds the centres of `codes`. `y` is ignored.
+
+        Without `compute_labels` there is no `labels_`, which saves 4 bytes a row.
+        """
         options = device, memory_budget, batch_size, method, checkpoint
-        self._fit(self._ranks(process_group), codes, *options, wants_labels=False, out=None)
+        self._fit(
+            self._ranks(process_group), codes, *options, wants_labels=compute_labels, out=None
+        )
         return self
 
     @chelombus_call("X", "device")
@@ -126,7 +132,8 @@ class PQKMeans(Estimator):
     ) -> Any:
         """`fit`, then `predict`, with one pass fewer over the codes."""
         options = device, memory_budget, batch_size, method, checkpoint
-        return self._fit(self._ranks(process_group), codes, *options, wants_labels=True, out=out)
+        self._fit(self._ranks(process_group), codes, *options, wants_labels=True, out=out)
+        return self.labels_
 
     @chelombus_call("X", "device")
     def predict(
@@ -149,6 +156,7 @@ class PQKMeans(Estimator):
         codewords, centers = self._model_tensors()
         m, k, _ = codewords.shape
         source = CodeSource(codes, m, k, rereads=False)
+        self._expect_fitted_names(source)
         run = plan_run(source, device, memory_budget, batch_size, self.verbose)
 
         dtypes = (torch.int32, codewords.dtype) if return_distances else (torch.int32,)
@@ -169,6 +177,28 @@ class PQKMeans(Estimator):
                 output.put(first_row, result)
         finished = tuple(output.finish() for output in outputs)
         return finished if return_distances else finished[0]
+
+    def score(
+        self,
+        codes: Data,
+        y: object = None,
+        *,
+        device: Device = "auto",
+        memory_budget: int | None = None,
+        batch_size: int = 0,
+        method: str = "auto",
+    ) -> float:
+        """Minus the inertia of `codes`, which leaves out what encoding lost. `y` is ignored."""
+        checked_choice("method", method, METHODS)
+        codewords, centers = self._model_tensors()
+        m, k, _ = codewords.shape
+        source = CodeSource(codes, m, k, rereads=True)
+        self._expect_fitted_names(source)
+        run = plan_run(source, device, memory_budget, batch_size, self.verbose)
+        source.count_rows()  # The sum's fixed-point scale depends on it.
+        shard = Shard(Lockstep(None), source, run.device)
+        trainer = Trainer(source, shard, run, codewords, self._checked_settings(), method)
+        return -trainer.measure(centers.to(run.device), None)[0]
 
     def as_module(self) -> KMeansModule:
         """A module from codes to labels, with a copy of the codewords and the centres."""
@@ -201,7 +231,12 @@ class PQKMeans(Estimator):
             "k": len(centers),
             "verbose": bool(self.verbose),
         }
-        fields = {"encoder": encoder_fields, "settings": settings, "fit": fit}
+        fields = {
+            "encoder": encoder_fields,
+            "settings": settings,
+            "fit": fit,
+            **self._stored_names(),
+        }
         return fields, arrays
 
     @classmethod
@@ -223,6 +258,7 @@ class PQKMeans(Estimator):
                 checked_history(fit["history"], kmeans.k),
                 checked_choice("stop_reason", fit["stop_reason"], STOP_REASONS),
             )
+        kmeans._restore_names(fields)
         return kmeans
 
     def _fit(
@@ -237,7 +273,7 @@ class PQKMeans(Estimator):
         *,
         wants_labels: bool,
         out: Array | None,
-    ) -> Array | None:
+    ) -> None:
         with ranks.failing_together(), locking(ranks, checkpoint) as path:
             settings = self._checked_settings()
             checked_choice("method", method, METHODS)
@@ -245,7 +281,7 @@ class PQKMeans(Estimator):
             codewords = encoder._codeword_tensor()
             m, k, _ = codewords.shape
             source = CodeSource(codes, m, k, rereads=True)
-            output = Output(source, out, torch.int32) if wants_labels else None
+            output = None if out is None else Output(source, out, torch.int32)
             run = plan_run(source, device, memory_budget, batch_size, self.verbose and ranks.leads)
             ranks.agree(
                 estimator="PQKMeans",
@@ -256,15 +292,22 @@ class PQKMeans(Estimator):
                     hashlib.sha256(codewords.numpy().data).hexdigest()[:16],
                 ),
             )
+            names = self._agreed_names(ranks, source)
             shard = Shard(ranks, source, run.device)
             trainer = Trainer(source, shard, run, codewords, settings, method)
             state = trainer.train(path)
+            if wants_labels and output is None:
+                # Only now is every source's row count known, so the labels go into one array.
+                output = Output(source, None, torch.int32)
             inertia, sizes = trainer.measure(state.centers, output)
             labels = None if output is None else output.finish()
         self.encoder = encoder
         centers = state.centers.numpy(force=True)
         self._adopt(centers, inertia, sizes.numpy(force=True), state.history, state.stop_reason)
-        return labels
+        self._labels, self._feature_names = labels, names
+
+    def _input_width(self) -> int:
+        return int(self.cluster_centers_.shape[1])
 
     def _adopt(
         self,
@@ -275,6 +318,7 @@ class PQKMeans(Estimator):
         stop_reason: str | None = None,
     ) -> None:
         self._centers = centers
+        self._labels = self._feature_names = None
         self._encoder_training = self.encoder._training
         self.inertia_ = inertia
         self.cluster_sizes_ = sizes
@@ -300,7 +344,7 @@ class PQKMeans(Estimator):
     def _model_tensors(self) -> tuple[Tensor, Tensor]:
         """Checked copies of the codewords and the centres, which may be changed in place."""
         if self._centers is None:
-            raise ValueError("PQKMeans must be trained first: call fit, or set cluster_centers_")
+            raise not_fitted("PQKMeans must be trained first: call fit, or set cluster_centers_")
         if self._encoder_training != self.encoder._training:
             raise ValueError(
                 "the encoder was trained again or replaced, so the centres are no longer its "

@@ -1,5 +1,7 @@
 """One pass over a whole source: encoding, decoding, or assigning codes to centres."""
 
+import itertools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -11,6 +13,7 @@ from hotops.pq._io.source import Array, Source, UnusableRowError
 from hotops.pq._io.stream import Stream
 from hotops.pq._io.transfer import Downloader
 from hotops.pq._padding import Padding, without_padding
+from hotops.pq._rescaling import Rescaling
 from hotops.pq._run import Run
 
 METHODS = ("auto", "tree", "dense")
@@ -20,15 +23,40 @@ _BINARY_THRESHOLD = 0.6
 
 def encode(source: Source, run: Run, codewords: Tensor, out: Array | None) -> Array:
     """`source` is from the encoder's `_source`, so its padded width is that of the codewords."""
-    m, k, _ = codewords.shape
-    output = Output(source, out, torch.uint8, m)
+    output = Output(source, out, torch.uint8, len(codewords))
     codewords, rescaling = for_encoding(codewords, run.device)
+    for first_row, codes, _ in _encodings(
+        source, run, codewords, rescaling, 12 * len(codewords), output.row_download
+    ):
+        output.put(first_row, codes)
+    return output.finish()
+
+
+def encoding_error(source: Source, run: Run, codewords: Tensor) -> float:
+    """The sum of the rows' squared distances to their decoded codes."""
+    codewords, rescaling = for_encoding(codewords, run.device)
+    scales = 1.0 if rescaling is None else rescaling.scales.T
+    chunks = _encodings(source, run, codewords, rescaling, 36 * len(codewords), 0)
+    sums = (_row_sums(errors.double() / scales / scales).tolist() for _, _, errors in chunks)
+    return math.fsum(itertools.chain.from_iterable(sums))
+
+
+def _encodings(
+    source: Source,
+    run: Run,
+    codewords: Tensor,
+    rescaling: Rescaling | None,
+    row_scratch: int,
+    row_download: int,
+) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Each chunk's first row, codes, and squared error of each piece."""
+    m, k, _ = codewords.shape
     stream = Stream(
         source,
         run,
         row_work=k * source.width,
-        row_scratch=12 * m,
-        row_download=output.row_download,
+        row_scratch=row_scratch,
+        row_download=row_download,
         convert=None if rescaling is None else rescaling.apply,
     )
     bad_rows = Downloader(_raise_for_bad_row)
@@ -36,9 +64,8 @@ def encode(source: Source, run: Run, codewords: Tensor, out: Array | None) -> Ar
         codes, errors = torch.ops.hotops._pq_encode(rows, codewords)
         largest, piece = errors.flatten().max(0)
         bad_rows.put(first_row, torch.where(largest.isinf(), piece // m, -1))
-        output.put(first_row, codes)
+        yield first_row, codes, errors
     bad_rows.flush()
-    return output.finish()
 
 
 def _raise_for_bad_row(first_row: int, row: Tensor) -> None:
@@ -89,9 +116,12 @@ def look_up(codes: Tensor, codewords: Tensor) -> Tensor:
 
 def squared_distances(rows: Tensor, others: Tensor) -> Tensor:
     """Of each row to its counterpart, in float64, with the same bits for any device and chunk."""
-    terms = rows.double() - others
-    terms *= terms
-    # Tensor.sum chooses its order of addition by the device and the shape.
+    differences = rows.double() - others
+    return _row_sums(differences.mul_(differences))
+
+
+def _row_sums(terms: Tensor) -> Tensor:
+    """Overwrites `terms`. Tensor.sum would choose its order of addition by device and shape."""
     while (width := terms.shape[1]) > 1:
         half = width // 2
         terms[:, :half] += terms[:, width - half :]

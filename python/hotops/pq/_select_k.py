@@ -140,7 +140,7 @@ def select_k(
     # The largest first, so that too few rows are found before any work.
     for model in sorted(models, key=lambda model: -model.k):
         start = time.perf_counter()
-        model.fit(codes, **run)
+        model.fit(codes, compute_labels=False, **run)
         seconds = time.perf_counter() - start
         error = None if vectors is None else real_error(model, vectors, **run)
         trials[model] = _trial(model, seconds, error)

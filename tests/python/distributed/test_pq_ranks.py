@@ -6,6 +6,7 @@ import pickle
 from unittest import mock
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
@@ -113,6 +114,7 @@ def _fit_clusterers(world):
             )
             assert _facts(kmeans) == _facts(expected)
             assert own.tolist() == _own(labels, split).tolist()
+            assert kmeans.labels_ is own
 
 
 def _measure_real_errors(world):
@@ -204,6 +206,8 @@ def _fail(world):
     refused("one-shot iterator", encoder.fit, iter([rows]) if odd else rows)
     refused("disagree on the width of X", encoder.fit, rows[:, :8] if odd else rows)
     refused("disagree on the width of X", encoder.fit, rows[:, :11] if odd else rows)
+    named = pd.DataFrame(rows, columns=list("abcdefghijkl"))
+    refused("each rank's X .* 'l' in place of 'a'", encoder.fit, named.iloc[:, :: -1 if odd else 1])
     refused("disagree on seed", PQEncoder(16, 4, seed=int(odd)).fit, rows)
     refused("disagree on tol", PQKMeans(_encoder(), 40, tol=odd / 2).fit, codes)
     refused("disagree on checkpointing", kmeans.fit, codes, checkpoint="file" if odd else None)

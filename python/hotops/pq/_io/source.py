@@ -11,12 +11,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hotops.pq._frames import Names, check_names, column_names
 from hotops.pq._io.join import HOST_JOINING, Joining, Reading, joined
 from hotops.pq._padding import Padding
 from hotops.pq._rescaling import check_fits_float64
 
 Array: TypeAlias = Tensor | NDArray[Any]
 Data: TypeAlias = Array | Iterable[Any] | Callable[[], Iterable[Any]]
+OnFrame: TypeAlias = Callable[[object], None] | None
 
 _KERNEL_DTYPES = (
     torch.uint8,
@@ -47,10 +49,13 @@ class Source:
     """Rows of numbers. `count` is None until chunks that are not in a list have been read once.
 
     Slices have `given_width` columns. A Stream's chunks have `width`, which includes any padding.
+    `on_frame` is called with each data frame that is read.
     """
 
-    def __init__(self, name: str, data: Data, *, rereads: bool) -> None:
+    def __init__(self, name: str, data: Data, *, rereads: bool, on_frame: OnFrame = None) -> None:
         self.name = name
+        self.column_names: Names | None = None
+        self._on_frame = on_frame
         self.count: int | None = None
         if isinstance(data, str | bytes | os.PathLike):
             raise TypeError(
@@ -160,24 +165,35 @@ class Source:
         )
 
     def _checked_table(self, values: Any) -> Array:
-        table = values.detach() if isinstance(values, Tensor) else np.asarray(values)
+        table = values.detach() if isinstance(values, Tensor) else _as_array(values)
         if isinstance(table, Tensor):
             usable = table.layout == torch.strided and not table.is_complex()
         else:
             usable = table.dtype.kind in "biuf"
         if not usable:
+            is_sparse = hasattr(values, "toarray")
+            content = ", which is sparse: call its toarray()" if is_sparse else f" of {table.dtype}"
             raise TypeError(
                 f"expected {self.name} to be a dense array of real numbers, "
-                f"but got {type(values).__name__} of {table.dtype}"
+                f"but got {type(values).__name__}{content}"
             )
         if table.ndim != 2 or table.shape[1] == 0:
             raise ValueError(
                 f"expected {self.name}, or each of its chunks, to have the shape [rows, columns], "
                 f"but got {list(table.shape)}"
             )
-        if hasattr(values, "columns") and table.dtype == np.float64:
-            _check_integer_columns(self.name, values, np.asarray(table))
+        if hasattr(values, "columns"):
+            self._inspect_frame(values, np.asarray(table))
         return table
+
+    def _inspect_frame(self, frame: Any, table: NDArray[Any]) -> None:
+        if table.dtype == np.float64:
+            _check_integer_columns(self.name, frame, table)
+        names = column_names(frame)
+        check_names(f"every chunk of {self.name}", names, self.column_names, "the others")
+        self.column_names = self.column_names or names
+        if self._on_frame is not None:
+            self._on_frame(frame)
 
 
 class CodeSource(Source):
@@ -231,7 +247,17 @@ def _check_integer_columns(name: str, frame: Any, table: NDArray[np.float64]) ->
 def _is_one_table(data: object) -> bool:
     if isinstance(data, list | tuple):
         return not data or (data[0].ndim if hasattr(data[0], "ndim") else np.ndim(data[0])) < 2
-    return hasattr(data, "__array__")
+    return hasattr(data, "__array__") or hasattr(data, "toarray")
+
+
+def _as_array(values: Any) -> NDArray[Any]:
+    """NumPy makes objects of a data frame with nullable columns, or booleans beside numbers."""
+    table = np.asarray(values)
+    if table.dtype == object and hasattr(values, "columns") and hasattr(values, "items"):
+        columns = [np.asarray(column) for _, column in values.items()]
+        if columns and all(column.dtype.kind in "biuf" for column in columns):
+            return np.column_stack(columns)
+    return table
 
 
 def _as_tensor(rows: Array) -> Tensor:
