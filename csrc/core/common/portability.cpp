@@ -4,6 +4,8 @@
 #include <atomic>
 #include <limits>
 
+#include "core/common/simd.h"
+
 namespace hotops {
 namespace {
 std::atomic<bool> portable_forced{false};
@@ -26,7 +28,16 @@ bool use_avx2() {
 #endif
 }
 
+bool use_avx512_vnni() {
+#ifdef __x86_64__
+  return use_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
 std::vector<std::string> cpu_features() {
+  if (use_avx512_vnni()) return {"avx2", "bmi2", "avx512vnni"};
   if (use_avx2()) return {"avx2", "bmi2"};
   return {};
 }

@@ -7,6 +7,7 @@
 
 #include <utility>
 
+#include "core/common/simd.h"
 #include "core/pq/cells.h"
 #include "core/pq/views.h"
 #include "ops/common/device.h"
@@ -39,6 +40,18 @@ void for_each_cell(const at::Tensor& neighbour, const Step& step, int64_t rows, 
   if (neighbour.is_cpu()) return pq::for_each_cell_cpu(step, rows, width, workers);
   on_gpu(neighbour,
          [&](auto stream) { pq::for_each_cell_cuda(step, rows, width, workers, stream); });
+}
+
+// For a step with one cell for each row, which reads all `width` values of it.
+template <class Step>
+void for_each_row(const at::Tensor& neighbour, const Step& step, int64_t rows, int64_t width) {
+  if (!neighbour.is_cpu()) return for_each_cell(neighbour, step, rows, 1);
+  const int64_t grain = ceil_div<int64_t>(1 << 16, width);
+  parallel_for(rows, grain, at::get_num_threads(), [&](int64_t begin, int64_t end) {
+    vectorized([&] {
+      for (int64_t row = begin; row < end; ++row) step(row, 0, 0);
+    });
+  });
 }
 
 // One function serves both devices. Nothing in PQ has a gradient.

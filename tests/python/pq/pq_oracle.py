@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 _STEP_ELEMENTS = 1 << 18
 
 
-def _squared_distances(
+def squared_distances(
     points: NDArray[np.float32], codewords: NDArray[np.float32]
 ) -> NDArray[np.float32]:
     """[points, codewords]. NumPy's own `sum` adds pairwise, which rounds differently."""
@@ -28,7 +28,7 @@ def encode(
     step = _STEP_ELEMENTS // k
     for start in range(0, len(rows), step):
         for s in range(m):
-            distances = _squared_distances(pieces[start : start + step, s], codewords[s])
+            distances = squared_distances(pieces[start : start + step, s], codewords[s])
             codes[start : start + step, s] = distances.argmin(1)
             errors[start : start + step, s] = distances.min(1)
     return codes, errors
@@ -36,7 +36,7 @@ def encode(
 
 def tables(codewords: NDArray[np.float32]) -> NDArray[np.float32]:
     """The squared distance of every two codewords of a subspace: [m, k, k]."""
-    return np.stack([_squared_distances(subspace, subspace) for subspace in codewords])
+    return np.stack([squared_distances(subspace, subspace) for subspace in codewords])
 
 
 def assign(

@@ -42,18 +42,22 @@ def valid_call(name):
         **dict.fromkeys(["seed", "round", "first_subspace", "first_row", "draw"], 3),
         **{"first_center": 1, "count": ROWS},
     }
+    if name == "_pq_add_to_clusters":
+        arguments["sums"] = torch.zeros(CENTERS, M * WIDTH, dtype=torch.int64)
     return {x.name: arguments[x.name] for x in getattr(ops, name).default._schema.arguments}
 
 
 OPS = [
     *("pq_encode", "_pq_encode", "pq_decode", "_pq_add_residuals", "_pq_seed", "_pq_row_keys"),
     *("pq_assign", "_pq_tables", "_pq_count_codes", "_pq_update_centers"),
+    *("_pq_normalize", "_pq_add_to_clusters"),
 ]
 
 
 def test_every_op_has_a_call():
     assert raw_calls.ops_defined_in("pq") == {*OPS, "_pq_stage"}
     assert raw_calls.methods_of("_PqIndex") == {"__init__", "search", "last_method"}
+    assert raw_calls.methods_of("_FlatIndex") == {"__init__", "nearest", "within"}
 
 
 @pytest.mark.parametrize("name", OPS)
