@@ -163,6 +163,32 @@ def checked_centers(centers: object, count: int, m: int, k: int) -> NDArray[np.u
     return np.array(given, dtype=np.uint8, order="C")
 
 
+def checked_float_centers(centers: object, count: int, *, imported: bool = False) -> Tensor:
+    """A copy on the CPU of `count` vectors: float64 if they are or need to be.
+
+    Centres that are `imported` from elsewhere become float32 if that keeps them apart.
+    """
+    given = _as_numpy(centers)
+    if given.dtype.kind not in "biuf":
+        raise TypeError(f"expected cluster_centers_ to hold real numbers, but got {given.dtype}")
+    if given.ndim != 2 or len(given) != count or given.size == 0:
+        raise ValueError(
+            f"expected cluster_centers_ of shape [k, width] with k = {count}, "
+            f"but got {list(given.shape)}"
+        )
+    if given.dtype == np.float32 and _are_ordinary(given[None]):
+        return torch.from_numpy(np.array(given, order="C"))
+    check_fits_float64("cluster_centers_", given)
+    wide = torch.from_numpy(np.array(given, dtype=np.float64, order="C"))
+    if len(unusable := (~(wide.abs() <= MAX_VALUE)).nonzero()) > 0:
+        raise ValueError(
+            f"row {int(unusable[0, 0])} of cluster_centers_ holds NaN, infinity or a value beyond "
+            f"±{MAX_VALUE:.0e}"
+        )
+    narrows = imported and _are_ordinary(wide.float()[None].numpy())
+    return wide.float() if narrows and not _rescaling_helps(wide[None]) else wide
+
+
 def _as_numpy(values: object) -> NDArray[Any]:
     if isinstance(values, Tensor):
         # NumPy has no bfloat16.

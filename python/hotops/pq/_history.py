@@ -1,4 +1,4 @@
-"""What a PQk-means fit records, and when it stops."""
+"""What a k-means fit records, and when it stops."""
 
 import math
 from typing import Any, NamedTuple

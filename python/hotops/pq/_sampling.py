@@ -5,7 +5,7 @@ from torch import Tensor
 
 from hotops.pq._shard import Shard
 
-ENCODER_SAMPLE = 0
+SURVEY_SAMPLE = 0
 # Iteration i re-seeds with the draw STARTING_CENTERS + i.
 STARTING_CENTERS = 1
 
@@ -28,9 +28,13 @@ class RowDraw:
         self._rows = [taken]
         self._unmerged = 0
 
-    def offer(self, first_row: int, rows: Tensor) -> None:
+    def offer(self, first_row: int, rows: Tensor, weights: Tensor | None = None) -> None:
+        """With `weights`, a row's chance grows with its weight (priority sampling)."""
         first_row += self._shard.start
         keys = torch.ops.hotops._pq_row_keys(rows, first_row, len(rows), self._seed, self._draw)
+        if weights is not None:
+            # Positive floats sort like their bits.
+            keys = keys.double().add_(1).div_(weights.double()).view(torch.int64)
         (chosen,) = torch.where(keys <= self._threshold)
         if len(chosen) > self._count:
             chosen = self._best(keys, rows, chosen)

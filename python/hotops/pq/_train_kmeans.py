@@ -1,28 +1,18 @@
 """PQk-means: assignment and centre update in turn, on integer sums and counts."""
 
 import math
-import sys
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
-from hotops._arguments import checked_choice
 from hotops.pq._codebook import checked_centers, for_clustering
-from hotops.pq._history import (
-    ITERATION_LIMIT,
-    OSCILLATION,
-    STOP_REASONS,
-    TOLERANCE,
-    Iteration,
-    checked_history,
-)
-from hotops.pq._io.checkpoint import Checkpoint, LockedPath, checked_iterations_done
+from hotops.pq._io.checkpoint import Checkpoint, LockedPath
 from hotops.pq._io.checksum import CodeChecksum
-from hotops.pq._io.model_file import Arrays, Fields
+from hotops.pq._io.model_file import Arrays
 from hotops.pq._io.output import Output, allocate
 from hotops.pq._io.source import Source
+from hotops.pq._lloyd import State, Update, run_lloyd
 from hotops.pq._passes import assignments, code_stream
 from hotops.pq._run import Run
 from hotops.pq._sampling import STARTING_CENTERS, DistinctCodeDraw
@@ -36,16 +26,6 @@ class Settings:
     tol: float
     seed: int
     empty_clusters: str
-
-
-@dataclass(frozen=True)
-class State:
-    """`stop_reason` is the iteration limit for as long as nothing else has ended the fit."""
-
-    centers: Tensor
-    previous_centers: Tensor
-    history: list[Iteration]
-    stop_reason: str
 
 
 class Inertia:
@@ -102,7 +82,7 @@ class Trainer:
         settings = self._settings
         checksum = CodeChecksum(self._run.device, skip=path is None)
         centers = self._starting_centers(checksum)
-        state, checkpoint = State(centers, centers, [], ITERATION_LIMIT), None
+        checkpoint = None
         if path is not None:
             fixed = {**vars(settings), "rows": self._count}
             del fixed["iteration"]
@@ -110,21 +90,15 @@ class Trainer:
             if self._scale != 1:
                 inputs.append(torch.tensor(self._scale, dtype=torch.float64))
             checkpoint = Checkpoint(self._shard.ranks, path, "PQKMeans", fixed, inputs)
-            state = checkpoint.load(self._restored) or state
-
-        while len(state.history) < settings.iteration and state.stop_reason == ITERATION_LIMIT:
-            state = self._iterate(state)
-            if checkpoint is not None:
-                checkpoint.save(
-                    {"history": state.history, "stop_reason": state.stop_reason},
-                    {
-                        "centers": state.centers.numpy(force=True),
-                        "previous_centers": state.previous_centers.numpy(force=True),
-                    },
-                )
-            if self._run.verbose:
-                self._report(state)
-        return state
+        return run_lloyd(
+            lambda: centers,
+            self._iterate,
+            self._read_centers,
+            checkpoint,
+            limit=settings.iteration,
+            tol=settings.tol,
+            verbose=self._run.verbose,
+        )
 
     def measure(self, centers: Tensor, output: Output | None) -> tuple[float, Tensor]:
         """The inertia and the cluster sizes under `centers`. The labels go to `output`."""
@@ -162,24 +136,13 @@ class Trainer:
             raise ValueError(f"expected at least k = {k} rows to fit on, but got {self._count}")
         return drawn.rows()
 
-    def _iterate(self, state: State) -> State:
-        number = len(state.history) + 1
-        centers, empty, inertia = self._update(
-            state.centers, f"Clustering, {number}/{self._settings.iteration}"
-        )
+    def _iterate(self, old_centers: Tensor, number: int, description: str) -> Update:
+        centers, empty, inertia = self._update(old_centers, description)
         (vacant,) = torch.where(empty)
         if self._settings.empty_clusters == "reseed" and len(vacant) > 0:
             fresh = self._draw(STARTING_CENTERS + number, centers[~empty], "Re-seeding")
             centers[vacant[: len(fresh)]] = fresh[: len(vacant)]
-
-        changed_share = int((centers != state.centers).sum()) / centers.numel()
-        stop_reason = ITERATION_LIMIT
-        if changed_share <= self._settings.tol:
-            stop_reason = TOLERANCE
-        elif torch.equal(centers, state.previous_centers):
-            stop_reason = OSCILLATION
-        history = [*state.history, Iteration(inertia, changed_share, len(vacant))]
-        return State(centers, state.centers, history, stop_reason)
+        return Update(centers, inertia, len(vacant))
 
     def _update(self, centers: Tensor, description: str) -> tuple[Tensor, Tensor, float]:
         """The new centres, which clusters are empty, and the inertia under the old centres."""
@@ -233,24 +196,7 @@ class Trainer:
                 "read, but they changed: turn off any shuffling"
             )
 
-    def _restored(self, state: Fields, arrays: Arrays) -> State:
-        settings = self._settings
+    def _read_centers(self, arrays: Arrays, name: str) -> Tensor:
         m, k, _ = self._codewords.shape
-        centers, previous_centers = (
-            torch.from_numpy(checked_centers(arrays[name], settings.k, m, k)).to(self._run.device)
-            for name in ("centers", "previous_centers")
-        )
-        history = checked_history(state["history"], settings.k)
-        checked_iterations_done(len(history), settings.iteration)
-        stop_reason = checked_choice("stop_reason", state["stop_reason"], STOP_REASONS)
-        return State(centers, previous_centers, history, stop_reason)
-
-    def _report(self, state: State) -> None:
-        last = state.history[-1]
-        stop = "" if state.stop_reason == ITERATION_LIMIT else f"; stopped by {state.stop_reason}"
-        tqdm.write(
-            f"Iteration {len(state.history)}/{self._settings.iteration}: "
-            f"inertia {last.inertia:.6g}, {last.changed_share:.2%} changed, "
-            f"{last.empty_clusters} empty{stop}",
-            file=sys.stderr,
-        )
+        centers = checked_centers(arrays[name], self._settings.k, m, k)
+        return torch.from_numpy(centers).to(self._run.device)

@@ -1,4 +1,4 @@
-"""PQEncoder and PQKMeans on a process group, against one process over all the rows."""
+"""The estimators on a process group, against one process over all the rows."""
 
 import copy
 import itertools
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from ranks import World, each_world
 
-from hotops.pq import PQEncoder, PQKMeans, _seeding, _train_encoder
+from hotops.pq import KMeans, PQEncoder, PQKMeans, _seeding, _train_encoder, _train_float_kmeans
 from hotops.pq._io.checkpoint import Checkpoint
 from hotops.pq._real_error import real_error
 
@@ -117,6 +117,25 @@ def _fit_clusterers(world):
             assert kmeans.labels_ is own
 
 
+def _fit_float_centres(world):
+    for table, settings in [
+        (_rows(), {}),
+        (_rows(), {"metric": "cosine"}),
+        (_rows() + np.int64(2**40), {}),
+        (_rare_pieces(), {}),
+        (_codes(), {"encoder": _encoder()}),
+    ]:
+        with mock.patch.object(_train_float_kmeans, "sample_size", lambda count: 100):
+            expected = KMeans(10, 3, **settings).fit(table, device="cpu")
+            for turn, split in enumerate(_splits(world.size)):
+                forms = _forms(_own(table, split), world.device)
+                data, batch = next(itertools.islice(forms, turn, None))
+                kmeans = KMeans(10, 3, process_group=dist.group.WORLD, **settings)
+                own = kmeans.fit_predict(data, device=world.device, batch_size=batch)
+                assert _facts(kmeans) == _facts(expected)
+                assert own.tolist() == _own(expected.labels_, split).tolist()
+
+
 def _measure_real_errors(world):
     kmeans, rows = PQKMeans(_encoder(), 40, 2).fit(_codes(), device="cpu"), _rows() / 1.1
     expected = real_error(kmeans, rows[::7], device="cpu")
@@ -130,6 +149,7 @@ def _cases():
     return [
         (lambda **group: PQEncoder(16, 4, 4, **group), _rows()),
         (lambda **group: PQKMeans(_encoder(), 40, 4, 0, **group), _codes()),
+        (lambda **group: KMeans(20, 4, tol=0, **group), _rows()),
     ]
 
 
@@ -167,6 +187,7 @@ def _resume(world, folder):
 def _match_one_process(world, folder):
     _fit_encoders(world)
     _fit_clusterers(world)
+    _fit_float_centres(world)
     _measure_real_errors(world)
     _resume(world, folder)
     # Also for a group that carries no CPU tensors.

@@ -67,6 +67,11 @@ class Stream:
         self._chunk_rows = max(1, min(limits))
         self._working_bytes = self._chunk_rows * row_cost
 
+    @property
+    def width(self) -> int:
+        """Of the chunks."""
+        return self.source.width
+
     def keep_resident(self, reserved_bytes: int) -> None:
         """Lets the next pass leave its uploads on the GPU, if they fit beside `reserved_bytes`."""
         room = self.run.budget - self._working_bytes - reserved_bytes
