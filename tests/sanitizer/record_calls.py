@@ -13,7 +13,7 @@ from hotops import _C
 
 MOST_BYTES = 128 << 20
 FOLDER = Path(os.environ["HOTOPS_CALLS"])
-PqIndex = torch.classes.hotops._PqIndex
+INDEXES = {"_PqIndex": ["search"], "_FlatIndex": ["nearest", "within"]}
 _overrides = torch.library.Library("hotops", "IMPL")
 
 
@@ -58,14 +58,23 @@ def _recording_kernel(name):
     )
 
 
-class _RecordingIndex:
-    def __init__(self, *arguments):
-        self._arguments = arguments
-        self._index = PqIndex(*arguments)
-        self.last_method = self._index.last_method
+def _recording_index(name):
+    own = getattr(torch.classes.hotops, name)
 
-    def search(self, codes):
-        return _recorded("_PqIndex", (*self._arguments, codes), lambda: self._index.search(codes))
+    class Index:
+        def __init__(self, *arguments):
+            self._arguments = arguments
+            self._index = own(*arguments)
+
+        def __getattr__(self, method):
+            call = getattr(self._index, method)
+            if method not in INDEXES[name]:
+                return call
+            return lambda *arguments: _recorded(
+                f"{name}.{method}", (self._arguments, arguments), lambda: call(*arguments)
+            )
+
+    return Index
 
 
 def pytest_configure():
@@ -75,6 +84,7 @@ def pytest_configure():
         if op.startswith("hotops::") and torch._C._dispatch_has_kernel_for_dispatch_key(op, "CUDA"):
             name = op.removeprefix("hotops::")
             _overrides.impl(name, _recording_kernel(name), "CUDA", with_keyset=True)
-    # These two go past the dispatcher.
-    torch.classes.hotops._PqIndex = _RecordingIndex
+    # These go past the dispatcher.
+    for name in INDEXES:
+        setattr(torch.classes.hotops, name, _recording_index(name))
     _C.ngram_hash = torch.ops.hotops.ngram_hash.default

@@ -37,8 +37,10 @@ def replay(path):
     for index in pinned:
         arguments[index] = arguments[index].pin_memory()
     _C.set_portable_only(portable)
-    if name == "_PqIndex":
-        results = torch.classes.hotops._PqIndex(*arguments[:-1]).search(arguments[-1])
+    if "." in name:
+        cls, method = name.split(".")
+        index = getattr(torch.classes.hotops, cls)(*arguments[0])
+        results = getattr(index, method)(*arguments[1])
     else:
         results = getattr(torch.ops.hotops, name).default(*arguments)
     for result in filter(torch.is_tensor, tree_leaves(results)):

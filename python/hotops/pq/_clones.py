@@ -1,8 +1,8 @@
 """Keeps the two steps of a cloned scikit-learn pipeline on the same codewords.
 
 scikit-learn clones each step of a pipeline on its own, and with `memory=` it clones only the
-encoder. The PQKMeans then still holds the original encoder, but gets codes from the clone. So an
-encoder that takes part in cloning records a fingerprint of its latest codes, and `PQKMeans.fit`
+encoder. The k-means step then still holds the original encoder, but gets codes from the clone. So
+an encoder that takes part in cloning records a fingerprint of its latest codes, and the k-means fit
 looks up the encoder that made the codes it is given.
 """
 
@@ -41,9 +41,11 @@ def record(encoder: "PQEncoder", codes_fingerprint: bytes | None) -> None:
             _latest_codes[encoder] = codes_fingerprint
 
 
-def maker_of(codes: object) -> "PQEncoder | None":
-    """The encoder that recorded these codes last, if any did."""
+def maker_of(codes: object, given: "PQEncoder") -> "PQEncoder":
+    """The encoder that recorded these codes last, if any did and `given` takes part in cloning."""
+    if not given._is_cloned:
+        return given
     wanted = fingerprint(codes)
     with _lock:
         makers = [encoder for encoder, theirs in _latest_codes.items() if theirs == wanted]
-    return makers[-1] if makers else None
+    return makers[-1] if makers else given

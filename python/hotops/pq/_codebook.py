@@ -176,7 +176,10 @@ def checked_float_centers(centers: object, count: int, *, imported: bool = False
             f"expected cluster_centers_ of shape [k, width] with k = {count}, "
             f"but got {list(given.shape)}"
         )
-    if given.dtype == np.float32 and _are_ordinary(given[None]):
+    # Columns share one scale here, so a tiny one beside ordinary ones is only noise to a distance.
+    largest = float(np.abs(given, dtype=np.result_type(given, np.float32)).max())
+    is_in_range = largest == 0 or TINY <= largest < HUGE
+    if given.dtype == np.float32 and is_in_range and (not imported or _are_ordinary(given[None])):
         return torch.from_numpy(np.array(given, order="C"))
     check_fits_float64("cluster_centers_", given)
     wide = torch.from_numpy(np.array(given, dtype=np.float64, order="C"))
@@ -185,8 +188,7 @@ def checked_float_centers(centers: object, count: int, *, imported: bool = False
             f"row {int(unusable[0, 0])} of cluster_centers_ holds NaN, infinity or a value beyond "
             f"±{MAX_VALUE:.0e}"
         )
-    narrows = imported and _are_ordinary(wide.float()[None].numpy())
-    return wide.float() if narrows and not _rescaling_helps(wide[None]) else wide
+    return wide.float() if imported and is_in_range and not _rescaling_helps(wide[None]) else wide
 
 
 def _as_numpy(values: object) -> NDArray[Any]:

@@ -9,13 +9,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from torch import Tensor
 
 from hotops._arguments import checked_choice
 from hotops._lockstep import Group, Lockstep
 from hotops.pq._frames import CONTAINERS, FrameOutput, Names, check_names
 from hotops.pq._io.model_file import Fields
-from hotops.pq._io.source import Array, Source
+from hotops.pq._io.source import Source
 
 SomeEstimator = TypeVar("SomeEstimator", bound="Estimator")
 SomeTransformer = TypeVar("SomeTransformer", bound="Transformer")
@@ -172,29 +171,3 @@ class Transformer(Estimator):
             target_tags=TargetTags(required=False),
             transformer_tags=TransformerTags(preserves_dtype=[]),
         )
-
-
-class Clusterer(Estimator):
-    _labels: Array | None = None
-
-    @property
-    def labels_(self) -> Any:
-        """The cluster of each row of the fit: the very array that `fit_predict` returns."""
-        if self._labels is None:
-            raise AttributeError(
-                f"{type(self).__name__} has labels_ only after a fit that computed them. "
-                "Model files don't hold them: call predict"
-            )
-        return self._labels
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A pickle must open on a machine without a GPU."""
-        state = super().__getstate__()
-        if isinstance(self._labels, Tensor):
-            state["_labels"] = self._labels.cpu()
-        return state
-
-    def __sklearn_tags__(self) -> Any:
-        from sklearn.utils import Tags, TargetTags
-
-        return Tags(estimator_type="clusterer", target_tags=TargetTags(required=False))

@@ -12,14 +12,15 @@ from torch import Tensor
 from hotops._arguments import checked_bool, checked_choice, checked_int, checked_share
 from hotops._atomic import FilePath
 from hotops._lockstep import Group, Lockstep
+from hotops.pq import _clones
+from hotops.pq._clusterer import Clusterer, Fit
 from hotops.pq._codebook import MAX_CENTERS, MAX_SEED, checked_float_centers
 from hotops.pq._encoder import PQEncoder
-from hotops.pq._estimator import Estimator
-from hotops.pq._history import STOP_REASONS, Iteration, checked_history, checked_inertia
+from hotops.pq._estimator import not_fitted
 from hotops.pq._io import model_file
 from hotops.pq._io.checkpoint import locking
 from hotops.pq._io.model_file import Arrays, Fields
-from hotops.pq._io.output import Output
+from hotops.pq._io.output import Output, prediction_outputs
 from hotops.pq._io.source import Array, CodeSource, Data, Source
 from hotops.pq._run import Device, Run, plan_run
 from hotops.pq._shard import Shard
@@ -28,7 +29,7 @@ from hotops.pq._train_float_kmeans import Settings, Trainer
 from hotops.pq._vector_space import METRICS, Decoder, VectorSpace, VectorStream, nearest_centers
 
 
-class KMeans(Estimator):
+class KMeans(Clusterer):
     """Clusters vectors around float32 centres, by Lloyd's algorithm from a k-means++ start.
 
     Args:
@@ -72,15 +73,9 @@ class KMeans(Estimator):
         self._adopt(None)
 
     @property
-    def is_trained(self) -> bool:
-        return self._centers is not None
-
-    @property
     def cluster_centers_(self) -> NDArray[np.floating[Any]]:
         """Of shape [k, width]. Setting them makes the estimator trained."""
-        if self._centers is None:
-            raise AttributeError("KMeans has no cluster_centers_ until it is fitted")
-        return self._centers
+        return self._fitted_centers()
 
     @cluster_centers_.setter
     def cluster_centers_(self, centers: Tensor | ArrayLike) -> None:
@@ -96,10 +91,14 @@ class KMeans(Estimator):
         batch_size: int = 0,
         checkpoint: FilePath | None = None,
         process_group: Group = None,
+        compute_labels: bool = True,
     ) -> "KMeans":
-        """Finds the centres of `X`. `y` is ignored."""
+        """Finds the centres of `X`. `y` is ignored.
+
+        Without `compute_labels` there is no `labels_`, which saves 4 bytes a row.
+        """
         options = device, memory_budget, batch_size, checkpoint
-        self._fit(self._ranks(process_group), X, *options, out=None)
+        self._fit(self._ranks(process_group), X, *options, wants_labels=compute_labels, out=None)
         return self
 
     def fit_predict(
@@ -116,7 +115,7 @@ class KMeans(Estimator):
     ) -> Any:
         """`fit`, which also finds the labels that this returns."""
         options = device, memory_budget, batch_size, checkpoint
-        self._fit(self._ranks(process_group), X, *options, out=out)
+        self._fit(self._ranks(process_group), X, *options, wants_labels=True, out=out)
         return self.labels_
 
     def predict(
@@ -131,17 +130,12 @@ class KMeans(Estimator):
     ) -> Any:
         """The int32 label of each row's nearest centre; the lowest, if several are as near.
 
-        With `return_distances`, the labels and their distances, in the centres' dtype; `out` is
-        then a pair too.
+        With `return_distances`, the labels and their distances; `out` is then a pair too. Distances
+        are float32, or float64 if they are Euclidean and the centres are float64.
         """
-        source = self._source(X, rereads=False)
-        run = plan_run(source, device, memory_budget, batch_size, self.verbose)
-        space, centers = self._space(source, run, self._center_tensor(), self._fitted_metric)
-        dtypes = (torch.int32, space.distance_dtype) if return_distances else (torch.int32,)
-        given = (None,) * len(dtypes) if out is None else out if isinstance(out, tuple) else (out,)
-        if len(given) != len(dtypes):
-            raise ValueError("expected out to be a pair with return_distances, else one array")
-        outputs = [Output(source, array, dtype) for array, dtype in zip(given, dtypes, strict=True)]
+        source, run, space, centers = self._prepared(X, device, memory_budget, batch_size)
+        distance_dtype = space.distance_dtype if return_distances else None
+        outputs = prediction_outputs(source, out, distance_dtype)
 
         row_download = max(output.row_download for output in outputs)
         stream = VectorStream(source, run, space, len(centers), row_download=row_download)
@@ -162,11 +156,17 @@ class KMeans(Estimator):
         batch_size: int = 0,
     ) -> float:
         """Minus the sum of the rows' distances to their nearest centres. `y` is ignored."""
-        source = self._source(X, rereads=False)
-        run = plan_run(source, device, memory_budget, batch_size, self.verbose)
-        space, centers = self._space(source, run, self._center_tensor(), self._fitted_metric)
+        source, run, space, centers = self._prepared(X, device, memory_budget, batch_size)
         inertia, _ = _measure(VectorStream(source, run, space, len(centers)), centers, None)
         return -space.in_own_units(inertia.total())
+
+    def set_params(self, **params: Any) -> "KMeans":
+        """A change between codes and vectors also forgets the names of the fitted columns."""
+        took_codes = self.encoder is not None
+        super().set_params(**params)
+        if took_codes != (self.encoder is not None):
+            self._feature_names = None
+        return self
 
     def save(self, path: FilePath) -> None:
         """Replaces `path` in one step by a safetensors file of the centres and any encoder."""
@@ -179,23 +179,8 @@ class KMeans(Estimator):
 
     def _stored(self) -> tuple[Fields, Arrays]:
         centers = self._center_tensor().numpy()
-        encoder_fields, arrays = (None, {}) if self.encoder is None else self.encoder._stored()
-        arrays["centers"] = centers
-        fit = None
-        if self.cluster_sizes_ is not None:
-            arrays["cluster_sizes"] = self.cluster_sizes_
-            fit = {
-                "inertia": self.inertia_,
-                "history": self.history_,
-                "stop_reason": self.stop_reason_,
-            }
-        settings = {
-            **vars(self._checked_settings()),
-            "k": len(centers),
-            "metric": self._fitted_metric,
-            "verbose": bool(self.verbose),
-        }
-        return {"encoder": encoder_fields, "settings": settings, "fit": fit}, arrays
+        encoder = (None, {}) if self.encoder is None else self.encoder._stored()
+        return self._stored_with(encoder, centers, metric=self._fitted_metric)
 
     @classmethod
     def _restored(cls, fields: Fields, arrays: Arrays) -> "KMeans":
@@ -208,17 +193,8 @@ class KMeans(Estimator):
         dtype = "float64" if arrays["centers"].dtype == np.float64 else "float32"
         stored = model_file.stored_array(arrays, "centers", dtype)
         centers = checked_float_centers(stored, kmeans.k).numpy()
-        kmeans._adopt(centers)
-        if (fit := fields["fit"]) is not None:
-            sizes = model_file.stored_array(arrays, "cluster_sizes", "int64", (kmeans.k,))
-            checked_int("the smallest cluster size", sizes.min(), 0)
-            kmeans._adopt(
-                centers,
-                checked_inertia(fit["inertia"]),
-                sizes,
-                checked_history(fit["history"], kmeans.k),
-                checked_choice("stop_reason", fit["stop_reason"], STOP_REASONS),
-            )
+        kmeans._adopt(centers, Fit.restored(fields, arrays, kmeans.k))
+        kmeans._restore_names(fields)
         return kmeans
 
     def _fit(
@@ -230,15 +206,17 @@ class KMeans(Estimator):
         batch_size: int,
         checkpoint: FilePath | None,
         *,
+        wants_labels: bool,
         out: Array | None,
     ) -> None:
         with ranks.failing_together(), locking(ranks, checkpoint) as path:
             settings = self._checked_settings()
-            source = self._source(X, rereads=True)
+            encoder = None if self.encoder is None else _clones.maker_of(X, self.encoder)
+            source = _source(X, encoder, rereads=True)
             if out is not None:  # refuse a bad `out` before the long fit
                 Output(source, out, torch.int32)
             run = plan_run(source, device, memory_budget, batch_size, self.verbose and ranks.leads)
-            decoder = self._decoder(run)
+            decoder = _decoder(encoder, run)
             ranks.agree(
                 estimator="KMeans",
                 **vars(settings),
@@ -246,6 +224,7 @@ class KMeans(Estimator):
                 codewords=decoder
                 and hashlib.sha256(decoder.codewords.numpy(force=True).data).hexdigest()[:16],
             )
+            names = self._agreed_names(ranks, source)
             shard = Shard(ranks, source, run.device)
             trainer = Trainer(source, shard, run, decoder, settings, path)
             state = trainer.train()
@@ -256,36 +235,28 @@ class KMeans(Estimator):
             rescaling = stream.space.rescaling
             fitted = state.centers if rescaling is None else rescaling.undo(state.centers)
             fitted = checked_float_centers(fitted, settings.k)
-            space, centers = self._space(source, run, fitted, settings.metric)
+            space, centers = VectorSpace.around(fitted, settings.metric, decoder, run.device)
             if rescaling is not None or space.rescaling is not None:
                 stream = VectorStream(source, run, space, settings.k, row_download=4)
-            output = Output(source, out, torch.int32)
+            output = Output(source, out, torch.int32) if wants_labels else None
             inertia, sizes = _measure(stream, centers, output)
-            labels = output.finish()
+            labels = None if output is None else output.finish()
             shard.add_up(inertia.significands)
             shard.add_up(sizes)
         total = space.in_own_units(inertia.total())
-        self._adopt(
-            fitted.numpy(), total, sizes.numpy(force=True), state.history, state.stop_reason
-        )
-        self.labels_: Array | None = labels
+        fit = Fit(total, sizes.numpy(force=True), state.history, state.stop_reason)
+        self.encoder = encoder
+        self._adopt(fitted.numpy(), fit)
+        self._labels, self._feature_names = labels, names
 
-    def _adopt(
-        self,
-        centers: NDArray[np.floating[Any]] | None,
-        inertia: float | None = None,
-        sizes: NDArray[np.int64] | None = None,
-        history: list[Iteration] | None = None,
-        stop_reason: str | None = None,
-    ) -> None:
-        self._centers = centers
+    def _input_width(self) -> int:
+        if self.encoder is None:
+            return int(self.cluster_centers_.shape[1])
+        return len(self.encoder._codeword_tensor())
+
+    def _adopt(self, centers: NDArray[Any] | None, fit: Fit | None = None) -> None:
+        super()._adopt(centers, fit)
         self._fitted_metric = self._checked_settings().metric
-        self.labels_ = None
-        self.inertia_ = inertia
-        self.cluster_sizes_ = sizes
-        self.history_ = history or []
-        self.n_iter_ = None if history is None else len(history)
-        self.stop_reason_ = stop_reason
 
     def _checked_settings(self) -> Settings:
         if not isinstance(self.encoder, PQEncoder | None):
@@ -301,33 +272,40 @@ class KMeans(Estimator):
             checked_int("seed", self.seed, 0, MAX_SEED),
         )
 
-    def _source(self, X: Data, *, rereads: bool) -> Source:
-        if self.encoder is None:
-            return Source("X", X, rereads=rereads)
-        m, k, _ = self.encoder._codeword_tensor().shape
-        return CodeSource(X, m, k, rereads=rereads)
-
-    def _decoder(self, run: Run) -> Decoder | None:
-        if self.encoder is None:
-            return None
-        return Decoder(self.encoder._codeword_tensor().to(run.device), self.encoder._padding)
-
     def _center_tensor(self) -> Tensor:
         """A checked copy, made at each use because the centres may be changed in place."""
         if self._centers is None:
-            raise ValueError("KMeans must be trained first: call fit, or set cluster_centers_")
+            raise not_fitted("KMeans must be trained first: call fit, or set cluster_centers_")
         return checked_float_centers(self._centers, len(self._centers))
 
-    def _space(
-        self, source: Source, run: Run, centers: Tensor, metric: str
-    ) -> tuple[VectorSpace, Tensor]:
-        """The space in which to compare rows with `centers`, and the centres in that space."""
-        space, vectors = VectorSpace.around(centers, metric, self._decoder(run), run.device)
+    def _prepared(
+        self, X: Data, device: Device, memory_budget: int | None, batch_size: int
+    ) -> tuple[Source, Run, VectorSpace, Tensor]:
+        """The last two are the space in which to compare `X`, and the centres in that space."""
+        centers = self._center_tensor()
+        source = _source(X, self.encoder, rereads=False)
+        self._expect_fitted_names(source)
+        run = plan_run(source, device, memory_budget, batch_size, self.verbose)
+        decoder = _decoder(self.encoder, run)
+        space, vectors = VectorSpace.around(centers, self._fitted_metric, decoder, run.device)
         if (width := space.width(source)) != centers.shape[1]:
             raise ValueError(
                 f"expected vectors with the centres' {centers.shape[1]} columns, but got {width}"
             )
-        return space, vectors
+        return source, run, space, vectors
+
+
+def _source(X: Data, encoder: PQEncoder | None, *, rereads: bool) -> Source:
+    if encoder is None:
+        return Source("X", X, rereads=rereads)
+    m, k, _ = encoder._codeword_tensor().shape
+    return CodeSource(X, m, k, rereads=rereads)
+
+
+def _decoder(encoder: PQEncoder | None, run: Run) -> Decoder | None:
+    if encoder is None:
+        return None
+    return Decoder(encoder._codeword_tensor().to(run.device), encoder._padding)
 
 
 def _measure(

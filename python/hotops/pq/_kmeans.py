@@ -14,14 +14,14 @@ from hotops._atomic import FilePath
 from hotops._lockstep import Group, Lockstep
 from hotops.pq import _clones
 from hotops.pq._chelombus import chelombus_call
+from hotops.pq._clusterer import Clusterer, Fit
 from hotops.pq._codebook import MAX_CENTERS, MAX_SEED, checked_centers, for_clustering
 from hotops.pq._encoder import PQEncoder
-from hotops.pq._estimator import Clusterer, not_fitted
-from hotops.pq._history import STOP_REASONS, Iteration, checked_history, checked_inertia
+from hotops.pq._estimator import not_fitted
 from hotops.pq._io import model_file
 from hotops.pq._io.checkpoint import locking
 from hotops.pq._io.model_file import Arrays, Fields
-from hotops.pq._io.output import Output
+from hotops.pq._io.output import Output, prediction_outputs
 from hotops.pq._io.source import Array, CodeSource, Data
 from hotops.pq._modules import KMeansModule
 from hotops.pq._passes import METHODS, assignments, code_stream
@@ -74,18 +74,12 @@ class PQKMeans(Clusterer):
         self._checked_settings()
         self._adopt(None)
 
-    @property
-    def is_trained(self) -> bool:
-        return self._centers is not None
-
-    trained = is_trained
+    trained = Clusterer.is_trained
 
     @property
     def cluster_centers_(self) -> NDArray[np.uint8]:
         """The centres as codes, of shape [k, m]. Setting them makes the estimator trained."""
-        if self._centers is None:
-            raise AttributeError("PQKMeans has no cluster_centers_ until it is fitted")
-        return self._centers
+        return self._fitted_centers()
 
     @cluster_centers_.setter
     def cluster_centers_(self, centers: Tensor | ArrayLike) -> None:
@@ -158,12 +152,7 @@ class PQKMeans(Clusterer):
         source = CodeSource(codes, m, k, rereads=False)
         self._expect_fitted_names(source)
         run = plan_run(source, device, memory_budget, batch_size, self.verbose)
-
-        dtypes = (torch.int32, codewords.dtype) if return_distances else (torch.int32,)
-        given = (None,) * len(dtypes) if out is None else out if isinstance(out, tuple) else (out,)
-        if len(given) != len(dtypes):
-            raise ValueError("expected out to be a pair with return_distances, else one array")
-        outputs = [Output(source, array, dtype) for array, dtype in zip(given, dtypes, strict=True)]
+        outputs = prediction_outputs(source, out, codewords.dtype if return_distances else None)
 
         row_download = max(output.row_download for output in outputs)
         stream = code_stream(source, run, len(centers), row_download)
@@ -216,28 +205,7 @@ class PQKMeans(Clusterer):
 
     def _stored(self) -> tuple[Fields, Arrays]:
         centers = self._model_tensors()[1].numpy()
-        encoder_fields, arrays = self.encoder._stored()
-        arrays["centers"] = centers
-        fit = None
-        if self.cluster_sizes_ is not None:
-            arrays["cluster_sizes"] = self.cluster_sizes_
-            fit = {
-                "inertia": self.inertia_,
-                "history": self.history_,
-                "stop_reason": self.stop_reason_,
-            }
-        settings = {
-            **vars(self._checked_settings()),
-            "k": len(centers),
-            "verbose": bool(self.verbose),
-        }
-        fields = {
-            "encoder": encoder_fields,
-            "settings": settings,
-            "fit": fit,
-            **self._stored_names(),
-        }
-        return fields, arrays
+        return self._stored_with(self.encoder._stored(), centers)
 
     @classmethod
     def _restored(cls, fields: Fields, arrays: Arrays) -> "PQKMeans":
@@ -248,16 +216,7 @@ class PQKMeans(Clusterer):
             **{field.name: settings[field.name] for field in dataclasses.fields(Settings)},
         )
         kmeans.cluster_centers_ = model_file.stored_array(arrays, "centers", "uint8")
-        if (fit := fields["fit"]) is not None:
-            sizes = model_file.stored_array(arrays, "cluster_sizes", "int64", (kmeans.k,))
-            checked_int("the smallest cluster size", sizes.min(), 0)
-            kmeans._adopt(
-                kmeans.cluster_centers_,
-                checked_inertia(fit["inertia"]),
-                sizes,
-                checked_history(fit["history"], kmeans.k),
-                checked_choice("stop_reason", fit["stop_reason"], STOP_REASONS),
-            )
+        kmeans._adopt(kmeans.cluster_centers_, Fit.restored(fields, arrays, kmeans.k))
         kmeans._restore_names(fields)
         return kmeans
 
@@ -277,7 +236,7 @@ class PQKMeans(Clusterer):
         with ranks.failing_together(), locking(ranks, checkpoint) as path:
             settings = self._checked_settings()
             checked_choice("method", method, METHODS)
-            encoder = (self.encoder._is_cloned and _clones.maker_of(codes)) or self.encoder
+            encoder = _clones.maker_of(codes, self.encoder)
             codewords = encoder._codeword_tensor()
             m, k, _ = codewords.shape
             source = CodeSource(codes, m, k, rereads=True)
@@ -302,29 +261,16 @@ class PQKMeans(Clusterer):
             inertia, sizes = trainer.measure(state.centers, output)
             labels = None if output is None else output.finish()
         self.encoder = encoder
-        centers = state.centers.numpy(force=True)
-        self._adopt(centers, inertia, sizes.numpy(force=True), state.history, state.stop_reason)
+        fit = Fit(inertia, sizes.numpy(force=True), state.history, state.stop_reason)
+        self._adopt(state.centers.numpy(force=True), fit)
         self._labels, self._feature_names = labels, names
 
     def _input_width(self) -> int:
         return int(self.cluster_centers_.shape[1])
 
-    def _adopt(
-        self,
-        centers: NDArray[np.uint8] | None,
-        inertia: float | None = None,
-        sizes: NDArray[np.int64] | None = None,
-        history: list[Iteration] | None = None,
-        stop_reason: str | None = None,
-    ) -> None:
-        self._centers = centers
-        self._labels = self._feature_names = None
+    def _adopt(self, centers: NDArray[Any] | None, fit: Fit | None = None) -> None:
+        super()._adopt(centers, fit)
         self._encoder_training = self.encoder._training
-        self.inertia_ = inertia
-        self.cluster_sizes_ = sizes
-        self.history_ = history or []
-        self.n_iter_ = None if history is None else len(history)
-        self.stop_reason_ = stop_reason
 
     def _checked_settings(self) -> Settings:
         if not isinstance(self.encoder, PQEncoder):

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from hotops._arguments import checked_choice
 from hotops._atomic import FilePath
 from hotops.pq._encoder import PQEncoder
+from hotops.pq._float_kmeans import KMeans
 from hotops.pq._io.source import Data
 from hotops.pq._kmeans import PQKMeans
 from hotops.pq._real_error import real_error
@@ -47,7 +49,7 @@ class Trial(NamedTuple):
     largest: int
     iterations: int
     seconds: float
-    model: PQKMeans
+    model: KMeans | PQKMeans
     real_error: float | None = None
 
 
@@ -75,7 +77,7 @@ class Selection:
         from matplotlib.ticker import PercentFormatter
 
         panels = {
-            "Mean squared distance": ["real_error", "mean_distance"],
+            "Error": ["real_error", "mean_distance"],
             "Empty clusters": ["empty_share"],
             "Cluster size": ["largest", "median", "smallest"],
         }
@@ -97,7 +99,10 @@ class Selection:
         return figure
 
     def _shows(self, name: str) -> bool:
-        return getattr(self.trials[0], name) is not None
+        first = self.trials[0]
+        if name == "mean_distance":  # Without codes it is the real error.
+            return first.model.encoder is not None
+        return getattr(first, name) is not None
 
 
 def _label(name: str) -> str:
@@ -105,7 +110,7 @@ def _label(name: str) -> str:
 
 
 def select_k(
-    encoder: PQEncoder,
+    encoder: PQEncoder | None,
     codes: Data,
     ks: Iterable[int],
     *,
@@ -115,6 +120,7 @@ def select_k(
     verbose: int = False,
     seed: int = 0,
     empty_clusters: str = "keep",
+    metric: str = "l2",
     device: Device = "auto",
     memory_budget: int | None = None,
     batch_size: int = 0,
@@ -122,15 +128,25 @@ def select_k(
     """Fits a PQKMeans for each of `ks`. The other arguments are those of PQKMeans and its `fit`.
 
     `vectors` are the rows that were encoded, or a sample of them. They give the real error.
+    If `encoder` is None, `codes` are the vectors themselves, and each fit is a KMeans by `metric`.
     """
-    models = [
-        PQKMeans(encoder, k, iteration, tol, verbose, seed=seed, empty_clusters=empty_clusters)
-        for k in ks
-    ]
+    models: list[KMeans | PQKMeans]
+    if encoder is None:
+        if vectors is not None or empty_clusters != "keep":
+            raise ValueError("vectors and empty_clusters have no effect without an encoder")
+        models = [
+            KMeans(k, iteration, tol=tol, metric=metric, seed=seed, verbose=verbose) for k in ks
+        ]
+    else:
+        checked_choice("the metric of PQk-means", metric, ("l2",))
+        models = [
+            PQKMeans(encoder, k, iteration, tol, verbose, seed=seed, empty_clusters=empty_clusters)
+            for k in ks
+        ]
+        if vectors is not None:  # refuse the wrong table before the long fits
+            encoder._source("vectors", vectors, rereads=True)
     if not models:
         raise ValueError("expected ks to hold at least one cluster count, but it is empty")
-    if vectors is not None:  # refuse the wrong table before the long fits
-        encoder._source("vectors", vectors, rereads=True)
     run: dict[str, Any] = {
         "device": device,
         "memory_budget": memory_budget,
@@ -142,12 +158,16 @@ def select_k(
         start = time.perf_counter()
         model.fit(codes, compute_labels=False, **run)
         seconds = time.perf_counter() - start
-        error = None if vectors is None else real_error(model, vectors, **run)
-        trials[model] = _trial(model, seconds, error)
+        trial = _trial(model, seconds)
+        if isinstance(model, KMeans):
+            trial = trial._replace(real_error=trial.mean_distance)
+        elif vectors is not None:
+            trial = trial._replace(real_error=real_error(model, vectors, **run))
+        trials[model] = trial
     return Selection([trials[model] for model in models])
 
 
-def _trial(model: PQKMeans, seconds: float, error: float | None) -> Trial:
+def _trial(model: KMeans | PQKMeans, seconds: float) -> Trial:
     assert model.cluster_sizes_ is not None and model.inertia_ is not None
     sizes = model.cluster_sizes_[model.cluster_sizes_ > 0]
     k = int(model.k)
@@ -161,5 +181,4 @@ def _trial(model: PQKMeans, seconds: float, error: float | None) -> Trial:
         iterations=len(model.history_),
         seconds=seconds,
         model=model,
-        real_error=error,
     )

@@ -52,7 +52,7 @@ def choose_centers(
             draws = max(_FEWEST_CANDIDATES, _CANDIDATES_FOR_A_CENTER * batch)
             ends = _weights(distances, scale).cumsum(0)
             targets = torch.ops.hotops._pq_row_keys(sample, drawn, draws, seed, draw) % ends[-1]
-            picked = torch.searchsorted(ends, targets, right=True).unique()
+            picked = torch.unique(torch.searchsorted(ends, targets, right=True))
             candidates = sample[picked]
             drawn += draws
 

@@ -71,6 +71,7 @@ class Trainer:
         settings, shard, checkpoint = self._settings, self._shard, None
         if self._path is not None:
             fixed = {**vars(settings), "rows": shard.total_rows}
+            fixed["method"] = "kmeans" if self._decoder is None else "kmeans-codes"
             del fixed["iterations"]
             inputs = [self._scales, *(self.stream.space.rescaling or ())]
             total = int(shard.add_up(self._checksum.view(1)))

@@ -164,6 +164,29 @@ def test_data_that_float32_cannot_hold_is_rescaled(device, tmp_path, move):
     assert kmeans.history_[-1].inertia == pytest.approx(kmeans.inertia_, rel=1e-4, abs=0)
 
 
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_a_dead_column_leaves_embeddings_in_float32(device, tmp_path, metric):
+    rows, members = blobs(10, 1000)
+    rows[:, 3] *= 1e-33
+    kmeans = KMeans(10, metric=metric).fit(rows, device=device)
+    assert same_partition(kmeans.labels_, members)
+    kmeans.save(tmp_path / "model")
+    imported = KMeans(10, metric=metric)
+    imported.cluster_centers_ = kmeans.cluster_centers_
+    for model in kmeans, KMeans.load(tmp_path / "model"), imported:
+        labels, distances = model.predict(rows, return_distances=True, device=device)
+        assert_same(labels, kmeans.labels_)
+        assert distances.dtype == model.cluster_centers_.dtype == np.float32
+
+
+def test_centres_that_differ_only_in_a_tiny_column_stay_apart(device):
+    rows = np.float32([[1, 1e-30 * (row % 4)] for row in range(40)])
+    kmeans = KMeans(4).fit(rows, device=device)
+    assert same_partition(kmeans.labels_, np.arange(40) % 4)
+    kmeans.cluster_centers_ = rows[:4]
+    assert kmeans.predict(rows, device=device).tolist() == [0, 1, 2, 3] * 10
+
+
 def test_rows_that_no_rescaling_keeps_apart_are_refused(device):
     rows = np.random.default_rng(0).normal(size=(600, 2))
     rows[::2] += 1e12
@@ -301,8 +324,11 @@ def test_the_sum_of_distances_is_exact(device):
 
 
 @pytest.mark.parametrize(("name", "array"), [("sift10k", "vectors"), ("mqn", "fingerprints")])
-def test_the_error_on_real_data_is_at_most_scikit_learns(device, data_dir, name, array):
+def test_the_error_on_real_data_is_within_1_percent_of_scikit_learns(device, data_dir, name, array):
     cluster = pytest.importorskip("sklearn.cluster")
     rows = np.load(data_dir / "pq" / f"{name}.npz")[array][:6000]
-    peer = cluster.KMeans(64, n_init=1, max_iter=10, random_state=0).fit(np.float32(rows))
-    assert KMeans(64, 10).fit(rows, device=device).inertia_ < 1.01 * peer.inertia_
+    # Either side's error varies by 0.3% from seed to seed, so this compares their sums.
+    peers = (cluster.KMeans(64, n_init=1, max_iter=10, random_state=seed) for seed in range(8))
+    theirs = sum(peer.fit(np.float32(rows)).inertia_ for peer in peers)
+    ours = sum(KMeans(64, 10, seed=seed).fit(rows, device=device).inertia_ for seed in range(8))
+    assert ours < 1.01 * theirs

@@ -21,7 +21,7 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils import estimator_checks
 
-from hotops.pq import PQEncoder, PQKMeans, select_k
+from hotops.pq import KMeans, PQEncoder, PQKMeans, select_k
 from hotops.pq._io import model_file
 
 NAMES = list("abcdefghijkl")
@@ -32,7 +32,11 @@ def frame(rows=300):
     return pd.DataFrame(counts(rows), pd.Index(np.arange(rows)[::-1] * 3, name="id"), NAMES)
 
 
-CLUSTERERS = {"PQKMeans": (lambda **settings: small_kmeans(9, **settings), small_codes(300))}
+CLUSTERERS = {
+    "PQKMeans": (lambda: small_kmeans(9), small_codes(300)),
+    "KMeans": (lambda: KMeans(9, 3), counts(300)),
+    "KMeans on codes": (lambda: KMeans(9, 3, encoder=small_encoder()), small_codes(300)),
+}
 each_clusterer = pytest.mark.parametrize(("make", "rows"), CLUSTERERS.values(), ids=CLUSTERERS)
 ESTIMATORS = {**CLUSTERERS, "PQEncoder": (lambda: PQEncoder(16, 5, 2), counts(300))}
 each_estimator = pytest.mark.parametrize(("make", "rows"), ESTIMATORS.values(), ids=ESTIMATORS)
@@ -150,6 +154,38 @@ def test_grid_searches_need_no_scoring():
     assert list(search.feature_names_in_) == NAMES
     search = GridSearchCV(encoder, {"m": [1, 5, 2]}, cv=2, error_score="raise")
     assert search.fit(frame()).best_params_ == {"m": 5}
+
+
+def test_a_cloned_kmeans_decodes_with_its_own_pipelines_encoder():
+    encoder = PQEncoder(16, 4, 2)
+    expected = make_pipeline(encoder, KMeans(9, encoder=encoder)).fit(counts(300))[1]
+    encoder.fit(counts(seed=1))
+    pipeline = clone(make_pipeline(encoder, KMeans(9, encoder=encoder))).fit(counts(300))
+    assert pipeline[1].encoder is pipeline[0]
+    assert_same(pipeline[1].cluster_centers_, expected.cluster_centers_)
+
+
+def test_a_change_from_codes_to_vectors_forgets_the_columns(tmp_path):
+    codes = pd.DataFrame(small_codes(300), columns=CODE_NAMES)
+    KMeans(9, encoder=small_encoder()).fit(codes).set_params(encoder=None).save(tmp_path / "model")
+    kmeans = KMeans.load(tmp_path / "model")
+    assert kmeans.n_features_in_ == len(NAMES)
+    assert_same(kmeans.predict(frame()), kmeans.predict(counts(300)))
+
+
+@pytest.mark.parametrize("metric", ["l2", "cosine"])
+def test_select_k_without_an_encoder_fits_the_vectors(metric):
+    rows = counts(300)
+    selection = select_k(None, rows, [3, 20], iteration=4, metric=metric)
+    for trial in selection.trials:
+        expected = KMeans(trial.k, 4, metric=metric).fit(rows)
+        assert_same(trial.model.cluster_centers_, expected.cluster_centers_)
+        assert trial.real_error == expected.inertia_ / 300
+    assert "real error" in str(selection) and "codes" not in str(selection)
+    with pytest.raises(ValueError, match="no effect without an encoder"):
+        select_k(None, rows, [3], vectors=rows)
+    with pytest.raises(ValueError, match="metric of PQk-means"):
+        select_k(small_encoder(), small_codes(99), [3], metric="cosine")
 
 
 def test_a_pandas_result_keeps_the_index(device):

@@ -78,6 +78,17 @@ class Output:
         return ValueError(f"out has {length} rows, but {self._source.name} has {count}")
 
 
+def prediction_outputs(
+    source: Source, out: Array | tuple[Array, Array] | None, distance_dtype: torch.dtype | None
+) -> list[Output]:
+    """For the labels and, if they have a dtype, the distances."""
+    dtypes = (torch.int32,) if distance_dtype is None else (torch.int32, distance_dtype)
+    given = (None,) * len(dtypes) if out is None else out if isinstance(out, tuple) else (out,)
+    if len(given) != len(dtypes):
+        raise ValueError("expected out to be a pair with return_distances, else one array")
+    return [Output(source, array, dtype) for array, dtype in zip(given, dtypes, strict=True)]
+
+
 def allocate(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.empty(shape, dtype=dtype, device=device)
