@@ -14,6 +14,8 @@ _METADATA = re.compile(
     r"|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow|_success|_(common_)?metadata",
     re.I,
 )
+# Spark's, for the files of unfinished tasks and for a stream's log.
+_WORK_FOLDERS = {"_temporary", "_spark_metadata"}
 
 
 def files_under(
@@ -23,7 +25,14 @@ def files_under(
     files: list[Path] = []
     others: list[Path] = []
     for path in _walk(folder, {folder.resolve()} | ({out.resolve()} if out else set())):
-        (files if not _METADATA.fullmatch(path.name) and is_data(path) else others).append(path)
+        folders = path.relative_to(folder).parts[:-1]
+        if "_delta_log" in folders:
+            raise ValueError(
+                f"{folder}: this holds a Delta table, whose files may include deleted rows. "
+                "Export the table, or name its current files"
+            )
+        is_metadata = _METADATA.fullmatch(path.name) or not _WORK_FOLDERS.isdisjoint(folders)
+        (files if not is_metadata and is_data(path) else others).append(path)
     return files, others
 
 

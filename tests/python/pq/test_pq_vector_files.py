@@ -266,6 +266,16 @@ def test_a_folder_is_read_by_name(capsys):
     assert left_out.endswith("'README.md', 'ids.npy'") and formats.endswith("'B.npy', 'c.parquet'")
 
 
+def test_what_spark_leaves_behind_is_not_read(capsys):
+    write("in/part-0.parquet", ROWS)
+    write("in/_temporary/0/part-0.parquet", ROWS[:5])
+    assert_same(read("in"), ROWS)
+    assert "_temporary/0/part-0.parquet" in capsys.readouterr().err
+    write("in/_delta_log/0.checkpoint.parquet", ROWS[:5])
+    with pytest.raises(ValueError, match="in: this holds a Delta table"):
+        opened("in")
+
+
 def test_nothing_in_a_folder_that_may_be_vectors_is_left_out():
     Path("in").mkdir()
     with pytest.raises(ValueError, match="in: the folder has no file of vectors"):
