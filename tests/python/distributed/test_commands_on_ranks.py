@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import torch.distributed as dist
 from ranks import World, each_world
@@ -29,6 +30,13 @@ CLUSTER = (
     "cluster a.npy empty.npy b.npy -k 40 -m 4 --codewords 16 --encoder-iterations 3 "
     "--encoder-rows 140 --iterations 4 --tol 0 --labels {0}.npy --model {0}.model"
 )
+OUTPUTS = "--labels {0}.npy --distances {0}.distances"
+METHODS = [
+    "--method kmeans",
+    "--method kmeans --metric cosine",
+    "--method kmeans-codes --metric cosine -m 5 --codewords 16",
+    "-m 5 --codewords 16",
+]
 TOKENIZE = "tokenize --tokenizer tokenizer.json --end-token <end> --shard-tokens 900 --out {0}"
 CORPUS = "0.jsonl 1.jsonl 2.jsonl 3.jsonl"
 
@@ -109,6 +117,33 @@ def test_cluster_stores_what_one_process_does(world, folder):
     _assert_clustered_as_alone(folder, printed)
 
 
+def _fit_and_assign(world, folder, name, device):
+    """What each command prints, and the files that it writes."""
+    group = None if world is None else dist.group.WORLD
+    results = []
+    for number, method in enumerate(METHODS):
+        fitted, assigned = f"{name}{number}", f"{name}{number}-assigned"
+        fit = f"a.npy b.parquet -k 9 --iterations 3 {method} --model {fitted}.model"
+        lines = {fitted: fit, assigned: f"b.parquet --assign {fitted}.model"}
+        # Some ranks have no rows.
+        lines[f"{assigned}-one"] = f"one.npy --assign {fitted}.model"
+        for stem, line in lines.items():
+            line = f"cluster {line} {OUTPUTS.format(stem)} --device {device}"
+            printed, _ = _command(folder, line, group)
+            results.append((printed, [x.read_bytes() for x in sorted(folder.glob(f"{stem}.*"))]))
+    return results
+
+
+@each_world
+def test_every_method_fits_and_assigns_as_one_process_does(world, folder):
+    rows = np.load(folder / "b.npy")
+    table = pyarrow.table({"v": rows.tolist()})
+    pyarrow.parquet.write_table(table, folder / "b.parquet", row_group_size=100)
+    np.save(folder / "one.npy", rows[:1])
+    first, *_ = world.run(_fit_and_assign, folder, "ranks", world.device)
+    assert first == _fit_and_assign(None, folder, "alone", "cpu")
+
+
 def _die_in_the_third_iteration(world, folder, line):
     save, saves = Checkpoint.save, itertools.count(1)
 
@@ -138,6 +173,10 @@ def _fail_to_cluster(world, folder):
     # The encoder trains on the first bad row, and only encodes the second.
     for row in 500, 501:
         _assert_refused(folder, line.replace("b.npy", f"{row}.npy"), f"{row}.npy: row {row} holds")
+    plain = "cluster a.npy 501.npy -k 9 --labels ranks.npy --model ranks.model --device cpu"
+    _assert_refused(folder, plain, "501.npy: row 501 holds")
+    _assert_refused(folder, plain.replace("501.npy", "null.parquet"), "null.parquet: row 500 holds")
+    _assert_refused(folder, "cluster a.npy --assign b.npy --labels ranks.npy", "b.npy: not a whole")
     _assert_refused(folder, f"{line} --seed {dist.get_rank()}", "disagree on seed")
     _assert_refused(folder, line.replace("ranks.model", "missing/model"), "does not exist")
     with mock.patch.object(os, "fsync", side_effect=OSError("full")):
@@ -149,6 +188,8 @@ def test_a_failed_cluster_job_names_the_cause_and_leaves_nothing(folder):
         table = np.load(folder / "b.npy")
         table[row, 3] = np.nan
         np.save(folder / f"{row}.npy", table)
+    nulls = pyarrow.table({"v": [*table[:500].tolist(), None]})
+    pyarrow.parquet.write_table(nulls, folder / "null.parquet")
     World(3).run(_fail_to_cluster, folder)
 
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
-import pyarrow
+import pyarrow.parquet
 import tiktoken
 import tokenizers
 import torch
@@ -58,6 +58,13 @@ def write_files(data_dir):
     Path("data/part.jsonl.gz").write_bytes(gzip.compress(lines.encode()))
     ranks = (b"%s %d\n" % (base64.b64encode(bytes([byte])), byte) for byte in range(256))
     Path("ranks.tiktoken").write_bytes(b"".join(ranks))
+
+
+def cluster():
+    Path("embeddings").mkdir()
+    table = pyarrow.table({"embedding": np.load("vectors.npy").tolist()})
+    pyarrow.parquet.write_table(table, "embeddings/part.parquet")
+    return {}
 
 
 def distributed():
@@ -150,6 +157,7 @@ def tokenizer_tools():
 # Every page has these, so only a page that needs more has an entry in NAMES.
 COMMON_NAMES = {"hotops": hotops, "torch": torch, "json": json, "Path": Path, "np": np}
 NAMES = {
+    "cluster.md": cluster,
     "distributed.md": distributed,
     "engram.md": engram,
     "post-training.md": post_training,
@@ -163,6 +171,7 @@ NAMES = {
 EDITS = {
     "100_000": "20",
     " 100000 ": " 20 ",
+    "--clusters 1000 ": "--clusters 20 ",
     "k=1000": "k=20",
     "[10_000, 50_000, 200_000]": "[2, 5, 20]",
     "table_size=50_000": "table_size=500",

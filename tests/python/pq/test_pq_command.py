@@ -66,7 +66,7 @@ def files():
 def test_it_writes_the_estimators_results(cluster, device, capsys):
     cluster(f"rows.npy --device {device} --seed 3 --quiet")
     out, err = capsys.readouterr()
-    assert out.startswith("2,000 rows in 40 clusters") and err == ""
+    assert out.startswith("2,000 rows in 40 clusters by PQk-means") and err == ""
     assert_wrote(counts(), seed=3)
     assert files() == ["labels.npy", "model", "rows.npy"]
 
@@ -128,16 +128,17 @@ def test_labels_never_stand_beside_another_runs_model(cluster, monkeypatch):
 
         return call
 
-    outputs, states = (Path("labels.npy"), Path("model")), []
-    cluster("rows.npy")
+    outputs, states = (Path("labels.npy"), Path("distances.npy"), Path("model")), []
+    cluster("rows.npy --distances distances.npy")
     outputs[0].chmod(0o600)
     old = stored()
     for name in "replace", "unlink":
         monkeypatch.setattr(Path, name, watched(getattr(Path, name)))
-    cluster("rows.npy --seed 1")
+    cluster("rows.npy --distances distances.npy --seed 1")
     new = stored()
-    assert new[0] != old[0] and new in states
-    assert all(state in (old, [None, old[1]], [None, new[1]], new) for state in states)
+    assert set(new).isdisjoint(old) and new in states
+    for state in states:
+        assert state[2] and ({*state} <= {*old, None} or {*state} <= {*new, None})
     assert outputs[0].stat().st_mode & 0o777 == 0o600
 
 
@@ -156,10 +157,11 @@ def test_a_request_to_stop_lets_the_last_renames_finish(cluster, monkeypatch, nu
     assert signal.getsignal(number) == handler
 
 
-@pytest.mark.parametrize("shared", ["--labels", "--model", "--checkpoint"])
+@pytest.mark.parametrize("shared", ["--labels", "--distances", "--model", "--checkpoint"])
 def test_two_jobs_cannot_share_an_output(cluster, monkeypatch, shared):
     fit = PQEncoder.fit
     first = {"--labels": "labels.npy", "--model": "model", "--checkpoint": "checkpoint"}
+    first["--distances"] = "distances.npy"
     second = {option: name if option == shared else f"2{name}" for option, name in first.items()}
 
     def start_another_and_fit(*arguments, **options):
@@ -169,9 +171,9 @@ def test_two_jobs_cannot_share_an_output(cluster, monkeypatch, shared):
         return fit(*arguments, **options)
 
     monkeypatch.setattr(PQEncoder, "fit", start_another_and_fit)
-    cluster("rows.npy --checkpoint checkpoint")
+    cluster("rows.npy --checkpoint checkpoint --distances distances.npy")
     assert_wrote(counts())
-    assert files() == ["checkpoint", "labels.npy", "model", "rows.npy"]
+    assert files() == ["checkpoint", "distances.npy", "labels.npy", "model", "rows.npy"]
 
 
 def test_an_option_with_two_values_is_refused(cluster, capsys):
@@ -203,10 +205,12 @@ def test_ctrl_c_leaves_only_a_checkpoint_to_resume_from(cluster, monkeypatch, ca
     [
         ("missing.npy", "No such file.*missing.npy"),
         ("/dev/null", "expected a regular file"),
-        ("rows.npy -m 5", "--m to divide the vectors' width, 12, but got 5"),
-        ("rows.npy -k 2001", "--clusters 2001 .* but got 2000"),
+        ("rows.npy -m 13", "--m to be from 1 to 12"),
+        ("rows.npy -k 2001", "--clusters 2001, but got 2000"),
         ("rows.npy --codewords 257", "--codewords to be from 1 to 256"),
         ("rows.npy --labels rows.npy", "a file of its own"),
+        ("rows.npy --distances labels.npy", "a file of its own"),
+        ("rows.npy --distances rows.npy", "a file of its own"),
         ("rows.npy --model labels.npy", "a file of its own"),
         ("rows.npy --model missing/model", "the folder .*missing does not exist"),
         ("rows.npy --model .", "this is a folder"),

@@ -1,7 +1,8 @@
 """Reads and writes versioned safetensors files: models and checkpoints."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
 import safetensors
@@ -16,6 +17,7 @@ Loaded = TypeVar("Loaded")
 
 _HEADER_KEY = "hotops.pq"
 _VERSION = 1
+_CLASSES = ("KMeans", "PQEncoder", "PQKMeans")
 # A pickle, then joblib's compressors: zlib, gzip, bz2, xz, lzma and lz4.
 _PICKLE_STARTS = tuple(bytes([0x80, protocol]) for protocol in range(2, 6))
 _COMPRESSED_STARTS = (b"x\x01", b"x^", b"x\x9c", b"x\xda", b"\x1f\x8b", b"BZh", b"\xfd7zXZ")
@@ -34,6 +36,23 @@ def save(path: FilePath, kind: str, fields: Fields, arrays: Arrays) -> None:
 
 def load(path: FilePath, kind: str, build: Callable[[Fields, Arrays], Loaded]) -> Loaded:
     """Builds an object from the file, and puts its path in any error about it."""
+    with _opened(path) as (file, header):
+        if (held := header["kind"]) != kind:
+            advice = f": open it with {held}.load" * (held in _CLASSES)
+            raise ValueError(f"expected a {kind}, but the file holds a {held}{advice}")
+        names = file.keys()
+        return build(header["fields"], {name: file.get_tensor(name) for name in names})
+
+
+def kind_of(path: FilePath) -> str:
+    """What the file holds: a class's name, perhaps followed by " checkpoint"."""
+    with _opened(path) as (_, header):
+        return str(header["kind"])
+
+
+@contextmanager
+def _opened(path: FilePath) -> Iterator[tuple[Any, Fields]]:
+    """The safetensors file and our header. An error in the block gets the file's path."""
     with open(path, "rb") as file:
         start = file.read(9)
     try:
@@ -44,7 +63,8 @@ def load(path: FilePath, kind: str, build: Callable[[Fields, Arrays], Loaded]) -
                 "Open it with chelombus, pass its codewords to PQEncoder.from_codewords and set "
                 "PQKMeans.cluster_centers_"
             )
-        return build(*_read(path, kind))
+        with safetensors.safe_open(path, "numpy") as tensors:
+            yield tensors, _header(tensors.metadata() or {})
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path}: not a whole safetensors file ({error})") from None
     except KeyError as error:
@@ -55,21 +75,16 @@ def load(path: FilePath, kind: str, build: Callable[[Fields, Arrays], Loaded]) -
         raise ValueError(f"{path}: {error}") from None
 
 
-def _read(path: FilePath, kind: str) -> tuple[Fields, Arrays]:
-    with safetensors.safe_open(path, "numpy") as file:
-        metadata = file.metadata() or {}
-        if _HEADER_KEY not in metadata:
-            raise ValueError("this safetensors file was not written by hotops.pq")
-        header = json.loads(metadata[_HEADER_KEY])
-        if header["version"] != _VERSION:
-            raise ValueError(
-                f"expected format version {_VERSION}, but got {header['version']!r}: "
-                "a newer hotops may read it"
-            )
-        if header["kind"] != kind:
-            raise ValueError(f"expected a {kind}, but the file holds a {header['kind']}")
-        names = file.keys()
-        return header["fields"], {name: file.get_tensor(name) for name in names}
+def _header(metadata: dict[str, str]) -> Fields:
+    if _HEADER_KEY not in metadata:
+        raise ValueError("this safetensors file was not written by hotops.pq")
+    header: Fields = json.loads(metadata[_HEADER_KEY])
+    if header["version"] != _VERSION:
+        raise ValueError(
+            f"expected format version {_VERSION}, but got {header['version']!r}: "
+            "a newer hotops may read it"
+        )
+    return header
 
 
 def stored_array(
