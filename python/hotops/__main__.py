@@ -2,7 +2,7 @@
 
 import argparse
 
-from hotops._cli import cluster, info, tokenize, train_tokenizer
+from hotops._cli import cluster, dedup, info, tokenize, train_tokenizer
 
 
 def _main() -> None:
@@ -12,6 +12,9 @@ def _main() -> None:
     command = commands.add_parser("cluster", help="cluster the vectors in files or folders")
     cluster.add_arguments(command)
     command.set_defaults(run=cluster.run)
+    command = commands.add_parser("dedup", help="find the near-duplicates among vectors")
+    dedup.add_arguments(command)
+    command.set_defaults(run=dedup.run)
     command = commands.add_parser("tokenize", help="turn a corpus into token shards")
     tokenize.add_arguments(command)
     command.set_defaults(run=tokenize.run)

@@ -55,7 +55,7 @@ OPS = [
 
 
 def test_every_op_has_a_call():
-    assert raw_calls.ops_defined_in("pq") == {*OPS, "_pq_stage"}
+    assert raw_calls.ops_defined_in("pq") == {*OPS, "_pq_stage", "_pq_resolve_pairs"}
     assert raw_calls.methods_of("_PqIndex") == {"__init__", "search", "last_method"}
     assert raw_calls.methods_of("_FlatIndex") == {"__init__", "nearest", "within"}
 

@@ -1,0 +1,69 @@
+// The sequential step of near_duplicates. It runs on the CPU, whichever device found the pairs.
+#include "core/pq/duplicates.h"
+
+#include <ATen/MemoryOverlap.h>
+
+#include "ops/common/buffers.h"
+#include "ops/pq/arguments.h"
+
+namespace hotops::ops {
+namespace {
+
+constexpr const char* kResolveOp = "_pq_resolve_pairs";
+
+void check_pair_order(const pq::NearPairs& pairs, int64_t rows) {
+  int64_t previous = 0;
+  for (int64_t pair = 0; pair < pairs.count; ++pair) {
+    const int64_t earlier = pairs.earlier[pair];
+    const int64_t later = pairs.later[pair];
+    TORCH_CHECK_VALUE(previous <= earlier && earlier < later && later < rows, kResolveOp,
+                      ": expected pairs with 0 <= earlier < later < ", rows,
+                      ", sorted by earlier, but pair ", pair, " is (", earlier, ", ", later, ")");
+    previous = earlier;
+  }
+}
+
+// Updates `alive`, `undecided` and `representatives`, and returns what is left of `masks`.
+at::Tensor resolve_pairs(const at::Tensor& any_earlier, const at::Tensor& any_later,
+                         const at::Tensor& masks, const at::Tensor& alive,
+                         const at::Tensor& undecided, const at::Tensor& representatives,
+                         int64_t main_mask) {
+  TORCH_CHECK_VALUE(alive.is_cpu(), kResolveOp, ": expected CPU tensors, but got ", alive.device());
+  const int64_t count = masks.numel();
+  const int64_t rows = alive.numel();
+  check_tensor(kResolveOp, "earlier", any_earlier, {count}, at::kLong, alive);
+  check_tensor(kResolveOp, "later", any_later, {count}, at::kLong, alive);
+  check_tensor(kResolveOp, "masks", masks, {count}, at::kInt, alive);
+  check_tensor(kResolveOp, "alive", alive, {rows}, at::kInt, alive);
+  check_tensor(kResolveOp, "undecided", undecided, {rows}, at::kInt, alive);
+  check_tensor(kResolveOp, "representatives", representatives, {rows}, at::kLong, alive);
+  check_range(kResolveOp, "main_mask", main_mask, 1, INT32_MAX);
+  const at::Tensor earlier = any_earlier.contiguous();
+  const at::Tensor later = any_later.contiguous();
+  for (const at::Tensor& written : {alive, undecided, representatives}) {
+    TORCH_CHECK_VALUE(written.is_contiguous(), kResolveOp,
+                      ": expected alive, undecided and representatives to be contiguous");
+    at::assert_no_overlap(written, earlier);
+    at::assert_no_overlap(written, later);
+  }
+
+  at::Tensor waiting = masks.clone(at::MemoryFormat::Contiguous);
+  const pq::NearPairs pairs{count, earlier.const_data_ptr<int64_t>(),
+                            later.const_data_ptr<int64_t>(), waiting.mutable_data_ptr<int32_t>()};
+  check_pair_order(pairs, rows);
+  pq::resolve_near_pairs(
+      pairs, {alive.mutable_data_ptr<int32_t>(), undecided.mutable_data_ptr<int32_t>(),
+              representatives.mutable_data_ptr<int64_t>(), static_cast<int32_t>(main_mask)});
+  return waiting;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(hotops, library) {
+  define_pq_op(library,
+               "_pq_resolve_pairs(Tensor earlier, Tensor later, Tensor masks, Tensor(a!) alive, "
+               "Tensor(b!) undecided, Tensor(c!) representatives, int main_mask) -> Tensor",
+               resolve_pairs);
+}
+
+}  // namespace hotops::ops
