@@ -391,6 +391,17 @@ def attention_implementation(config: Any) -> str | None:
     return name
 
 
+# From one of transformers' expert modules to the name of the implementation that it runs.
+EXPERTS_IMPLEMENTATION_PATH = "config", "_experts_implementation"
+# The functions of `transformers.integrations.moe` that its grouped implementation multiplies with.
+GROUPED_EXPERTS_HELPERS = "_grouped_linear", "_grouped_mm"
+
+
+def expert_activation(experts: Any, hidden: Any) -> Any:
+    """What each of transformers' implementations computes between an expert's two matmuls."""
+    return experts._apply_gate(hidden) if experts.has_gate else experts.act_fn(hidden)
+
+
 def loss_function_getter(cls: Any) -> Callable[[Any], Any]:
     """Makes a function that returns a model's `loss_function` as the class `cls` defines it.
 

@@ -2,12 +2,14 @@
 
 import ast
 import copy
+import functools
 import inspect
 import re
 import subprocess
 import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -490,6 +492,29 @@ def test_hub_wrappers():
 def test_attention_implementation(gpt2):
     gpt2.set_attn_implementation("eager")
     assert api.attention_implementation(gpt2.config) == "eager"
+
+
+@pytest.mark.parametrize("gated", [True, False])
+def test_transformers_experts(gated, monkeypatch):
+    from transformers.integrations import moe
+    from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.MixtralConfig(**sizes, experts_implementation="grouped_mm")
+    experts = MixtralExperts(config).requires_grad_(False)
+    assert functools.reduce(getattr, api.EXPERTS_IMPLEMENTATION_PATH, experts) == "grouped_mm"
+    first, down = (
+        experts.gate_up_proj.normal_()[:, : 16 if gated else 8],
+        experts.down_proj.normal_(),
+    )
+    experts.has_gate, experts.up_proj = gated, first
+    helpers = [mock.Mock(wraps=getattr(moe, name)) for name in api.GROUPED_EXPERTS_HELPERS]
+    for name, helper in zip(api.GROUPED_EXPERTS_HELPERS, helpers, strict=True):
+        monkeypatch.setattr(moe, name, helper)
+    x = torch.randn(3, 8)
+    output = experts(x, torch.zeros(3, 1, dtype=torch.int64), torch.ones(3, 1))
+    torch.testing.assert_close(output, api.expert_activation(experts, x @ first[0].T) @ down[0].T)
+    assert [helper.call_count for helper in helpers] == [2, 2]
 
 
 def test_the_loss_function(gpt2):

@@ -35,6 +35,19 @@ void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool ac
 void linear_forward_into(at::Tensor out, const at::Tensor& input, const at::Tensor& weight,
                          const at::Tensor& bias);
 
+// Grouped matmuls of operands with one dtype, and any sizes and strides. Group g has the rows from
+// ends[g - 1] to ends[g], where `ends` is int32, ascending and on the operands' device. They wait
+// for the GPU only from 1024 groups on, and where torch's do: outside bfloat16 on 9.x and 10.x.
+
+// rows[group g] @ matrices[g], contiguous. Rows after the last group are left uninitialised.
+at::Tensor grouped_gemm(const at::Tensor& rows, const at::Tensor& matrices, const at::Tensor& ends);
+
+// a[group g].T @ b[group g] for each g, contiguous. An empty group gives zeros.
+at::Tensor grouped_gemm_over_rows(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends);
+
+// Whether the matrices are stored column by column, as the transpose of a contiguous tensor is.
+bool is_column_major(const at::Tensor& matrices);
+
 // An FP8 matrix. Two operands both have a scale for each row, or both have one scale.
 struct ScaledOperand {
   at::Tensor values;

@@ -15,6 +15,7 @@ from hotops._patch._rules.activation import Activation, recognise_activation
 from hotops._patch._rules.block import Block, Wrapper
 from hotops._patch._rules.decoder_layer import find_decoder_layer
 from hotops._patch._rules.drop_in import DROP_INS, drop_in_rule
+from hotops._patch._rules.experts import is_experts, recognise_experts
 from hotops._patch._rules.in_place import may_change_a_child, unsafe_norms
 from hotops._patch._rules.lora import is_adapted, recognise_lora
 from hotops._patch._rules.masks import find_masks
@@ -49,6 +50,8 @@ def choose(module: nn.Module) -> Choice:
         return Choice(*recognise_lora(module))
     if original.__module__.startswith("hotops.") or not has_python_forward(original):
         return Choice()
+    if is_experts(original):
+        return _experts(module, original)
     exact = _exact_rule(module, original)
     if isinstance(exact.rule, Activation) and exact.rule.function == "silu":
         return Choice()  # On its own, torch's kernel is as fast. An MLP fuses it all the same.
@@ -82,13 +85,7 @@ def _exact_rule(module: nn.Module, original: ModuleClass) -> Choice:
     if not children:
         return _remembered(original, original.forward, module, _leaf)
     layers = sum(is_linear(child) for child in children.values())
-    activations = {}
-    for name, child in children.items():
-        cls = original_class(child)
-        if not submodules(child) and has_python_forward(cls) and not is_linear(child):
-            rule = _exact_rule(child, cls).rule
-            if isinstance(rule, Activation):
-                activations[name] = cls, rule
+    activations = _activations(module)
 
     def decide(tracer: Tracer) -> Choice:
         try:
@@ -101,6 +98,31 @@ def _exact_rule(module: nn.Module, original: ModuleClass) -> Choice:
 
     key = original, layers, tuple(activations.items())
     return _remembered(key, original.forward, module, decide)
+
+
+def _activations(module: nn.Module) -> dict[str, tuple[ModuleClass, Activation]]:
+    """The children that compute one."""
+    activations = {}
+    for name, child in submodules(module).items():
+        if child is None or submodules(child) or is_linear(child):
+            continue
+        cls = original_class(child)
+        rule = _exact_rule(child, cls).rule if has_python_forward(cls) else None
+        if isinstance(rule, Activation):
+            activations[name] = cls, rule
+    return activations
+
+
+def _experts(module: nn.Module, original: ModuleClass) -> Choice:
+    activations = _activations(module)
+
+    def decide(tracer: Tracer) -> Choice:
+        try:
+            return Choice(recognise_experts(tracer, activations))
+        except Unrecognised as reason:
+            return Choice(reason=str(reason))
+
+    return _remembered((original, tuple(activations.items())), original.forward, module, decide)
 
 
 def _leaf(tracer: Tracer) -> Choice:

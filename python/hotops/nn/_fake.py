@@ -277,3 +277,36 @@ def _fp8_linear_backward(
         grad_output.new_empty((grad_output.shape[0], weight.shape[1])) if trains_input else None,
         None if values is None or scales is None else contiguous_like(weight),
     )
+
+
+@register_fake("hotops::_moe_forward")
+def _moe_forward(
+    input: Tensor, gate_up_weight: Tensor, down_weight: Tensor, expert_ids: Tensor, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    pairs = expert_ids.numel()
+    return (
+        input.new_empty((input.shape[0], down_weight.shape[1])),
+        input.new_empty((pairs, gate_up_weight.shape[1])),
+        input.new_empty((pairs,), dtype=torch.int64),
+    )
+
+
+def _in_layout_of(matrices: Tensor) -> Tensor:
+    is_column_major = matrices.stride(-2) == 1 and matrices.stride(-1) != 1
+    if is_column_major:
+        return matrices.new_empty(matrices.mT.shape).mT
+    return matrices.new_empty(matrices.shape)
+
+
+@register_fake("hotops::_moe_backward")
+def _moe_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
+    input, gate_up_weight, down_weight, _, expert_weights = arguments[3:8]
+    gradients = (
+        contiguous_like(input),
+        _in_layout_of(gate_up_weight),
+        _in_layout_of(down_weight),
+        contiguous_like(expert_weights),
+        input.new_empty(gate_up_weight.shape[:2]),
+        input.new_empty(down_weight.shape[:2]),
+    )
+    return tuple(g if wanted else None for g, wanted in zip(gradients, arguments[-1], strict=True))

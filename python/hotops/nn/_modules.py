@@ -161,6 +161,82 @@ class GeGLU(nn.Module):
         return f"approximate={self.approximate!r}"
 
 
+class MoE(nn.Module):
+    """The experts of a mixture, without a router. The options are those of `functional.moe`."""
+
+    gate_up_bias: nn.Parameter | None
+    down_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size: int,
+        *,
+        bias: bool = False,
+        activation: str = "silu",
+        gated: bool = True,
+        interleaved: bool = False,
+        limit: float | None = None,
+        alpha: float = 1.0,
+        up_offset: float = 0.0,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_experts = num_experts
+        self.hidden_size = hidden_size
+        self.intermediate_size = intermediate_size
+        self.activation = activation
+        self.gated = gated
+        self.interleaved = interleaved
+        self.limit = limit
+        self.alpha = alpha
+        self.up_offset = up_offset
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
+
+        width = 2 * intermediate_size if gated else intermediate_size
+        self.gate_up_weight = parameter(width, hidden_size)
+        self.down_weight = parameter(hidden_size, intermediate_size)
+        self.register_parameter("gate_up_bias", parameter(width) if bias else None)
+        self.register_parameter("down_bias", parameter(hidden_size) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Each projection starts as a `torch.nn.Linear` does."""
+        layers = (self.gate_up_weight, self.gate_up_bias), (self.down_weight, self.down_bias)
+        for weight, bias in layers:
+            bound = 1 / math.sqrt(max(weight.shape[-1], 1))
+            nn.init.uniform_(weight, -bound, bound)
+            if bias is not None:
+                nn.init.uniform_(bias, -bound, bound)
+
+    def forward(self, input: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
+        return functional.moe(
+            input,
+            self.gate_up_weight,
+            self.down_weight,
+            expert_ids,
+            expert_weights,
+            gate_up_bias=self.gate_up_bias,
+            down_bias=self.down_bias,
+            activation=self.activation,
+            gated=self.gated,
+            interleaved=self.interleaved,
+            limit=self.limit,
+            alpha=self.alpha,
+            up_offset=self.up_offset,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}, "
+            f"bias={self.down_bias is not None}, activation={self.activation!r}, gated={self.gated}"
+        )
+
+
 class RotaryEmbedding(nn.Module):
     """RoPE: rotates pair i of a head's first `dim` columns by `position * base ** (-2i / dim)`.
 

@@ -13,6 +13,7 @@ from hotops._native import _C
 from hotops._private_api import implicit_softmax_dim, legacy_reduction
 from hotops.nn._distributed import _sharded_ops, any_dtensor
 from hotops.nn._fast_path import is_tracing
+from hotops.nn._moe import moe
 from hotops.nn._post_training import linear_kl_div, linear_log_probs, stable_head
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "linear_cross_entropy",
     "linear_kl_div",
     "linear_log_probs",
+    "moe",
     "rms_norm",
     "softmax",
     "swiglu",

@@ -81,6 +81,20 @@ def _reduced_heads(*inputs):
     return log_probs[TARGET >= 0].mean(), divergence.mean(), divergence[TARGET > 0].sum()
 
 
+EXPERT_IDS = torch.arange(80).view(*SHAPE[:-1], 2) % 3
+
+
+def _our_experts(x, weights, gate_up, down, bias):
+    ids = EXPERT_IDS.to(x.device)
+    return functional.moe(x / 4, gate_up, down, ids, weights, down_bias=bias)
+
+
+def _experts(x, weights, gate_up, down, bias):
+    ids = EXPERT_IDS.to(x.device)
+    gate, up = (gate_up[ids] @ x[..., None, :, None] / 4).chunk(2, -2)
+    return (((down[ids] @ (F.silu(gate) * up))[..., 0] + bias[ids]) * weights[..., None]).sum(-2)
+
+
 # Ours, torch's, the shapes of the inputs and of the parameters, and the dims that may be sharded.
 CASES = {
     "layer_norm": (
@@ -122,6 +136,10 @@ CASES = {
         *(_causal, [(3, 2, 2)], [], (0, 1)),
     ),
     "heads": (_our_heads, _heads, [SHAPE], [HEAD, HEAD[:1]], (0, 1, 2)),
+    "experts": (
+        *(_our_experts, _experts, [SHAPE, EXPERT_IDS.shape]),
+        *([(3, 4, 8), (3, 8, 2), (3, 8)], (0, 1, 2)),
+    ),
     "rotary": (functional.apply_rotary, _rotary, [SHAPE, (2, 1, 5, 8)], [(5, 6), (5, 6)], (0, 1)),
     "one-head rotary": (
         functional.apply_rotary,

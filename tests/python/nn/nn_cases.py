@@ -64,6 +64,26 @@ def head_inputs(shape, classes, device, dtype=torch.float32, ignore_index=-100):
     return [x, weight, token_targets(x, classes, ignore_index), bias]
 
 
+def expert_inputs(x, experts=4, intermediate=7, choices=3, gated=True, outputs=None):
+    """The arguments of `moe` after its input, and then its two biases."""
+    features, width = x.shape[-1], intermediate * (2 if gated else 1)
+    outputs = features if outputs is None else outputs
+    pairs = *x.shape[:-1], choices
+    return [
+        _like(x, experts, width, features) / max(features, 1) ** 0.5,
+        _like(x, experts, outputs, intermediate) / max(intermediate, 1) ** 0.5,
+        torch.randint(experts, pairs, device=x.device),
+        torch.rand(pairs, device=x.device, dtype=x.dtype),
+        _like(x, experts, width),
+        _like(x, experts, outputs),
+    ]
+
+
+def moe(x, gate_up, down, ids, weights, gate_up_bias=None, down_bias=None, **options):
+    biases = {"gate_up_bias": gate_up_bias, "down_bias": down_bias}
+    return H.moe(x, gate_up, down, ids, weights, **biases, **options)
+
+
 def _like(x, *shape):
     return torch.randn(shape, device=x.device, dtype=x.dtype)
 
@@ -190,6 +210,7 @@ OPS = {
             lambda x, w: torch.cat([references.rms_norm(x, w), x]),
             lambda x: weight_and_bias(x)[:1],
         ),
+        Op("moe", moe, references.moe, lambda x: expert_inputs(x, outputs=11)),
         Op("softmax", lambda x: H.softmax(x, -1), lambda x: F.softmax(x, -1)),
         Op(
             "causal_softmax",

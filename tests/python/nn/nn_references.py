@@ -170,3 +170,44 @@ def linear_kl_div(
     counted = torch.ones_like(losses, dtype=torch.bool) if mask is None else mask != 0
     loss = _reduced(losses, counted, reduction)
     return (loss, _entropy(log_s) * counted) if return_entropy else loss
+
+
+def moe(
+    x,
+    gate_up,
+    down,
+    ids,
+    weights,
+    gate_up_bias=None,
+    down_bias=None,
+    *,
+    activation="silu",
+    gated=True,
+    interleaved=False,
+    limit=None,
+    alpha=1.0,
+    up_offset=0.0,
+):
+    """Runs every expert on every token, and then picks the chosen outputs."""
+    function = {
+        "silu": F.silu if alpha == 1 else lambda x: x * (alpha * x).sigmoid(),
+        "gelu": F.gelu,
+        "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+        "squared_relu": lambda x: x.relu() * x.relu(),
+    }[activation]
+    hidden = torch.einsum("...h,eih->...ei", x, gate_up)
+    hidden = hidden if gate_up_bias is None else hidden + gate_up_bias
+    if gated:
+        half = down.shape[-1]
+        gate, up = hidden[..., :half], hidden[..., half:]
+        if interleaved:
+            gate, up = hidden[..., ::2], hidden[..., 1::2]
+        if limit is not None:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        hidden = function(gate) * (up + up_offset)
+    else:
+        hidden = function(hidden)
+    outputs = torch.einsum("...ei,ehi->...eh", hidden, down)
+    outputs = F.pad(outputs if down_bias is None else outputs + down_bias, (0, 0, 0, 1))
+    chosen = outputs.gather(-2, ids.long()[..., None].expand(*ids.shape, outputs.shape[-1]))
+    return (chosen * weights[..., None]).sum(-2).to(x.dtype)

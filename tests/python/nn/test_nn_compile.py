@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from nn_cases import each_op, linear_layer, targets, weight_and_bias
+from nn_cases import each_op, expert_inputs, linear_layer, targets, weight_and_bias
 from nn_oracle import assert_matches, assert_same_bits, evaluate
 
 import hotops.nn
@@ -15,6 +15,13 @@ ops = torch.ops.hotops
 
 def trained(*tensors):
     return [x.detach().requires_grad_() for x in tensors]
+
+
+def _moe_call(x):
+    """The first weight is stored transposed, and the second is frozen."""
+    gate_up, down, ids, weights, _, bias = expert_inputs(x.detach())
+    gate_up, weights, bias = trained(gate_up.mT.contiguous().mT, weights.float(), bias)
+    return x, gate_up, down, ids, weights, None, bias, "silu", True, True, 1.5, 1.702, 1.0
 
 
 # Each op, and a function that makes its arguments from a 7 by 19 matrix.
@@ -72,6 +79,7 @@ RAW_CALLS = {
         ops.linear_kl_div,
         lambda x: (x, *trained(linear_layer(x, 19)[0]), x.detach(), linear_layer(x, 19)[0]),
     ),
+    "moe": (ops.moe, _moe_call),
     "softmax": (ops.softmax, lambda x: (x, 0, torch.float32)),
     "causal_softmax": (ops.softmax, lambda x: (x, -1, None, True, 0.5)),
     "dropout": (ops.dropout, lambda x: (x, 0.25, torch.tensor([7], device=x.device))),

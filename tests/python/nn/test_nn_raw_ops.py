@@ -91,6 +91,25 @@ def fp8_call(**options):
     return {"values": values, "scales": scales, "weight": torch.randn(19, 16)} | options
 
 
+def moe_call():
+    tensors = {
+        "gate_up_weight": torch.randn(3, 8, 16) / 4,
+        "down_weight": torch.randn(3, 16, 4),
+        "expert_ids": torch.arange(10).view(5, 2) % 3,
+        "expert_weights": torch.rand(5, 2),
+        "gate_up_bias": torch.randn(3, 8),
+        "down_bias": torch.randn(3, 16),
+    }
+    options = {"activation": "silu", "gated": True, "interleaved": True}
+    return rows("input") | tensors | options | {"limit": 2.0, "alpha": 1.7, "up_offset": 1.0}
+
+
+def moe_backward_call():
+    call = moe_call()
+    _, hidden, order = ops._moe_forward(**call)
+    return call | rows("grad_output") | {"hidden": hidden, "order": order, "wanted": [True] * 6}
+
+
 CALLS = {
     "layer_norm": lambda: norm_call("input", "weight bias"),
     "rms_norm": lambda: norm_call("input", "weight"),
@@ -137,6 +156,9 @@ CALLS = {
     "_fp8_quantize": lambda: rows("input"),
     "_fp8_linear_forward": lambda: fp8_call(bias=torch.randn(19), dtype=torch.float32),
     "_fp8_linear_backward": lambda: fp8_call(grad_output=torch.randn(5, 19), trains_input=True),
+    "moe": moe_call,
+    "_moe_forward": moe_call,
+    "_moe_backward": moe_backward_call,
     "apply_rotary": rotary_call,
     "_norm_rotary_forward": norm_rotary_call,
     "_norm_rotary_backward": lambda: (

@@ -30,6 +30,7 @@ _OPS = {
     "residual adds": {"add_rms_norm", "add_layer_norm"},
     "rotary": {"_rotary", "_norm_rotary_forward"},
     "activations": {"_gated_forward", "_activation_forward"},
+    "experts": {"moe"},
 }
 
 

@@ -13,12 +13,11 @@ import hotops
 
 BASICS = {"norms", "loss"}
 ALL = BASICS | {"residual adds", "rotary", "activations"}
-# Experts that are one module keep their own activation. Cohere and GPT-NeoX add both branches at
-# once, and OLMo 2 has no norm after an add.
+# Cohere and GPT-NeoX add both branches at once, and OLMo 2 has no norm after an add.
 NAMED = {
-    **dict.fromkeys(("gpt_oss", "mixtral", "qwen3_moe"), ALL - {"activations"}),
+    **dict.fromkeys(("deepseek_v3", "gpt_oss", "mixtral", "qwen3_moe"), ALL | {"experts"}),
     **dict.fromkeys(("cohere", "gpt_neox", "olmo2"), ALL - {"residual adds"}),
-    **dict.fromkeys(("arcee", "deepseek_v3", "gemma", "gemma3", "gemma4_text", "glm4"), ALL),
+    **dict.fromkeys(("arcee", "gemma", "gemma3", "gemma4_text", "glm4"), ALL),
     **dict.fromkeys(("granite", "llama4_text", "nanochat", "olmo", "qwen3_5_text", "smollm3"), ALL),
 }
 

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from hotops._patch._classes import active_rule
 from hotops._patch._rule import ModuleClass, TracedRule
 from hotops._patch._tracing.algebra import ACTIVATIONS, Evaluator, variable
 from hotops._patch._tracing.symbol import Unrecognised
 from hotops._patch._tracing.trace import TENSOR, Tracer, required
-from hotops.nn._fast_path import is_ordinary
+from hotops.nn._fast_path import can_bypass, is_ordinary
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Activation(TracedRule):
             return activate(x, self.function)
 
         return forward
+
+
+def can_skip_activation(module: nn.Module, cls: ModuleClass | None, rule: Activation) -> bool:
+    """Whether a call of `module`, which matched `rule` as a `cls`, would still do only that."""
+    is_same = rule.guards.hold(module) if type(module) is cls else active_rule(module) is rule
+    return is_same and can_bypass(module)
 
 
 def activate(x: torch.Tensor, function: str) -> Any:

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from hotops._patch._ahead import NORM_INPUTS, take_result
 from hotops._patch._bypass import Bypasses, bypass_test
 from hotops._patch._checkpoints import as_in_first_run, may_run_again
-from hotops._patch._classes import active_rule
 from hotops._patch._rule import ModuleClass, TracedRule
-from hotops._patch._rules.activation import Activation, activate
+from hotops._patch._rules.activation import Activation, activate, can_skip_activation
 from hotops._patch._rules.lora import layer_operands, patches_new_adapters
 from hotops._patch._rules.projections import call_together
 from hotops._patch._tracing.algebra import ACTIVATIONS, Evaluator, Formula, variable
@@ -21,7 +20,7 @@ from hotops._patch._tracing.symbol import Node, Unrecognised
 from hotops._patch._tracing.trace import TENSOR, Trace, Tracer, required
 from hotops._private_api import submodules
 from hotops.nn import functional
-from hotops.nn._fast_path import can_bypass, fast_ops, is_ordinary, linear_parameters
+from hotops.nn._fast_path import fast_ops, is_ordinary, linear_parameters
 from hotops.nn._sublayer import Norm, sublayer
 
 
@@ -105,11 +104,7 @@ class MLP(TracedRule):
         if name is None or rule is None:
             return True
         child = submodules(mlp)[name]
-        if type(child) is self.activation_class:
-            is_same = rule.guards.hold(child)
-        else:
-            is_same = active_rule(child) is rule
-        return as_in_first_run(mlp, is_same and can_bypass(child))
+        return as_in_first_run(mlp, can_skip_activation(child, self.activation_class, rule))
 
 
 def _run(mlp: nn.Module, steps: Steps, x: Tensor) -> Any:

@@ -1,0 +1,175 @@
+"""Times a mixture's experts, forward and backward, beside transformers' grouped ones and Liger."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoConfig
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+import hotops
+from common.kernel_profile import top_kernels
+from common.options import argument_parser, chosen_device, chosen_peers
+from common.records import CEILING, OURS, Failure, Metric, Results
+from common.report import Report
+from common.timing import extra_peak_mib, interleaved_device_times_us, matmul_flops
+
+TIME = Metric("forward and backward", "ms")
+RATE = Metric("matmul throughput, routing included", "TFLOP/s")
+SAVED = Metric("memory saved for the backward pass", "MiB")
+PEAK = Metric("peak memory, gradients included", "MiB")
+PEERS = ["transformers", "liger"]
+TOLERANCE = 0.02
+
+# From the input, the expert ids and the routing weights to the output.
+Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    model_type: str
+    cls: type[nn.Module]
+    experts: int
+    choices: int
+    hidden: int
+    intermediate: int
+    tokens: int = 8192
+
+    @property
+    def flops(self) -> int:
+        """Three projections, each with one matmul forward and two backward."""
+        return 18 * self.tokens * self.choices * self.hidden * self.intermediate
+
+
+SHAPES = {
+    "Qwen3-30B-A3B": Shape("qwen3_moe", Qwen3MoeExperts, 128, 8, 2048, 768),
+    "gpt-oss-20b": Shape("gpt_oss", GptOssExperts, 32, 4, 2880, 2880),
+    "Mixtral-8x7B": Shape("mixtral", MixtralExperts, 8, 2, 4096, 14336),
+}
+
+
+def build_experts(shape: Shape, device: str) -> nn.Module:
+    config = AutoConfig.for_model(
+        shape.model_type,
+        num_local_experts=shape.experts,
+        hidden_size=shape.hidden,
+        intermediate_size=shape.intermediate,
+        moe_intermediate_size=shape.intermediate,
+        # transformers' default, which trains on its grouped matmuls.
+        experts_implementation="auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm",
+    )
+    with torch.device("meta"):
+        experts = shape.cls(config).bfloat16()
+    for parameter in experts.to_empty(device=device).parameters():
+        nn.init.normal_(parameter, std=0.02)
+    return experts
+
+
+def contender(name: str, experts: nn.Module) -> Forward | Failure:
+    """All of them share the parameters of `experts`."""
+    if name == "transformers":
+        return experts
+    if name == OURS:
+        patched = copy.deepcopy(experts, {id(p): p for p in experts.parameters()})
+        report = hotops.patch(patched)
+        return patched if "" in report.swapped else Failure("fails", str(report))
+    if experts.has_bias:
+        return Failure("unsupported", "its experts have no biases and no clamp")
+    from liger_kernel.transformers.swiglu import LigerExperts
+
+    return functools.partial(LigerExperts.forward, experts)
+
+
+class Trial:
+    def __init__(self, shape: Shape, device: str) -> None:
+        self.experts = build_experts(shape, device)
+        x, self.upstream = torch.randn(2, shape.tokens, shape.hidden, device=device).bfloat16()
+        logits, ids = torch.randn(shape.tokens, shape.experts, device=device).topk(shape.choices)
+        weights = logits.softmax(-1).bfloat16()
+        self.inputs = x.clone().requires_grad_(), ids, weights.requires_grad_()
+        self.trained = [self.inputs[0], weights, *self.experts.parameters()]
+
+    def step(self, forward: Forward) -> list[Tensor]:
+        output = forward(*self.inputs)
+        return [output.detach(), *torch.autograd.grad(output, self.trained, self.upstream)]
+
+    def error(self, forward: Forward) -> float:
+        """The largest, of the output and each gradient, relative to transformers' results."""
+        pairs = zip(self.step(forward), self.step(self.experts), strict=True)
+        norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
+        return (
+            torch.stack([norm(ours - theirs) / norm(theirs) for ours, theirs in pairs]).max().item()
+        )
+
+    def saved_mib(self, forward: Forward) -> float:
+        """What autograd keeps besides the inputs and the parameters."""
+        sizes = {}
+
+        def note(tensor: Tensor) -> None:
+            storages.append(tensor.untyped_storage())  # Alive, so that no address is used twice.
+            sizes[storages[-1].data_ptr()] = storages[-1].nbytes()
+
+        storages: list[torch.UntypedStorage] = []
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+            forward(*self.inputs)
+        for tensor in (*self.inputs, *self.trained):
+            sizes.pop(tensor.untyped_storage().data_ptr(), None)
+        return sum(sizes.values()) / 2**20
+
+
+def measure(trial: Trial, names: list[str], flops: int, device: str) -> dict[Metric, Results]:
+    forwards: dict[str, Forward] = {}
+    failures: dict[str, Failure] = {}
+    for name in names:
+        try:
+            found = contender(name, trial.experts)
+            if not isinstance(found, Failure) and not (error := trial.error(found)) < TOLERANCE:
+                found = Failure("wrong", f"it differs from transformers by {error:.1%}")
+        except Exception as error:
+            found = Failure.of(error)
+        (failures if isinstance(found, Failure) else forwards)[name] = found
+    steps = {name: functools.partial(trial.step, forward) for name, forward in forwards.items()}
+    # The longer run brings the GPU to the clock that it sustains in training.
+    times = interleaved_device_times_us(steps, device, rounds=61 if device == "cuda" else 1)
+    times[CEILING] = 1e6 * flops / matmul_flops(torch.bfloat16, device)
+    figures = {
+        TIME: {name: time / 1e3 for name, time in times.items()},
+        RATE: {name: flops / time / 1e6 for name, time in times.items()},
+        SAVED: {name: trial.saved_mib(forward) for name, forward in forwards.items()},
+    }
+    if device == "cuda":
+        figures[PEAK] = {name: extra_peak_mib(step) for name, step in steps.items()}
+    return {metric: {**results, **failures} for metric, results in figures.items()}
+
+
+def main() -> None:
+    parser = argument_parser(__doc__, PEERS)
+    parser.add_argument("--only", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--profile", action="store_true", help="list the kernels of hotops's step")
+    arguments = parser.parse_args()
+    device, names = chosen_device(arguments), [OURS, *chosen_peers(arguments, PEERS)]
+    report = Report("moe", arguments.out, device, PEERS)
+    for model in arguments.only:
+        shape = SHAPES[model]
+        if arguments.tiny:
+            shape = dataclasses.replace(shape, experts=8, hidden=32, intermediate=16, tokens=24)
+        with report.section(model):
+            torch.manual_seed(0)
+            trial = Trial(shape, device)
+            for metric, results in measure(trial, names, shape.flops, device).items():
+                report.add(metric, {"model": model, "tokens": shape.tokens}, results)
+            if arguments.profile:
+                ours = contender(OURS, trial.experts)
+                print(top_kernels(functools.partial(trial.step, ours), device))
+            del trial
+    report.finish()
+
+
+if __name__ == "__main__":
+    main()
