@@ -16,6 +16,8 @@ import loader.summary
 import ngram.summary
 import nn.summary
 import optim.summary
+import pq.dedup_summary
+import pq.kmeans_summary
 import pq.summary
 import tokenizer.summary
 import training.summary
@@ -47,6 +49,8 @@ LAYOUTS = {
     "ngram": Layout(ngram.summary.hash_summary, dot_chart),
     "engram": Layout(ngram.summary.engram_summary),
     "pq": Layout(pq.summary.summary, pq.summary.plot),
+    "kmeans": Layout(pq.kmeans_summary.summary, dot_chart),
+    "dedup": Layout(pq.dedup_summary.summary),
     "tokenizer": Layout(tokenizer.summary.encoding_summary, tokenizer.summary.plot),
     "bpe_training": Layout(tokenizer.summary.training_summary),
     "loader": Layout(loader.summary.summary),

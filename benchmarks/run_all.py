@@ -18,6 +18,7 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
     """Each benchmark's script and options, by the name of the record that it writes."""
     embeddings = embeddings or next(data.glob("pq/embeddings.npy"), None)
     pq_inputs = ["--data", data / "pq", *(["--embeddings", embeddings] if embeddings else [])]
+    sentences = [f"--sentences={path}" for path in data.glob("pq/sentences.npy")]
     jobs = "--jobs", str(max(1, (os.cpu_count() or 1) // CORES_PER_JOB))
     text, tokenizer = data / "text/english.txt.xz", data / "tokenizers/deepseek-v3.json.xz"
     gpt2 = data / "tokenizers/gpt2.json.xz"
@@ -28,10 +29,13 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
         "families": ["bench_step.py", "--families"],
         "loss_gaps": ["loss_curves.py", text, gpt2],
         "example": ["bench_example.py", text, gpt2],
+        "moe": ["bench_moe.py"],
         "optim": ["bench_optim.py"],
         "ngram": ["bench_ngram.py"],
         "engram": ["bench_engram.py", text, tokenizer],
         "pq": ["bench_pq.py", *pq_inputs, "--peers", "--rounds", "1"],
+        "kmeans": ["bench_kmeans.py", "--data", data / "pq", *sentences],
+        "dedup": ["bench_dedup.py", *sentences],
         "tokenizer": ["bench_tokenizer.py", *jobs, "--scaling-rounds", "11"],
         "bpe_training": ["bench_bpe_training.py", "--threads", "1", "--peer-rounds", "1"],
         "loader": ["bench_loader.py"],

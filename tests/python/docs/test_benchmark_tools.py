@@ -146,11 +146,11 @@ def test_merging_replaces_only_the_figures_that_were_measured_again(publish, rec
 
 
 # The other benchmarks start processes, which is too slow here: run_all.py --tiny runs them all.
-@pytest.mark.parametrize("name", ["nn", "nn_widths", "ngram", "engram", "pq"])
+@pytest.mark.parametrize("name", ["nn", "nn_widths", "ngram", "engram", "pq", "kmeans", "dedup"])
 def test_a_tiny_run_has_the_columns_of_the_record(
     load, records, name, request, monkeypatch, tmp_path
 ):
-    data = request.getfixturevalue("data_dir") if name in ("engram", "pq") else Path()
+    data = request.getfixturevalue("data_dir") if name in ("engram", "pq", "kmeans") else Path()
     text = tmp_path / "text.txt"
     text.write_text("one two three " * 50)
     script, *options = {
@@ -158,6 +158,8 @@ def test_a_tiny_run_has_the_columns_of_the_record(
         "nn_widths": ["bench_nn.py", "--widths", "--only", "softmax"],
         "ngram": ["bench_ngram.py"],
         "engram": ["bench_engram.py", text, data / "tokenizers/gpt2.json.xz"],
+        "kmeans": ["bench_kmeans.py", "--data", data / "pq"],
+        "dedup": ["bench_dedup.py"],
         "pq": [
             "bench_pq.py",
             "--data",
@@ -179,7 +181,7 @@ def test_a_tiny_run_has_the_columns_of_the_record(
         expected = recorded[table.title, table.unit]
         assert set(table.columns) <= set(expected.columns)
         assert set(table.contenders) <= set(expected.contenders)
-        assert all(row.numbers["hotops"] > 0 for row in table.rows)
+        assert table.unit == "%" or all(row.numbers["hotops"] > 0 for row in table.rows)
 
 
 NESTED_WORKERS = """

@@ -1,0 +1,37 @@
+"""The metrics of bench_kmeans.py, and their summary for the manual."""
+
+from common.records import OURS, Metric, Record
+from common.tables import format_column, format_result, markdown
+
+PEER = "faiss"
+
+ERROR = Metric("error on the original vectors", "squared distance")
+FIT = Metric("fit and label, with any encoding", "s")
+ITERATION = Metric("one iteration of KMeans", "s")
+
+
+def summary(record: Record) -> list[str]:
+    return [_quality(record), _iterations(record)]
+
+
+def _quality(record: Record) -> str:
+    errors, times = record[ERROR], record[FIT]
+    rows = []
+    for data in errors.values("data"):
+        first = times.row(data=data)
+        shape, clusters = (format_column(first.case[name]) for name in ("shape", "clusters"))
+        title = f"{data}, {shape}, k = {clusters}"
+        rows.append([title, PEER, None, None, f"{format_result(first.numbers[PEER])} s"])
+        for row in errors.where(data=data).rows:
+            gap = row.numbers[OURS] / row.numbers[PEER] - 1
+            seconds = format_result(times.row(**row.case).numbers[OURS])
+            rows.append(["", row.case["method"], row.case["m"], f"{gap:+.1%}", f"{seconds} s"])
+    return markdown(["data", "method", "m", "error, against faiss's", "time"], rows, labels=2)
+
+
+def _iterations(record: Record) -> str:
+    rows = (
+        [*row.case.values(), *(f"{format_result(row.numbers[x])} s" for x in (OURS, PEER))]
+        for row in record[ITERATION].rows
+    )
+    return markdown(["one iteration: rows", "width", "clusters", "KMeans", PEER], rows, labels=0)
