@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -32,6 +33,9 @@ def process_group(device: str) -> Iterator[Group]:
         yield dist.group.WORLD
     finally:
         dist.destroy_process_group()
+        # gloo's threads can't be joined, and need the GIL to free the last call's tensors. One that
+        # asks for it while Python is exiting aborts the process.
+        time.sleep(0.2)
 
 
 def all_gather(value: object, group: Group) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 
 import torch
@@ -26,3 +27,6 @@ def torchrun_group(*, on_gpu: bool) -> Iterator["dist.ProcessGroup | None"]:
         yield dist.group.WORLD
     finally:
         dist.destroy_process_group()
+        # gloo's threads can't be joined, and need the GIL to free the last call's tensors. One that
+        # asks for it while Python is exiting aborts the process.
+        time.sleep(0.2)
