@@ -227,9 +227,9 @@ def _give_one_rank_bad_input(world):
         if is_last:
             with torch.no_grad():
                 layer(hidden, ids)  # One rank may evaluate alone.
-        checkpoint(
-            DistributedDataParallel(layer), hidden, ids, use_reentrant=False
-        ).sum().backward()
+        # It needs a name: if a gloo thread frees it during the backward pass, torch deadlocks.
+        parallel = DistributedDataParallel(layer)
+        checkpoint(parallel, hidden, ids, use_reentrant=False).sum().backward()
         assert layer.embedding.weight.grad is not None
 
 
