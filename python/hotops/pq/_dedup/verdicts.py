@@ -18,7 +18,9 @@ class Pairs(NamedTuple):
     buckets: NDArray[np.int32]  # where each was found
 
     def part(self, chosen: Ids | NDArray[np.bool_]) -> "Pairs":
-        return Pairs._make(column[chosen] for column in self)
+        return Pairs(
+            self.earlier[chosen], self.later[chosen], self.masks[chosen], self.buckets[chosen]
+        )
 
 
 class Verdicts:
