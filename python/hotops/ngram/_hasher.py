@@ -15,7 +15,7 @@ from torch.overrides import has_torch_function_variadic
 
 from hotops._arguments import MAX_INT64, checked_int
 from hotops._native import _C
-from hotops._private_api import HF_INITIALIZED, own_buffers, replace_buffers
+from hotops._private_api import own_buffers, replace_buffers
 from hotops.ngram import _fake  # noqa: F401  (registers the fake kernel)
 from hotops.ngram._averaging import was_rounded
 from hotops.ngram._checkpoints import TableSize, find_conflicts
@@ -164,10 +164,7 @@ class NGramHasher(FinishesLoading):
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Assignment comes here too. An average of a constant leaves the constant in place."""
         buffers = own_buffers(self)
-        # from_pretrained passes uninitialized memory through a shared hasher.
-        is_loading = not hasattr(self, HF_INITIALIZED) and any(
-            hasattr(value, HF_INITIALIZED) for value in (tensor, buffers.get(name))
-        )
+        is_loading = self._is_loading(name, tensor)
         if is_loading or not isinstance(buffers, GuardedBuffers) or buffers.accepts(name, tensor):
             super().register_buffer(name, tensor, persistent)
 

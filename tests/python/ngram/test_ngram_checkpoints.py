@@ -1,6 +1,7 @@
 """Saving and loading hashers and tables, with torch, safetensors and transformers."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -123,8 +124,15 @@ def test_survives_from_pretrained(model_class, tmp_path, dtype):
 
 
 @pytest.mark.parametrize("layers", [(), (1,)])
-def test_from_pretrained_initializes_what_the_checkpoint_lacks(model_class, tmp_path, layers):
+def test_from_pretrained_initializes_what_the_checkpoint_lacks(
+    model_class, tmp_path, monkeypatch, layers
+):
     model_class(layers=layers, seed=1).save_pretrained(tmp_path)
+    # Two pieces of uninitialized memory can be as alike as a constant and its rounded copy.
+    junk = itertools.count(2**40)
+    monkeypatch.setattr(
+        torch, "empty_like", lambda x, **options: torch.ones_like(x, **options) * next(junk)
+    )
     added = model_class.from_pretrained(tmp_path, seed=2).tables[1]
     assert_same_state(added.hasher, make_tables(seed=1 if layers else 2)[0].hasher.state_dict())
     assert 0.9 < added.weight.std() < 1.1

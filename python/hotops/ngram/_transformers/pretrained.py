@@ -19,6 +19,20 @@ class FinishesLoading(torch.nn.Module):
         """`absent` names the tensors that the checkpoint did not give."""
         raise NotImplementedError
 
+    def _is_loading(self, name: str, value: Tensor | None) -> bool:
+        """Whether from_pretrained is assigning `value`. It or the old value may be uninitialized.
+
+        A shared module gets an assignment for each of its names in the model.
+        """
+        if hasattr(self, HF_INITIALIZED):
+            return False
+        old = own_buffers(self).get(name)
+        if hasattr(value, HF_INITIALIZED) or hasattr(old, HF_INITIALIZED):
+            return True
+        if value is None or old is None:
+            return False
+        return name in self.__dict__.get("_replaced", ()) and value.dtype == old.dtype
+
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor) and not hasattr(self, HF_INITIALIZED):
             old = own_buffers(self).get(name, own_parameters(self).get(name))
