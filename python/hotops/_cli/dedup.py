@@ -6,7 +6,8 @@ from pathlib import Path
 from hotops._cli.common import exiting_cleanly, refuse_repeats
 from hotops._cli.vectors import add_vector_arguments
 from hotops.pq._dedup.files import dedup_files
-from hotops.pq._dedup.near_duplicates import METRICS, RECALL_ROWS
+from hotops.pq._dedup.near_duplicates import RECALL_ROWS
+from hotops.pq._vector_space import METRICS
 
 _OPTIONS = (
     *("threshold", "metric", "other_thresholds", "recall_rows", "clusters", "probes", "seed"),

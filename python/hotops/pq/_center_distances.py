@@ -23,6 +23,7 @@ def center_distances(
     *,
     device: Device,
     memory_budget: int | None,
+    batch_size: int = 0,
     verbose: bool = False,
 ) -> None:
     """Fills `out` with squared distances, or with 1 - cosine."""
@@ -32,7 +33,7 @@ def center_distances(
     else:
         source = Source("vectors", vectors, rereads=False)
         codewords, centers = None, torch.from_numpy(model.cluster_centers_)
-    run = plan_run(source, device, memory_budget, 0, verbose)
+    run = plan_run(source, device, memory_budget, batch_size, verbose)
     centers = centers.to(run.device)
     codewords = None if codewords is None else codewords.to(run.device)
     dtype = torch.from_numpy(out).dtype

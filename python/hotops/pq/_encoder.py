@@ -351,8 +351,7 @@ class PQEncoder(Transformer):
 
 def _stored_codewords(arrays: Arrays, m: int) -> tuple[Tensor, Padding | None]:
     name = "codeword_rows" if "codeword_rows" in arrays else "codewords"
-    dtype = "float64" if arrays[name].dtype == np.float64 else "float32"
-    stored = model_file.stored_array(arrays, name, dtype)
+    stored = model_file.stored_floats(arrays, name)
     if name == "codewords":
         return checked_codewords(stored), None
     padding = Padding.of(stored.shape[1], m) if stored.ndim == 2 and stored.size > 0 else None

@@ -190,8 +190,7 @@ class KMeans(Clusterer):
             verbose=checked_bool("verbose", settings["verbose"]),
             **{field.name: settings[field.name] for field in dataclasses.fields(Settings)},
         )
-        dtype = "float64" if arrays["centers"].dtype == np.float64 else "float32"
-        stored = model_file.stored_array(arrays, "centers", dtype)
+        stored = model_file.stored_floats(arrays, "centers")
         centers = checked_float_centers(stored, kmeans.k).numpy()
         kmeans._adopt(centers, Fit.restored(fields, arrays, kmeans.k))
         kmeans._restore_names(fields)

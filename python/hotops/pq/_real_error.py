@@ -5,21 +5,21 @@ The inertia of a fit on codes leaves out what encoding lost, which can be most o
 
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hotops._arguments import checked_int
 from hotops._lockstep import Group, Lockstep
+from hotops.pq._center_distances import center_distances
 from hotops.pq._io.source import Data, Source, UnusableRowError
-from hotops.pq._io.stream import Stream
-from hotops.pq._passes import encode, look_up, squared_distances
+from hotops.pq._kmeans import PQKMeans
+from hotops.pq._passes import encode
 from hotops.pq._run import Device, plan_run
 from hotops.pq._shard import Shard
-
-if TYPE_CHECKING:
-    from hotops.pq._kmeans import PQKMeans
 
 SAMPLE_ROWS = 100_000
 
@@ -32,7 +32,7 @@ def sampling_step(count: int, sample_rows: int = SAMPLE_ROWS) -> int:
 
 
 def real_error(
-    kmeans: "PQKMeans",
+    kmeans: PQKMeans,
     vectors: Data,
     *,
     sample_rows: int = SAMPLE_ROWS,
@@ -48,7 +48,7 @@ def real_error(
     """
     ranks = Lockstep(process_group)
     with ranks.failing_together():
-        codewords, centers = kmeans._model_tensors()
+        codewords, _ = kmeans._model_tensors()
         source = kmeans.encoder._source("vectors", vectors, rereads=True)
         run = plan_run(source, device, memory_budget, batch_size, verbose=False)
         ranks.agree(sample_rows=checked_int("sample_rows", sample_rows, 1))
@@ -58,22 +58,19 @@ def real_error(
             raise ValueError("expected vectors to have at least one row, but it has none")
         step = sampling_step(shard.total_rows, sample_rows)
         own = range(source.count or 0)[-shard.start % step :: step]
-        sample = kmeans.encoder._source("vectors", lambda: _sampled(source, own), rereads=True)
+        sampled = partial(_sampled, source, own)
+        sample = kmeans.encoder._source("vectors", sampled, rereads=True)
         try:
             codes = encode(sample, run, codewords, None)
         except UnusableRowError as error:
             raise UnusableRowError(own[error.row], error.content, source.name) from None
         labels = kmeans.predict(codes, device=run.device, memory_budget=memory_budget)
-        codewords, centers = codewords.to(run.device), centers.to(run.device)
-
-        width = sample.width
-        distances = torch.empty(len(own), dtype=torch.float64, device=run.device)
-        stream = Stream(sample, run, row_work=width, row_scratch=32 * width, convert=Tensor.double)
-        for first_row, rows in stream.chunks("Measuring the error"):
-            span = slice(first_row, first_row + len(rows))
-            nearest = look_up(centers[labels[span].to(run.device)], codewords)
-            distances[span] = squared_distances(rows, nearest)
-        distances, _ = shard.concatenated(distances)
+        own_distances = np.empty(len(own))
+        limits: dict[str, Any] = {"memory_budget": memory_budget, "batch_size": batch_size}
+        center_distances(
+            kmeans, sampled, labels.numpy(force=True), own_distances, device=run.device, **limits
+        )
+        distances, _ = shard.concatenated(torch.from_numpy(own_distances).to(run.device))
     return math.fsum(distances.tolist()) / len(distances)
 
 

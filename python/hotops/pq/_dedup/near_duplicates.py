@@ -18,8 +18,8 @@ from hotops.pq._dedup.tiles import Tiles
 from hotops.pq._dedup.verdicts import Verdicts
 from hotops.pq._io.source import Array, Data, Source
 from hotops.pq._run import Device, plan_run
+from hotops.pq._vector_space import METRICS
 
-METRICS = ("cosine", "l2")
 RECALL_ROWS = 2000
 
 

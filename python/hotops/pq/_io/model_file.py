@@ -87,6 +87,11 @@ def _header(metadata: dict[str, str]) -> Fields:
     return header
 
 
+def stored_floats(arrays: Arrays, name: str) -> NDArray[Any]:
+    """Codewords and centres are float32, or float64 if their data had to be rescaled."""
+    return stored_array(arrays, name, "float64" if arrays[name].dtype == "float64" else "float32")
+
+
 def stored_array(
     arrays: Arrays, name: str, dtype: str, shape: tuple[int, ...] | None = None
 ) -> NDArray[Any]:
