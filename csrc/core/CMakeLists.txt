@@ -13,12 +13,24 @@ target_link_libraries(hotops_core PUBLIC Threads::Threads
 
 if(HOTOPS_WITH_CUDA)
   file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS *.cu)
+  list(FILTER cuda_sources EXCLUDE REGEX "_sm90\\.cu$")
   target_sources(hotops_core PRIVATE ${cuda_sources})
   target_compile_definitions(hotops_core PUBLIC HOTOPS_WITH_CUDA)
   # Device assertions report bad targets and ids, so they stay on in release builds.
-  target_compile_options(hotops_core PRIVATE
-                         "$<$<COMPILE_LANGUAGE:CUDA>:-UNDEBUG;--expt-relaxed-constexpr>")
+  set(cuda_options "$<$<COMPILE_LANGUAGE:CUDA>:-UNDEBUG;--expt-relaxed-constexpr>")
+  target_compile_options(hotops_core PRIVATE "${cuda_options}")
   target_link_libraries(hotops_core PUBLIC CUDA::cudart_static)
+endif()
+
+# wgmma exists only on sm_90a. Without these kernels, a Hopper GPU takes their portable twins.
+if(HOTOPS_WITH_CUDA AND CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90a?-real")
+  file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS *_sm90.cu)
+  add_library(hotops_sm90a OBJECT ${hopper_sources})
+  set_target_properties(hotops_sm90a PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  target_include_directories(hotops_sm90a PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+  target_compile_options(hotops_sm90a PRIVATE "${cuda_options}")
+  target_sources(hotops_core PRIVATE $<TARGET_OBJECTS:hotops_sm90a>)
+  target_compile_definitions(hotops_core PUBLIC HOTOPS_WITH_SM90A)
 endif()
 
 # The CPU's inner loops stay in units of their own, where they don't share an inlining budget.

@@ -67,9 +67,10 @@ class LaunchConfig {
   LaunchConfig(const void* kernel, const LaunchShape& shape, Stream stream)
       : config_{shape.grid, shape.block, shape.shared_bytes, stream, &cluster_, 0} {
     if (shape.shared_bytes > kSharedBytesWithoutOptIn) {
-      // Always the device's limit: another thread may be about to launch with a larger size.
-      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                      device_facts().shared_bytes_per_block),
+      // At least the usual limit: another thread may be about to launch with a larger size. A
+      // kernel that goes beyond it has no static shared memory, and only one size.
+      const int bytes = std::max<int>(device_facts().shared_bytes_per_block, shape.shared_bytes);
+      check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
                  "reserving shared memory");
     }
     if (shape.cluster > kPortableCluster) allow_large_clusters(kernel);

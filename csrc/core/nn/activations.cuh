@@ -75,8 +75,9 @@ struct SquaredRelu {
 };
 
 // Calls body.operator()<A>(), where A::at(x) computes the activation.
+#pragma nv_exec_check_disable
 template <class T, class Body>
-void dispatch_activation(Activation activation, const Body& body) {
+HOTOPS_HOST_DEVICE void dispatch_activation(Activation activation, const Body& body) {
   switch (activation) {
     case Activation::kSilu:
       return body.template operator()<Silu<T>>();

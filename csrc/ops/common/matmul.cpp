@@ -2,14 +2,10 @@
 
 #include <ATen/Context.h>
 #include <ATen/autocast_mode.h>
-#include <ATen/ops/_grouped_mm.h>
 #include <ATen/ops/_scaled_mm.h>
 #include <ATen/ops/addmm.h>
-#include <ATen/ops/cat.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mm.h>
-
-#include <algorithm>
 
 #include "ops/common/device.h"
 #include "ops/common/routing.h"
@@ -26,83 +22,6 @@ bool writes_float32(at::ScalarType dtype, const at::Tensor& operand) {
     on_gpu(operand, [&](auto stream) { supported = has_bfloat16_matmul_cuda(stream); });
   }
   return supported;
-}
-
-constexpr int64_t kMostGroups = 1023;  // in one call of torch's grouped GEMM
-
-// That GEMM takes dense rows that start at multiples of 16 bytes. This pads the last `dims` dims
-// with zeros to such sizes, and copies only if it has to.
-at::Tensor padded_for_groups(const at::Tensor& tensor, int64_t dims) {
-  const int64_t multiple = 16 / tensor.element_size();
-  at::DimVector shape(tensor.sizes());
-  for (int64_t dim = tensor.dim() - dims; dim < tensor.dim(); ++dim) {
-    shape[dim] = (shape[dim] + multiple - 1) / multiple * multiple;
-  }
-  const bool fits = tensor.sizes() == at::IntArrayRef(shape);
-  // is_contiguous() ignores the stride of a single row, which torch's check doesn't.
-  if (fits && tensor.is_contiguous() && tensor.stride(-2) == shape.back() && is_aligned(tensor)) {
-    return tensor;
-  }
-  at::Tensor padded = fits ? tensor.new_empty(shape) : tensor.new_zeros(shape);
-  padded.narrow(-2, 0, tensor.size(-2)).narrow(-1, 0, tensor.size(-1)).copy_(tensor);
-  return padded;
-}
-
-// Runs of groups that torch takes in one call.
-struct GroupRun {
-  int64_t first_group;
-  int64_t first_row;
-  int64_t rows;
-  at::Tensor ends;  // counted from `first_row`
-};
-
-std::vector<GroupRun> group_runs(const at::Tensor& ends) {
-  const at::Tensor on_host = ends.cpu();
-  std::vector<GroupRun> runs;
-  int64_t row = 0;
-  for (int64_t group = 0; group < ends.size(0); group += kMostGroups) {
-    const int64_t count = std::min(kMostGroups, ends.size(0) - group);
-    const int64_t end = on_host[group + count - 1].item<int64_t>();
-    runs.push_back({group, row, end - row, ends.narrow(0, group, count) - row});
-    row = end;
-  }
-  return runs;
-}
-
-// In some releases of torch, the bfloat16 kernel for compute capability 10 and 11 stores stale
-// accumulators as the sum over no rows.
-bool must_zero_empty_groups([[maybe_unused]] const at::Tensor& operand) {
-  int major = 0;
-#ifdef HOTOPS_WITH_CUDA
-  if (operand.is_cuda() && operand.scalar_type() == at::kBFloat16) {
-    C10_CUDA_CHECK(
-        cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, operand.get_device()));
-  }
-#endif
-  return major == 10 || major == 11 || portable_only();
-}
-
-at::Tensor gemm_of_groups(const at::Tensor& rows, const at::Tensor& matrices,
-                          const at::Tensor& ends) {
-  if (rows.numel() == 0 || matrices.numel() == 0) {
-    return rows.new_zeros({rows.size(0), matrices.size(2)});
-  }
-  const at::Tensor right = is_column_major(matrices) ? padded_for_groups(matrices.mT(), 2).mT()
-                                                     : padded_for_groups(matrices, 2);
-  const at::Tensor result = at::_grouped_mm(padded_for_groups(rows, 1), right, ends);
-  return result.narrow(1, 0, matrices.size(2)).contiguous();
-}
-
-at::Tensor gemm_over_groups(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends) {
-  if (a.numel() == 0 || b.numel() == 0) return a.new_zeros({ends.size(0), a.size(1), b.size(1)});
-  // Only in this layout may a group have any number of rows.
-  const at::Tensor result =
-      at::_grouped_mm(padded_for_groups(a, 1).t(), padded_for_groups(b, 1), ends);
-  if (must_zero_empty_groups(a)) {
-    const at::Tensor starts = at::cat({ends.new_zeros({1}), ends.slice(0, 0, -1)});
-    result.masked_fill_((starts == ends).view({-1, 1, 1}), 0);
-  }
-  return result.narrow(1, 0, a.size(1)).narrow(2, 0, b.size(1)).contiguous();
 }
 
 }  // namespace
@@ -152,30 +71,6 @@ void gemm_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b, bool ac
 void linear_forward_into(at::Tensor out, const at::Tensor& input, const at::Tensor& weight,
                          const at::Tensor& bias) {
   bias.defined() ? at::addmm_out(out, bias, input, weight.t()) : at::mm_out(out, input, weight.t());
-}
-
-at::Tensor grouped_gemm(const at::Tensor& rows, const at::Tensor& matrices,
-                        const at::Tensor& ends) {
-  if (ends.size(0) <= kMostGroups) return gemm_of_groups(rows, matrices, ends);
-  at::Tensor result = rows.new_empty({rows.size(0), matrices.size(2)});
-  for (const GroupRun& run : group_runs(ends)) {
-    result.narrow(0, run.first_row, run.rows)
-        .copy_(gemm_of_groups(rows.narrow(0, run.first_row, run.rows),
-                              matrices.narrow(0, run.first_group, run.ends.size(0)), run.ends));
-  }
-  return result;
-}
-
-at::Tensor grouped_gemm_over_rows(const at::Tensor& a, const at::Tensor& b,
-                                  const at::Tensor& ends) {
-  if (ends.size(0) <= kMostGroups) return gemm_over_groups(a, b, ends);
-  at::Tensor result = a.new_empty({ends.size(0), a.size(1), b.size(1)});
-  for (const GroupRun& run : group_runs(ends)) {
-    result.narrow(0, run.first_group, run.ends.size(0))
-        .copy_(gemm_over_groups(a.narrow(0, run.first_row, run.rows),
-                                b.narrow(0, run.first_row, run.rows), run.ends));
-  }
-  return result;
 }
 
 bool is_column_major(const at::Tensor& matrices) {

@@ -1,4 +1,5 @@
-// Every matmul of our ops goes through here. All of them run on torch's GEMMs.
+// Every matmul of our ops goes through here, unless its epilogue is fused (hopper_gemm.h). All but
+// the grouped ones run on torch's GEMMs.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -37,7 +38,8 @@ void linear_forward_into(at::Tensor out, const at::Tensor& input, const at::Tens
 
 // Grouped matmuls of operands with one dtype, and any sizes and strides. Group g has the rows from
 // ends[g - 1] to ends[g], where `ends` is int32, ascending and on the operands' device. They wait
-// for the GPU only from 1024 groups on, and where torch's do: outside bfloat16 on 9.x and 10.x.
+// for the GPU only if the groups are large, neither our GEMM nor torch's has a grouped kernel for
+// the GPU and dtype, and no graph is being captured.
 
 // rows[group g] @ matrices[g], contiguous. Rows after the last group are left uninitialised.
 at::Tensor grouped_gemm(const at::Tensor& rows, const at::Tensor& matrices, const at::Tensor& ends);

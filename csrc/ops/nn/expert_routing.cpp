@@ -6,9 +6,11 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/embedding_bag.h>
 #include <ATen/ops/searchsorted.h>
-#include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
+
+#include "core/nn/expert_routing.h"
+#include "ops/common/device.h"
 
 namespace hotops::ops {
 
@@ -26,65 +28,82 @@ void check_expert_ids(const Tensor& ids, int64_t experts) {
                     " is out of range");
 }
 
-Tensor sort_by_expert(const Tensor& ids) {
-  // A GPU's radix sort takes a pass for each byte of the keys.
-  return std::get<1>(ids.flatten().to(at::kInt).sort(/*stable=*/true, 0, /*descending=*/false));
-}
-
-ExpertRouting::ExpertRouting(const Tensor& ids, const Tensor& order, int64_t experts)
+ExpertRouting::ExpertRouting(const Tensor& ids, int64_t experts)
     : experts_(experts),
       ids_(ids.to(at::kLong).contiguous()),
-      order_(order),
-      is_skipped_(ids_ == experts),
-      row_experts_(ids_.flatten().index_select(0, order)),
-      row_tokens_(order.div(std::max<int64_t>(ids.size(1), 1), "trunc")),
-      ends_(at::searchsorted(row_experts_, at::arange(experts, order.options()),
-                             /*out_int32=*/true, /*right=*/true)),
-      pair_rows_(at::zeros_like(order)
-                     .scatter_(0, order, at::arange(order.size(0), order.options()))
-                     .view(ids.sizes())) {}
+      row_pairs_(empty_on(ids, {ids.numel()}, at::kInt)),
+      row_tokens_(empty_on(ids, {ids.numel()}, at::kInt)),
+      pair_rows_(empty_on(ids, ids.sizes(), at::kInt)),
+      ends_(empty_on(ids, {experts}, at::kInt)) {
+  ids.is_cuda() ? sort_on_gpu() : sort_on_cpu();
+}
+
+void ExpertRouting::sort_on_cpu() {
+  check_expert_ids(ids_, experts_);
+  const auto [row_experts, order] = ids_.flatten().sort(/*stable=*/true, 0, /*descending=*/false);
+  row_pairs_.copy_(order);
+  row_tokens_.copy_(order.div(std::max<int64_t>(ids_.size(1), 1), "trunc"));
+  pair_rows_.put_(order, at::arange(order.size(0), pair_rows_.options()));
+  pair_rows_.masked_fill_(ids_ == experts_, -1);
+  ends_.copy_(at::searchsorted(row_experts, at::arange(experts_, order.options()),
+                               /*out_int32=*/true, /*right=*/true));
+}
+
+void ExpertRouting::sort_on_gpu() {
+  const nn::ExpertSort args{static_cast<int>(ids_.size(0)), static_cast<int>(ids_.size(1)),
+                            static_cast<int>(experts_), ids_.const_data_ptr<int64_t>(),
+                            row_pairs_.mutable_data_ptr<int32_t>(), row_tokens_.mutable_data_ptr<int32_t>(),
+                            pair_rows_.mutable_data_ptr<int32_t>(), ends_.mutable_data_ptr<int32_t>()};
+  Workspace workspace(ids_);
+  on_gpu(ids_, [&](auto stream) { nn::sort_by_expert_cuda(args, workspace.allocator(), stream); });
+}
 
 Tensor ExpertRouting::of_tokens(const Tensor& matrix) const {
   return matrix.index_select(0, row_tokens_);
 }
 
 Tensor ExpertRouting::of_experts(const Tensor& matrix) const {
-  return matrix.index_select(0, row_experts_.clamp_max(experts_ - 1));
+  return matrix.index_select(0, of_pairs(ids_).squeeze(1).clamp_max(experts_ - 1));
 }
 
 Tensor ExpertRouting::of_pairs(const Tensor& values) const {
-  return values.flatten().index_select(0, order_).unsqueeze(1);
+  return values.flatten().index_select(0, row_pairs_).unsqueeze(1);
 }
 
 Tensor ExpertRouting::to_pairs(const Tensor& values) const {
-  return values.take(pair_rows_).masked_fill_(is_skipped_, 0);
+  return values.take(pair_rows_.to(at::kLong)).masked_fill_(pair_rows_ < 0, 0);
 }
 
-Tensor ExpertRouting::sum_rows(const Tensor& rows, const Tensor& weights) const {
-  // If any row is skipped, the last one is. Zeroing that for all to read saves a pass.
-  const int64_t last = rows.size(0) - 1;
-  if (last >= 0) rows[last].masked_fill_(row_experts_[last] == experts_, 0);
-  return sum_at(rows, pair_rows_.masked_fill(is_skipped_, last), weights);
+Tensor ExpertRouting::chosen(const Tensor& values) const {
+  return at::constant_pad_nd(values, {0, 1}).gather(1, ids_);
 }
 
-Tensor ExpertRouting::sum_of_experts(const Tensor& matrix, const Tensor& weights) const {
-  return sum_at(at::constant_pad_nd(matrix, {0, 0, 0, 1}), ids_, weights);
-}
-
-// embedding_bag gathers, scales and sums in one pass, in float32 and in a fixed order.
-Tensor ExpertRouting::sum_at(const Tensor& matrix, const Tensor& indices,
-                             const Tensor& weights) const {
-  if (indices.numel() == 0 || matrix.numel() == 0) {
-    return matrix.new_zeros({indices.size(0), matrix.size(1)});
+Tensor ExpertRouting::sum_rows(const Tensor& rows, const Tensor& weights, const Tensor& biases) const {
+  const int64_t tokens = ids_.size(0);
+  if (rows.numel() == 0) return rows.new_zeros({tokens, rows.size(1)});
+  if (rows.is_cuda()) {
+    const Tensor terms = packed(rows);
+    const Tensor scales = packed(as_type(weights, at::kFloat));
+    const Tensor offsets = packed(biases);
+    Tensor sums = rows.new_empty({tokens, rows.size(1)});
+    const nn::ExpertSum args{tokens, static_cast<int>(ids_.size(1)), rows.size(1), dtype_of(rows),
+                             terms.const_data_ptr(), pair_rows_.const_data_ptr<int32_t>(),
+                             floats_of(scales), reading(offsets).data, ids_.const_data_ptr<int64_t>(),
+                             sums.mutable_data_ptr()};
+    on_gpu(rows, [&](auto stream) { nn::sum_expert_rows_cuda(args, stream); });
+    return sums;
   }
-  OptionalTensor scales;
-  if (weights.defined()) {
-    scales = weights.to(matrix.scalar_type()).masked_fill(is_skipped_, 0).flatten();
-  }
-  const Tensor starts = at::arange(0, indices.numel(), indices.size(1), indices.options());
-  return std::get<0>(at::embedding_bag(matrix.contiguous(), indices.flatten(), starts,
-                                       /*scale_grad_by_freq=*/false, /*mode=sum*/ 0,
-                                       /*sparse=*/false, scales));
+  // embedding_bag gathers, scales and sums in one pass, in float32 and in a fixed order.
+  const Tensor is_used = pair_rows_ >= 0;
+  const Tensor counts = is_used.sum(1);
+  const OptionalTensor scales = if_defined(weights.defined() ? weights.masked_select(is_used).to(rows.scalar_type()) : weights);
+  const auto sum_at = [&](const Tensor& matrix, const Tensor& indices) {
+    return std::get<0>(at::embedding_bag(matrix.contiguous(), indices.masked_select(is_used).to(at::kLong),
+                                         counts.cumsum(0) - counts, /*scale_grad_by_freq=*/false,
+                                         /*mode=sum*/ 0, /*sparse=*/false, scales));
+  };
+  const Tensor sums = sum_at(rows, pair_rows_);
+  return biases.defined() ? sums.add_(sum_at(biases, ids_)) : sums;
 }
 
 }  // namespace hotops::ops

@@ -1,6 +1,5 @@
-// Moves rows between tokens and experts. Each (token, choice) pair has one row, and the rows are
-// sorted by expert. A pair whose id is the number of experts is skipped: its row comes after the
-// last expert's, and may hold anything. Nothing here waits for the GPU or adds with atomics.
+// The routing of core/nn/expert_routing.h on tensors. The CPU composes it from ATen. The rows of
+// skipped pairs may hold anything. Nothing here waits for the GPU.
 #pragma once
 
 #include "ops/common/buffers.h"
@@ -10,16 +9,15 @@ namespace hotops::ops {
 // An error on the CPU, and a device assertion on a GPU, unless each id is from 0 to `experts`.
 void check_expert_ids(const at::Tensor& ids, int64_t experts);
 
-// The pair that each row holds, as an index into the flattened ids. The sort is stable.
-at::Tensor sort_by_expert(const at::Tensor& ids);
-
 class ExpertRouting {
  public:
-  // `ids` is [tokens, choices], and `order` is from sort_by_expert().
-  ExpertRouting(const at::Tensor& ids, const at::Tensor& order, int64_t experts);
+  // `ids` is [tokens, choices]. Their range is checked as above.
+  ExpertRouting(const at::Tensor& ids, int64_t experts);
 
-  // Where each expert's rows end, for the grouped matmuls.
+  // These are int32: where each expert's rows end, and each row's pair and token.
   [[nodiscard]] const at::Tensor& ends() const { return ends_; }
+  [[nodiscard]] const at::Tensor& row_pairs() const { return row_pairs_; }
+  [[nodiscard]] const at::Tensor& row_tokens() const { return row_tokens_; }
 
   // For each row: its token's row of `matrix`, its expert's, and its pair's value as a column.
   [[nodiscard]] at::Tensor of_tokens(const at::Tensor& matrix) const;
@@ -29,25 +27,23 @@ class ExpertRouting {
   // Undoes of_pairs(). Skipped pairs get 0.
   [[nodiscard]] at::Tensor to_pairs(const at::Tensor& values) const;
 
-  // Each token's sum of its own rows, times `weights` if defined. It may overwrite skipped rows.
-  [[nodiscard]] at::Tensor sum_rows(const at::Tensor& rows, const at::Tensor& weights) const;
+  // For each pair, its token's value for its expert, from [tokens, experts]. Skipped pairs get 0.
+  [[nodiscard]] at::Tensor chosen(const at::Tensor& values) const;
 
-  // The same, of the rows of `matrix` that belong to the token's experts.
-  [[nodiscard]] at::Tensor sum_of_experts(const at::Tensor& matrix,
-                                          const at::Tensor& weights) const;
+  // Each token's sum of weight * (row + its expert's bias). The last two may be undefined.
+  [[nodiscard]] at::Tensor sum_rows(const at::Tensor& rows, const at::Tensor& weights = {},
+                                    const at::Tensor& biases = {}) const;
 
  private:
-  [[nodiscard]] at::Tensor sum_at(const at::Tensor& matrix, const at::Tensor& indices,
-                                  const at::Tensor& weights) const;
+  void sort_on_cpu();
+  void sort_on_gpu();
 
   int64_t experts_;
   at::Tensor ids_;
-  at::Tensor order_;
-  at::Tensor is_skipped_;  // for each pair
-  at::Tensor row_experts_;
+  at::Tensor row_pairs_;
   at::Tensor row_tokens_;
-  at::Tensor ends_;
   at::Tensor pair_rows_;
+  at::Tensor ends_;
 };
 
 }  // namespace hotops::ops

@@ -206,6 +206,16 @@ void LinearGroup::forward_into(const Tensors& outputs, const Tensor& x, const Fp
   }
 }
 
+std::pair<LinearGroup::Tensors, LinearGroup::Tensors> LinearGroup::plain_parameters() const {
+  if (lora_a_.defined() || has_fp8()) return {};
+  std::pair<Tensors, Tensors> parameters;
+  for (const Operands& layer : layers_) {
+    parameters.first.push_back(layer.weight.t());
+    parameters.second.push_back(layer.bias);
+  }
+  return parameters;
+}
+
 LinearGroup::Tensors LinearGroup::composed(const LinearLayers& layers, const Tensor& x) const {
   const auto linear = [&](const Tensor& input, const Tensor& weight, const Tensor& bias) {
     return linear_forward(input, weight.to(x.scalar_type()), as_type(bias, x.scalar_type()));

@@ -68,6 +68,9 @@ class LinearGroup {
   void forward_into(const Tensors& outputs, const at::Tensor& x, const Fp8Matrix& x8,
                     const at::Tensor& hidden, const at::Tensor& base_output) const;
 
+  // The layers' weights, as [inputs, outputs], and biases. Empty unless that is all there is to them.
+  [[nodiscard]] std::pair<Tensors, Tensors> plain_parameters() const;
+
   // The same results from ops that autograd can differentiate, leaving out a base output.
   [[nodiscard]] Tensors composed(const LinearLayers& layers, const at::Tensor& x) const;
 

@@ -64,10 +64,10 @@ struct Moe : torch::autograd::Function<Moe> {
                         const ExpertActivation& activation) {
     const Tensor gate_up_bias = or_undefined(any_gate_up_bias);
     const Tensor down_bias = or_undefined(any_down_bias);
-    const auto [output, hidden, order] = moe_forward(
+    const auto [output, hidden] = moe_forward(
         {input, gate_up_weight, down_weight, ids, weights, gate_up_bias, down_bias}, activation);
     context->save_for_backward(
-        {input, gate_up_weight, down_weight, ids, weights, gate_up_bias, down_bias, hidden, order});
+        {input, gate_up_weight, down_weight, ids, weights, gate_up_bias, down_bias, hidden});
     auto& data = context->saved_data;
     data["function"] = std::string(activation.function);
     data["gated"] = activation.gated;
@@ -105,7 +105,7 @@ struct Moe : torch::autograd::Function<Moe> {
         has_gate_up_bias && context->needs_input_grad(5),
         operands.down_bias.defined() && context->needs_input_grad(has_gate_up_bias ? 6 : 5)};
     const auto [input, gate_up_weight, down_weight, weights, gate_up_bias, down_bias] =
-        moe_backward(gradients[0], saved[kOperands], saved[kOperands + 1], operands, activation,
+        moe_backward(gradients[0], saved[kOperands], operands, activation,
                      wanted);
     return {input, gate_up_weight, down_weight, {}, weights, gate_up_bias, down_bias, {}};
   }

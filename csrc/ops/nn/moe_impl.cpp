@@ -1,14 +1,13 @@
 #include "ops/nn/moe_impl.h"
 
-#include <ATen/ops/mul.h>
-
 #include <limits>
+#include <utility>
 
 #include "ops/common/device.h"
 #include "ops/common/matmul.h"
 #include "ops/common/routing.h"
 #include "ops/common/without_autocast.h"
-#include "ops/nn/expert_routing.h"
+#include "ops/nn/expert_matmuls.h"
 
 namespace hotops::ops {
 namespace {
@@ -51,12 +50,6 @@ Tensor expert_bias_gradient(const Tensor& grad_rows, const Tensor& scales,
       .squeeze(1);
 }
 
-// Of 16-bit rows and float32 scales, `*` would make a float32 tensor.
-Tensor scaled_expert_rows(const Tensor& rows, const Tensor& scales) {
-  Tensor result = rows.new_empty(rows.sizes());
-  return at::mul_out(result, rows, scales);
-}
-
 MoeResults moe_forward_kernel(const Tensor& input, const Tensor& gate_up_weight,
                               const Tensor& down_weight, const Tensor& expert_ids,
                               const Tensor& expert_weights, const OptionalTensor& gate_up_bias,
@@ -74,24 +67,13 @@ MoeResults moe_forward_kernel(const Tensor& input, const Tensor& gate_up_weight,
   check_moe_helper(operands, activation);
   const at::NoGradGuard no_grad;
   const WithoutAutocast guard;
-  check_expert_ids(expert_ids, gate_up_weight.size(0));
-  const Tensor order = sort_by_expert(expert_ids);
-  const ExpertRouting routing(expert_ids, order, gate_up_weight.size(0));
-
-  const Tensor hidden = grouped_gemm(routing.of_tokens(input), gate_up_weight.mT(), routing.ends());
-  if (operands.gate_up_bias.defined()) hidden.add_(routing.of_experts(operands.gate_up_bias));
-  const Tensor rows = grouped_gemm(activation.forward(hidden), down_weight.mT(), routing.ends());
-  const Tensor output = routing.sum_rows(rows, expert_weights);
-  if (operands.down_bias.defined()) {
-    output.add_(routing.sum_of_experts(operands.down_bias, expert_weights));
-  }
-  return {output, hidden, order};
+  const ExpertRouting routing(expert_ids, gate_up_weight.size(0));
+  auto [hidden, active] = expert_activations(operands, activation, routing);
+  const Tensor rows = grouped_gemm(std::exchange(active, {}), down_weight.mT(), routing.ends());
+  return {routing.sum_rows(rows, expert_weights, operands.down_bias), hidden};
 }
 
-// With dA = grad_output @ down_weight for a pair, and A its activation, the gradient of the pair's
-// weight w is dA . A, that of A is w * dA, and down_weight's gradient takes w * A.
-MoeGradients moe_backward_kernel(const Tensor& grad_output, const Tensor& hidden,
-                                 const Tensor& order, const Tensor& input,
+MoeGradients moe_backward_kernel(const Tensor& grad_output, const Tensor& hidden, const Tensor& input,
                                  const Tensor& gate_up_weight, const Tensor& down_weight,
                                  const Tensor& expert_ids, const Tensor& expert_weights,
                                  const OptionalTensor& gate_up_bias,
@@ -112,52 +94,38 @@ MoeGradients moe_backward_kernel(const Tensor& grad_output, const Tensor& hidden
   check_tensor("moe", "grad_output", grad_output, {input.size(0), down_weight.size(1)}, type,
                input);
   check_tensor("moe", "hidden", hidden, {pairs, gate_up_weight.size(1)}, type, input);
-  check_tensor("moe", "order", order, {pairs}, at::kLong, input);
   const at::NoGradGuard no_grad;
   const WithoutAutocast guard;
 
   const auto [wants_input, wants_gate_up, wants_down, wants_weights, wants_gate_up_bias,
               wants_down_bias] = wanted;
   const bool wants_hidden = wants_input || wants_gate_up || wants_gate_up_bias;
-  const bool wants_active = wants_down || wants_weights;
   MoeGradients gradients;
   auto& [grad_input, grad_gate_up, grad_down, grad_weights, grad_gate_up_bias, grad_down_bias] =
       gradients;
-  const ExpertRouting routing(expert_ids, order, gate_up_weight.size(0));
-  const Tensor scales = routing.of_pairs(expert_weights);
+  const ExpertRouting routing(expert_ids, gate_up_weight.size(0));
   Tensor grad_hidden;
   {  // These rows are freed before the first matmul's gradients need as many.
-    const Tensor grad_rows = routing.of_tokens(grad_output);
-    Tensor grad_active;
-    Tensor active;
-    if (wants_hidden || wants_weights) {
-      grad_active = grouped_gemm(grad_rows, down_weight, routing.ends());
-    }
-    if (wants_hidden) {
-      std::tie(grad_hidden, active) =
-          activation.backward(scaled_expert_rows(grad_active, scales), hidden, wants_active);
-    } else if (wants_active) {
-      active = activation.forward(hidden);
-    }
+    const Tensor grad_rows = wants_down || wants_down_bias ? routing.of_tokens(grad_output) : Tensor();
+    const ActivationGradients found =
+        expert_activation_gradients({grad_output, grad_rows}, hidden, operands, activation, routing,
+                                    {wants_hidden, wants_down, wants_weights});
+    grad_hidden = found.hidden;
     if (wants_weights) {
-      // Float16 lacks the range for these products.
-      if (type == at::kHalf) grad_active = grad_active.to(at::kFloat);
-      Tensor dots = grad_active.mul_(active).sum(1, /*keepdim=*/false, at::kFloat);
       if (operands.down_bias.defined()) {
-        const Tensor of_biases = gemm_as(at::kFloat, grad_output, operands.down_bias.t());
-        const Tensor ids = expert_ids.to(at::kLong).clamp_max(down_weight.size(0) - 1);
-        dots.add_(routing.of_pairs(of_biases.gather(1, ids)).squeeze(1));
+        found.weights.add_(routing.chosen(gemm_as(at::kFloat, grad_output, operands.down_bias.t())));
       }
-      grad_weights = routing.to_pairs(dots).to(expert_weights.scalar_type());
+      grad_weights = found.weights.to(expert_weights.scalar_type());
     }
-    grad_active.reset();
     if (wants_down) {
-      grad_down = expert_weight_gradient(down_weight, grad_rows, active.mul_(scales), routing);
+      grad_down = expert_weight_gradient(down_weight, grad_rows, found.weighted_active, routing);
     }
-    if (wants_down_bias) grad_down_bias = expert_bias_gradient(grad_rows, scales, routing);
+    if (wants_down_bias) {
+      grad_down_bias = expert_bias_gradient(grad_rows, routing.of_pairs(expert_weights), routing);
+    }
   }
   if (wants_input) {
-    grad_input = routing.sum_rows(grouped_gemm(grad_hidden, gate_up_weight, routing.ends()), {});
+    grad_input = routing.sum_rows(grouped_gemm(grad_hidden, gate_up_weight, routing.ends()));
   }
   if (wants_gate_up) {
     grad_gate_up =
@@ -220,11 +188,11 @@ MoeResults moe_forward(const MoeOperands& operands, const ExpertActivation& acti
       activation.limit, activation.alpha, activation.up_offset);
 }
 
-MoeGradients moe_backward(const Tensor& grad_output, const Tensor& hidden, const Tensor& order,
+MoeGradients moe_backward(const Tensor& grad_output, const Tensor& hidden,
                           const MoeOperands& operands, const ExpertActivation& activation,
                           MoeWanted wanted) {
   return call_helper<moe_backward_kernel>(
-      "hotops::_moe_backward", grad_output, hidden, order, operands.input, operands.gate_up_weight,
+      "hotops::_moe_backward", grad_output, hidden, operands.input, operands.gate_up_weight,
       operands.down_weight, operands.expert_ids, operands.expert_weights,
       if_defined(operands.gate_up_bias), if_defined(operands.down_bias), activation.function,
       activation.gated, activation.interleaved, activation.limit, activation.alpha,
@@ -237,10 +205,10 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
       "Tensor expert_weights, Tensor? gate_up_bias, Tensor? down_bias, str activation, bool gated, "
       "bool interleaved, float? limit, float alpha, float up_offset";
   define_helper<moe_forward_kernel>(library, "_moe_forward",
-                                    "(" + arguments + ") -> (Tensor, Tensor, Tensor)");
+                                    "(" + arguments + ") -> (Tensor, Tensor)");
   define_helper<moe_backward_kernel>(
       library, "_moe_backward",
-      "(Tensor grad_output, Tensor hidden, Tensor order, " + arguments +
+      "(Tensor grad_output, Tensor hidden, " + arguments +
           ", bool[6] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
 }
 

@@ -1,6 +1,5 @@
-// The helper ops under `moe`. The forward pass keeps the first matmul's output and the order of its
-// rows. The backward pass gathers the input and computes the activation again, and never needs the
-// experts' outputs.
+// The helper ops under `moe`. The forward pass keeps only the first matmul's output. The backward
+// pass sorts the pairs and computes the activation again, and never needs the experts' outputs.
 #pragma once
 
 #include <array>
@@ -22,8 +21,8 @@ struct MoeOperands {
   void check(const ExpertActivation& activation) const;
 };
 
-// The output, the first matmul's output, and the order of its rows.
-using MoeResults = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
+// The output, and the first matmul's output.
+using MoeResults = std::tuple<at::Tensor, at::Tensor>;
 
 // For the operands other than the ids, in their order. Those not wanted are undefined.
 using MoeGradients =
@@ -33,7 +32,7 @@ using MoeWanted = std::array<bool, 6>;
 MoeResults moe_forward(const MoeOperands& operands, const ExpertActivation& activation);
 
 MoeGradients moe_backward(const at::Tensor& grad_output, const at::Tensor& hidden,
-                          const at::Tensor& order, const MoeOperands& operands,
+                          const MoeOperands& operands,
                           const ExpertActivation& activation, MoeWanted wanted);
 
 }  // namespace hotops::ops

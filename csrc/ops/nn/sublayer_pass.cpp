@@ -9,6 +9,7 @@
 #include "ops/common/routing.h"
 #include "ops/nn/fp8_matmuls.h"
 #include "ops/nn/gated_impl.h"
+#include "ops/nn/gated_mlp.h"
 #include "ops/nn/norm.h"
 #include "ops/nn/norm_impl.h"
 
@@ -145,7 +146,10 @@ Tensors SublayerPass::start(const SublayerInputs& inputs) {
       empty_outputs(widths_, base_output_.defined() ? base_output_.scalar_type() : type_);
   if (gates_ || head_dim_ != 0) {
     hidden_ = group_.hidden(rows_);
-    group_.forward_into(outputs, rows_, x8_, hidden_, {});
+    if (gates_ && !down_.has_fp8()) {
+      product_ = fused_gated_forward(group_, rows_, activation, has_backward_ ? outputs : Tensors());
+    }
+    if (!product_.defined()) group_.forward_into(outputs, rows_, x8_, hidden_, {});
     projected_ = std::exchange(outputs, empty_outputs(down_widths_, type_));
   }
   if (gates_in_fp8_) {
@@ -171,11 +175,11 @@ void SublayerPass::finish() {
     down_.forward_into(unfinished_, {}, product8_, {}, {});
   } else if (gates_) {
     const Tensor up = second_or_undefined(projected_);
-    Tensor product;
+    Tensor product = std::exchange(product_, {});
     Fp8Matrix product8;
     if (down_.has_fp8()) {
       product8 = quantized_gated(projected_[0], up, activation, false, &product).first;
-    } else {
+    } else if (!product.defined()) {
       product = gated_forward(projected_[0], up, activation);
     }
     down_hidden_ = down_.hidden(product);
@@ -188,6 +192,7 @@ void SublayerPass::finish() {
 
 SublayerPass SublayerPass::for_backward(const Sublayer& trained, bool needs_input_gradient) const {
   SublayerPass kept = *this;
+  kept.product_.reset();
   kept.group_ = group_.for_backward(needs_input_gradient);
   const bool reads_x = gradients_read_input(trained.layers, /*has_hidden=*/false);
   // A second derivative starts from the input too, unless it is that of frozen linear layers.
@@ -230,15 +235,18 @@ LinearGroup::Gradients SublayerPass::gated_gradients(const Tensor& gradient, Sub
         {}, {}, quantized_gated_backward(down_.input_gradient(dy, type_), gate_up8_, activation)};
   }
   // An unquantised product is not kept: writing it again costs less.
+  const bool wants_product = gradients_read_input(trained.down, down_hidden_.defined()) ||
+                             gradients_read_fp8_input(trained.down);
   const auto run = [&](const auto& backward) {
     return backward(down_.input_gradient(dy, type_), projected_[0], second_or_undefined(projected_),
-                    activation,
-                    gradients_read_input(trained.down, down_hidden_.defined()) ||
-                        gradients_read_fp8_input(trained.down));
+                    activation, wants_product);
+  };
+  const auto unquantized = [&] {
+    const auto fused = fused_gated_backward(down_, dy.outputs[0], projected_, activation, wants_product);
+    return std::tuple_cat(std::tuple(Fp8Matrix()), fused ? *fused : run(gated_backward));
   };
   const auto [quantized, grad_gate, grad_up, product] =
-      group_.has_only_fp8_weights() ? run(gated_backward_with_fp8)
-                                    : std::tuple_cat(std::tuple(Fp8Matrix()), run(gated_backward));
+      group_.has_only_fp8_weights() ? run(gated_backward_with_fp8) : unquantized();
   projected_.clear();
   down_.parameter_gradients(trained.down, dy, product, {}, down_hidden_);
   return group_.gradients(grad_up.defined() ? Tensors{grad_gate, grad_up} : Tensors{grad_gate},

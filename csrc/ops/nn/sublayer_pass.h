@@ -19,7 +19,8 @@ class SublayerPass {
                Recording recording);
 
   // Allocates the results, and does the work up to the last linear layers. It leaves a gated
-  // activation to `finish` too, unless the backward pass needs what that quantises.
+  // activation to `finish` too, unless that is a matmul's epilogue, or the backward pass needs what
+  // it quantises.
   Tensors start(const SublayerInputs& inputs);
   void finish();
 
@@ -88,6 +89,7 @@ class SublayerPass {
   bool gates_in_fp8_ = false;
   at::Tensor rows_;
   at::Tensor base_output_;
+  at::Tensor product_;
   Tensors unfinished_;
 };
 

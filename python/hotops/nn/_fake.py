@@ -279,15 +279,18 @@ def _fp8_linear_backward(
     )
 
 
+@register_fake("hotops::_gemm")
+def _gemm(a: Tensor, b: Tensor) -> Tensor:
+    return a.new_empty((a.shape[0], b.shape[1]))
+
+
 @register_fake("hotops::_moe_forward")
 def _moe_forward(
     input: Tensor, gate_up_weight: Tensor, down_weight: Tensor, expert_ids: Tensor, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    pairs = expert_ids.numel()
+) -> tuple[Tensor, Tensor]:
     return (
         input.new_empty((input.shape[0], down_weight.shape[1])),
-        input.new_empty((pairs, gate_up_weight.shape[1])),
-        input.new_empty((pairs,), dtype=torch.int64),
+        input.new_empty((expert_ids.numel(), gate_up_weight.shape[1])),
     )
 
 
@@ -300,7 +303,7 @@ def _in_layout_of(matrices: Tensor) -> Tensor:
 
 @register_fake("hotops::_moe_backward")
 def _moe_backward(*arguments: Any) -> tuple[Tensor | None, ...]:
-    input, gate_up_weight, down_weight, _, expert_weights = arguments[3:8]
+    input, gate_up_weight, down_weight, _, expert_weights = arguments[2:7]
     gradients = (
         contiguous_like(input),
         _in_layout_of(gate_up_weight),

@@ -114,8 +114,8 @@ def test_routings(device, code_path, dirty_memory, dtype, routing):
     assert not gradients[4][inputs[3] == 6].any()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
-def test_a_nan_stays_with_its_token_and_experts(device, dtype):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_a_nan_stays_with_its_token_and_experts(device, code_path, dtype):
     x, gate_up, down, ids, weights, *_ = inputs_of(device, dtype)
     ids = ids % 3 + 1
     ids[0], ids[1, 0] = 0, 4
@@ -213,15 +213,29 @@ MATMULS = {
 
 @pytest.mark.parametrize("trained", [*zip(MATMULS), ("input", "expert_weights")], ids=str)
 @pytest.mark.parametrize("form", ["gpt_oss", "ungated"])
-def test_only_the_wanted_gradients_are_computed(device, trained, form):
-    inputs = inputs_of(device, gated=form != "ungated")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_only_the_wanted_gradients_are_computed(device, dtype, trained, form):
+    inputs = inputs_of(device, dtype, gated=form != "ungated")
     function = functools.partial(moe, **FORMS[form])
     expected = dict(zip(MATMULS, evaluate(function, inputs, inputs[0])[1:], strict=True))
     named = {n: x.detach().requires_grad_(n in trained) for n, x in zip(NAMES, inputs, strict=True)}
     output = function(*named.values())
     counts = op_counts(lambda: output.backward(inputs[0]))
-    assert counts["aten::_grouped_mm"] == len(set().union(*map(MATMULS.get, trained)))
+    if device == "cpu":
+        assert counts["aten::_grouped_mm"] == len(set().union(*map(MATMULS.get, trained)))
     assert_same_bits([named[name].grad for name in trained], [expected[name] for name in trained])
+
+
+@each_dtype
+@pytest.mark.parametrize("sizes", [{}, {"experts": 1100, "intermediate": 3}], ids=str)
+def test_it_never_waits_for_the_gpu(cuda, code_path, dtype, sizes):
+    inputs = inputs_of(cuda, dtype, **sizes)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = evaluate(moe, inputs, inputs[0])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(each.isfinite().all() for each in results)
 
 
 @pytest.mark.parametrize("absent", [5, 6])
@@ -239,7 +253,7 @@ def test_it_saves_one_matrix_of_rows(device):
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         moe(*inputs, **GPT_OSS)
     given = {each.data_ptr() for each in inputs}
-    assert [each.shape for each in saved if each.data_ptr() not in given] == [(111, 32), (111,)]
+    assert [each.shape for each in saved if each.data_ptr() not in given] == [(111, 32)]
 
 
 @pytest.mark.parametrize(("autocast", "dtype"), [(True, torch.float32), (False, torch.bfloat16)])

@@ -106,8 +106,8 @@ def moe_call():
 
 def moe_backward_call():
     call = moe_call()
-    _, hidden, order = ops._moe_forward(**call)
-    return call | rows("grad_output") | {"hidden": hidden, "order": order, "wanted": [True] * 6}
+    _, hidden = ops._moe_forward(**call)
+    return call | rows("grad_output") | {"hidden": hidden, "wanted": [True] * 6}
 
 
 CALLS = {

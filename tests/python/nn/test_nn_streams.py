@@ -38,8 +38,6 @@ def test_side_stream(cuda, op, shape):
 @each_size
 def test_graph_replays_with_new_data(cuda, op, shape):
     """A capture also fails if the op waits for the GPU."""
-    if op.name == "moe" and torch.cuda.get_device_capability()[0] not in (9, 10):
-        pytest.skip("torch's grouped matmul waits on this GPU")
     inputs = op.random_inputs(shape, cuda, torch.bfloat16)
     upstream = random_upstream(op.reference, inputs)
     graph, results = capture(lambda: evaluate(op.ours, inputs, upstream))
