@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 import random
 import statistics
 import time
@@ -50,6 +51,23 @@ def interleaved_device_times_us(
         for name in random.Random(seed).sample(list(contenders), len(contenders)):
             timers[name].append(_launch_timed(contenders[name], device))
     return {name: _median_us(timers[name]) for name in contenders}
+
+
+def sustained_times_us(
+    contenders: Mapping[str, Call], device: str, *, rounds: int = 7, turn_us: float = 20_000
+) -> dict[str, float]:
+    """Each contender's median time per call while the GPU never rests, as in training.
+
+    They take turns of about `turn_us` in a shuffled order, after two rounds that heat the GPU.
+    """
+    if device == "cpu":
+        return wall_times_us(contenders, calls=1, rounds=1)
+    alone = wall_times_us(contenders, calls=1, rounds=1)
+    times: dict[str, list[Timer]] = {name: [] for name in contenders}
+    for seed in range(2 + rounds):
+        for name in random.Random(seed).sample(list(contenders), len(contenders)):
+            times[name].append(_launch_turn(contenders[name], math.ceil(turn_us / alone[name])))
+    return {name: _median_us(times[name][2:]) for name in contenders}
 
 
 def wall_times_us(
@@ -143,6 +161,15 @@ def _launch_timed(call: Call, device: str) -> Timer:
     call()
     end.record()
     return lambda: 1e3 * start.elapsed_time(end)
+
+
+def _launch_turn(call: Call, calls: int) -> Timer:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    for _ in range(calls):
+        call()
+    end.record()
+    return lambda: 1e3 * start.elapsed_time(end) / calls
 
 
 def _median_us(timers: Sequence[Timer]) -> float:

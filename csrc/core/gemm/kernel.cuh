@@ -2,8 +2,7 @@
 // The two blocks of a cluster stay in step, and each loads half of a B that they share.
 //
 // An epilogue is called as epilogue(tile, accumulators, scratch) by every thread that holds a part
-// of the tile. `scratch` is the shared address of the warp's own. A scheduler has the members of
-// BandScheduler.
+// of the tile. `scratch` is the shared address of the warp's own. A scheduler has the members of BandScheduler.
 #pragma once
 
 #include "core/gemm/loader.cuh"
@@ -11,7 +10,10 @@
 
 namespace hotops::gemm {
 
-template <class T, class Shape, Layout kLayout>
+template <class Shape>
+inline constexpr bool kTakesTurns = std::is_same_v<Shape, PingPong>;
+
+template <class T, Layout kLayout, int kSlabs, class Shape>
 __device__ __forceinline__ void multiply_stage(Accumulators<Shape>& tile,
                                                const Pipeline<Shape>& pipeline, int first_slab) {
   constexpr bool kAIsKMajor = kLayout != Layout::kTN;
@@ -26,7 +28,7 @@ __device__ __forceinline__ void multiply_stage(Accumulators<Shape>& tile,
 #pragma unroll
   for (int k = 0; k < kStepDepth; k += kDepth) {
 #pragma unroll
-    for (int slab = 0; slab < Shape::kSlabs; ++slab) {
+    for (int slab = 0; slab < kSlabs; ++slab) {
       ptx::wgmma<T, kAIsKMajor, kBIsKMajor>(
           tile.sums[slab], a + offset(kAIsKMajor, k) + slab * ptx::kSquarePanelBytes / 16,
           b + offset(kBIsKMajor, k));
@@ -35,20 +37,39 @@ __device__ __forceinline__ void multiply_stage(Accumulators<Shape>& tile,
   ptx::commit_wgmmas();
 }
 
+template <class T, Layout kLayout, int kSlabs, class Shape>
+__device__ __forceinline__ void multiply_tile(Accumulators<Shape>& accumulators, int steps,
+                                              Pipeline<Shape>& pipeline, int warpgroup, bool gathers) {
+  const int lane = threadIdx.x % kWarpSize;
+  uint32_t in_use = 0;  // the barrier of the stage that the last wgmmas read
+  const auto release = [&] {
+    if (lane < kClusterBlocks) ptx::arrive_in_block(in_use, lane);
+  };
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, pipeline.advance()) {
+    pipeline.await_full();
+    if (gathers) ptx::fence_async_proxy();
+    multiply_stage<T, kLayout, kSlabs>(accumulators, pipeline, kTakesTurns<Shape> ? 0 : warpgroup);
+    ptx::await_wgmmas<1>();
+    if (step > 0) release();
+    in_use = pipeline.empty();
+  }
+  if (kTakesTurns<Shape> && lane == 0) ptx::arrive(pipeline.turn(1 - warpgroup));
+  ptx::await_wgmmas<0>();
+#pragma unroll
+  for (auto& slab : accumulators.sums) ptx::pin(slab);
+  release();
+}
+
 template <class T, class Shape, Layout kLayout, class Scheduler, class Epilogue>
 __device__ __forceinline__ void multiply_tiles(Pipeline<Shape>& pipeline, int warp, bool gathers,
                                                const Scheduler& scheduler,
                                                const Epilogue& epilogue) {
-  constexpr bool kTakesTurns = std::is_same_v<Shape, PingPong>;
   const int warpgroup = warp / 4;
-  const int lane = threadIdx.x % kWarpSize;
-  const auto release = [lane](uint32_t empty) {
-    if (lane < kClusterBlocks) ptx::arrive_in_block(empty, lane);
-  };
   typename Scheduler::Cursor cursor;
   Tile tile;
   for (unsigned index = 0; scheduler.next(cursor, tile); ++index) {
-    if (kTakesTurns && index % 2 != warpgroup) {
+    if (kTakesTurns<Shape> && index % 2 != warpgroup) {
       pipeline.skip(tile.steps);
       continue;
     }
@@ -56,25 +77,14 @@ __device__ __forceinline__ void multiply_tiles(Pipeline<Shape>& pipeline, int wa
     Accumulators<Shape> accumulators{};
 #pragma unroll
     for (auto& slab : accumulators.sums) ptx::pin(slab);
-    if (kTakesTurns) ptx::await_phase(pipeline.turn(warpgroup), (index - 1) / 2 % 2);
-    uint32_t in_use = 0;  // the barrier of the stage that the last wgmmas read
-#pragma unroll 1
-    for (int step = 0; step < tile.steps; ++step, pipeline.advance()) {
-      pipeline.await_full();
-      if (gathers) ptx::fence_async_proxy();
-      multiply_stage<T, Shape, kLayout>(accumulators, pipeline, kTakesTurns ? 0 : warpgroup);
-      ptx::await_wgmmas<1>();
-      if (step > 0) release(in_use);
-      in_use = pipeline.empty();
+    if (kTakesTurns<Shape>) ptx::await_phase(pipeline.turn(warpgroup), (index - 1) / 2 % 2);
+    if (kTakesTurns<Shape> && tile.rows <= kSlabRows) {
+      multiply_tile<T, kLayout, 1>(accumulators, tile.steps, pipeline, warpgroup, gathers);
+    } else {
+      multiply_tile<T, kLayout, Shape::kSlabs>(accumulators, tile.steps, pipeline, warpgroup, gathers);
     }
-    if (kTakesTurns && lane == 0) ptx::arrive(pipeline.turn(1 - warpgroup));
-    ptx::await_wgmmas<0>();
-#pragma unroll
-    for (auto& slab : accumulators.sums) ptx::pin(slab);
-    release(in_use);
     epilogue(tile, accumulators, pipeline.scratch(warp));
   }
-  ptx::await_store_reads();
 }
 
 inline constexpr int kGemmThreads = 3 * kWarpgroupSize;
@@ -87,7 +97,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   Pipeline<Shape> pipeline;
   if (threadIdx.x == 0) pipeline.init_barriers(loader.gathers() ? 1 + kWarpgroupSize : 1);
   ptx::sync_cluster();
-  const int warp = warp_index();
+  const int warp = uniform(threadIdx.x / kWarpSize);
   // Neither branch may leave while the other block can still arrive at this one's barriers.
   if (warp < 8) {
     ptx::grow_registers<232>();

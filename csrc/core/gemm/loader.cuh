@@ -24,6 +24,7 @@ class Loader {
     b_[1] = problem.second_b != nullptr ? b_map(problem.second_b) : b_[0];
   }
 
+  int hint = tuning[2];  // TUNING
   int fences = 1 - tuning[4];  // TUNING
   __device__ bool gathers() const { return kLayout != Layout::kTN && problem_.a_rows != nullptr; }
 
@@ -61,6 +62,7 @@ class Loader {
     const uint32_t to = pipeline.a() + row * ptx::kPanelRowBytes + 16 * (pack ^ row % 8);
 #pragma unroll
     for (int i = 0; i < kGatheredRows; ++i) {
+      if (hint) ptx::load_pack_or_zeros256(to + i * kRowsAtOnce * ptx::kPanelRowBytes, from + uint64_t{row_bytes} * static_cast<uint32_t>(max(sources[i], 0)), sources[i] >= 0 && column < problem_.k); else  // TUNING
       ptx::load_pack_or_zeros(to + i * kRowsAtOnce * ptx::kPanelRowBytes,
                               from + uint64_t{row_bytes} * static_cast<uint32_t>(max(sources[i], 0)),
                               sources[i] >= 0 && column < problem_.k);

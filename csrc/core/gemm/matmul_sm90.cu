@@ -1,6 +1,6 @@
 // The GEMM whose epilogue only stores the result.
-#include "core/gemm/epilogue/stripe.cuh"
 #include "core/gemm/kernel.cuh"
+#include "core/gemm/stripes.cuh"
 
 namespace hotops::gemm {
 namespace {
@@ -9,31 +9,11 @@ template <class T>
 struct StoreResult {
   Rows<void> result;
   int columns;
-  int direct;  // TUNING
 
   template <class Shape>
   __device__ void operator()(const Tile& tile, const Accumulators<Shape>& accumulators,
                              uint32_t scratch) const {
-    const int lane = threadIdx.x % kWarpSize;
-    for_each_stripe<T>(tile, accumulators, scratch, [&](const auto& stripe) {
-      if (direct) {  // TUNING
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const int row = stripe.first_row + lane / 8 + 4 * j;
-#pragma unroll
-          for (int i = 0; i < Shape::kColumns; i += 64) {
-            const int column = i + lane % 8 * 8;
-            const auto pack = read_slot<8, T>(stripe.address(lane / 8 + 4 * j, column));
-            if (row < tile.rows && tile.n + column < columns) write_pack(row_of<T>(result, tile.result_row + row) + tile.n + column, pack);
-          }
-        }
-        return;
-      }
-      const int row = stripe.first_row + lane;
-      const bool has_row = lane < kStripeRows && row < tile.rows;
-      stripe.store(row_of<T>(result, tile.result_row + row) + tile.n, lane, 0,
-                   has_row ? min(columns - tile.n, Shape::kColumns) : 0);
-    });
+    Stripes<T, Shape>(accumulators, scratch).store(tile, result, columns);
   }
 };
 
@@ -41,7 +21,7 @@ template <class Shape>
 void launch_matmul(const Problem& problem, Rows<void> result, Stream stream) {
   const BandScheduler scheduler(problem, Shape::kColumns);
   dispatch_16_bits(problem.type, [&]<class T>() {
-    const StoreResult<T> store{result, problem.n, tuning[2]};
+    const StoreResult<T> store{result, problem.n};
     switch (problem.layout) {
       case Layout::kNT:
         return launch_gemm<T, Shape, Layout::kNT>(problem, scheduler, store, stream);
@@ -53,13 +33,33 @@ void launch_matmul(const Problem& problem, Rows<void> result, Stream stream) {
   });
 }
 
+// The time that tiles of this width take, if each waits that many values of k for its epilogue.
+int64_t estimated_cost(const Problem& problem, int columns, int idle_depth) {
+  const bool cuts_k = problem.layout == Layout::kTN;
+  const int64_t tiles = int64_t{ceil_div(problem.m, kTileRows)} * ceil_div(problem.n, columns) *
+                        (cuts_k ? problem.groups : 1);
+  const int64_t blocks = device_facts().multiprocessors;
+  const int64_t depth = cuts_k ? problem.k / problem.groups : problem.k;
+  // The groups' sizes aren't known here, so their last wave may be of any size.
+  const int64_t slots = problem.groups > 1 ? tiles + blocks / 2 : ceil_div(tiles, blocks) * blocks;
+  return slots * columns * (depth + idle_depth);
+}
+
+bool prefers_cooperative(const Problem& problem) {
+  // Over a long k, narrow tiles drift apart until they no longer share their loads in L2.
+  constexpr int kLongDepth = 8192;
+  constexpr int kEpilogueDepth = 192;
+  if (problem.layout != Layout::kTN && problem.k > kLongDepth) return true;
+  return estimated_cost(problem, Cooperative::kColumns, kEpilogueDepth) <
+         estimated_cost(problem, PingPong::kColumns, 0);
+}
+
 }  // namespace
 
 int* tuning_values() { return tuning; }  // TUNING
 
 void matmul_cuda(const Problem& problem, Rows<void> result, Stream stream) {
-  const int depth = problem.layout == Layout::kTN ? problem.k / problem.groups : problem.k;
-  (tuning[1] ? tuning[1] == 2 : depth > 3000) ? launch_matmul<Cooperative>(problem, result, stream)
+  (tuning[1] ? tuning[1] == 2 : prefers_cooperative(problem)) ? launch_matmul<Cooperative>(problem, result, stream)
             : launch_matmul<PingPong>(problem, result, stream);
 }
 

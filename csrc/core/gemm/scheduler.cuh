@@ -75,7 +75,14 @@ class BandScheduler {
     const unsigned top = band * kBandTiles;
     const unsigned height = band == last_band ? row_tiles - top : kBandTiles;
     const unsigned in_band = index - top * column_tiles_;
-    return {top + in_band % height, in_band / height};
+    if (height % 2 == 0 || !pairs_tails) return {top + in_band % height, in_band / height};
+    // The odd row's tiles, which are often short, pair up with each other after every two columns.
+    const unsigned column = in_band / (2 * height) * 2;
+    const unsigned rest = in_band % (2 * height);
+    const unsigned even = height - 1;
+    if (column + 1 == column_tiles_) return {top + rest, column};
+    if (rest >= 2 * even) return {top + even, column + rest % 2};
+    return rest < even ? uint2{top + rest, column} : uint2{top + rest - even, column + 1};
   }
 
   const int32_t* ends_;
@@ -85,6 +92,7 @@ class BandScheduler {
   bool groups_cut_k_;
   int tile_columns_;
   int column_tiles_;
+  int pairs_tails = 1 - tuning[7];  // TUNING
   unsigned kBandTiles;  // TUNING
 };
 

@@ -12,13 +12,11 @@ inline constexpr int kSlabRows = 64;   // of one wgmma
 inline constexpr int kWarpgroupSize = 4 * kWarpSize;
 inline constexpr int kClusterBlocks = 2;
 
-inline int tuning[8] = {16};  // TUNING
+inline int tuning[16] = {16};  // TUNING
 
 // Tells the compiler that the whole warp has this value. What follows from it can then stay in the
 // uniform registers, and the accumulators leave few of the others.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
-
-__device__ __forceinline__ int warp_index() { return uniform(threadIdx.x / kWarpSize); }
 
 // The two warpgroups take turns with whole tiles, so one's epilogue hides under the other's wgmmas.
 struct PingPong {
@@ -52,7 +50,7 @@ struct Accumulators {
 
   // The first of 8 rows of the tile that this warp holds.
   __device__ static int row(int slab, int i) {
-    const int warp = warp_index() % (8 / Shape::kSlabs);
+    const int warp = threadIdx.x / kWarpSize % (8 / Shape::kSlabs);
     return kSlabRows * slab + 16 * warp + 8 * i;
   }
 };

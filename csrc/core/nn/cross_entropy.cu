@@ -124,6 +124,7 @@ struct ForwardOutputs {
   RowGradient* gradients = nullptr;
   float* row_scales = nullptr;  // if given, the logits are replaced by their gradient
   RowStatistics<float>* statistics = nullptr;
+  float float16_scale = 0;
 };
 
 template <class T, bool kStaged, bool kPlain>
@@ -174,7 +175,7 @@ __global__ void __launch_bounds__(kMaxGroupBlock)
   if (std::is_same_v<T, __half> && !token.ignored()) {
     // Most of a mean's gradient would underflow float16 before the loss scale is applied.
     const float bound = fmaxf(fabsf(softmax_weight) + fabsf(q_sum), 0x1p-100f);
-    terms.scale = ldexpf(1.f, 14 - ilogbf(bound));
+    terms.scale = out.float16_scale != 0 ? out.float16_scale : ldexpf(1.f, 14 - ilogbf(bound));
     row_scale = scale / terms.scale;
   }
   if (group.is_leader()) out.row_scales[group.row] = row_scale;
@@ -262,8 +263,8 @@ void cross_entropy_statistics_cuda(const CrossEntropy& problem, CrossEntropyTota
 }
 
 void cross_entropy_overwrite_cuda(const CrossEntropy& problem, CrossEntropyTotals totals,
-                                  float* losses, float* row_scales, Stream stream) {
-  launch_forward(problem, totals, {.losses = losses, .row_scales = row_scales}, stream);
+                                  float* losses, float* row_scales, Stream stream, float float16_scale) {
+  launch_forward(problem, totals, {.losses = losses, .row_scales = row_scales, .float16_scale = float16_scale}, stream);
 }
 
 void cross_entropy_backward_cuda(const CrossEntropy& problem, const RowGradient* gradients,

@@ -21,14 +21,21 @@ struct ExpertSort {
 
 void sort_by_expert_cuda(const ExpertSort& args, const AllocateFloats& allocate, Stream stream);
 
-// Each token's sum of weight * (row + bias) over its pairs, in float32 and in the pairs' order.
-struct ExpertSum {
+// Of two contiguous matrices, one with a row for each token and one with a row for each pair.
+struct ExpertRows {
   int64_t tokens;
   int choices;
   int64_t width;
   DType type;
-  const void* rows;
   const int32_t* pair_rows;
+};
+
+// Copies each token's row to the rows of its pairs, unless they are skipped.
+void spread_to_experts_cuda(const ExpertRows& args, const void* tokens, void* rows, Stream stream);
+
+// Each token's sum of weight * (row + bias) over its pairs, in float32 and in the pairs' order.
+struct ExpertSum : ExpertRows {
+  const void* rows;
   const float* weights;  // for each pair; may be absent
   const void* biases;    // a row for each expert; may be absent
   const int64_t* ids;

@@ -1,100 +1,48 @@
-// Both epilogues run while the other warpgroup has the tensor cores. So they can afford to choose
-// the activation at run time, which keeps the number of kernels down.
+// Both epilogues run while the other warpgroup has the tensor cores. One warp has a scheduler to
+// itself there, so nothing hides a load's latency unless the code asks for it early.
 #include "core/nn/gated_matmul.h"
 
-#include "core/gemm/epilogue/stripe.cuh"
+#include <utility>
+
 #include "core/gemm/kernel.cuh"
-#include "core/nn/activations.cuh"
+#include "core/gemm/stripes.cuh"
+#include "core/nn/gated_form.cuh"
 
 namespace hotops::nn {
 namespace {
 
-using gemm::Accumulators;
+using gemm::kRowLanes;
 using gemm::kStripeRows;
 using gemm::PingPong;
 using gemm::row_of;
 using gemm::Tile;
+using gemm::ptx::store_if;
+using Accumulators = gemm::Accumulators<PingPong>;
 
 constexpr int N = gemm::kAlignment;
 constexpr int kHalfTile = PingPong::kColumns / 2;
 static_assert(kGatedTileColumns == PingPong::kColumns);
 
-struct PackPair {
-  Floats<N> first;
-  Floats<N> second;
-
-  __device__ float in_turn(int i) const { return i < N ? first[i] : second[i - N]; }
-
-  __device__ PackPair evens_and_odds() const {
-    return {generate<N>([&](int i) { return in_turn(2 * i); }),
-            generate<N>([&](int i) { return in_turn(2 * i + 1); })};
-  }
-
-  __device__ PackPair interleaved() const {
-    const auto from = [&](int start) {
-      return generate<N>([&](int i) { return i % 2 == 0 ? first[start + i / 2] : second[start + i / 2]; });
-    };
-    return {from(0), from(N / 2)};
-  }
-};
-
-// The two factors of a pack of the product, and the gate's slope.
-struct GatedTerms {
-  Floats<N> active;
-  Floats<N> slope;
-  Floats<N> up;
-};
-
-template <class T>
-__device__ __forceinline__ GatedTerms activated(Activation activation, const Floats<N>& gate,
-                                                const Floats<N>& up) {
-  GatedTerms terms{.up = up};
-  dispatch_activation<T>(activation, [&]<class A>() {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const ValueAndSlope result = A::at(gate[i]);
-      terms.active[i] = result.value;
-      terms.slope[i] = result.slope;
-    }
-  });
-  return terms;
-}
-
-__host__ __device__ bool is_plain(const GatedForm& form) {
-  return form.limit == std::numeric_limits<float>::infinity() && form.alpha == 1 &&
-         form.up_offset == 0;
-}
-
-// Unless the form is plain, `active` is alpha times too large, and the clamps' slopes are left out.
-template <class T, bool kPlain>
-__device__ __forceinline__ GatedTerms gated_terms(const GatedForm& form, const PackPair& hidden) {
-  const auto& [gate, up] = hidden;
-  if constexpr (kPlain) return activated<T>(form.activation, gate, up);
-  // Unlike fminf, a comparison keeps a NaN.
-  const auto below = [&](float x) { return x > form.limit ? form.limit : x; };
-  return activated<T>(form.activation,
-                      generate<N>([&](int i) { return form.alpha * below(hidden.first[i]); }),
-                      generate<N>([&](int i) { return form.up_offset - below(-below(hidden.second[i])); }));
-}
-
 template <class T, bool kPlain>
 struct GatedEpilogue {
+  using Stripes = gemm::Stripes<T, PingPong>;
+
   GatedMatmul args;
   int columns;  // of the matmul
 
-  __device__ bool is_separate() const { return args.form.gating == Gating::kSeparate; }
+  __device__ Gating gating() const { return kPlain ? Gating::kSeparate : args.form.gating; }
 
   // Each half of a tile has its own matrix, or else its own columns.
   __device__ int first_column(const Tile& tile, int half) const {
-    return tile.n + (is_separate() ? 0 : half * kHalfTile);
+    return tile.n + (gating() == Gating::kSeparate ? 0 : half * kHalfTile);
   }
 
   template <class Void>
   __device__ gemm::Rows<Void> matrix(const GateAndUp<Void>& both, int half) const {
-    return is_separate() && half == 1 ? both.up : both.gate;
+    return gating() == Gating::kSeparate && half == 1 ? both.up : both.gate;
   }
 
-  __device__ void add_biases(const Tile& tile, Accumulators<PingPong>& accumulators) const {
+  __device__ void add_biases(const Tile& tile, Accumulators& accumulators) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (matrix(args.biases, half).data == nullptr) continue;
@@ -112,152 +60,159 @@ struct GatedEpilogue {
     }
   }
 
-  __device__ void store_hidden(const Tile& tile, const gemm::Stripe<T, PingPong>& stripe) const {
-    const int lane = threadIdx.x % kWarpSize;
-    const int half = lane / kStripeRows;
-    const int row = stripe.first_row + lane % kStripeRows;
-    if (args.hidden.gate.data == nullptr) return;
-    const int first = first_column(tile, half);
-    stripe.store(row_of<T>(matrix(args.hidden, half), tile.result_row + row) + first,
-                 lane % kStripeRows, half * kHalfTile,
- half < 2 && row < tile.rows ? min(columns - first, kHalfTile) : 0);
-  }
-
-  // Four lanes share a row.
-  __device__ void store_product(const Tile& tile, const gemm::Stripe<T, PingPong>& stripe) const {
-    const int row = threadIdx.x % kWarpSize / 4;
-    const Gating gating = args.form.gating;
-    const int shift = gating == Gating::kInterleaved ? 1 : 0;
-    const int count = min((columns - tile.n) >> shift, gating == Gating::kNone ? 2 * kHalfTile : kHalfTile);
-    T* const to = row_of<T>(args.product, tile.result_row + stripe.first_row + row) + (tile.n >> shift);
-#pragma unroll 1
-    for (int first = 0; first < count; first += 4 * N) {
-      const int column = first + threadIdx.x % 4 * N;
-      PackPair hidden{stripe.pack(row, column << shift), filled<N>(1)};
-      if (gating != Gating::kNone) {
-        hidden.second = stripe.pack(row, shift == 1 ? 2 * column + N : column + kHalfTile);
+  // In these two, four lanes share a row of the stripe. `row` is in the result.
+  __device__ void store_hidden(const Tile& tile, const Stripes& stripes, int64_t row, bool is_inside) const {
+    const int first = threadIdx.x % 4 * N;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int count = is_inside ? columns - first_column(tile, half) : 0;
+      T* const to = row_of<T>(matrix(args.hidden, half), row) + first_column(tile, half) + first;
+#pragma unroll
+      for (int column = 0; column < kHalfTile; column += 4 * N) {
+        const Pack<T, N> pack = stripes.pack(threadIdx.x % kWarpSize / 4, half * kHalfTile + first + column);
+        store_if(first + column < count, to + column, pack);
       }
-      if (shift == 1) hidden = hidden.evens_and_odds();
-      const GatedTerms terms = gated_terms<T, kPlain>(args.form, hidden);
-      const float factor = kPlain ? 1.f : reciprocal_for<T>(args.form.alpha);
-      if (stripe.first_row + row >= tile.rows || column >= count) continue;
-      store(to + column, generate<N>([&](int i) { return terms.active[i] * factor * terms.up[i]; }));
     }
   }
 
-  __device__ void operator()(const Tile& tile, Accumulators<PingPong>& accumulators,
-                             uint32_t scratch) const {
+  __device__ void store_product(const Tile& tile, const Stripes& stripes, int64_t row, bool is_inside) const {
+    const int shift = gating() == Gating::kInterleaved ? 1 : 0;
+    const int to_second = gating() == Gating::kSeparate ? kHalfTile : shift * N;
+    const int count = min((columns - tile.n) >> shift, gating() == Gating::kNone ? 2 * kHalfTile : kHalfTile);
+    T* const to = row_of<T>(args.product, row) + (tile.n >> shift);
+    const auto packs_at = [&](int column) { return widen(stripes.pack(threadIdx.x % kWarpSize / 4, column)); };
+#pragma unroll 1
+    for (int first = 0; first < count; first += 4 * N) {
+      const int column = first + threadIdx.x % 4 * N;
+      const PackPair stored{packs_at(column << shift), packs_at((column << shift) + to_second)};
+      const Floats<N> product = GatedPack<T, kPlain>(args.form, stored).product();
+      store_if(is_inside && column < count, to + column, narrow<T>(product));
+    }
+  }
+
+  __device__ void operator()(const Tile& tile, Accumulators& accumulators, uint32_t scratch) const {
     add_biases(tile, accumulators);
-    gemm::for_each_stripe<T>(tile, accumulators, scratch, [&](const auto& stripe) {
-      store_hidden(tile, stripe);
-      store_product(tile, stripe);
-    });
+    const Stripes stripes(accumulators, scratch);
+#pragma unroll 1
+    for (int stripe = 0; stripe < Stripes::count(tile); ++stripe) {
+      stripes.stage(stripe);
+      const int row = Stripes::first_row(stripe) + threadIdx.x % kWarpSize / 4;
+      if (args.hidden.gate.data != nullptr) store_hidden(tile, stripes, tile.result_row + row, row < tile.rows);
+      store_product(tile, stripes, tile.result_row + row, row < tile.rows);
+    }
   }
 };
 
+// A warp goes through its 32 rows of the tile in 8 rounds, with kRowLanes lanes for each row.
 template <class T, bool kPlain>
 struct GatedBackwardEpilogue {
-  static constexpr int kRowLanes = 8;
+  using Stripes = gemm::Stripes<T, PingPong>;
+
+  static constexpr int kRoundRows = kWarpSize / kRowLanes;
+  static constexpr int kStep = kRowLanes * N;
+  static constexpr int kPacks = PingPong::kColumns / kStep;  // for a lane in a round
 
   GatedMatmulBackward args;
   int columns;
   int prefetches;  // TUNING
 
-  // Where the two packs are that belong to the product's pack at `column`.
+  // From the warp's rows to the tile's.
+  __device__ static int tile_row(int row) { return Accumulators::row(row / 16, 0) + row % 16; }
+  __device__ static int warp_row(int round) { return round * kRoundRows + threadIdx.x % kWarpSize / kRowLanes; }
+  __device__ static int first_column() { return threadIdx.x % kRowLanes * N; }
+
+  __device__ Gating gating() const { return kPlain ? Gating::kSeparate : args.form.gating; }
+  __device__ int spread() const { return gating() == Gating::kInterleaved ? 2 : 1; }
+
+  // This lane's first pack in one of the tile's rows, and the other pack that belongs to it.
   template <class Void>
-  __device__ auto* pack_at(const GateAndUp<Void>& both, int which, int64_t row, int column) const {
-    if (args.form.gating == Gating::kInterleaved) return row_of<T>(both.gate, row) + 2 * column + which * N;
-    return row_of<T>(which == 0 ? both.gate : both.up, row) + column;
+  __device__ auto packs_at(const GateAndUp<Void>& both, const Tile& tile, int row, int column) const {
+    auto* first = row_of<T>(both.gate, tile.result_row + row) + spread() * (tile.n + column);
+    return std::pair(first, gating() == Gating::kSeparate ? row_of<T>(both.up, tile.result_row + row) + tile.n + column
+                                                          : first + (spread() - 1) * N);
   }
 
-  __device__ bool is_gated() const { return args.form.gating != Gating::kNone; }
-
-  // Each lane asks for one of the warp's rows, so that only the first loads wait for memory.
-  __device__ void prefetch(const Tile& tile) const {
-    const int lane = threadIdx.x % kWarpSize;
-    const int row = Accumulators<PingPong>::row(lane / 16, 0) + lane % 16;
-    if (row >= tile.rows) return;
-    const int bytes = sizeof(T) * min(columns - tile.n, PingPong::kColumns);
-    const Gating gating = args.form.gating;
-    gemm::ptx::prefetch_to_l2(pack_at(args.hidden, 0, tile.result_row + row, tile.n),
-                              gating == Gating::kInterleaved ? 2 * bytes : bytes);
-    if (gating != Gating::kSeparate) return;
-    gemm::ptx::prefetch_to_l2(pack_at(args.hidden, 1, tile.result_row + row, tile.n), bytes);
+  // The columns that this lane's row has in the result, from the lane's first.
+  __device__ int count(const Tile& tile, int round) const {
+    return tile_row(warp_row(round)) < tile.rows ? columns - tile.n - first_column() : 0;
   }
 
-  // Returns the pack's part of the scale's gradient.
-  __device__ float finish_pack(const Floats<N>& grad_product, PackPair hidden, float scale,
-                               int64_t row, int column) const {
-    const GatedForm& form = args.form;
-    if (form.gating == Gating::kInterleaved) hidden = hidden.evens_and_odds();
-    const GatedTerms terms = gated_terms<T, kPlain>(form, hidden);
-    const float factor = kPlain ? 1.f : reciprocal_for<T>(form.alpha);
-    float dot = 0;
-    Floats<N> product;
-    PackPair gradients;
+  // Nothing is loaded for the round after the last: its rows lie beyond the tile.
+  __device__ void load(const Tile& tile, int round, int i, uint4 (&packs)[2]) const {
+    const auto [first, second] = packs_at(args.hidden, tile, tile_row(warp_row(round)), first_column());
+    gemm::ptx::load_if(i * kStep < count(tile, round), packs[0], first + spread() * i * kStep);
+    gemm::ptx::load_if(i * kStep < count(tile, round), packs[1], second + spread() * i * kStep);
+  }
+
+  __device__ void prefetch(const Tile& tile, int row) const {
+    const int count = row < tile.rows && prefetches ? spread() * (columns - tile.n) : 0;
+    const auto [first, second] = packs_at(args.hidden, tile, row, 0);
+    const int skipped = spread() == 2 ? PingPong::kColumns : 0;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const float active = terms.active[i] * factor;
-      const float dy = grad_product[i] * scale;
-      dot += grad_product[i] * (active * terms.up[i]);
-      product[i] = active * terms.up[i] * scale;
-      gradients.first[i] = !kPlain && hidden.first[i] > form.limit ? 0 : dy * terms.up[i] * terms.slope[i];
-      gradients.second[i] = !kPlain && fabsf(hidden.second[i]) > form.limit ? 0 : dy * active;
+    for (int column = 0; column < PingPong::kColumns; column += kStep) {
+      gemm::ptx::prefetch_if(column < count, first + column);
+      gemm::ptx::prefetch_if(skipped + column < count, (skipped != 0 ? first + skipped : second) + column);
     }
-    if (args.product.data != nullptr) store(row_of<T>(args.product, row) + column, product);
-    if (args.grad_hidden.gate.data == nullptr) return dot;
-    if (form.gating == Gating::kInterleaved) gradients = gradients.interleaved();
-    store(pack_at(args.grad_hidden, 0, row, column), gradients.first);
-    if (is_gated()) store(pack_at(args.grad_hidden, 1, row, column), gradients.second);
+  }
+
+  // Returns this lane's part of the scale's gradient. Each pack's registers are refilled for the
+  // next round as soon as they have been read.
+  __device__ float finish_round(const Tile& tile, const Stripes& stripes, int round, float scale,
+                                uint4 (&hidden)[kPacks][2]) const {
+    const int row = tile_row(warp_row(round));
+    const auto [to_first, to_second] = packs_at(args.grad_hidden, tile, row, first_column());
+    T* const to_product = row_of<T>(args.product, tile.result_row + row) + tile.n + first_column();
+    float dot = 0;
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) {
+      const PackPair stored{widen(same_bits<Pack<T, N>>(hidden[i][0])), widen(same_bits<Pack<T, N>>(hidden[i][1]))};
+      load(tile, round + 1, i, hidden[i]);
+      const Floats<N> dy = widen(stripes.pack(warp_row(round) % kStripeRows, first_column() + i * kStep));
+      const GatedPack<T, kPlain> gated(args.form, stored);
+      const Floats<N> product = gated.product();
+      const PackPair gradients = gated.gradients(generate<N>([&](int j) { return dy[j] * scale; }));
+      const float part = sum_of(generate<N>([&](int j) { return dy[j] * product[j]; }));
+      const bool is_inside = i * kStep < count(tile, round);
+      const bool has_gradient = is_inside && args.grad_hidden.gate.data != nullptr;
+      dot += is_inside ? part : 0.f;
+      store_if(is_inside && args.product.data != nullptr, to_product + i * kStep,
+               narrow<T>(generate<N>([&](int j) { return product[j] * scale; })));
+      store_if(has_gradient, to_first + spread() * i * kStep, narrow<T>(gradients.first));
+      store_if(has_gradient && gating() != Gating::kNone, to_second + spread() * i * kStep, narrow<T>(gradients.second));
+    }
     return dot;
   }
 
-  // By kRowLanes lanes. They ask for all their packs before they use the first.
-  __device__ void finish_row(const Tile& tile, const gemm::Stripe<T, PingPong>& stripe,
-                             int stripe_row) const {
-    constexpr int kStep = kRowLanes * N;
-    constexpr int kPacks = PingPong::kColumns / kStep;
-    const bool is_inside = stripe.first_row + stripe_row < tile.rows;
-    const int64_t row = tile.result_row + stripe.first_row + stripe_row;
-    const int first = threadIdx.x % kRowLanes * N;
-    const int count = is_inside ? columns - tile.n : 0;
-    const bool has_scale = is_inside && args.scales != nullptr;
-    const int64_t index = has_scale ? __ldg(args.scale_indices + row) : 0;
-    Pack<T, N> gates[kPacks]{};
-    Pack<T, N> ups[kPacks]{};
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const int column = first + i * kStep;
-      if (column >= count) continue;
-      gates[i] = read_pack<N>(pack_at(args.hidden, 0, row, tile.n + column));
-      ups[i] = is_gated() ? read_pack<N>(pack_at(args.hidden, 1, row, tile.n + column))
-                          : narrow<T>(filled<N>(1));
-    }
-    const float scale = has_scale ? __ldg(args.scales + index) : 1.f;
-    float dot = 0;
-#pragma unroll
-    for (int i = 0; i < kPacks; ++i) {
-      const int column = first + i * kStep;
-      if (column >= count) continue;
-      dot += finish_pack(stripe.pack(stripe_row, column), {widen(gates[i]), widen(ups[i])}, scale,
-                         row, tile.n + column);
-    }
-    if (args.grad_scales == nullptr) return;
-#pragma unroll
-    for (int lanes = 1; lanes < kRowLanes; lanes *= 2) dot += __shfl_xor_sync(~0U, dot, lanes);
-    if (!has_scale || first != 0) return;
-    args.grad_scales[index * ceil_div(columns, kGatedTileColumns) + tile.n / kGatedTileColumns] = dot;
-  }
-
-  __device__ void operator()(const Tile& tile, const Accumulators<PingPong>& accumulators,
-                             uint32_t scratch) const {
-    if (prefetches) prefetch(tile);
-    gemm::for_each_stripe<T>(tile, accumulators, scratch, [&](const auto& stripe) {
+  __device__ void operator()(const Tile& tile, const Accumulators& accumulators, uint32_t scratch) const {
+    const Stripes stripes(accumulators, scratch);
+    const int lane = threadIdx.x % kWarpSize;
+    uint4 hidden[kPacks][2]{};
+    // Each lane looks after the scale of one of the warp's rows.
+    const bool has_scale = args.scales != nullptr && tile_row(lane) < tile.rows;
+    int index = 0;
+    float scale = 1;
+    float grad_scale = 0;
 #pragma unroll 1
-      for (int row = 0; row < kStripeRows; row += kWarpSize / kRowLanes) {
-        finish_row(tile, stripe, row + threadIdx.x % kWarpSize / kRowLanes);
+    for (int round = 0; round < 2 * Stripes::count(tile); ++round) {
+      // Before the loop, ptxas would start this while the sums still fill the registers.
+      if (round == 0) {
+#pragma unroll
+        for (int i = 0; i < kPacks; ++i) load(tile, 0, i, hidden[i]);
+        if (has_scale) index = __ldg(args.scale_indices + tile.result_row + tile_row(lane));
+        prefetch(tile, tile_row(lane));
+        if (has_scale) scale = __ldg(args.scales + index);
       }
-    });
+      if (round % 2 == 0) stripes.stage(round / 2);
+      float dot = finish_round(tile, stripes, round, __shfl_sync(~0U, scale, warp_row(round)), hidden);
+      if (args.grad_scales == nullptr) continue;
+#pragma unroll
+      for (int lanes = 1; lanes < kRowLanes; lanes *= 2) dot += __shfl_xor_sync(~0U, dot, lanes);
+      dot = __shfl_sync(~0U, dot, lane % kRoundRows * kRowLanes);
+      if (lane / kRoundRows == round) grad_scale = dot;
+    }
+    if (!has_scale || args.grad_scales == nullptr) return;
+    const int64_t tiles = ceil_div(columns, kGatedTileColumns);
+    args.grad_scales[index * tiles + tile.n / kGatedTileColumns] = grad_scale;
   }
 };
 

@@ -1,5 +1,6 @@
 #include "ops/nn/chunked_linear.h"
 
+#include <ATen/ops/mul.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -56,22 +57,21 @@ Tensor padded(const Tensor& parameter, int64_t rows, at::ScalarType type) {
 
 // The parameters' gradients come padded, and in the dtype that they were summed in.
 LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const Tensor& raw_bias,
-                           WantedGradients wanted, const KeptLogits& kept, KeepingVisit visit,
-                           at::ScalarType grad_input_dtype) {
+                           WantedGradients wanted, MakeGradient make, GradientTypes types) {
   const at::ScalarType type = input.scalar_type();
   const at::ScalarType wide = c10::promoteTypes(type, at::kFloat);
   const int64_t tokens = input.size(0);
   const int64_t step = chunk_tokens(input, raw_weight.size(0));
-  const auto [classes, weight, bias] = PaddedLinear(raw_weight, raw_bias, type);
+  const PaddedLinear layer(raw_weight, raw_bias, type);
+  const Tensor& weight = layer.weight;
   const int64_t columns = weight.size(0);
-  const int64_t kept_tokens = kept.values.defined() ? kept.values.size(0) : 0;
 
   Tensor grad_input;
   Tensor grad_weight;
   Tensor grad_bias;
-  if (wanted[0]) grad_input = empty_on(input, input.sizes(), grad_input_dtype);
+  if (wanted[0]) grad_input = empty_on(input, input.sizes(), types.wide ? wide : types.grad_input_dtype.value_or(type));
   if (wanted[1]) {
-    const bool stays_narrow = tokens <= kMostRoundings * step && raw_weight.scalar_type() == type;
+    const bool stays_narrow = !types.wide && tokens <= kMostRoundings * step && raw_weight.scalar_type() == type;
     grad_weight = empty_on(input, weight.sizes(), stays_narrow ? type : wide);
     if (tokens == 0) grad_weight.zero_();
   }
@@ -80,23 +80,17 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
   const Tensor buffer = empty_on(input, {step, columns}, type);
   for (int64_t first = 0; first < tokens; first += step) {
     const Chunk chunk{first, std::min(step, tokens - first)};
-    const Tensor x = chunk.of(input);
+    Tensor x = chunk.of(input);
     const Tensor logits = buffer.narrow(0, 0, chunk.count);
-    const int64_t split = std::clamp<int64_t>(kept_tokens - first, 0, chunk.count);
-    if (split > 0) {
-      const Chunk part{first, split};
-      const Tensor stored = part.of(kept.values).slice(1, 0, columns);
-      if (!kept.filled) linear_forward_into(stored, part.of(input), weight, bias);
-      visit(part, stored.slice(1, 0, classes), logits.slice(0, 0, split).slice(1, 0, classes));
+    const Tensor factors = make(chunk, layer, logits);
+    if (columns > layer.classes && wanted != WantedGradients{}) logits.slice(1, layer.classes).zero_();
+    if (factors.defined()) {
+      const auto scaled = [&](Tensor out, const Tensor& rows) { return at::mul_out(out, rows, factors.unsqueeze(1)); };
+      if (wanted[0]) scaled(chunk.of(grad_input), gemm_as(wide, logits, weight));
+      if (wanted[1]) x = scaled(x.new_empty(x.sizes()), x);
+    } else if (wanted[0]) {
+      gemm_into(chunk.of(grad_input), logits, weight, /*accumulate=*/false);
     }
-    if (split < chunk.count) {
-      const Chunk part{first + split, chunk.count - split};
-      linear_forward_into(logits.slice(0, split), part.of(input), weight, bias);
-      const Tensor fresh = logits.slice(0, split).slice(1, 0, classes);
-      visit(part, fresh, fresh);
-    }
-    if (columns > classes && wanted != WantedGradients{}) logits.slice(1, classes).zero_();
-    if (wanted[0]) gemm_into(chunk.of(grad_input), logits, weight, /*accumulate=*/false);
     if (wanted[1]) gemm_into(grad_weight, logits.t(), x, /*accumulate=*/first > 0);
     if (wanted[2]) grad_bias.add_(column_sums(logits, wide));
   }
@@ -131,14 +125,36 @@ LinearGradients chunked_linear(const Tensor& input, const Tensor& weight, const 
 LinearGradients chunked_linear(const Tensor& input, const Tensor& weight, const Tensor& bias,
                                WantedGradients wanted, const KeptLogits& kept, KeepingVisit visit,
                                std::optional<at::ScalarType> grad_input_dtype) {
+  const Tensor x = packed(input);
+  const int64_t kept_tokens = kept.values.defined() ? kept.values.size(0) : 0;
+  const auto make = [&](Chunk chunk, const PaddedLinear& layer, const Tensor& logits) {
+    const int64_t split = std::clamp<int64_t>(kept_tokens - chunk.first, 0, chunk.count);
+    const auto unpadded = [&](const Tensor& rows) { return rows.slice(1, 0, layer.classes); };
+    if (split > 0) {
+      const Chunk part{chunk.first, split};
+      const Tensor stored = part.of(kept.values).slice(1, 0, logits.size(1));
+      if (!kept.filled) linear_forward_into(stored, part.of(x), layer.weight, layer.bias);
+      visit(part, unpadded(stored), unpadded(logits.slice(0, 0, split)));
+    }
+    if (split < chunk.count) {
+      const Chunk part{chunk.first + split, chunk.count - split};
+      linear_forward_into(logits.slice(0, split), part.of(x), layer.weight, layer.bias);
+      const Tensor fresh = unpadded(logits.slice(0, split));
+      visit(part, fresh, fresh);
+    }
+    return Tensor();
+  };
+  return chunked_gradients(x, weight, bias, wanted, make, {false, grad_input_dtype});
+}
+
+LinearGradients chunked_gradients(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                                  WantedGradients wanted, MakeGradient make, GradientTypes types) {
   const WithoutAutocast guard;
   // The logits are freed before the rounded copies are made.
-  const auto [grad_input, grad_weight, grad_bias] =
-      run_chunks(packed(input), weight, bias, wanted, kept, visit,
-                 grad_input_dtype.value_or(input.scalar_type()));
-  const auto like = [](const Tensor& gradient, const Tensor& parameter) {
+  const auto [grad_input, grad_weight, grad_bias] = run_chunks(packed(input), weight, bias, wanted, make, types);
+  const auto like = [&](const Tensor& gradient, const Tensor& parameter) {
     if (!gradient.defined()) return gradient;
-    return gradient.narrow(0, 0, parameter.size(0)).to(parameter.scalar_type());
+    return gradient.narrow(0, 0, parameter.size(0)).to(types.wide ? at::kFloat : parameter.scalar_type());
   };
   return {grad_input, like(grad_weight, weight), like(grad_bias, bias)};
 }

@@ -45,6 +45,20 @@ struct KeptLogits {
   bool filled = false;
 };
 
+// Fills `gradient`, which has the layer's padding, with that of the chunk's logits. It may leave
+// out a float32 factor of each row and return those, if the layer has no bias.
+using MakeGradient = FunctionRef<at::Tensor(Chunk, const PaddedLinear&, const at::Tensor& gradient)>;
+
+// The gradients of a linear layer's operands, a chunk of tokens at a time. With `wide`, they are
+// all float32. Otherwise they have their operands' dtypes, or the input's has `grad_input_dtype`.
+struct GradientTypes {
+  bool wide = false;
+  std::optional<at::ScalarType> grad_input_dtype;
+};
+LinearGradients chunked_gradients(const at::Tensor& input, const at::Tensor& weight,
+                                  const at::Tensor& bias, WantedGradients wanted, MakeGradient make,
+                                  GradientTypes types = {});
+
 // Runs a linear layer a chunk of tokens at a time, and calls visit(chunk, logits) on each. If any
 // gradient is wanted, `visit` must replace the logits by theirs. Their rows may be padded.
 // The input's gradient has the input's dtype, unless `grad_input_dtype` is given.

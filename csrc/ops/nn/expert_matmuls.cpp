@@ -77,10 +77,11 @@ std::pair<Tensor, Tensor> expert_activations(const MoeOperands& operands,
   const bool can_pair = form.gating != nn::Gating::kSeparate || is_column_major(weight);
   if (can_pair && can_fuse_experts(input, weight, operands)) {
     const Tensor hidden = input.new_empty({operands.expert_ids.numel(), weight.size(2)});
-    return {hidden, gated_matmul(input, GateAndUp::in(weight, form.gating),
+    const bool gathers = !gemm::tuning_values()[8];
+    return {hidden, gated_matmul(gathers ? input : routing.of_tokens(input), GateAndUp::in(weight, form.gating),
                                  GateAndUp::in(packed(operands.gate_up_bias), form.gating),
                                  GateAndUp::in(hidden, form.gating), form,
-                                 {routing.ends(), routing.row_tokens()})};
+                                 {routing.ends(), gathers ? routing.row_tokens() : Tensor()})};
   }
   const Tensor hidden = grouped_gemm(routing.of_tokens(input), weight, routing.ends());
   if (operands.gate_up_bias.defined()) hidden.add_(routing.of_experts(operands.gate_up_bias));

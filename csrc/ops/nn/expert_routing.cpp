@@ -9,7 +9,6 @@
 
 #include <algorithm>
 
-#include "core/nn/expert_routing.h"
 #include "ops/common/device.h"
 
 namespace hotops::ops {
@@ -58,8 +57,18 @@ void ExpertRouting::sort_on_gpu() {
   on_gpu(ids_, [&](auto stream) { nn::sort_by_expert_cuda(args, workspace.allocator(), stream); });
 }
 
+nn::ExpertRows ExpertRouting::rows_like(const Tensor& matrix) const {
+  return {ids_.size(0), static_cast<int>(ids_.size(1)), matrix.size(1), dtype_of(matrix), pair_rows_.const_data_ptr<int32_t>()};
+}
+
 Tensor ExpertRouting::of_tokens(const Tensor& matrix) const {
-  return matrix.index_select(0, row_tokens_);
+  if (!matrix.is_cuda() || matrix.numel() == 0) return matrix.index_select(0, row_tokens_);
+  const Tensor tokens = packed(matrix);
+  Tensor rows = matrix.new_empty({ids_.numel(), matrix.size(1)});
+  on_gpu(matrix, [&](auto stream) {
+    nn::spread_to_experts_cuda(rows_like(matrix), tokens.const_data_ptr(), rows.mutable_data_ptr(), stream);
+  });
+  return rows;
 }
 
 Tensor ExpertRouting::of_experts(const Tensor& matrix) const {
@@ -86,9 +95,7 @@ Tensor ExpertRouting::sum_rows(const Tensor& rows, const Tensor& weights, const 
     const Tensor scales = packed(as_type(weights, at::kFloat));
     const Tensor offsets = packed(biases);
     Tensor sums = rows.new_empty({tokens, rows.size(1)});
-    const nn::ExpertSum args{tokens, static_cast<int>(ids_.size(1)), rows.size(1), dtype_of(rows),
-                             terms.const_data_ptr(), pair_rows_.const_data_ptr<int32_t>(),
-                             floats_of(scales), reading(offsets).data, ids_.const_data_ptr<int64_t>(),
+    const nn::ExpertSum args{rows_like(rows), terms.const_data_ptr(), floats_of(scales), reading(offsets).data, ids_.const_data_ptr<int64_t>(),
                              sums.mutable_data_ptr()};
     on_gpu(rows, [&](auto stream) { nn::sum_expert_rows_cuda(args, stream); });
     return sums;

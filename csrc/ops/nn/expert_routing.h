@@ -2,6 +2,7 @@
 // skipped pairs may hold anything. Nothing here waits for the GPU.
 #pragma once
 
+#include "core/nn/expert_routing.h"
 #include "ops/common/buffers.h"
 
 namespace hotops::ops {
@@ -37,6 +38,7 @@ class ExpertRouting {
  private:
   void sort_on_cpu();
   void sort_on_gpu();
+  [[nodiscard]] nn::ExpertRows rows_like(const at::Tensor& matrix) const;
 
   int64_t experts_;
   at::Tensor ids_;

@@ -1,4 +1,7 @@
 // The public linear_cross_entropy: its shapes and dtypes, and autograd.
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/ops/mul.h>
+
 #include "ops/common/device.h"
 #include "ops/common/matmul.h"
 #include "ops/common/without_autocast.h"
@@ -24,6 +27,29 @@ LinearGradients aten_linear_loss_backward(const Tensor& grad_loss,
           bias ? gradient.sum(0) : Tensor()};
 }
 
+// From the forward pass's: see kFloat16GradientScale.
+LinearGradients float16_gradients(LinearGradients gradients, const Tensor& grad_loss,
+                                  const LinearLossOperands& operands, const LossOptions& options) {
+  Tensor factor = grad_loss / kFloat16GradientScale;
+  if (options.reduction == at::Reduction::Mean) {
+    factor = factor / operands.target.ne(options.ignore_index).sum().clamp_min(1);
+  }
+  const LinearGradients likes{operands.input, operands.linear_weight, or_undefined(operands.linear_bias)};
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const Tensor wide = gradients[i];
+    if (!wide.defined()) continue;
+    if (likes[i].scalar_type() == at::kFloat) {
+      gradients[i] = times_upstream({wide}, factor)[0];
+    } else if (at::areAnyTensorSubclassLike({wide, factor})) {
+      gradients[i] = (wide * factor).to(likes[i].scalar_type());
+    } else {  // One pass, and no second float32 copy.
+      gradients[i] = empty_on(wide, wide.sizes(), likes[i].scalar_type());
+      at::mul_out(gradients[i], wide, factor);
+    }
+  }
+  return gradients;
+}
+
 struct LinearLoss : torch::autograd::Function<LinearLoss> {
   static constexpr bool is_traceable = true;
 
@@ -32,11 +58,11 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
                         const OptionalTensor& class_weights, const LossOptions& options) {
     const WantedGradients wanted = Head{input, weight, or_undefined(bias)}.learned();
     // Usually the forward pass also computes the gradients. It can't when each token has its own
-    // upstream gradient, or in float16, which needs the loss scale before the matmuls.
-    const bool defers =
-        options.reduction == at::Reduction::None || input.scalar_type() == at::kHalf;
-    const auto [loss, row_terms, gradients] = linear_loss_forward(
-        {input, weight, bias, target, class_weights}, defers ? WantedGradients{} : wanted, options);
+    // upstream gradient, or when only the loss scale tells how to fit them into float16.
+    const LinearLossOperands operands{input, weight, bias, target, class_weights};
+    const bool defers = options.reduction == at::Reduction::None ||
+                        (input.scalar_type() == at::kHalf && !has_bounded_gradient(operands, options));
+    const auto [loss, row_terms, gradients] = linear_loss_forward(operands, defers ? WantedGradients{} : wanted, options);
     context->save_for_backward({input, weight, or_undefined(bias), target,
                                 or_undefined(class_weights), row_terms, gradients[0], gradients[1],
                                 gradients[2]});
@@ -58,6 +84,8 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
     } else if (row_terms.defined()) {
       gradients =
           linear_loss_backward(grad_loss, row_terms, operands, saved_wanted(context), options);
+    } else if (operands.input.scalar_type() == at::kHalf) {
+      gradients = float16_gradients({saved[6], saved[7], saved[8]}, grad_loss, operands, options);
     } else {
       gradients = times_upstream({saved[6], saved[7], saved[8]}, grad_loss);
     }

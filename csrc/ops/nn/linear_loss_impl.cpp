@@ -2,10 +2,13 @@
 
 #include <ATen/ops/where.h>
 
-#include "ops/common/device.h"
+#include "core/nn/head_exponentials.h"
+#include "ops/common/hopper_gemm.h"
+#include "ops/common/matmul.h"
 #include "ops/nn/cross_entropy_impl.h"
 #include "ops/nn/head.h"
 
+namespace hotops::gemm { int* tuning_values(); }  // TUNING
 namespace hotops::ops {
 namespace {
 
@@ -40,7 +43,9 @@ class ChunkLoss {
     if (!on_kernel_) {
       chunk.of(losses).copy_(normalized(
           aten_cross_entropy(logits.to(at::kFloat), chunk.of(target_), class_weights_, options_)));
-      if (!row_terms.defined()) aten_overwrite(chunk, logits, losses.new_ones({chunk.count}));
+      if (row_terms.defined()) return;
+      const Tensor ones = losses.new_ones({chunk.count});
+      aten_overwrite(chunk, logits, logits.scalar_type() == at::kHalf ? ones * kFloat16GradientScale : normalized(ones));
       return;
     }
     const nn::CrossEntropyTotals totals{floats_of(denominator_), floats_of(weight_sum_)};
@@ -52,14 +57,27 @@ class ChunkLoss {
       }
       const Tensor ones = empty_on(logits, {chunk.count}, at::kFloat);
       nn::cross_entropy_overwrite_cuda(problem(chunk, logits), totals, out,
-                                       ones.mutable_data_ptr<float>(), stream);
+                                       ones.mutable_data_ptr<float>(), stream, kFloat16GradientScale);
     });
+  }
+
+  // The same from the head's input, as a MakeGradient. It needs suits_exponentials().
+  [[nodiscard]] Tensor forward_in_gemm(Chunk chunk, const Tensor& input, const PaddedLinear& layer,
+                                       const Tensor& gradient, const Tensor& losses) const {
+    Tensor factors = empty_on(input, {chunk.count}, at::kFloat);
+    const nn::HeadExponentials args{problem(chunk, gradient.slice(1, 0, layer.classes)), floats_of(denominator_),
+                                    losses.mutable_data_ptr<float>() + chunk.first, factors.mutable_data_ptr<float>()};
+    Workspace workspace(input);
+    on_hopper(input, [&](auto stream) {
+      nn::head_exponentials_cuda(gemm_problem(chunk.of(input), layer.weight.t()), args, workspace.allocator(), stream);
+    });
+    return factors;
   }
 
   // Replaces the logits by their gradient. `upstream` has a value for each token.
   void backward(Chunk chunk, const Tensor& logits, const Tensor& row_terms,
                 const Tensor& upstream) const {
-    if (!on_kernel_) return aten_overwrite(chunk, logits, chunk.of(upstream));
+    if (!on_kernel_) return aten_overwrite(chunk, logits, normalized(chunk.of(upstream)));
     const auto* terms = static_cast<const nn::RowGradient*>(row_terms.const_data_ptr());
     on_gpu(logits, [&](auto stream) {
       nn::cross_entropy_backward_cuda(problem(chunk, logits), terms + chunk.first,
@@ -103,7 +121,7 @@ class ChunkLoss {
   }
 
   void aten_overwrite(Chunk chunk, const Tensor& logits, const Tensor& upstream) const {
-    logits.copy_(aten_cross_entropy_gradient(normalized(upstream), logits, chunk.of(target_),
+    logits.copy_(aten_cross_entropy_gradient(upstream, logits, chunk.of(target_),
                                              class_weights_, options_));
   }
 
@@ -115,6 +133,13 @@ class ChunkLoss {
   Tensor weight_sum_;
 };
 
+// Label smoothing, a cap and a bias's gradient would each need a pass over the logits after all.
+bool suits_exponentials(const Tensor& input, const LinearLossOperands& operands, const LossOptions& options) {
+  return !gemm::tuning_values()[9] && input.scalar_type() == at::kBFloat16 && has_hopper_gemm(input) && suits_hopper_gemm(input) &&
+         suits_hopper_gemm(operands.linear_weight) && !or_undefined(operands.linear_bias).defined() &&
+         options.label_smoothing == 0 && options.softcap == 0;
+}
+
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> linear_loss_forward_kernel(
     const Tensor& input, const Tensor& linear_weight, const OptionalTensor& linear_bias,
     const Tensor& target, const OptionalTensor& weight, WantedGradients wanted, int64_t reduction,
@@ -122,17 +147,24 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> linear_loss_forward_kernel(
   const LinearLossOperands operands{input, linear_weight, linear_bias, target, weight};
   check_linear_loss_operands(operands, wanted);
   const bool differentiates = wanted != WantedGradients{};
-  TORCH_CHECK(!differentiates || input.scalar_type() != at::kHalf, kLinearLossOp,
-              ": float16 gradients must wait for the backward pass's loss scale");
-  const ChunkLoss chunk_loss(operands, {reduction, ignore_index, label_smoothing, z_loss, softcap});
+  const LossOptions options{reduction, ignore_index, label_smoothing, z_loss, softcap};
+  const bool is_float16 = input.scalar_type() == at::kHalf;
+  TORCH_CHECK(!differentiates || !is_float16 || has_bounded_gradient(operands, options), kLinearLossOp,
+              ": these float16 gradients must wait for the backward pass's loss scale");
+  const ChunkLoss chunk_loss(operands, options);
   const Tensor losses = empty_on(input, {input.size(0)}, at::kFloat);
   const Tensor row_terms =
       differentiates ? Tensor() : losses.new_zeros({input.size(0), kCrossEntropyRowTerms});
+  const Tensor x = packed(input);
+  const bool fuses = differentiates && suits_exponentials(x, operands, options);
+  const auto make = [&](Chunk chunk, const PaddedLinear& layer, const Tensor& logits) {
+    if (fuses) return chunk_loss.forward_in_gemm(chunk, x, layer, logits, losses);
+    linear_forward_into(logits, chunk.of(x), layer.weight, layer.bias);
+    chunk_loss.forward(chunk, logits.slice(1, 0, layer.classes), losses, row_terms);
+    return Tensor();
+  };
   const auto [grad_input, grad_weight, grad_bias] =
-      chunked_linear(input, linear_weight, or_undefined(linear_bias), wanted,
-                     [&](Chunk chunk, const Tensor& logits) {
-                       chunk_loss.forward(chunk, logits, losses, row_terms);
-                     });
+      chunked_gradients(x, linear_weight, or_undefined(linear_bias), wanted, make, {is_float16, {}});
   return {reduction == at::Reduction::None ? losses : chunk_loss.total(losses), row_terms,
           grad_input, grad_weight, grad_bias};
 }

@@ -166,6 +166,8 @@ def _linear_cross_entropy_forward(
     *_: Any,
 ) -> tuple[Tensor | None, ...]:
     gradients = _gradients((input, linear_weight, linear_bias), wanted)
+    if input.dtype == torch.float16:
+        gradients = tuple(None if each is None else each.float() for each in gradients)
     return _loss(input, reduction), None if any(wanted) else _row_terms(input), *gradients
 
 

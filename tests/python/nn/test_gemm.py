@@ -1,12 +1,14 @@
-"""The GEMM for Hopper, plain and under the experts. Small integers make every sum exact."""
+"""The GEMM for Hopper, plain and with its epilogues. Small integers make every sum exact."""
 
 import functools
 
 import nn_references as references
 import pytest
 import torch
-from nn_cases import expert_inputs, moe
-from nn_oracle import assert_matches, assert_same_bits, evaluate
+from nn_cases import expert_inputs, head_inputs, moe
+from nn_oracle import assert_matches, assert_same_bits, evaluate, widened
+
+from hotops.nn.functional import linear_cross_entropy
 
 each_16_bit_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 each_layout = pytest.mark.parametrize("layout", ["nt", "nn", "tn"])
@@ -111,3 +113,28 @@ def test_experts_with_more_than_2_31_elements(roomy_gpu):
         else:
             difference = (actual[-len(expected) :] - expected).float()
             assert difference.norm() < 1e-3 * expected.float().norm()
+
+
+@pytest.mark.parametrize("options", [{}, {"z_loss": 0.05}, {"ignore_index": 3}], ids=str)
+@pytest.mark.parametrize("logits", ["small", "far_below_zero", "near_32", "spread", "confident"])
+def test_the_heads_exponentials(hopper, logits, options):
+    """Each tile shifts its logits by a multiple of 64. They are never rounded, as torch's are."""
+    options = options | {"weight": torch.rand(1003, device=hopper), "reduction": "sum"}
+    x, weight, target, _ = head_inputs(
+        (333, 72), 1003, hopper, torch.bfloat16, options.get("ignore_index", -100)
+    )
+    # The first feature acts as a bias.
+    x[:, 0], weight[:, 0] = 1, {"far_below_zero": -300, "near_32": 29}.get(logits, 0)
+    if logits == "spread":
+        weight *= 60
+    if logits == "confident":
+        rows = weight[target.clamp(min=0), 1:]
+        x[:, 1:] = 14 * rows / rows.square().sum(1, keepdim=True)
+    ours = functools.partial(linear_cross_entropy, **options, out_dtype=torch.float32)
+    reference = functools.partial(references.linear_cross_entropy, **options)
+    inputs, upstream = [x, weight, target], torch.ones((), device=hopper)
+    loss, *gradients = evaluate(ours, inputs, upstream)
+    exact_loss, *exact_gradients = evaluate(reference, widened(inputs), upstream)
+    assert (loss - exact_loss).abs() < 1e-4 * exact_loss
+    for actual, exact in zip(gradients, exact_gradients, strict=True):
+        assert (actual - exact)[:, 1:].norm() < 2**-7 * exact[:, 1:].norm()

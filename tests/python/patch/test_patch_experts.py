@@ -82,8 +82,8 @@ def test_checkpointing(device, use_reentrant):
     assert_fused_and_right(patched, plain, batch(device), calls=4)
 
 
-def test_frozen_experts_skip_their_gradients_matmuls(device):
-    plain, inputs = tiny_model("qwen3_moe").to(device), batch(device)
+def test_frozen_experts_skip_their_gradients_matmuls():
+    plain, inputs = tiny_model("qwen3_moe"), batch("cpu")
     for layer in plain.model.layers:
         layer.mlp.experts.requires_grad_(False)
     patched = patched_copy(plain)

@@ -1,9 +1,9 @@
-// Asynchronous copies between global and shared memory, and the store of accumulators to the latter.
+// Copies between global memory, shared memory and registers.
 #pragma once
 
 #include <cuda.h>
 
-#include <cstdint>
+#include "core/common/pack.cuh"
 
 namespace hotops::gemm::ptx {
 
@@ -34,21 +34,30 @@ __device__ __forceinline__ void load_pack_or_zeros(uint32_t to, const void* from
                : "memory");
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const void* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+// The same, TUNING
+__device__ __forceinline__ void load_pack_or_zeros256(uint32_t to, const void* from, bool reads) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "r"(reads ? 16 : 0)
+               : "memory");
 }
 
-__device__ __forceinline__ void store_bytes(void* to, uint32_t from, int bytes) {
-  asm volatile(
-      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;\n"
-      "cp.async.bulk.commit_group;" ::"l"(to),
-      "r"(from), "r"(bytes)
-      : "memory");
+// The next three are predicated, not branched around. Where ptxas suspects that a warp has diverged,
+// it stops using the uniform registers in the whole tile loop, and then spills.
+
+__device__ __forceinline__ void prefetch_if(bool does, const void* line) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p prefetch.global.L2 [%0];\n}" ::"l"(line), "r"(int{does}));
 }
 
-// Waits until this thread's calls of store_bytes() have read their shared memory.
-__device__ __forceinline__ void await_store_reads() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+__device__ __forceinline__ void load_if(bool does, uint4& pack, const void* from) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+               : "+r"(pack.x), "+r"(pack.y), "+r"(pack.z), "+r"(pack.w) : "l"(from), "r"(int{does}));
+}
+
+template <class Pack>
+__device__ __forceinline__ void store_if(bool does, void* to, const Pack& pack) {
+  const auto bits = same_bits<uint4>(pack);
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.b32 [%4], {%0, %1, %2, %3};\n}"
+               :: "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(to), "r"(int{does}));
 }
 
 // A warp stores four 8 x 8 matrices of 16-bit values. Lane 8i + r names row r of matrix i.
