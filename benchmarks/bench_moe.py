@@ -16,14 +16,11 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 import hotops
 from common.kernel_profile import top_kernels
 from common.options import argument_parser, chosen_device, chosen_peers
-from common.records import CEILING, OURS, Failure, Metric, Results
+from common.records import OURS, Failure, Metric, Results
 from common.report import Report
-from common.timing import extra_peak_mib, interleaved_device_times_us, matmul_flops
+from common.timing import extra_peak_mib, sustained_times_us
+from gemm.summary import PEAK, RATE, SAVED, TIME
 
-TIME = Metric("forward and backward", "ms")
-RATE = Metric("matmul throughput, routing included", "TFLOP/s")
-SAVED = Metric("memory saved for the backward pass", "MiB")
-PEAK = Metric("peak memory, gradients included", "MiB")
 PEERS = ["transformers", "liger"]
 TOLERANCE = 0.02
 
@@ -135,9 +132,7 @@ def measure(trial: Trial, names: list[str], flops: int, device: str) -> dict[Met
             found = Failure.of(error)
         (failures if isinstance(found, Failure) else forwards)[name] = found
     steps = {name: functools.partial(trial.step, forward) for name, forward in forwards.items()}
-    # The longer run brings the GPU to the clock that it sustains in training.
-    times = interleaved_device_times_us(steps, device, rounds=61 if device == "cuda" else 1)
-    times[CEILING] = 1e6 * flops / matmul_flops(torch.bfloat16, device)
+    times = sustained_times_us(steps, device)
     figures = {
         TIME: {name: time / 1e3 for name, time in times.items()},
         RATE: {name: flops / time / 1e6 for name, time in times.items()},

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import files.summary
+import gemm.summary
 import loader.summary
 import ngram.summary
 import nn.summary
@@ -45,6 +46,8 @@ LAYOUTS = {
     "families": Layout(training.summary.families_summary, training.summary.plot_steps),
     "loss_gaps": Layout(training.summary.loss_summary),
     "example": Layout(training.summary.example_summary),
+    "gemm": Layout(gemm.summary.gemm_summary),
+    "moe": Layout(gemm.summary.moe_summary),
     "optim": Layout(optim.summary.summary, dot_chart),
     "ngram": Layout(ngram.summary.hash_summary, dot_chart),
     "engram": Layout(ngram.summary.engram_summary),

@@ -29,6 +29,7 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
         "families": ["bench_step.py", "--families"],
         "loss_gaps": ["loss_curves.py", text, gpt2],
         "example": ["bench_example.py", text, gpt2],
+        "gemm": ["bench_gemm.py"],
         "moe": ["bench_moe.py"],
         "optim": ["bench_optim.py"],
         "ngram": ["bench_ngram.py"],

@@ -3,7 +3,7 @@
 import torch
 
 from training import batches
-from training.models import gpt2, llama
+from training.models import QWEN3_MOE, gpt2, llama
 from training.optimizers import hotops_adamw
 from training.runs import Run
 
@@ -16,22 +16,29 @@ _GPT2 = gpt2(layers=4, width=768).configured(
 _LLAMA = llama(layers=4, width=512).but(dtype=torch.float32)
 
 
+_MOE = QWEN3_MOE.but(dtype=torch.float32).configured(
+    hidden_size=512, num_attention_heads=4, num_experts=32, moe_intermediate_size=256
+)
+
+
+def _beside_plain(run: Run) -> dict[str, Run]:
+    # Checkpointing doesn't change the plain model's losses, so its runs are shared.
+    plain = run.but(model=run.model.but(checkpointing=False))
+    return {
+        "plain": plain,
+        "patched": run.but(patched=True),
+        "plain in float32": plain.but(autocast=False),
+    }
+
+
 def _patch() -> Experiment:
     cases = {"GPT-2, full rows": Run(_GPT2, 200)}
     for collate in batches.padded, batches.packed:
         name = f"Llama, {collate.__name__}"
         cases[name] = Run(_LLAMA, 200, collate=collate)
         cases[f"{name}, checkpointing"] = cases[name].but(model=_LLAMA.but(checkpointing=True))
-    experiment = {}
-    for name, run in cases.items():
-        # Checkpointing doesn't change the plain model's losses, so its runs are shared.
-        plain = run.but(model=run.model.but(checkpointing=False))
-        experiment[name] = {
-            "plain": plain,
-            "patched": run.but(patched=True),
-            "plain in float32": plain.but(autocast=False),
-        }
-    return experiment
+    cases["Qwen3 MoE, full rows"] = Run(_MOE, 200)
+    return {name: _beside_plain(run) for name, run in cases.items()}
 
 
 def _optimizer() -> Experiment:

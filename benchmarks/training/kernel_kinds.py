@@ -14,7 +14,7 @@ _PATTERNS = (
     # The compiler names its kernels after the ops around them, attention included.
     (FUSED, r"^triton_(poi|red|per)_"),
     (OPTIMIZER, r"hotops::optim|adam|lpnorm|multi_tensor_apply.*(multiplies|plus)"),
-    (FUSED, r"hotops::(?!gemm)"),
+    (FUSED, r"^(?!.*hotops::gemm::gemm_kernel).*hotops::"),
     (ATTENTION, r"flash|fmha|sdpa|cudnn"),
     (MATMULS, r"nvjet|gemm|gemv|cutlass|cublas|^_fused_\w+_proj|^_moe_bwd"),
     (COPIES, r"\bat::|at_cuda_detail|softmax_warp|^mem(cpy|set)"),

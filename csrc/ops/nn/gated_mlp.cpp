@@ -20,42 +20,35 @@ nn::GatedForm mlp_form(std::string_view activation) {
   return {parse_activation(activation), nn::Gating::kSeparate};
 }
 
-// For a matmul of `rows` whose result has the product's width.
-bool fusing_gate_pays(const Tensor& rows, int64_t width) {
-  return width % gemm::kAlignment == 0 && suits_hopper_gemm(rows);
-}
+// For a matmul of these rows by a weight.
+bool fusing_gate_pays(const Tensor& rows) { return has_hopper_gemm(rows) && suits_hopper_gemm(rows); }
 
 }  // namespace
 
-Tensor fused_gated_forward(const LinearGroup& layers, const Tensor& x, std::string_view activation,
-                           at::TensorList outputs) {
-  if (!has_hopper_gemm(x) || gemm::tuning_values()[6] & 1) return {};
-  auto [all_weights, biases] = layers.plain_parameters();
-  if (all_weights.empty()) return {};
-  const GateAndUp weights = gate_and_up_of(all_weights);
-  if (!fusing_gate_pays(x, weights.gate.size(1)) || weights.gate.strides() != weights.up.strides() ||
+Tensor fused_gated_forward(const LinearGroup& layers, const Tensor& x, const Tensor& hidden,
+                           std::string_view activation, at::TensorList outputs) {
+  if (!x.defined() || !fusing_gate_pays(x) || gemm::tuning_values()[6] & 1) return {};
+  auto matmuls = layers.forward_matmuls(x, hidden);
+  if (!matmuls) return {};
+  const GateAndUp weights = gate_and_up_of(matmuls->rights);
+  if (weights.gate.size(1) % gemm::kAlignment != 0 || weights.gate.strides() != weights.up.strides() ||
       !suits_hopper_gemm(weights.gate.t()) || !suits_hopper_gemm(weights.up.t())) {
     return {};
   }
-  std::ranges::transform(biases, biases.begin(), packed);
-  return gated_matmul(x, weights, gate_and_up_of(biases), gate_and_up_of(outputs), mlp_form(activation));
+  std::ranges::transform(matmuls->biases, matmuls->biases.begin(), packed);
+  return gated_matmul(matmuls->left, weights, gate_and_up_of(matmuls->biases), gate_and_up_of(outputs), mlp_form(activation));
 }
 
 std::optional<std::tuple<Tensor, Tensor, Tensor>> fused_gated_backward(
-    const LinearGroup& down, const Tensor& dy, at::TensorList outputs, std::string_view activation,
+    const LinearGroup& down, const LinearGroup::Gradients& dy, at::TensorList outputs, std::string_view activation,
     bool wants_product) {
-  if (!has_hopper_gemm(dy) || gemm::tuning_values()[6] & 2) return {};
-  const std::vector<Tensor> weights = down.plain_parameters().first;
-  if (weights.empty()) return {};
-  const Tensor weight = weights[0].t();
   // A saved-tensor hook may have given the outputs back in another layout.
-  if (!fusing_gate_pays(dy, weight.size(1)) || !suits_hopper_gemm(weight) ||
-      !std::ranges::all_of(outputs, suits_hopper_gemm)) {
-    return {};
-  }
+  if (!fusing_gate_pays(dy.outputs[0]) || !std::ranges::all_of(outputs, suits_hopper_gemm) || gemm::tuning_values()[6] & 2) return {};
+  const auto matmul = down.input_gradient_matmul(dy);
+  if (!matmul || !suits_hopper_gemm(matmul->rights[0])) return {};
   std::vector<Tensor> gradients;
   for (const Tensor& output : outputs) gradients.push_back(output.new_empty(output.sizes()));
-  const Tensor product = gated_matmul_backward(dy, weight, gate_and_up_of(outputs), gate_and_up_of(gradients),
+  const Tensor product = gated_matmul_backward(matmul->left, matmul->rights[0], gate_and_up_of(outputs), gate_and_up_of(gradients),
                                                mlp_form(activation), wants_product).product;
   gradients.resize(2);
   return std::tuple(gradients[0], gradients[1], product);

@@ -161,31 +161,42 @@ Tensor LinearGroup::hidden(const Tensor& x) const {
   return joined;
 }
 
-bool LinearGroup::forward_extended(const Tensors& outputs, const Tensor& x,
-                                   const Tensor& hidden) const {
+std::optional<LinearGroup::Matmuls> LinearGroup::extended(const Tensor& x, const Tensor& hidden) const {
   int64_t adapted = 0;
   for (const Operands& layer : layers_) {
     if (layer.lora_b.defined() && layer.weight.defined()) adapted += layer.weight.size(0);
   }
-  if (!extension_pays(x.size(0), x.size(1), adapted, hidden.size(1))) return false;
+  if (!extension_pays(x.size(0), x.size(1), adapted, hidden.size(1))) return {};
   const int64_t extension = aligned_to(hidden.size(1), kExtensionAlignment);
   MatrixCopies copies;
-  const Tensor input = extended_columns(copies, x, hidden, 0, extension);
-  for (size_t i = 0; i < layers_.size(); ++i) {
-    const Operands& layer = layers_[i];
+  Matmuls matmuls{extended_columns(copies, x, hidden, 0, extension), {}, {}};
+  for (const Operands& layer : layers_) {
     if (!layer.lora_b.defined()) continue;
-    const Tensor weight =
-        extended_columns(copies, layer.weight, layer.lora_b, layer.first, extension);
-    copies.run();
-    linear_forward_into(outputs[i], input, weight, layer.bias);
+    matmuls.rights.push_back(extended_columns(copies, layer.weight, layer.lora_b, layer.first, extension).t());
+    matmuls.biases.push_back(layer.bias);
   }
-  return true;
+  copies.run();
+  return matmuls;
+}
+
+std::optional<LinearGroup::Matmuls> LinearGroup::forward_matmuls(const Tensor& x, const Tensor& hidden) const {
+  if (has_fp8()) return {};
+  if (hidden.defined()) {
+    const auto adapts = [](const Operands& layer) { return layer.lora_b.defined(); };
+    return std::ranges::all_of(layers_, adapts) ? extended(x, hidden) : std::nullopt;
+  }
+  Matmuls matmuls{x, {}, {}};
+  for (const Operands& layer : layers_) {
+    matmuls.rights.push_back(layer.weight.t());
+    matmuls.biases.push_back(layer.bias);
+  }
+  return matmuls;
 }
 
 void LinearGroup::forward_into(const Tensors& outputs, const Tensor& x, const Fp8Matrix& x8,
                                const Tensor& hidden, const Tensor& base_output) const {
-  const bool is_extended =
-      hidden.defined() && !x8.defined() && forward_extended(outputs, x, hidden);
+  const std::optional<Matmuls> whole = hidden.defined() && !x8.defined() ? extended(x, hidden) : std::nullopt;
+  size_t adapted = 0;
   for (size_t i = 0; i < layers_.size(); ++i) {
     const Operands& layer = layers_[i];
     const Tensor& output = outputs[i];
@@ -199,21 +210,13 @@ void LinearGroup::forward_into(const Tensors& outputs, const Tensor& x, const Fp
       output.copy_(base_output);
       if (layer.bias.defined()) output.add_(layer.bias);
       gemm_into(output, layer.share_of(hidden, 1), layer.lora_b.t(), /*accumulate=*/true);
-    } else if (!is_extended) {
+    } else if (whole) {
+      linear_forward_into(output, whole->left, whole->rights[adapted++].t(), layer.bias);
+    } else {
       linear_forward_into(output, layer.share_of(hidden, 1), layer.lora_b, layer.bias);
       gemm_into(output, x, layer.weight.t(), /*accumulate=*/true);
     }
   }
-}
-
-std::pair<LinearGroup::Tensors, LinearGroup::Tensors> LinearGroup::plain_parameters() const {
-  if (lora_a_.defined() || has_fp8()) return {};
-  std::pair<Tensors, Tensors> parameters;
-  for (const Operands& layer : layers_) {
-    parameters.first.push_back(layer.weight.t());
-    parameters.second.push_back(layer.bias);
-  }
-  return parameters;
 }
 
 LinearGroup::Tensors LinearGroup::composed(const LinearLayers& layers, const Tensor& x) const {
@@ -288,22 +291,26 @@ Tensor LinearGroup::adapters_input_gradient(const Tensor& grad_hidden, Tensor su
   return sum;
 }
 
-Tensor LinearGroup::input_gradient(const Gradients& gradients, at::ScalarType type) const {
+std::optional<LinearGroup::Matmuls> LinearGroup::input_gradient_matmul(const Gradients& gradients) const {
   const auto& [grad_outputs, grad_hidden, dy8] = gradients;
   const Tensor& weight = layers_[0].weight;
-  if (grad_hidden.defined() && layers_.size() == 1 && weight.defined() && !dy8.defined() &&
-      !has_dropout() &&
-      extension_pays(grad_hidden.size(0), weight.size(0), weight.size(1), grad_hidden.size(1))) {
-    const int64_t extension = aligned_to(grad_hidden.size(1), kExtensionAlignment);
-    const Tensor stacked =
-        empty_on(weight, {weight.size(0) + extension, weight.size(1)}, weight.scalar_type());
-    MatrixCopies copies;
-    copies.add(stacked.slice(0, 0, weight.size(0)), weight);
-    copies.add(stacked.slice(0, weight.size(0)), lora_a_);
-    const Tensor extended = extended_columns(copies, grad_outputs[0], grad_hidden, 0, extension);
-    copies.run();
-    return gemm(extended, stacked);
-  }
+  if (layers_.size() != 1 || !weight.defined() || dy8.defined() || !grad_outputs[0].defined()) return {};
+  if (!grad_hidden.defined()) return Matmuls{grad_outputs[0], {weight}, {}};
+  if (has_dropout() || !extension_pays(grad_hidden.size(0), weight.size(0), weight.size(1), grad_hidden.size(1))) return {};
+  const int64_t extension = aligned_to(grad_hidden.size(1), kExtensionAlignment);
+  const Tensor stacked =
+      empty_on(weight, {weight.size(0) + extension, weight.size(1)}, weight.scalar_type());
+  MatrixCopies copies;
+  copies.add(stacked.slice(0, 0, weight.size(0)), weight);
+  copies.add(stacked.slice(0, weight.size(0)), lora_a_);
+  const Tensor left = extended_columns(copies, grad_outputs[0], grad_hidden, 0, extension);
+  copies.run();
+  return Matmuls{left, {stacked}, {}};
+}
+
+Tensor LinearGroup::input_gradient(const Gradients& gradients, at::ScalarType type) const {
+  if (const auto whole = input_gradient_matmul(gradients)) return gemm(whole->left, whole->rights[0]);
+  const auto& [grad_outputs, grad_hidden, dy8] = gradients;
   // An FP8 matmul can't add to its output, so it comes first.
   Tensors fp8_weights;
   for (size_t i = 0; i < layers_.size(); ++i) {

@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/grad_mode.h>
 
+#include <optional>
 #include <vector>
 
 #include "ops/nn/copy_matrices.h"
@@ -68,8 +69,14 @@ class LinearGroup {
   void forward_into(const Tensors& outputs, const at::Tensor& x, const Fp8Matrix& x8,
                     const at::Tensor& hidden, const at::Tensor& base_output) const;
 
-  // The layers' weights, as [inputs, outputs], and biases. Empty unless that is all there is to them.
-  [[nodiscard]] std::pair<Tensors, Tensors> plain_parameters() const;
+  // The operands of matmuls that give whole results: left @ rights[i] + biases[i].
+  struct Matmuls {
+    at::Tensor left;
+    Tensors rights;
+    Tensors biases;
+  };
+  // For a caller that adds an epilogue. Empty if a result takes more matmuls, or one in FP8.
+  [[nodiscard]] std::optional<Matmuls> forward_matmuls(const at::Tensor& x, const at::Tensor& hidden) const;
 
   // The same results from ops that autograd can differentiate, leaving out a base output.
   [[nodiscard]] Tensors composed(const LinearLayers& layers, const at::Tensor& x) const;
@@ -92,6 +99,7 @@ class LinearGroup {
   // It quantises the gradients, unless `fp8` has them already.
   [[nodiscard]] Gradients gradients(Tensors grad_outputs, Fp8Matrix fp8 = {}) const;
   [[nodiscard]] at::Tensor input_gradient(const Gradients& gradients, at::ScalarType type) const;
+  [[nodiscard]] std::optional<Matmuls> input_gradient_matmul(const Gradients& gradients) const;
   // Replaces each parameter that is defined in `trained` by its gradient.
   void parameter_gradients(LinearLayers& trained, const Gradients& gradients, const at::Tensor& x,
                            const Fp8Matrix& x8, const at::Tensor& hidden) const;
@@ -119,8 +127,8 @@ class LinearGroup {
   };
 
   [[nodiscard]] bool has_dropout() const;
-  [[nodiscard]] bool forward_extended(const Tensors& outputs, const at::Tensor& x,
-                                      const at::Tensor& hidden) const;
+  // The adapted layers' matmuls, with the adapters' columns appended, if that pays.
+  [[nodiscard]] std::optional<Matmuls> extended(const at::Tensor& x, const at::Tensor& hidden) const;
   [[nodiscard]] at::Tensor hidden_gradient(const Tensors& grad_outputs) const;
   // Adds to `sum`, which may be undefined.
   [[nodiscard]] at::Tensor adapters_input_gradient(const at::Tensor& grad_hidden,

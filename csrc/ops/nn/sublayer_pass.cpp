@@ -147,7 +147,7 @@ Tensors SublayerPass::start(const SublayerInputs& inputs) {
   if (gates_ || head_dim_ != 0) {
     hidden_ = group_.hidden(rows_);
     if (gates_ && !down_.has_fp8()) {
-      product_ = fused_gated_forward(group_, rows_, activation, has_backward_ ? outputs : Tensors());
+      product_ = fused_gated_forward(group_, rows_, hidden_, activation, has_backward_ ? outputs : Tensors());
     }
     if (!product_.defined()) group_.forward_into(outputs, rows_, x8_, hidden_, {});
     projected_ = std::exchange(outputs, empty_outputs(down_widths_, type_));
@@ -242,7 +242,7 @@ LinearGroup::Gradients SublayerPass::gated_gradients(const Tensor& gradient, Sub
                     activation, wants_product);
   };
   const auto unquantized = [&] {
-    const auto fused = fused_gated_backward(down_, dy.outputs[0], projected_, activation, wants_product);
+    const auto fused = fused_gated_backward(down_, dy, projected_, activation, wants_product);
     return std::tuple_cat(std::tuple(Fp8Matrix()), fused ? *fused : run(gated_backward));
   };
   const auto [quantized, grad_gate, grad_up, product] =

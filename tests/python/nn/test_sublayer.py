@@ -174,6 +174,17 @@ def test_feed_forward(device, dtype, ranks, biased, layer_norm):
     assert_matches(checkpointed, reference, *arguments)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("ranks", [(0, 0, 0), (0, 0), (8, 3, 5), (0, 4, 0)], ids=str)
+@pytest.mark.parametrize("biased", [False, True])
+def test_the_activation_as_the_matmuls_epilogue(cuda, dtype, ranks, biased):
+    ours, reference, arguments = feed_forward(cuda, dtype, ranks, biased, shape=(2, 1051, 72))
+    assert_matches(ours, reference, *arguments)
+    with torch.no_grad():
+        unsaved = ours(*arguments)[0]
+    assert torch.equal(unsaved, ours(*(each.requires_grad_() for each in arguments))[0])
+
+
 def attention_input(device, dtype, dim, normed=True, rotation="halves", rows=2, gain_dtype=None):
     x = torch.randn(2, 37, 24, device=device, dtype=dtype)
     ranks = 4, 0, 8

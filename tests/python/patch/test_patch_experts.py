@@ -50,7 +50,7 @@ def test_a_step_equals_the_plain_models(device, model_type, settings, calls):
     assert_fused_and_right(patched_copy(plain), plain, batch(device), calls)
 
 
-@pytest.mark.parametrize("model_type", ["deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "deepseek_v3", "gpt_oss"])
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16], ids=str)
 def test_16_bits_are_as_accurate_as_transformers_own_loop(device, model_type, weights):
     model = tiny_model(model_type).to(device, weights)
