@@ -44,8 +44,6 @@ struct Problem {
   const int32_t* ends = nullptr;
   int b_group_rows = 0;
 
-  // If present, row i of A is row a_rows[i] of `a`. Not for kTN.
-  const int32_t* a_rows = nullptr;
   // If present, each tile holds the same columns of two results: for `b`, and for this matrix of
   // the same shape and stride. Only for kNT.
   const void* second_b = nullptr;

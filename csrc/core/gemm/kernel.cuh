@@ -1,8 +1,9 @@
-// The GEMM's mainloop. One warpgroup of each block loads, and two multiply and run the epilogue.
-// The two blocks of a cluster stay in step, and each loads half of a B that they share.
+// The GEMM's mainloop. One warp of each block loads, and two warpgroups multiply and run the
+// epilogue. The two blocks of a cluster stay in step, and each loads half of a B that they share.
 //
 // An epilogue is called as epilogue(tile, accumulators, scratch) by every thread that holds a part
-// of the tile. `scratch` is the shared address of the warp's own. A scheduler has the members of BandScheduler.
+// of the tile. `scratch` is the shared address of the warp's own. A scheduler has the members of
+// BandScheduler.
 #pragma once
 
 #include "core/gemm/loader.cuh"
@@ -39,7 +40,7 @@ __device__ __forceinline__ void multiply_stage(Accumulators<Shape>& tile,
 
 template <class T, Layout kLayout, int kSlabs, class Shape>
 __device__ __forceinline__ void multiply_tile(Accumulators<Shape>& accumulators, int steps,
-                                              Pipeline<Shape>& pipeline, int warpgroup, bool gathers) {
+                                              Pipeline<Shape>& pipeline, int warpgroup) {
   const int lane = threadIdx.x % kWarpSize;
   uint32_t in_use = 0;  // the barrier of the stage that the last wgmmas read
   const auto release = [&] {
@@ -48,7 +49,6 @@ __device__ __forceinline__ void multiply_tile(Accumulators<Shape>& accumulators,
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, pipeline.advance()) {
     pipeline.await_full();
-    if (gathers) ptx::fence_async_proxy();
     multiply_stage<T, kLayout, kSlabs>(accumulators, pipeline, kTakesTurns<Shape> ? 0 : warpgroup);
     ptx::await_wgmmas<1>();
     if (step > 0) release();
@@ -62,7 +62,7 @@ __device__ __forceinline__ void multiply_tile(Accumulators<Shape>& accumulators,
 }
 
 template <class T, class Shape, Layout kLayout, class Scheduler, class Epilogue>
-__device__ __forceinline__ void multiply_tiles(Pipeline<Shape>& pipeline, int warp, bool gathers,
+__device__ __forceinline__ void multiply_tiles(Pipeline<Shape>& pipeline, int warp,
                                                const Scheduler& scheduler,
                                                const Epilogue& epilogue) {
   const int warpgroup = warp / 4;
@@ -79,9 +79,9 @@ __device__ __forceinline__ void multiply_tiles(Pipeline<Shape>& pipeline, int wa
     for (auto& slab : accumulators.sums) ptx::pin(slab);
     if (kTakesTurns<Shape>) ptx::await_phase(pipeline.turn(warpgroup), (index - 1) / 2 % 2);
     if (kTakesTurns<Shape> && tile.rows <= kSlabRows) {
-      multiply_tile<T, kLayout, 1>(accumulators, tile.steps, pipeline, warpgroup, gathers);
+      multiply_tile<T, kLayout, 1>(accumulators, tile.steps, pipeline, warpgroup);
     } else {
-      multiply_tile<T, kLayout, Shape::kSlabs>(accumulators, tile.steps, pipeline, warpgroup, gathers);
+      multiply_tile<T, kLayout, Shape::kSlabs>(accumulators, tile.steps, pipeline, warpgroup);
     }
     epilogue(tile, accumulators, pipeline.scratch(warp));
   }
@@ -95,19 +95,19 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
                 const __grid_constant__ Scheduler scheduler,
                 const __grid_constant__ Epilogue epilogue) {
   Pipeline<Shape> pipeline;
-  if (threadIdx.x == 0) pipeline.init_barriers(loader.gathers() ? 1 + kWarpgroupSize : 1);
+  if (threadIdx.x == 0) pipeline.init_barriers();
   ptx::sync_cluster();
   const int warp = uniform(threadIdx.x / kWarpSize);
   // Neither branch may leave while the other block can still arrive at this one's barriers.
   if (warp < 8) {
-    ptx::grow_registers<232>();
-    multiply_tiles<T, Shape, kLayout>(pipeline, warp, loader.gathers() && loader.fences, scheduler, epilogue);
+    ptx::grow_registers<240>();
+    multiply_tiles<T, Shape, kLayout>(pipeline, warp, scheduler, epilogue);
     ptx::sync_cluster();
   } else {
-    ptx::shrink_registers<40>();
-    if (warp == 8 || loader.gathers()) {
+    ptx::shrink_registers<24>();
+    if (warp == 8) {
       typename Scheduler::Cursor cursor;
-      for (Tile tile; scheduler.next(cursor, tile);) loader.load(tile, pipeline, warp == 8);
+      for (Tile tile; scheduler.next(cursor, tile);) loader.load(tile, pipeline);
     }
     ptx::sync_cluster();
   }

@@ -56,11 +56,9 @@ bool prefers_cooperative(const Problem& problem) {
 
 }  // namespace
 
-int* tuning_values() { return tuning; }  // TUNING
-
 void matmul_cuda(const Problem& problem, Rows<void> result, Stream stream) {
-  (tuning[1] ? tuning[1] == 2 : prefers_cooperative(problem)) ? launch_matmul<Cooperative>(problem, result, stream)
-            : launch_matmul<PingPong>(problem, result, stream);
+  prefers_cooperative(problem) ? launch_matmul<Cooperative>(problem, result, stream)
+                               : launch_matmul<PingPong>(problem, result, stream);
 }
 
 }  // namespace hotops::gemm

@@ -29,9 +29,9 @@ class Pipeline {
   }
 
   // By one thread, before the cluster synchronises.
-  __device__ void init_barriers(int loading_threads) const {
+  __device__ void init_barriers() const {
     for (int stage = 0; stage < Shape::kStages; ++stage) {
-      ptx::init_barrier(barrier(stage), loading_threads);
+      ptx::init_barrier(barrier(stage), 1);
       // A block loads into both blocks' stages, so it waits for the warps of both.
       ptx::init_barrier(barrier(Shape::kStages + stage), kClusterBlocks * 8 / Shape::kSlabs);
     }

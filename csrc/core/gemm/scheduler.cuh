@@ -20,7 +20,7 @@ class BandScheduler {
         groups_cut_k_(problem.layout == Layout::kTN),
         tile_columns_(tile_columns),
         column_tiles_(ceil_div(problem.n, tile_columns)),
-        kBandTiles(tuning[0]) {}
+        band_tiles_(problem.k <= kShortDepth ? 16 : 8) {}
 
   // No more clusters than this can have work.
   [[nodiscard]] int64_t most_clusters() const {
@@ -66,23 +66,21 @@ class BandScheduler {
   }
 
  private:
-  __device__ int result_rows(const Cursor& at) const { return groups_cut_k_ ? m_ : at.window.count; }
+  // Beyond this k, a taller band of A would no longer stay in L2.
+  static constexpr int kShortDepth = 2048;
+
+  __device__ int result_rows(const Cursor& at) const {
+    return groups_cut_k_ ? m_ : at.window.count;
+  }
 
   // A tile's row and column. The last band takes the rest, as a thin one would read all of B again.
   __device__ uint2 locate(unsigned index, unsigned row_tiles) const {
-    const unsigned last_band = max((row_tiles + kBandTiles / 2) / kBandTiles, 1U) - 1;
-    const unsigned band = min(index / (kBandTiles * column_tiles_), last_band);
-    const unsigned top = band * kBandTiles;
-    const unsigned height = band == last_band ? row_tiles - top : kBandTiles;
+    const unsigned last_band = max((row_tiles + band_tiles_ / 2) / band_tiles_, 1U) - 1;
+    const unsigned band = min(index / (band_tiles_ * column_tiles_), last_band);
+    const unsigned top = band * band_tiles_;
+    const unsigned height = band == last_band ? row_tiles - top : band_tiles_;
     const unsigned in_band = index - top * column_tiles_;
-    if (height % 2 == 0 || !pairs_tails) return {top + in_band % height, in_band / height};
-    // The odd row's tiles, which are often short, pair up with each other after every two columns.
-    const unsigned column = in_band / (2 * height) * 2;
-    const unsigned rest = in_band % (2 * height);
-    const unsigned even = height - 1;
-    if (column + 1 == column_tiles_) return {top + rest, column};
-    if (rest >= 2 * even) return {top + even, column + rest % 2};
-    return rest < even ? uint2{top + rest, column} : uint2{top + rest - even, column + 1};
+    return {top + in_band % height, in_band / height};
   }
 
   const int32_t* ends_;
@@ -92,8 +90,7 @@ class BandScheduler {
   bool groups_cut_k_;
   int tile_columns_;
   int column_tiles_;
-  int pairs_tails = 1 - tuning[7];  // TUNING
-  unsigned kBandTiles;  // TUNING
+  unsigned band_tiles_;
 };
 
 }  // namespace hotops::gemm

@@ -1,6 +1,6 @@
 // A thread's accumulators are scattered pairs of columns. This rounds them and passes them through
-// the warp's scratch, a stripe of 8 whole rows at a time, so that an epilogue can work on packs in a
-// short loop.
+// the warp's scratch, a stripe of 8 whole rows at a time, so that an epilogue can work on packs in
+// a short loop.
 #pragma once
 
 #include "core/gemm/pipeline.cuh"
@@ -23,10 +23,12 @@ class Stripes {
  public:
   static constexpr int kCount = 2 * Shape::kSlabs;
 
-  __device__ Stripes(const Accumulators<Shape>& accumulators, uint32_t scratch) : scratch_(scratch) {
+  __device__ Stripes(const Accumulators<Shape>& accumulators, uint32_t scratch)
+      : scratch_(scratch) {
 #pragma unroll
     for (int i = 0; i < kCount * kPacks; ++i) {
-      const float* sums = &accumulators.sums[i / kPacks / 2][4 * (i % kPacks) + 2 * (i / kPacks % 2)];
+      const float* sums =
+          &accumulators.sums[i / kPacks / 2][4 * (i % kPacks) + 2 * (i / kPacks % 2)];
       pairs_[i / kPacks][i % kPacks] = same_bits<uint32_t>(narrow<T>(Floats<2>{sums[0], sums[1]}));
     }
   }
@@ -35,7 +37,9 @@ class Stripes {
   __device__ static int count(const Tile& tile) { return tile.rows > kSlabRows ? kCount : 2; }
 
   // In the tile.
-  __device__ static int first_row(int stripe) { return Accumulators<Shape>::row(stripe / 2, stripe % 2); }
+  __device__ static int first_row(int stripe) {
+    return Accumulators<Shape>::row(stripe / 2, stripe % 2);
+  }
 
   // The whole warp puts this stripe in the scratch.
   __device__ void stage(int stripe) const {
@@ -47,7 +51,8 @@ class Stripes {
       if (known != stripe) continue;
 #pragma unroll
       for (int pack = 0; pack < kPacks; pack += 4) {
-        ptx::store_matrices(address(lane % 8, (pack + lane / 8) * kAlignment), &pairs_[known][pack]);
+        ptx::store_matrices(address(lane % 8, (pack + lane / 8) * kAlignment),
+                            &pairs_[known][pack]);
       }
     }
     __syncwarp();

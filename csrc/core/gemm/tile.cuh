@@ -12,8 +12,6 @@ inline constexpr int kSlabRows = 64;   // of one wgmma
 inline constexpr int kWarpgroupSize = 4 * kWarpSize;
 inline constexpr int kClusterBlocks = 2;
 
-inline int tuning[16] = {16};  // TUNING
-
 // Tells the compiler that the whole warp has this value. What follows from it can then stay in the
 // uniform registers, and the accumulators leave few of the others.
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(~0U, value, 0); }
@@ -45,7 +43,8 @@ struct Tile {
 
 template <class Shape>
 struct Accumulators {
-  // sums[slab][4 * j + 2 * i + c] is at row(slab, i) + lane / 4 and column 8 * j + 2 * (lane % 4) + c.
+  // sums[slab][4 * j + 2 * i + c] is at row(slab, i) + lane / 4 and column 8 * j + 2 * (lane % 4) +
+  // c.
   float sums[Shape::kSlabs][Shape::kColumns / 2];
 
   // The first of 8 rows of the tile that this warp holds.

@@ -263,8 +263,11 @@ void cross_entropy_statistics_cuda(const CrossEntropy& problem, CrossEntropyTota
 }
 
 void cross_entropy_overwrite_cuda(const CrossEntropy& problem, CrossEntropyTotals totals,
-                                  float* losses, float* row_scales, Stream stream, float float16_scale) {
-  launch_forward(problem, totals, {.losses = losses, .row_scales = row_scales, .float16_scale = float16_scale}, stream);
+                                  float* losses, float* row_scales, Stream stream,
+                                  float float16_scale) {
+  launch_forward(problem, totals,
+                 {.losses = losses, .row_scales = row_scales, .float16_scale = float16_scale},
+                 stream);
 }
 
 void cross_entropy_backward_cuda(const CrossEntropy& problem, const RowGradient* gradients,

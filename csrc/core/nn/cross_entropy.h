@@ -93,7 +93,8 @@ void cross_entropy_backward_cuda(const CrossEntropy& problem, const RowGradient*
 // their gradient divided by `row_scales`, which keep float16 gradients from underflowing.
 // Unless `float16_scale` is 0, each float16 row holds that multiple of the summed loss's gradient.
 void cross_entropy_overwrite_cuda(const CrossEntropy& problem, CrossEntropyTotals totals,
-                                  float* losses, float* row_scales, Stream stream, float float16_scale = 0);
+                                  float* losses, float* row_scales, Stream stream,
+                                  float float16_scale = 0);
 
 // Multiplies each row of such a gradient by its scale and its upstream gradient.
 void cross_entropy_rescale_cuda(Buffer gradient, int64_t rows, int64_t classes,

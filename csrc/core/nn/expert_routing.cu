@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kRoutingThreads)
     visit_pairs_kernel(ExpertSort args, ExpertCounts table) {
   const int chunk = (blockIdx.x * kRoutingThreads + threadIdx.x) / kWarpSize;
   const int lane = threadIdx.x % kWarpSize;
-  const int64_t end = min((chunk + 1) * table.chunk_pairs, int64_t{args.tokens} * args.choices);
+  const int64_t end = min((chunk + 1) * table.chunk_pairs, int64_t{args.pairs});
   for (int64_t first = chunk * table.chunk_pairs; first < end; first += kWarpSize) {
     const int64_t pair = first + lane;
     const int64_t id = pair < end ? args.ids[pair] : 0;
@@ -47,7 +47,6 @@ __global__ void __launch_bounds__(kRoutingThreads)
       row = __shfl_sync(~0U, row, leader) + __popc(alike & ((1U << lane) - 1));
       if (pair >= end) return;
       args.row_pairs[row] = pair;
-      args.row_tokens[row] = static_cast<int>(pair) / args.choices;
       args.pair_rows[pair] = id == args.experts ? -1 : row;
     }
   }
@@ -75,7 +74,8 @@ __global__ void __launch_bounds__(kRoutingThreads)
   const int end = min((lane + 1) * share, table.chunks);
   int own = 0;
   for (int chunk = lane * share; chunk < end; ++chunk) own += counts[chunk];
-  row = __shfl_sync(~0U, sum_of_lanes_up_to_own(row), kWarpSize - 1) + sum_of_lanes_up_to_own(own) - own;
+  row = __shfl_sync(~0U, sum_of_lanes_up_to_own(row), kWarpSize - 1) + sum_of_lanes_up_to_own(own) -
+        own;
   for (int chunk = lane * share; chunk < end; ++chunk) row += std::exchange(counts[chunk], row);
   if (lane == kWarpSize - 1 && expert < args.experts) args.ends[expert] = row;
 }
@@ -84,7 +84,9 @@ __global__ void __launch_bounds__(kRoutingThreads)
 template <int N>
 struct TokenPack {
   __device__ explicit TokenPack(int64_t width)
-      : offset((int64_t{blockIdx.x} * kRoutingThreads + threadIdx.x) * N), token(offset / width), column(offset - token * width) {}
+      : offset((int64_t{blockIdx.x} * kRoutingThreads + threadIdx.x) * N),
+        token(offset / width),
+        column(offset - token * width) {}
 
   int64_t offset;
   int64_t token;
@@ -93,7 +95,8 @@ struct TokenPack {
 
 // A gather would read each token's row once for each of its experts.
 template <class T, int N>
-__global__ void __launch_bounds__(kRoutingThreads) spread_to_experts_kernel(ExpertRows args, const T* tokens, T* rows) {
+__global__ void __launch_bounds__(kRoutingThreads)
+    spread_to_experts_kernel(ExpertRows args, const T* tokens, T* rows) {
   const auto [offset, token, column] = TokenPack<N>(args.width);
   if (token >= args.tokens) return;
   const Pack<T, N> pack = read_pack<N>(tokens + offset);
@@ -143,21 +146,25 @@ void plan_token_packs(const ExpertRows& args, const Body& body) {
   dispatch(args.type, [&]<class T>() {
     const int pack = args.width % kPackSize<T> == 0 ? kPackSize<T> : 1;
     const int64_t threads = args.tokens * (args.width / pack);
-    const LaunchShape shape{grid_extent(ceil_div<int64_t>(threads, kRoutingThreads)), kRoutingThreads};
-    pack == 1 ? body.template operator()<T, 1>(shape) : body.template operator()<T, kPackSize<T>>(shape);
+    const LaunchShape shape{grid_extent(ceil_div<int64_t>(threads, kRoutingThreads)),
+                            kRoutingThreads};
+    pack == 1 ? body.template operator()<T, 1>(shape)
+              : body.template operator()<T, kPackSize<T>>(shape);
   });
 }
 
 }  // namespace
 
 void sort_by_expert_cuda(const ExpertSort& args, const AllocateFloats& allocate, Stream stream) {
-  const int64_t pairs = int64_t{args.tokens} * args.choices;
+  const int64_t pairs = args.pairs;
   const int64_t keys = int64_t{args.experts} + 1;
-  const int64_t chunks = std::max<int64_t>(std::min({pairs / kFewestChunkPairs, kMostChunks, kMostExpertCounts / keys}), 1);
+  const int64_t chunks = std::max<int64_t>(
+      std::min({pairs / kFewestChunkPairs, kMostChunks, kMostExpertCounts / keys}), 1);
   auto* const memory = reinterpret_cast<int32_t*>(allocate(keys * (chunks + 1)));
   check_cuda(cudaMemsetAsync(memory, 0, keys * (chunks + 1) * sizeof(int32_t), stream),
              "clearing the experts' counts");
-  const ExpertCounts table{memory, memory + keys, static_cast<int>(chunks), ceil_div(pairs, chunks * kWarpSize) * kWarpSize};
+  const ExpertCounts table{memory, memory + keys, static_cast<int>(chunks),
+                           ceil_div(pairs, chunks * kWarpSize) * kWarpSize};
   const auto warps = [](int64_t count) {
     return LaunchShape{grid_extent(ceil_div<int64_t>(count, kRoutingWarps)), kRoutingThreads};
   };
@@ -168,7 +175,8 @@ void sort_by_expert_cuda(const ExpertSort& args, const AllocateFloats& allocate,
 
 void spread_to_experts_cuda(const ExpertRows& args, const void* tokens, void* rows, Stream stream) {
   plan_token_packs(args, [&]<class T, int N>(const LaunchShape& shape) {
-    launch(spread_to_experts_kernel<T, N>, shape, stream, args, static_cast<const T*>(tokens), static_cast<T*>(rows));
+    launch(spread_to_experts_kernel<T, N>, shape, stream, args, static_cast<const T*>(tokens),
+           static_cast<T*>(rows));
   });
 }
 

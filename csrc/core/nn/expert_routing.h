@@ -9,12 +9,10 @@
 namespace hotops::nn {
 
 struct ExpertSort {
-  int tokens;
-  int choices;
+  int pairs;
   int experts;
   const int64_t* ids;  // One out of range trips an assertion.
   int32_t* row_pairs;
-  int32_t* row_tokens;
   int32_t* pair_rows;  // -1 for a skipped pair
   int32_t* ends;       // of each expert's rows
 };

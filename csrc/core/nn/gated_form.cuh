@@ -17,7 +17,8 @@ struct PackPair {
 
   __device__ PackPair evens_and_odds() const {
     const auto at = [&](int i) { return i < N ? first[i] : second[i - N]; };
-    return {generate<N>([&](int i) { return at(2 * i); }), generate<N>([&](int i) { return at(2 * i + 1); })};
+    return {generate<N>([&](int i) { return at(2 * i); }),
+            generate<N>([&](int i) { return at(2 * i + 1); })};
   }
 
   __device__ PackPair interleaved() const {
@@ -37,7 +38,8 @@ class GatedPack {
   static constexpr int N = PackPair::N;
 
   // Without a gate, the second pack is ignored.
-  __device__ GatedPack(const GatedForm& form, const PackPair& stored) : form_(form), hidden_(stored) {
+  __device__ GatedPack(const GatedForm& form, const PackPair& stored)
+      : form_(form), hidden_(stored) {
     if (is(Gating::kInterleaved)) hidden_ = stored.evens_and_odds();
     if (is(Gating::kNone)) hidden_.second = filled<N>(1);
     Floats<N> gate = hidden_.first;
@@ -67,9 +69,12 @@ class GatedPack {
     const auto unless_clamped = [&](float x, float gradient) {
       return !kPlain && x > form_.limit ? 0.f : gradient;
     };
-    const PackPair both{
-        generate<N>([&](int i) { return unless_clamped(hidden_.first[i], dy[i] * up_[i] * slope_[i]); }),
-        generate<N>([&](int i) { return unless_clamped(fabsf(hidden_.second[i]), dy[i] * active_[i]); })};
+    const PackPair both{generate<N>([&](int i) {
+                          return unless_clamped(hidden_.first[i], dy[i] * up_[i] * slope_[i]);
+                        }),
+                        generate<N>([&](int i) {
+                          return unless_clamped(fabsf(hidden_.second[i]), dy[i] * active_[i]);
+                        })};
     return is(Gating::kInterleaved) ? both.interleaved() : both;
   }
 

@@ -51,7 +51,8 @@ struct GatedEpilogue {
 #pragma unroll
       for (int j = 0; j < kHalfTile / N; ++j) {
         const auto* pair = reinterpret_cast<const uint32_t*>(biases + N * j);
-        const Floats<2> bias = widen(same_bits<Pack<T, 2>>(first + N * j < columns ? __ldg(pair) : 0));
+        const Floats<2> bias =
+            widen(same_bits<Pack<T, 2>>(first + N * j < columns ? __ldg(pair) : 0));
 #pragma unroll
         for (int i = 0; i < 4 * PingPong::kSlabs; ++i) {
           accumulators.sums[i / 4][4 * (half * kHalfTile / N + j) + i % 4] += bias[i % 2];
@@ -61,7 +62,8 @@ struct GatedEpilogue {
   }
 
   // In these two, four lanes share a row of the stripe. `row` is in the result.
-  __device__ void store_hidden(const Tile& tile, const Stripes& stripes, int64_t row, bool is_inside) const {
+  __device__ void store_hidden(const Tile& tile, const Stripes& stripes, int64_t row,
+                               bool is_inside) const {
     const int first = threadIdx.x % 4 * N;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -69,18 +71,23 @@ struct GatedEpilogue {
       T* const to = row_of<T>(matrix(args.hidden, half), row) + first_column(tile, half) + first;
 #pragma unroll
       for (int column = 0; column < kHalfTile; column += 4 * N) {
-        const Pack<T, N> pack = stripes.pack(threadIdx.x % kWarpSize / 4, half * kHalfTile + first + column);
+        const Pack<T, N> pack =
+            stripes.pack(threadIdx.x % kWarpSize / 4, half * kHalfTile + first + column);
         store_if(first + column < count, to + column, pack);
       }
     }
   }
 
-  __device__ void store_product(const Tile& tile, const Stripes& stripes, int64_t row, bool is_inside) const {
+  __device__ void store_product(const Tile& tile, const Stripes& stripes, int64_t row,
+                                bool is_inside) const {
     const int shift = gating() == Gating::kInterleaved ? 1 : 0;
     const int to_second = gating() == Gating::kSeparate ? kHalfTile : shift * N;
-    const int count = min((columns - tile.n) >> shift, gating() == Gating::kNone ? 2 * kHalfTile : kHalfTile);
+    const int count =
+        min((columns - tile.n) >> shift, gating() == Gating::kNone ? 2 * kHalfTile : kHalfTile);
     T* const to = row_of<T>(args.product, row) + (tile.n >> shift);
-    const auto packs_at = [&](int column) { return widen(stripes.pack(threadIdx.x % kWarpSize / 4, column)); };
+    const auto packs_at = [&](int column) {
+      return widen(stripes.pack(threadIdx.x % kWarpSize / 4, column));
+    };
 #pragma unroll 1
     for (int first = 0; first < count; first += 4 * N) {
       const int column = first + threadIdx.x % 4 * N;
@@ -97,7 +104,8 @@ struct GatedEpilogue {
     for (int stripe = 0; stripe < Stripes::count(tile); ++stripe) {
       stripes.stage(stripe);
       const int row = Stripes::first_row(stripe) + threadIdx.x % kWarpSize / 4;
-      if (args.hidden.gate.data != nullptr) store_hidden(tile, stripes, tile.result_row + row, row < tile.rows);
+      if (args.hidden.gate.data != nullptr)
+        store_hidden(tile, stripes, tile.result_row + row, row < tile.rows);
       store_product(tile, stripes, tile.result_row + row, row < tile.rows);
     }
   }
@@ -114,11 +122,12 @@ struct GatedBackwardEpilogue {
 
   GatedMatmulBackward args;
   int columns;
-  int prefetches;  // TUNING
 
   // From the warp's rows to the tile's.
   __device__ static int tile_row(int row) { return Accumulators::row(row / 16, 0) + row % 16; }
-  __device__ static int warp_row(int round) { return round * kRoundRows + threadIdx.x % kWarpSize / kRowLanes; }
+  __device__ static int warp_row(int round) {
+    return round * kRoundRows + threadIdx.x % kWarpSize / kRowLanes;
+  }
   __device__ static int first_column() { return threadIdx.x % kRowLanes * N; }
 
   __device__ Gating gating() const { return kPlain ? Gating::kSeparate : args.form.gating; }
@@ -126,10 +135,12 @@ struct GatedBackwardEpilogue {
 
   // This lane's first pack in one of the tile's rows, and the other pack that belongs to it.
   template <class Void>
-  __device__ auto packs_at(const GateAndUp<Void>& both, const Tile& tile, int row, int column) const {
-    auto* first = row_of<T>(both.gate, tile.result_row + row) + spread() * (tile.n + column);
-    return std::pair(first, gating() == Gating::kSeparate ? row_of<T>(both.up, tile.result_row + row) + tile.n + column
-                                                          : first + (spread() - 1) * N);
+  __device__ auto packs_at(const GateAndUp<Void>& both, const Tile& tile, int row) const {
+    const int column = tile.n + first_column();
+    auto* first = row_of<T>(both.gate, tile.result_row + row) + spread() * column;
+    return std::pair(first, gating() == Gating::kSeparate
+                                ? row_of<T>(both.up, tile.result_row + row) + column
+                                : first + (spread() - 1) * N);
   }
 
   // The columns that this lane's row has in the result, from the lane's first.
@@ -139,20 +150,9 @@ struct GatedBackwardEpilogue {
 
   // Nothing is loaded for the round after the last: its rows lie beyond the tile.
   __device__ void load(const Tile& tile, int round, int i, uint4 (&packs)[2]) const {
-    const auto [first, second] = packs_at(args.hidden, tile, tile_row(warp_row(round)), first_column());
+    const auto [first, second] = packs_at(args.hidden, tile, tile_row(warp_row(round)));
     gemm::ptx::load_if(i * kStep < count(tile, round), packs[0], first + spread() * i * kStep);
     gemm::ptx::load_if(i * kStep < count(tile, round), packs[1], second + spread() * i * kStep);
-  }
-
-  __device__ void prefetch(const Tile& tile, int row) const {
-    const int count = row < tile.rows && prefetches ? spread() * (columns - tile.n) : 0;
-    const auto [first, second] = packs_at(args.hidden, tile, row, 0);
-    const int skipped = spread() == 2 ? PingPong::kColumns : 0;
-#pragma unroll
-    for (int column = 0; column < PingPong::kColumns; column += kStep) {
-      gemm::ptx::prefetch_if(column < count, first + column);
-      gemm::ptx::prefetch_if(skipped + column < count, (skipped != 0 ? first + skipped : second) + column);
-    }
   }
 
   // Returns this lane's part of the scale's gradient. Each pack's registers are refilled for the
@@ -160,14 +160,16 @@ struct GatedBackwardEpilogue {
   __device__ float finish_round(const Tile& tile, const Stripes& stripes, int round, float scale,
                                 uint4 (&hidden)[kPacks][2]) const {
     const int row = tile_row(warp_row(round));
-    const auto [to_first, to_second] = packs_at(args.grad_hidden, tile, row, first_column());
+    const auto [to_first, to_second] = packs_at(args.grad_hidden, tile, row);
     T* const to_product = row_of<T>(args.product, tile.result_row + row) + tile.n + first_column();
     float dot = 0;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
-      const PackPair stored{widen(same_bits<Pack<T, N>>(hidden[i][0])), widen(same_bits<Pack<T, N>>(hidden[i][1]))};
+      const PackPair stored{widen(same_bits<Pack<T, N>>(hidden[i][0])),
+                            widen(same_bits<Pack<T, N>>(hidden[i][1]))};
       load(tile, round + 1, i, hidden[i]);
-      const Floats<N> dy = widen(stripes.pack(warp_row(round) % kStripeRows, first_column() + i * kStep));
+      const Floats<N> dy =
+          widen(stripes.pack(warp_row(round) % kStripeRows, first_column() + i * kStep));
       const GatedPack<T, kPlain> gated(args.form, stored);
       const Floats<N> product = gated.product();
       const PackPair gradients = gated.gradients(generate<N>([&](int j) { return dy[j] * scale; }));
@@ -178,12 +180,14 @@ struct GatedBackwardEpilogue {
       store_if(is_inside && args.product.data != nullptr, to_product + i * kStep,
                narrow<T>(generate<N>([&](int j) { return product[j] * scale; })));
       store_if(has_gradient, to_first + spread() * i * kStep, narrow<T>(gradients.first));
-      store_if(has_gradient && gating() != Gating::kNone, to_second + spread() * i * kStep, narrow<T>(gradients.second));
+      store_if(has_gradient && gating() != Gating::kNone, to_second + spread() * i * kStep,
+               narrow<T>(gradients.second));
     }
     return dot;
   }
 
-  __device__ void operator()(const Tile& tile, const Accumulators& accumulators, uint32_t scratch) const {
+  __device__ void operator()(const Tile& tile, const Accumulators& accumulators,
+                             uint32_t scratch) const {
     const Stripes stripes(accumulators, scratch);
     const int lane = threadIdx.x % kWarpSize;
     uint4 hidden[kPacks][2]{};
@@ -199,11 +203,11 @@ struct GatedBackwardEpilogue {
 #pragma unroll
         for (int i = 0; i < kPacks; ++i) load(tile, 0, i, hidden[i]);
         if (has_scale) index = __ldg(args.scale_indices + tile.result_row + tile_row(lane));
-        prefetch(tile, tile_row(lane));
         if (has_scale) scale = __ldg(args.scales + index);
       }
       if (round % 2 == 0) stripes.stage(round / 2);
-      float dot = finish_round(tile, stripes, round, __shfl_sync(~0U, scale, warp_row(round)), hidden);
+      float dot =
+          finish_round(tile, stripes, round, __shfl_sync(~0U, scale, warp_row(round)), hidden);
       if (args.grad_scales == nullptr) continue;
 #pragma unroll
       for (int lanes = 1; lanes < kRowLanes; lanes *= 2) dot += __shfl_xor_sync(~0U, dot, lanes);
@@ -216,16 +220,19 @@ struct GatedBackwardEpilogue {
   }
 };
 
-template <template <class, bool> class Epilogue, class Args, class... More>
-void launch_gated(const gemm::Problem& problem, const Args& args, Stream stream, More... more) {
-  const gemm::BandScheduler scheduler(problem, problem.second_b != nullptr ? kHalfTile : PingPong::kColumns);
+template <template <class, bool> class Epilogue, class Args>
+void launch_gated(const gemm::Problem& problem, const Args& args, Stream stream) {
+  const gemm::BandScheduler scheduler(problem,
+                                      problem.second_b != nullptr ? kHalfTile : PingPong::kColumns);
   gemm::dispatch_16_bits(problem.type, [&]<class T>() {
     const auto run = [&](const auto& epilogue) {
       using enum gemm::Layout;
-      problem.layout == kNT ? gemm::launch_gemm<T, PingPong, kNT>(problem, scheduler, epilogue, stream)
-                            : gemm::launch_gemm<T, PingPong, kNN>(problem, scheduler, epilogue, stream);
+      problem.layout == kNT
+          ? gemm::launch_gemm<T, PingPong, kNT>(problem, scheduler, epilogue, stream)
+          : gemm::launch_gemm<T, PingPong, kNN>(problem, scheduler, epilogue, stream);
     };
-    is_plain(args.form) ? run(Epilogue<T, true>{args, problem.n, more...}) : run(Epilogue<T, false>{args, problem.n, more...});
+    is_plain(args.form) ? run(Epilogue<T, true>{args, problem.n})
+                        : run(Epilogue<T, false>{args, problem.n});
   });
 }
 
@@ -237,7 +244,7 @@ void gated_matmul_cuda(const gemm::Problem& problem, const GatedMatmul& args, St
 
 void gated_matmul_backward_cuda(const gemm::Problem& problem, const GatedMatmulBackward& args,
                                 Stream stream) {
-  launch_gated<GatedBackwardEpilogue>(problem, args, stream, 1 - gemm::tuning[3]);
+  launch_gated<GatedBackwardEpilogue>(problem, args, stream);
 }
 
 }  // namespace hotops::nn

@@ -40,7 +40,8 @@ struct ExponentialEpilogue {
   template <class Visit>
   __device__ static void for_each(float (&sums)[kTileColumns / 2], int half, const Visit& visit) {
 #pragma unroll
-    for (int i = 0; i < kTileColumns / 4; ++i) visit(sums[4 * (i / 2) + 2 * half + i % 2], 8 * (i / 2) + i % 2);
+    for (int i = 0; i < kTileColumns / 4; ++i)
+      visit(sums[4 * (i / 2) + 2 * half + i % 2], 8 * (i / 2) + i % 2);
   }
 
   __device__ void finish_row(const gemm::Tile& tile, float (&sums)[kTileColumns / 2], int half,
@@ -48,7 +49,8 @@ struct ExponentialEpilogue {
     const int first = tile.n + threadIdx.x % 4 * 2;
     if (tile.n + kTileColumns > loss.classes) {
       const int count = loss.classes - first;
-      for_each(sums, half, [&](float& z, int column) { z = column < count ? z : kNegativeInfinity; });
+      for_each(sums, half,
+               [&](float& z, int column) { z = column < count ? z : kNegativeInfinity; });
     }
     const unsigned hit = target - first;
     if (hit < kTileColumns && hit % 8 < 2) {
@@ -58,7 +60,8 @@ struct ExponentialEpilogue {
     }
     float largest = -FLT_MAX;
     for_each(sums, half, [&](float z, int) { largest = fmaxf(largest, z); });
-    for (int lanes = 1; lanes < 4; lanes *= 2) largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, lanes));
+    for (int lanes = 1; lanes < 4; lanes *= 2)
+      largest = fmaxf(largest, __shfl_xor_sync(~0U, largest, lanes));
     const float shift = kShiftUnit * rintf(largest / kShiftUnit);
     float sum = 0;
     for_each(sums, half, [&](float& z, int) { sum += z = exp_for<T>(z - shift); });
@@ -70,7 +73,9 @@ struct ExponentialEpilogue {
   __device__ void operator()(const gemm::Tile& tile, gemm::Accumulators<PingPong>& accumulators,
                              uint32_t scratch) const {
     using Stripes = gemm::Stripes<T, PingPong>;
-    const auto row = [](int stripe) { return Stripes::first_row(stripe) + static_cast<int>(threadIdx.x % kWarpSize / 4); };
+    const auto row = [](int stripe) {
+      return Stripes::first_row(stripe) + static_cast<int>(threadIdx.x % kWarpSize / 4);
+    };
     int targets[Stripes::kCount];
 #pragma unroll
     for (int stripe = 0; stripe < Stripes::kCount; ++stripe) {
@@ -109,16 +114,12 @@ __global__ void __launch_bounds__(kRowThreads)
   if (row >= loss.rows) return;
   const float scale = args.denominator == nullptr ? 1.f : 1.f / *args.denominator;
   const int64_t target = loss.targets[row];
-  if (target == loss.ignore_index || target < 0 || target >= loss.classes) {
-    // If all rows are ignored, a mean is 0 / 0, which gives torch's NaN.
-    if (lane == 0) args.losses[row] = scale * 0.f;
-    if (lane == 0) args.row_factors[row] = 0;
-    return;
-  }
   const TileSum* sums = results.sums + row * results.tiles;
   float shift = -FLT_MAX;
-  for (int tile = lane; tile < results.tiles; tile += kWarpSize) shift = fmaxf(shift, sums[tile].shift);
-  for (int lanes = 1; lanes < kWarpSize; lanes *= 2) shift = fmaxf(shift, __shfl_xor_sync(~0U, shift, lanes));
+  for (int tile = lane; tile < results.tiles; tile += kWarpSize)
+    shift = fmaxf(shift, sums[tile].shift);
+  for (int lanes = 1; lanes < kWarpSize; lanes *= 2)
+    shift = fmaxf(shift, __shfl_xor_sync(~0U, shift, lanes));
   float sum = 0;
   bool agree = true;
   for (int tile = lane; tile < results.tiles; tile += kWarpSize) {
@@ -127,6 +128,15 @@ __global__ void __launch_bounds__(kRowThreads)
   }
   for (int lanes = 1; lanes < kWarpSize; lanes *= 2) sum += __shfl_xor_sync(~0U, sum, lanes);
   T* const values = gemm::row_of<T>(stored_rows(loss), row);
+  if (target == loss.ignore_index || target < 0 || target >= loss.classes) {
+    // The factor 0 wouldn't clear a NaN.
+    for (int column = lane; !isfinite(sum) && column < columns; column += kWarpSize)
+      values[column] = 0;
+    // If all rows are ignored, a mean is 0 / 0, which gives torch's NaN.
+    if (lane == 0) args.losses[row] = scale * 0.f;
+    if (lane == 0) args.row_factors[row] = 0;
+    return;
+  }
   if (!__all_sync(~0U, agree)) rescale_tiles(values, columns, sums, results.tiles, shift);
   if (lane != 0) return;
 
@@ -134,14 +144,18 @@ __global__ void __launch_bounds__(kRowThreads)
   const float logit = results.target_logits[row];
   const float own = exp_for<T>(logit - shift);
   // Measured from a target that leads, a small loss doesn't drown in the shift's rounding.
-  const RowStatistics<float> statistics = 2 * own > sum ? RowStatistics<float>{logit, sum / own, 0, 1}
-                                                        : RowStatistics<float>{shift, sum, shift - logit, 1};
+  const RowStatistics<float> statistics = 2 * own > sum
+                                              ? RowStatistics<float>{logit, sum / own, 0, 1}
+                                              : RowStatistics<float>{shift, sum, shift - logit, 1};
   auto [row_loss_value, softmax_weight] = row_loss(statistics, 1.f, loss.z_loss);
   // A z-loss can cancel the softmax's term, and the target's must then survive the division.
   if (fabsf(softmax_weight) < 0x1p-20f) softmax_weight = 0x1p-20f;
   args.losses[row] = scale * (weight == 0 ? 0.f * sum : weight * row_loss_value);
-  args.row_factors[row] = scale * weight * softmax_weight / sum;
-  values[target] = static_cast<T>(own - sum / softmax_weight);
+  // The target's value is the row's largest, so the factor takes its rounding error back.
+  const float exact = own - sum / softmax_weight;
+  const float rounded = values[target] = static_cast<T>(exact);
+  args.row_factors[row] =
+      scale * weight * softmax_weight / sum * (rounded == 0 ? 1.f : exact / rounded);
 }
 
 }  // namespace
@@ -150,11 +164,14 @@ void head_exponentials_cuda(const gemm::Problem& problem, const HeadExponentials
                             const AllocateFloats& allocate, Stream stream) {
   const int64_t rows = problem.m;
   const int tiles = ceil_div(problem.n, kTileColumns);
-  const TileResults results{reinterpret_cast<TileSum*>(allocate(2 * rows * tiles)), allocate(rows), tiles};
-  gemm::launch_gemm<T, PingPong, gemm::Layout::kNT>(problem, gemm::BandScheduler(problem, kTileColumns),
-                                                    ExponentialEpilogue{args.loss, results, problem.n}, stream);
-  launch(finish_rows_kernel, {grid_extent(ceil_div<int64_t>(rows * kWarpSize, kRowThreads)), kRowThreads},
-         stream, args, results, problem.n);
+  const TileResults results{reinterpret_cast<TileSum*>(allocate(2 * rows * tiles)), allocate(rows),
+                            tiles};
+  gemm::launch_gemm<T, PingPong, gemm::Layout::kNT>(
+      problem, gemm::BandScheduler(problem, kTileColumns),
+      ExponentialEpilogue{args.loss, results, problem.n}, stream);
+  launch(finish_rows_kernel,
+         {grid_extent(ceil_div<int64_t>(rows * kWarpSize, kRowThreads)), kRowThreads}, stream, args,
+         results, problem.n);
 }
 
 }  // namespace hotops::nn

@@ -43,7 +43,10 @@ Tensor group_starts(const Tensor& ends) { return at::constant_pad_nd(ends, {1, -
 class RowBlocks {
  public:
   RowBlocks(const Tensor& ends, int64_t rows)
-      : rows_(rows), size_(ceil_div(rows, ends.size(0))), ends_(ends.to(at::kLong)), starts_(group_starts(ends_)) {
+      : rows_(rows),
+        size_(ceil_div(rows, ends.size(0))),
+        ends_(ends.to(at::kLong)),
+        starts_(group_starts(ends_)) {
     const Tensor block_ends = (ends_ - starts_ + (size_ - 1)).div(size_, "trunc").cumsum(0);
     const Tensor blocks = up_to(ends.size(0) + rows / size_);
     first_blocks_ = group_starts(block_ends);
@@ -63,7 +66,8 @@ class RowBlocks {
 
   [[nodiscard]] Tensor sums_of_products(const Tensor& a, const Tensor& b) const {
     const Tensor products = cut(a).mT().bmm(cut(b)).flatten(1);
-    const Tensor sums = std::get<0>(at::embedding_bag(products, up_to(products.size(0)), first_blocks_));
+    const Tensor sums =
+        std::get<0>(at::embedding_bag(products, up_to(products.size(0)), first_blocks_));
     return sums.view({-1, a.size(1), b.size(1)});
   }
 
@@ -71,12 +75,15 @@ class RowBlocks {
   [[nodiscard]] Tensor up_to(int64_t end) const { return at::arange(end, ends_.options()); }
 
   static Tensor group_of(const Tensor& indices, const Tensor& ends) {
-    return at::searchsorted(ends, indices, /*out_int32=*/false, /*right=*/true).clamp_max_(ends.size(0) - 1);
+    return at::searchsorted(ends, indices, /*out_int32=*/false, /*right=*/true)
+        .clamp_max_(ends.size(0) - 1);
   }
 
   // [blocks, size, width], with zeros after a group's end.
   [[nodiscard]] Tensor cut(const Tensor& rows) const {
-    return at::constant_pad_nd(rows, {0, 0, 0, 1}).index_select(0, sources_.flatten()).view({-1, size_, rows.size(1)});
+    return at::constant_pad_nd(rows, {0, 0, 0, 1})
+        .index_select(0, sources_.flatten())
+        .view({-1, size_, rows.size(1)});
   }
 
   int64_t rows_;
@@ -93,14 +100,16 @@ int bfloat16_gpu_generation([[maybe_unused]] const Tensor& operand) {
   int major = 0;
 #ifdef HOTOPS_WITH_CUDA
   if (operand.is_cuda() && operand.scalar_type() == at::kBFloat16) {
-    C10_CUDA_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, operand.get_device()));
+    C10_CUDA_CHECK(
+        cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, operand.get_device()));
   }
 #endif
   return major;
 }
 
 // Outside bfloat16 on 9.x and 10.x, torch reads the groups' sizes back and launches a matmul for
-// each. Blocks cost up to twice the arithmetic and a copy of the weights, so large groups keep that.
+// each. Blocks cost up to twice the arithmetic and a copy of the weights, so large groups keep
+// that.
 bool prefers_blocks(const Tensor& rows, int64_t groups, int64_t matrix_size) {
   constexpr int64_t kMostGroups = 1023;  // that torch takes
   constexpr int64_t kSmallMatrix = int64_t{1} << 20;
@@ -114,7 +123,8 @@ bool prefers_blocks(const Tensor& rows, int64_t groups, int64_t matrix_size) {
   const c10::cuda::CUDAGuard guard(rows.device());
   is_captured = c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 #endif
-  return is_captured || (matrix_size <= kSmallMatrix && rows.size(0) / groups * matrix_size <= kProductsInALaunchTime);
+  return is_captured || (matrix_size <= kSmallMatrix &&
+                         rows.size(0) / groups * matrix_size <= kProductsInALaunchTime);
 }
 
 bool uses_hopper_gemm(const Tensor& rows) {
@@ -126,15 +136,17 @@ bool uses_hopper_gemm(const Tensor& rows) {
 Tensor grouped_gemm(const Tensor& rows, const Tensor& matrices, const Tensor& ends) {
   const int64_t columns = matrices.size(2);
   if (rows.numel() == 0 || matrices.numel() == 0) return rows.new_zeros({rows.size(0), columns});
-  const bool is_ours = uses_hopper_gemm(rows) &&
- ends.size(0) * (std::max(rows.size(1), columns) + gemm::kAlignment) <= gemm::kMaxExtent;
+  const bool is_ours =
+      uses_hopper_gemm(rows) &&
+      ends.size(0) * (std::max(rows.size(1), columns) + gemm::kAlignment) <= gemm::kMaxExtent;
   if (!is_ours && prefers_blocks(rows, ends.size(0), rows.size(1) * columns)) {
     return RowBlocks(ends, rows.size(0)).times(rows, matrices);
   }
   const Tensor left = padded_for_groups(rows, 1);
   const Tensor right = is_column_major(matrices) ? padded_for_groups(matrices.mT(), 2).mT()
                                                  : padded_for_groups(matrices, 2);
-  const Tensor result = is_ours ? hopper_gemm(left, right, ends) : at::_grouped_mm(left, right, ends);
+  const Tensor result =
+      is_ours ? hopper_gemm(left, right, ends) : at::_grouped_mm(left, right, ends);
   return result.narrow(1, 0, columns).contiguous();
 }
 
@@ -147,7 +159,8 @@ Tensor grouped_gemm_over_rows(const Tensor& a, const Tensor& b, const Tensor& en
   // Only in this layout may a group of torch's have any number of rows.
   const Tensor left = padded_for_groups(a, 1).t();
   const Tensor right = padded_for_groups(b, 1);
-  const Tensor result = is_ours ? hopper_gemm(left, right, ends) : at::_grouped_mm(left, right, ends);
+  const Tensor result =
+      is_ours ? hopper_gemm(left, right, ends) : at::_grouped_mm(left, right, ends);
   // In some releases of torch, the kernel for these GPUs stores stale accumulators as an empty sum.
   const int generation = bfloat16_gpu_generation(a);
   if (generation == 10 || generation == 11 || portable_only()) {

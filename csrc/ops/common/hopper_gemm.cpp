@@ -3,7 +3,6 @@
 #include "ops/common/matmul.h"
 #include "ops/common/routing.h"
 
-namespace hotops::gemm { int* tuning_values(); }  // TUNING
 namespace hotops::ops {
 namespace {
 
@@ -15,7 +14,8 @@ Tensor as_stored(const Tensor& matrices) {
 
 // The plain GEMM, for its tests and its benchmark. Dense layers use cuBLAS's.
 Tensor hopper_gemm_op(const Tensor& a, const Tensor& b) {
-  TORCH_CHECK(has_hopper_gemm(a), "_gemm: expected 16-bit matrices on a Hopper GPU, and a build for it");
+  TORCH_CHECK(has_hopper_gemm(a),
+              "_gemm: expected 16-bit matrices on a Hopper GPU, and a build for it");
   TORCH_CHECK(a.dim() == 2 && b.dim() == 2, "_gemm: expected two matrices");
   check_tensor("_gemm", "b", b, {a.size(1), b.size(1)}, a.scalar_type(), a);
   TORCH_CHECK(suits_hopper_gemm(as_stored(a)) && suits_hopper_gemm(as_stored(b)) &&
@@ -23,8 +23,6 @@ Tensor hopper_gemm_op(const Tensor& a, const Tensor& b) {
               "_gemm: expected aligned matrices that aren't empty or both column-major");
   return hopper_gemm(a, b, {});
 }
-
-void tune(int64_t i, int64_t v) { gemm::tuning_values()[i] = v; }  // TUNING
 
 }  // namespace
 
@@ -47,8 +45,9 @@ bool suits_hopper_gemm(const Tensor& matrices) {
       stride >= gemm::kMaxExtent || matrices.size(-2) > gemm::kMaxExtent) {
     return false;
   }
-  return matrices.dim() == 2 || (matrices.stride(0) % stride == 0 &&
-                                 matrices.stride(0) / stride * matrices.size(0) <= gemm::kMaxExtent);
+  return matrices.dim() == 2 ||
+         (matrices.stride(0) % stride == 0 &&
+          matrices.stride(0) / stride * matrices.size(0) <= gemm::kMaxExtent);
 }
 
 gemm::Rows<const void> reading_rows(const Tensor& matrix) {
@@ -61,16 +60,15 @@ gemm::Rows<void> writing_rows(const Tensor& matrix) {
   return {matrix.mutable_data_ptr(), matrix.stride(-2)};
 }
 
-gemm::Problem gemm_problem(const Tensor& a, const Tensor& b, const RowGroups& groups) {
+gemm::Problem gemm_problem(const Tensor& a, const Tensor& b, const Tensor& ends) {
   using enum gemm::Layout;
   const auto rows_of = [](const Tensor& matrices) {
     return gemm::Rows<const void>{matrices.const_data_ptr(),
                                   matrices.stride(is_column_major(matrices) ? -1 : -2)};
   };
-  const auto& [ends, sources] = groups;
   gemm::Problem problem{.type = dtype_of(a),
                         .layout = is_column_major(b) ? kNT : kNN,
-                        .m = static_cast<int>((sources.defined() ? sources : a).size(0)),
+                        .m = static_cast<int>(a.size(0)),
                         .n = static_cast<int>(b.size(-1)),
                         .k = static_cast<int>(a.size(1)),
                         .a = rows_of(a),
@@ -81,12 +79,11 @@ gemm::Problem gemm_problem(const Tensor& a, const Tensor& b, const RowGroups& gr
     problem.ends = ends.const_data_ptr<int32_t>();
   }
   if (b.dim() == 3) problem.b_group_rows = static_cast<int>(b.stride(0) / problem.b.stride);
-  if (sources.defined()) problem.a_rows = sources.const_data_ptr<int32_t>();
   return problem;
 }
 
 Tensor hopper_gemm(const Tensor& a, const Tensor& b, const Tensor& ends) {
-  const gemm::Problem problem = gemm_problem(a, b, {ends, {}});
+  const gemm::Problem problem = gemm_problem(a, b, ends);
   Tensor result = ends.defined() && problem.layout == gemm::Layout::kTN
                       ? a.new_empty({problem.groups, problem.m, problem.n})
                       : a.new_empty({problem.m, problem.n});
@@ -96,7 +93,6 @@ Tensor hopper_gemm(const Tensor& a, const Tensor& b, const Tensor& ends) {
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
   define_helper<hopper_gemm_op>(library, "_gemm", "(Tensor a, Tensor b) -> Tensor");
-  library.def("_tune", tune);  // TUNING
 }
 
 }  // namespace hotops::ops

@@ -27,15 +27,9 @@ bool suits_hopper_gemm(const at::Tensor& matrices);
 gemm::Rows<const void> reading_rows(const at::Tensor& matrix);
 gemm::Rows<void> writing_rows(const at::Tensor& matrix);
 
-// Groups of rows, as in matmul.h. Each of the tensors is int32, and may be undefined.
-struct RowGroups {
-  at::Tensor ends;
-  at::Tensor sources;  // If defined, row i is a[sources[i]].
-};
-
-// a @ b. `b` may be column-major, or else `a` may. With groups, `b` has a matrix for each, unless
-// `a` is column-major: they then cut the dim that is summed over.
-gemm::Problem gemm_problem(const at::Tensor& a, const at::Tensor& b, const RowGroups& groups = {});
+// a @ b. `b` may be column-major, or else `a` may. With the `ends` of groups, as in matmul.h, `b`
+// has a matrix for each, unless `a` is column-major: they then cut the dim that is summed over.
+gemm::Problem gemm_problem(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends = {});
 
 at::Tensor hopper_gemm(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends);
 

@@ -1,6 +1,5 @@
 #include "ops/nn/chunked_linear.h"
 
-#include <ATen/ops/mul.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -9,6 +8,7 @@
 #include "ops/common/column_sums.h"
 #include "ops/common/device.h"
 #include "ops/common/matmul.h"
+#include "ops/common/scale_rows.h"
 #include "ops/common/without_autocast.h"
 
 namespace hotops::ops {
@@ -69,9 +69,12 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
   Tensor grad_input;
   Tensor grad_weight;
   Tensor grad_bias;
-  if (wanted[0]) grad_input = empty_on(input, input.sizes(), types.wide ? wide : types.grad_input_dtype.value_or(type));
+  if (wanted[0])
+    grad_input =
+        empty_on(input, input.sizes(), types.wide ? wide : types.grad_input_dtype.value_or(type));
   if (wanted[1]) {
-    const bool stays_narrow = !types.wide && tokens <= kMostRoundings * step && raw_weight.scalar_type() == type;
+    const bool stays_narrow =
+        !types.wide && tokens <= kMostRoundings * step && raw_weight.scalar_type() == type;
     grad_weight = empty_on(input, weight.sizes(), stays_narrow ? type : wide);
     if (tokens == 0) grad_weight.zero_();
   }
@@ -83,11 +86,11 @@ LinearGradients run_chunks(const Tensor& input, const Tensor& raw_weight, const 
     Tensor x = chunk.of(input);
     const Tensor logits = buffer.narrow(0, 0, chunk.count);
     const Tensor factors = make(chunk, layer, logits);
-    if (columns > layer.classes && wanted != WantedGradients{}) logits.slice(1, layer.classes).zero_();
+    if (columns > layer.classes && wanted != WantedGradients{})
+      logits.slice(1, layer.classes).zero_();
     if (factors.defined()) {
-      const auto scaled = [&](Tensor out, const Tensor& rows) { return at::mul_out(out, rows, factors.unsqueeze(1)); };
-      if (wanted[0]) scaled(chunk.of(grad_input), gemm_as(wide, logits, weight));
-      if (wanted[1]) x = scaled(x.new_empty(x.sizes()), x);
+      if (wanted[0]) scale_rows_into(chunk.of(grad_input), gemm_as(wide, logits, weight), factors);
+      if (wanted[1]) x = scale_rows_into(x.new_empty(x.sizes()), x, factors);
     } else if (wanted[0]) {
       gemm_into(chunk.of(grad_input), logits, weight, /*accumulate=*/false);
     }
@@ -151,10 +154,12 @@ LinearGradients chunked_gradients(const Tensor& input, const Tensor& weight, con
                                   WantedGradients wanted, MakeGradient make, GradientTypes types) {
   const WithoutAutocast guard;
   // The logits are freed before the rounded copies are made.
-  const auto [grad_input, grad_weight, grad_bias] = run_chunks(packed(input), weight, bias, wanted, make, types);
+  const auto [grad_input, grad_weight, grad_bias] =
+      run_chunks(packed(input), weight, bias, wanted, make, types);
   const auto like = [&](const Tensor& gradient, const Tensor& parameter) {
     if (!gradient.defined()) return gradient;
-    return gradient.narrow(0, 0, parameter.size(0)).to(types.wide ? at::kFloat : parameter.scalar_type());
+    return gradient.narrow(0, 0, parameter.size(0))
+        .to(types.wide ? at::kFloat : parameter.scalar_type());
   };
   return {grad_input, like(grad_weight, weight), like(grad_bias, bias)};
 }

@@ -47,7 +47,8 @@ struct KeptLogits {
 
 // Fills `gradient`, which has the layer's padding, with that of the chunk's logits. It may leave
 // out a float32 factor of each row and return those, if the layer has no bias.
-using MakeGradient = FunctionRef<at::Tensor(Chunk, const PaddedLinear&, const at::Tensor& gradient)>;
+using MakeGradient =
+    FunctionRef<at::Tensor(Chunk, const PaddedLinear&, const at::Tensor& gradient)>;
 
 // The gradients of a linear layer's operands, a chunk of tokens at a time. With `wide`, they are
 // all float32. Otherwise they have their operands' dtypes, or the input's has `grad_input_dtype`.

@@ -15,10 +15,9 @@ class ExpertRouting {
   // `ids` is [tokens, choices]. Their range is checked as above.
   ExpertRouting(const at::Tensor& ids, int64_t experts);
 
-  // These are int32: where each expert's rows end, and each row's pair and token.
+  // These are int32: where each expert's rows end, and each row's pair.
   [[nodiscard]] const at::Tensor& ends() const { return ends_; }
   [[nodiscard]] const at::Tensor& row_pairs() const { return row_pairs_; }
-  [[nodiscard]] const at::Tensor& row_tokens() const { return row_tokens_; }
 
   // For each row: its token's row of `matrix`, its expert's, and its pair's value as a column.
   [[nodiscard]] at::Tensor of_tokens(const at::Tensor& matrix) const;
@@ -43,7 +42,6 @@ class ExpertRouting {
   int64_t experts_;
   at::Tensor ids_;
   at::Tensor row_pairs_;
-  at::Tensor row_tokens_;
   at::Tensor pair_rows_;
   at::Tensor ends_;
 };

@@ -20,7 +20,7 @@ struct GateAndUp {
 // Separate weights are column-major, with the same strides.
 at::Tensor gated_matmul(const at::Tensor& x, const GateAndUp& weights, const GateAndUp& biases,
                         const GateAndUp& hidden, const nn::GatedForm& form,
-                        const RowGroups& groups = {});
+                        const at::Tensor& ends = {});
 
 // A factor for each row of the product: values[indices[row]].
 struct ProductScales {
@@ -38,7 +38,7 @@ struct GatedMatmulGradients {
 GatedMatmulGradients gated_matmul_backward(const at::Tensor& dy, const at::Tensor& weight,
                                            const GateAndUp& hidden, const GateAndUp& grad_hidden,
                                            const nn::GatedForm& form, bool wants_product,
-                                           const RowGroups& groups = {},
+                                           const at::Tensor& ends = {},
                                            const ProductScales& scales = {});
 
 }  // namespace hotops::ops

@@ -161,7 +161,8 @@ Tensor LinearGroup::hidden(const Tensor& x) const {
   return joined;
 }
 
-std::optional<LinearGroup::Matmuls> LinearGroup::extended(const Tensor& x, const Tensor& hidden) const {
+std::optional<LinearGroup::Matmuls> LinearGroup::extended(const Tensor& x,
+                                                          const Tensor& hidden) const {
   int64_t adapted = 0;
   for (const Operands& layer : layers_) {
     if (layer.lora_b.defined() && layer.weight.defined()) adapted += layer.weight.size(0);
@@ -172,14 +173,16 @@ std::optional<LinearGroup::Matmuls> LinearGroup::extended(const Tensor& x, const
   Matmuls matmuls{extended_columns(copies, x, hidden, 0, extension), {}, {}};
   for (const Operands& layer : layers_) {
     if (!layer.lora_b.defined()) continue;
-    matmuls.rights.push_back(extended_columns(copies, layer.weight, layer.lora_b, layer.first, extension).t());
+    matmuls.rights.push_back(
+        extended_columns(copies, layer.weight, layer.lora_b, layer.first, extension).t());
     matmuls.biases.push_back(layer.bias);
   }
   copies.run();
   return matmuls;
 }
 
-std::optional<LinearGroup::Matmuls> LinearGroup::forward_matmuls(const Tensor& x, const Tensor& hidden) const {
+std::optional<LinearGroup::Matmuls> LinearGroup::forward_matmuls(const Tensor& x,
+                                                                 const Tensor& hidden) const {
   if (has_fp8()) return {};
   if (hidden.defined()) {
     const auto adapts = [](const Operands& layer) { return layer.lora_b.defined(); };
@@ -195,7 +198,8 @@ std::optional<LinearGroup::Matmuls> LinearGroup::forward_matmuls(const Tensor& x
 
 void LinearGroup::forward_into(const Tensors& outputs, const Tensor& x, const Fp8Matrix& x8,
                                const Tensor& hidden, const Tensor& base_output) const {
-  const std::optional<Matmuls> whole = hidden.defined() && !x8.defined() ? extended(x, hidden) : std::nullopt;
+  const std::optional<Matmuls> whole =
+      hidden.defined() && !x8.defined() ? extended(x, hidden) : std::nullopt;
   size_t adapted = 0;
   for (size_t i = 0; i < layers_.size(); ++i) {
     const Operands& layer = layers_[i];
@@ -291,12 +295,16 @@ Tensor LinearGroup::adapters_input_gradient(const Tensor& grad_hidden, Tensor su
   return sum;
 }
 
-std::optional<LinearGroup::Matmuls> LinearGroup::input_gradient_matmul(const Gradients& gradients) const {
+std::optional<LinearGroup::Matmuls> LinearGroup::input_gradient_matmul(
+    const Gradients& gradients) const {
   const auto& [grad_outputs, grad_hidden, dy8] = gradients;
   const Tensor& weight = layers_[0].weight;
-  if (layers_.size() != 1 || !weight.defined() || dy8.defined() || !grad_outputs[0].defined()) return {};
+  if (layers_.size() != 1 || !weight.defined() || dy8.defined() || !grad_outputs[0].defined())
+    return {};
   if (!grad_hidden.defined()) return Matmuls{grad_outputs[0], {weight}, {}};
-  if (has_dropout() || !extension_pays(grad_hidden.size(0), weight.size(0), weight.size(1), grad_hidden.size(1))) return {};
+  if (has_dropout() ||
+      !extension_pays(grad_hidden.size(0), weight.size(0), weight.size(1), grad_hidden.size(1)))
+    return {};
   const int64_t extension = aligned_to(grad_hidden.size(1), kExtensionAlignment);
   const Tensor stacked =
       empty_on(weight, {weight.size(0) + extension, weight.size(1)}, weight.scalar_type());
@@ -309,7 +317,8 @@ std::optional<LinearGroup::Matmuls> LinearGroup::input_gradient_matmul(const Gra
 }
 
 Tensor LinearGroup::input_gradient(const Gradients& gradients, at::ScalarType type) const {
-  if (const auto whole = input_gradient_matmul(gradients)) return gemm(whole->left, whole->rights[0]);
+  if (const auto whole = input_gradient_matmul(gradients))
+    return gemm(whole->left, whole->rights[0]);
   const auto& [grad_outputs, grad_hidden, dy8] = gradients;
   // An FP8 matmul can't add to its output, so it comes first.
   Tensors fp8_weights;

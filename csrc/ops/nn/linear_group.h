@@ -76,7 +76,8 @@ class LinearGroup {
     Tensors biases;
   };
   // For a caller that adds an epilogue. Empty if a result takes more matmuls, or one in FP8.
-  [[nodiscard]] std::optional<Matmuls> forward_matmuls(const at::Tensor& x, const at::Tensor& hidden) const;
+  [[nodiscard]] std::optional<Matmuls> forward_matmuls(const at::Tensor& x,
+                                                       const at::Tensor& hidden) const;
 
   // The same results from ops that autograd can differentiate, leaving out a base output.
   [[nodiscard]] Tensors composed(const LinearLayers& layers, const at::Tensor& x) const;
@@ -128,7 +129,8 @@ class LinearGroup {
 
   [[nodiscard]] bool has_dropout() const;
   // The adapted layers' matmuls, with the adapters' columns appended, if that pays.
-  [[nodiscard]] std::optional<Matmuls> extended(const at::Tensor& x, const at::Tensor& hidden) const;
+  [[nodiscard]] std::optional<Matmuls> extended(const at::Tensor& x,
+                                                const at::Tensor& hidden) const;
   [[nodiscard]] at::Tensor hidden_gradient(const Tensors& grad_outputs) const;
   // Adds to `sum`, which may be undefined.
   [[nodiscard]] at::Tensor adapters_input_gradient(const at::Tensor& grad_hidden,

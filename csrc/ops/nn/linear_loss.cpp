@@ -1,9 +1,9 @@
 // The public linear_cross_entropy: its shapes and dtypes, and autograd.
 #include <ATen/TensorSubclassLikeUtils.h>
-#include <ATen/ops/mul.h>
 
 #include "ops/common/device.h"
 #include "ops/common/matmul.h"
+#include "ops/common/scale_rows.h"
 #include "ops/common/without_autocast.h"
 #include "ops/nn/cross_entropy_impl.h"
 #include "ops/nn/head.h"
@@ -27,6 +27,12 @@ LinearGradients aten_linear_loss_backward(const Tensor& grad_loss,
           bias ? gradient.sum(0) : Tensor()};
 }
 
+bool suits_early_float16_gradients(const LinearLossOperands& operands, const LossOptions& options) {
+  // With that flag, torch's float16 GEMMs can't write float32.
+  return has_bounded_gradient(operands, options) &&
+         !at::globalContext().allowFP16AccumulationCuBLAS();
+}
+
 // From the forward pass's: see kFloat16GradientScale.
 LinearGradients float16_gradients(LinearGradients gradients, const Tensor& grad_loss,
                                   const LinearLossOperands& operands, const LossOptions& options) {
@@ -34,7 +40,8 @@ LinearGradients float16_gradients(LinearGradients gradients, const Tensor& grad_
   if (options.reduction == at::Reduction::Mean) {
     factor = factor / operands.target.ne(options.ignore_index).sum().clamp_min(1);
   }
-  const LinearGradients likes{operands.input, operands.linear_weight, or_undefined(operands.linear_bias)};
+  const LinearGradients likes{operands.input, operands.linear_weight,
+                              or_undefined(operands.linear_bias)};
   for (size_t i = 0; i < gradients.size(); ++i) {
     const Tensor wide = gradients[i];
     if (!wide.defined()) continue;
@@ -44,7 +51,8 @@ LinearGradients float16_gradients(LinearGradients gradients, const Tensor& grad_
       gradients[i] = (wide * factor).to(likes[i].scalar_type());
     } else {  // One pass, and no second float32 copy.
       gradients[i] = empty_on(wide, wide.sizes(), likes[i].scalar_type());
-      at::mul_out(gradients[i], wide, factor);
+      scale_rows_into(gradients[i].view({1, wide.numel()}), wide.reshape({1, wide.numel()}),
+                      factor);
     }
   }
   return gradients;
@@ -60,9 +68,11 @@ struct LinearLoss : torch::autograd::Function<LinearLoss> {
     // Usually the forward pass also computes the gradients. It can't when each token has its own
     // upstream gradient, or when only the loss scale tells how to fit them into float16.
     const LinearLossOperands operands{input, weight, bias, target, class_weights};
-    const bool defers = options.reduction == at::Reduction::None ||
-                        (input.scalar_type() == at::kHalf && !has_bounded_gradient(operands, options));
-    const auto [loss, row_terms, gradients] = linear_loss_forward(operands, defers ? WantedGradients{} : wanted, options);
+    const bool defers =
+        options.reduction == at::Reduction::None ||
+        (input.scalar_type() == at::kHalf && !suits_early_float16_gradients(operands, options));
+    const auto [loss, row_terms, gradients] =
+        linear_loss_forward(operands, defers ? WantedGradients{} : wanted, options);
     context->save_for_backward({input, weight, or_undefined(bias), target,
                                 or_undefined(class_weights), row_terms, gradients[0], gradients[1],
                                 gradients[2]});

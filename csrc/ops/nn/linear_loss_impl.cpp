@@ -8,7 +8,6 @@
 #include "ops/nn/cross_entropy_impl.h"
 #include "ops/nn/head.h"
 
-namespace hotops::gemm { int* tuning_values(); }  // TUNING
 namespace hotops::ops {
 namespace {
 
@@ -45,7 +44,9 @@ class ChunkLoss {
           aten_cross_entropy(logits.to(at::kFloat), chunk.of(target_), class_weights_, options_)));
       if (row_terms.defined()) return;
       const Tensor ones = losses.new_ones({chunk.count});
-      aten_overwrite(chunk, logits, logits.scalar_type() == at::kHalf ? ones * kFloat16GradientScale : normalized(ones));
+      aten_overwrite(
+          chunk, logits,
+          logits.scalar_type() == at::kHalf ? ones * kFloat16GradientScale : normalized(ones));
       return;
     }
     const nn::CrossEntropyTotals totals{floats_of(denominator_), floats_of(weight_sum_)};
@@ -57,7 +58,8 @@ class ChunkLoss {
       }
       const Tensor ones = empty_on(logits, {chunk.count}, at::kFloat);
       nn::cross_entropy_overwrite_cuda(problem(chunk, logits), totals, out,
-                                       ones.mutable_data_ptr<float>(), stream, kFloat16GradientScale);
+                                       ones.mutable_data_ptr<float>(), stream,
+                                       kFloat16GradientScale);
     });
   }
 
@@ -65,11 +67,13 @@ class ChunkLoss {
   [[nodiscard]] Tensor forward_in_gemm(Chunk chunk, const Tensor& input, const PaddedLinear& layer,
                                        const Tensor& gradient, const Tensor& losses) const {
     Tensor factors = empty_on(input, {chunk.count}, at::kFloat);
-    const nn::HeadExponentials args{problem(chunk, gradient.slice(1, 0, layer.classes)), floats_of(denominator_),
-                                    losses.mutable_data_ptr<float>() + chunk.first, factors.mutable_data_ptr<float>()};
+    const nn::HeadExponentials args{
+        problem(chunk, gradient.slice(1, 0, layer.classes)), floats_of(denominator_),
+        losses.mutable_data_ptr<float>() + chunk.first, factors.mutable_data_ptr<float>()};
     Workspace workspace(input);
     on_hopper(input, [&](auto stream) {
-      nn::head_exponentials_cuda(gemm_problem(chunk.of(input), layer.weight.t()), args, workspace.allocator(), stream);
+      nn::head_exponentials_cuda(gemm_problem(chunk.of(input), layer.weight.t()), args,
+                                 workspace.allocator(), stream);
     });
     return factors;
   }
@@ -121,8 +125,8 @@ class ChunkLoss {
   }
 
   void aten_overwrite(Chunk chunk, const Tensor& logits, const Tensor& upstream) const {
-    logits.copy_(aten_cross_entropy_gradient(upstream, logits, chunk.of(target_),
-                                             class_weights_, options_));
+    logits.copy_(
+        aten_cross_entropy_gradient(upstream, logits, chunk.of(target_), class_weights_, options_));
   }
 
   Tensor target_;
@@ -134,10 +138,12 @@ class ChunkLoss {
 };
 
 // Label smoothing, a cap and a bias's gradient would each need a pass over the logits after all.
-bool suits_exponentials(const Tensor& input, const LinearLossOperands& operands, const LossOptions& options) {
-  return !gemm::tuning_values()[9] && input.scalar_type() == at::kBFloat16 && has_hopper_gemm(input) && suits_hopper_gemm(input) &&
-         suits_hopper_gemm(operands.linear_weight) && !or_undefined(operands.linear_bias).defined() &&
-         options.label_smoothing == 0 && options.softcap == 0;
+bool suits_exponentials(const Tensor& input, const LinearLossOperands& operands,
+                        const LossOptions& options) {
+  return input.scalar_type() == at::kBFloat16 && has_hopper_gemm(input) &&
+         suits_hopper_gemm(input) && suits_hopper_gemm(operands.linear_weight) &&
+         !or_undefined(operands.linear_bias).defined() && options.label_smoothing == 0 &&
+         options.softcap == 0;
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> linear_loss_forward_kernel(
@@ -149,7 +155,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> linear_loss_forward_kernel(
   const bool differentiates = wanted != WantedGradients{};
   const LossOptions options{reduction, ignore_index, label_smoothing, z_loss, softcap};
   const bool is_float16 = input.scalar_type() == at::kHalf;
-  TORCH_CHECK(!differentiates || !is_float16 || has_bounded_gradient(operands, options), kLinearLossOp,
+  TORCH_CHECK(!differentiates || !is_float16 || has_bounded_gradient(operands, options),
+              kLinearLossOp,
               ": these float16 gradients must wait for the backward pass's loss scale");
   const ChunkLoss chunk_loss(operands, options);
   const Tensor losses = empty_on(input, {input.size(0)}, at::kFloat);
@@ -163,8 +170,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> linear_loss_forward_kernel(
     chunk_loss.forward(chunk, logits.slice(1, 0, layer.classes), losses, row_terms);
     return Tensor();
   };
-  const auto [grad_input, grad_weight, grad_bias] =
-      chunked_gradients(x, linear_weight, or_undefined(linear_bias), wanted, make, {is_float16, {}});
+  const auto [grad_input, grad_weight, grad_bias] = chunked_gradients(
+      x, linear_weight, or_undefined(linear_bias), wanted, make, {is_float16, {}});
   return {reduction == at::Reduction::None ? losses : chunk_loss.total(losses), row_terms,
           grad_input, grad_weight, grad_bias};
 }

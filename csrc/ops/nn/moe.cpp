@@ -105,8 +105,7 @@ struct Moe : torch::autograd::Function<Moe> {
         has_gate_up_bias && context->needs_input_grad(5),
         operands.down_bias.defined() && context->needs_input_grad(has_gate_up_bias ? 6 : 5)};
     const auto [input, gate_up_weight, down_weight, weights, gate_up_bias, down_bias] =
-        moe_backward(gradients[0], saved[kOperands], operands, activation,
-                     wanted);
+        moe_backward(gradients[0], saved[kOperands], operands, activation, wanted);
     return {input, gate_up_weight, down_weight, {}, weights, gate_up_bias, down_bias, {}};
   }
 };

@@ -73,10 +73,10 @@ MoeResults moe_forward_kernel(const Tensor& input, const Tensor& gate_up_weight,
   return {routing.sum_rows(rows, expert_weights, operands.down_bias), hidden};
 }
 
-MoeGradients moe_backward_kernel(const Tensor& grad_output, const Tensor& hidden, const Tensor& input,
-                                 const Tensor& gate_up_weight, const Tensor& down_weight,
-                                 const Tensor& expert_ids, const Tensor& expert_weights,
-                                 const OptionalTensor& gate_up_bias,
+MoeGradients moe_backward_kernel(const Tensor& grad_output, const Tensor& hidden,
+                                 const Tensor& input, const Tensor& gate_up_weight,
+                                 const Tensor& down_weight, const Tensor& expert_ids,
+                                 const Tensor& expert_weights, const OptionalTensor& gate_up_bias,
                                  const OptionalTensor& down_bias, std::string_view function,
                                  bool gated, bool interleaved, std::optional<double> limit,
                                  double alpha, double up_offset, MoeWanted wanted) {
@@ -106,14 +106,15 @@ MoeGradients moe_backward_kernel(const Tensor& grad_output, const Tensor& hidden
   const ExpertRouting routing(expert_ids, gate_up_weight.size(0));
   Tensor grad_hidden;
   {  // These rows are freed before the first matmul's gradients need as many.
-    const Tensor grad_rows = wants_down || wants_down_bias ? routing.of_tokens(grad_output) : Tensor();
+    const Tensor grad_rows = routing.of_tokens(grad_output);
     const ActivationGradients found =
-        expert_activation_gradients({grad_output, grad_rows}, hidden, operands, activation, routing,
+        expert_activation_gradients(grad_rows, hidden, operands, activation, routing,
                                     {wants_hidden, wants_down, wants_weights});
     grad_hidden = found.hidden;
     if (wants_weights) {
       if (operands.down_bias.defined()) {
-        found.weights.add_(routing.chosen(gemm_as(at::kFloat, grad_output, operands.down_bias.t())));
+        found.weights.add_(
+            routing.chosen(gemm_as(at::kFloat, grad_output, operands.down_bias.t())));
       }
       grad_weights = found.weights.to(expert_weights.scalar_type());
     }

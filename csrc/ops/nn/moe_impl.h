@@ -32,7 +32,7 @@ using MoeWanted = std::array<bool, 6>;
 MoeResults moe_forward(const MoeOperands& operands, const ExpertActivation& activation);
 
 MoeGradients moe_backward(const at::Tensor& grad_output, const at::Tensor& hidden,
-                          const MoeOperands& operands,
-                          const ExpertActivation& activation, MoeWanted wanted);
+                          const MoeOperands& operands, const ExpertActivation& activation,
+                          MoeWanted wanted);
 
 }  // namespace hotops::ops

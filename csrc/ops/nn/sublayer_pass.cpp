@@ -147,7 +147,8 @@ Tensors SublayerPass::start(const SublayerInputs& inputs) {
   if (gates_ || head_dim_ != 0) {
     hidden_ = group_.hidden(rows_);
     if (gates_ && !down_.has_fp8()) {
-      product_ = fused_gated_forward(group_, rows_, hidden_, activation, has_backward_ ? outputs : Tensors());
+      product_ = fused_gated_forward(group_, rows_, hidden_, activation,
+                                     has_backward_ ? outputs : Tensors());
     }
     if (!product_.defined()) group_.forward_into(outputs, rows_, x8_, hidden_, {});
     projected_ = std::exchange(outputs, empty_outputs(down_widths_, type_));

@@ -122,6 +122,26 @@ def test_real_vocabularies(cuda, tokens, classes, dtype, reduction, options):
     inputs = head_inputs((tokens, 64), classes, cuda, dtype, options.get("ignore_index", -100))
     upstream = None if reduction == "none" else torch.tensor(3.0, device=cuda)
     assert_loss_matches(inputs, upstream, reduction=reduction, **options)
+    assert_loss_matches(inputs[:3], upstream, reduction=reduction, **options)
+
+
+@pytest.mark.parametrize("tokens", [256, 16384])
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_new_models_head(cuda, tokens, weight_dtype):
+    """Each target's gradient is nearly a power of two, so torch rounds it with no error."""
+    x = torch.randn(tokens, 128, device=cuda, dtype=torch.bfloat16)
+    weight = (0.02 * torch.randn(32_000, 128, device=cuda)).to(weight_dtype)
+    inputs = [x, weight, torch.randint(len(weight), (tokens,), device=cuda)]
+    assert_loss_matches(inputs, x.new_ones(()))
+
+
+@each_dtype
+@pytest.mark.parametrize("ignored", [slice(5, 9), slice(None)], ids=["some", "all"])
+def test_an_ignored_tokens_nan_stays_out_of_the_inputs_gradient(cuda, dtype, ignored):
+    x, weight, target, _ = head_inputs((37, 24), 111, cuda, dtype)
+    x[5], x[6, 0], target[ignored] = torch.nan, torch.inf, -100
+    ours(x.requires_grad_(), weight, target).backward()
+    assert x.grad.isfinite().all() and not x.grad[ignored].any()
 
 
 def test_padding_the_vocabulary_adds_no_classes(device):

@@ -136,12 +136,14 @@ def test_linear_layers(device, code_path, shape, outputs, dtype, biased, dropout
     assert_matches(seeded(mode(ours)), seeded(mode(reference)), x, *tensors)
 
 
-def feed_forward(device, dtype, ranks, biased=False, layer_norm=False, shape=(2, 70, 16)):
+def feed_forward(
+    device, dtype, ranks, biased=False, layer_norm=False, shape=(2, 70, 16), inner=200
+):
     """hotops's function, the plain one, and their arguments."""
     x, branch = torch.randn(2, *shape, device=device, dtype=dtype)
     width = shape[-1]
-    sizes = [(width, 200)] * 2 if len(ranks) == 3 else [(width, 400)]
-    layers = zip([*sizes, (200, width)], ranks, strict=True)
+    sizes = [(width, inner)] * 2 if len(ranks) == 3 else [(width, 2 * inner)]
+    layers = zip([*sizes, (inner, width)], ranks, strict=True)
     tensors = [t for size, rank in layers for t in random_layer(x, *size, rank, biased, dtype)]
     gains = list(torch.randn(1 + layer_norm, width, device=device, dtype=dtype))
 
@@ -178,7 +180,10 @@ def test_feed_forward(device, dtype, ranks, biased, layer_norm):
 @pytest.mark.parametrize("ranks", [(0, 0, 0), (0, 0), (8, 3, 5), (0, 4, 0)], ids=str)
 @pytest.mark.parametrize("biased", [False, True])
 def test_the_activation_as_the_matmuls_epilogue(cuda, dtype, ranks, biased):
-    ours, reference, arguments = feed_forward(cuda, dtype, ranks, biased, shape=(2, 1051, 72))
+    """The layers are wide enough for that, and for the adapters to share their matmuls."""
+    ours, reference, arguments = feed_forward(
+        cuda, dtype, ranks, biased, shape=(2, 1051, 520), inner=1400
+    )
     assert_matches(ours, reference, *arguments)
     with torch.no_grad():
         unsaved = ours(*arguments)[0]

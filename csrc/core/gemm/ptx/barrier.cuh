@@ -39,11 +39,6 @@ __device__ __forceinline__ void arrive_expecting(uint32_t barrier, int bytes) {
                : "memory");
 }
 
-// Arrives once this thread's cp.async copies so far have landed.
-__device__ __forceinline__ void arrive_after_copies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
 // True in one lane of the warp.
 __device__ __forceinline__ bool is_elected() {
   int elected = 0;

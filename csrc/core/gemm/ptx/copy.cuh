@@ -27,37 +27,24 @@ __device__ __forceinline__ void multicast_box(uint32_t to, const CUtensorMap& ma
       : "memory");
 }
 
-// Copies 16 bytes, or writes zeros and reads nothing.
-__device__ __forceinline__ void load_pack_or_zeros(uint32_t to, const void* from, bool reads) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(reads ? 16 : 0)
-               : "memory");
-}
-
-// The same, TUNING
-__device__ __forceinline__ void load_pack_or_zeros256(uint32_t to, const void* from, bool reads) {
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-               "r"(reads ? 16 : 0)
-               : "memory");
-}
-
-// The next three are predicated, not branched around. Where ptxas suspects that a warp has diverged,
+// The next two are predicated, not branched around. Where ptxas suspects that a warp has diverged,
 // it stops using the uniform registers in the whole tile loop, and then spills.
 
-__device__ __forceinline__ void prefetch_if(bool does, const void* line) {
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %1, 0;\n@p prefetch.global.L2 [%0];\n}" ::"l"(line), "r"(int{does}));
-}
-
 __device__ __forceinline__ void load_if(bool does, uint4& pack, const void* from) {
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
-               : "+r"(pack.x), "+r"(pack.y), "+r"(pack.z), "+r"(pack.w) : "l"(from), "r"(int{does}));
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p ld.global.nc.L1::no_allocate.v4.b32 {%0, %1, "
+      "%2, %3}, [%4];\n}"
+      : "+r"(pack.x), "+r"(pack.y), "+r"(pack.z), "+r"(pack.w)
+      : "l"(from), "r"(int{does}));
 }
 
 template <class Pack>
 __device__ __forceinline__ void store_if(bool does, void* to, const Pack& pack) {
   const auto bits = same_bits<uint4>(pack);
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.b32 [%4], {%0, %1, %2, %3};\n}"
-               :: "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(to), "r"(int{does}));
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.b32 [%4], {%0, %1, %2, %3};\n}" ::
+          "r"(bits.x),
+      "r"(bits.y), "r"(bits.z), "r"(bits.w), "l"(to), "r"(int{does}));
 }
 
 // A warp stores four 8 x 8 matrices of 16-bit values. Lane 8i + r names row r of matrix i.
