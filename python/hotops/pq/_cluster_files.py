@@ -32,7 +32,7 @@ from hotops.pq._io.source import Data, UnusableRowError
 from hotops.pq._io.together import NewFiles, check_apart, locked, stored_together
 from hotops.pq._io.vector_files import VectorFiles
 from hotops.pq._kmeans import PQKMeans
-from hotops.pq._real_error import real_error, sampling_step
+from hotops.pq._real_error import sampling_step
 from hotops.pq._run import has_gpu
 
 # The options that may differ between the ranks of a job.
@@ -201,11 +201,7 @@ class _Job:
             return model.inertia_ / count, count
         step = sampling_step(count)
         sampled = self._every(step)
-        vectors = self._files.chunks(sampled, keep=isinstance(model, PQKMeans))
-        measured = len(range(0, count, step))
-        if isinstance(model, PQKMeans):
-            group = self._ranks.group
-            return real_error(model, vectors, process_group=group, **self._limits), measured
+        vectors, measured = self._files.chunks(sampled), len(range(0, count, step))
         with self._ranks.failing_together():
             distances = np.empty(len(sampled))
             own_labels = labels[sampled.start - self._own.start :: step]

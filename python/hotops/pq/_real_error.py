@@ -13,13 +13,11 @@ import torch
 from torch import Tensor
 
 from hotops._arguments import checked_int
-from hotops._lockstep import Group, Lockstep
 from hotops.pq._center_distances import center_distances
 from hotops.pq._io.source import Data, Source, UnusableRowError
 from hotops.pq._kmeans import PQKMeans
 from hotops.pq._passes import encode
 from hotops.pq._run import Device, plan_run
-from hotops.pq._shard import Shard
 
 SAMPLE_ROWS = 100_000
 
@@ -39,43 +37,34 @@ def real_error(
     device: Device = "auto",
     memory_budget: int | None = None,
     batch_size: int = 0,
-    process_group: Group = None,
 ) -> float:
     """The mean squared distance from a vector to the decoded centre of its code's cluster.
 
-    It is measured on evenly spaced rows, at least `sample_rows` of them if there are as many. With
-    a `process_group`, every rank passes its own rows and gets the figure for all rows.
+    It is measured on evenly spaced rows, at least `sample_rows` of them if there are as many.
     """
-    ranks = Lockstep(process_group)
-    with ranks.failing_together():
-        codewords, _ = kmeans._model_tensors()
-        source = kmeans.encoder._source("vectors", vectors, rereads=True)
-        run = plan_run(source, device, memory_budget, batch_size, verbose=False)
-        ranks.agree(sample_rows=checked_int("sample_rows", sample_rows, 1))
-        source.count_rows()
-        shard = Shard(ranks, source, run.device)
-        if shard.total_rows == 0:
-            raise ValueError("expected vectors to have at least one row, but it has none")
-        step = sampling_step(shard.total_rows, sample_rows)
-        own = range(source.count or 0)[-shard.start % step :: step]
-        sampled = partial(_sampled, source, own)
-        sample = kmeans.encoder._source("vectors", sampled, rereads=True)
-        try:
-            codes = encode(sample, run, codewords, None)
-        except UnusableRowError as error:
-            raise UnusableRowError(own[error.row], error.content, source.name) from None
-        labels = kmeans.predict(codes, device=run.device, memory_budget=memory_budget)
-        own_distances = np.empty(len(own))
-        limits: dict[str, Any] = {"memory_budget": memory_budget, "batch_size": batch_size}
-        center_distances(
-            kmeans, sampled, labels.numpy(force=True), own_distances, device=run.device, **limits
-        )
-        distances, _ = shard.concatenated(torch.from_numpy(own_distances).to(run.device))
-    return math.fsum(distances.tolist()) / len(distances)
+    codewords, _ = kmeans._model_tensors()
+    source = kmeans.encoder._source("vectors", vectors, rereads=True)
+    run = plan_run(source, device, memory_budget, batch_size, verbose=False)
+    if (count := source.count_rows()) == 0:
+        raise ValueError("expected vectors to have at least one row, but it has none")
+    rows = range(0, count, sampling_step(count, checked_int("sample_rows", sample_rows, 1)))
+    sampled = partial(_sampled, source, rows)
+    sample = kmeans.encoder._source("vectors", sampled, rereads=True)
+    try:
+        codes = encode(sample, run, codewords, None)
+    except UnusableRowError as error:
+        raise UnusableRowError(rows[error.row], error.content, source.name) from None
+    labels = kmeans.predict(codes, device=run.device, memory_budget=memory_budget)
+    distances = np.empty(len(rows))
+    limits: dict[str, Any] = {"memory_budget": memory_budget, "batch_size": batch_size}
+    center_distances(
+        kmeans, sampled, labels.numpy(force=True), distances, device=run.device, **limits
+    )
+    return math.fsum(distances) / len(distances)
 
 
 def _sampled(source: Source, rows: range) -> Iterator[Tensor]:
     """Strided views, so that a memory-mapped file is read only where it is sampled."""
     yield torch.empty((0, source.given_width), dtype=source.first_dtype, device=source.device)
     for first_row, chunk in source.slices(_SLICE_ROWS):
-        yield chunk[(rows.start - first_row) % rows.step :: rows.step]
+        yield chunk[-first_row % rows.step :: rows.step]

@@ -14,7 +14,6 @@ from ranks import World, each_world
 
 from hotops.pq import KMeans, PQEncoder, PQKMeans, _seeding, _train_encoder, _train_float_kmeans
 from hotops.pq._io.checkpoint import Checkpoint
-from hotops.pq._real_error import real_error
 
 ROWS = 1500
 QUIET = {"verbose": 0, "device": "cpu"}
@@ -136,15 +135,6 @@ def _fit_float_centres(world):
                 assert own.tolist() == _own(expected.labels_, split).tolist()
 
 
-def _measure_real_errors(world):
-    kmeans, rows = PQKMeans(_encoder(), 40, 2).fit(_codes(), device="cpu"), _rows() / 1.1
-    expected = real_error(kmeans, rows[::7], device="cpu")
-    options = {"sample_rows": 200, "device": world.device, "process_group": dist.group.WORLD}
-    for split in _splits(world.size):
-        data, batch = next(_forms(_own(rows, split), world.device))
-        assert real_error(kmeans, data, batch_size=batch, **options) == expected
-
-
 def _cases():
     return [
         (lambda **group: PQEncoder(16, 4, 4, **group), _rows()),
@@ -188,7 +178,6 @@ def _match_one_process(world, folder):
     _fit_encoders(world)
     _fit_clusterers(world)
     _fit_float_centres(world)
-    _measure_real_errors(world)
     _resume(world, folder)
     # Also for a group that carries no CPU tensors.
     for make, table in _cases():
