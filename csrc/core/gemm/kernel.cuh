@@ -61,6 +61,18 @@ __device__ __forceinline__ void multiply_tile(Accumulators<Shape>& accumulators,
   release();
 }
 
+// An epilogue with a member preload(tile) gets its result in place of the scratch. That runs before
+// the tile's wgmmas, which hide the latency of its loads.
+template <class Epilogue>
+__device__ __forceinline__ auto aid_of(const Epilogue& epilogue, const Tile& tile,
+                                       uint32_t scratch) {
+  if constexpr (requires { epilogue.preload(tile); }) {
+    return epilogue.preload(tile);
+  } else {
+    return scratch;
+  }
+}
+
 template <class T, class Shape, Layout kLayout, class Scheduler, class Epilogue>
 __device__ __forceinline__ void multiply_tiles(Pipeline<Shape>& pipeline, int warp,
                                                const Scheduler& scheduler,
@@ -73,6 +85,7 @@ __device__ __forceinline__ void multiply_tiles(Pipeline<Shape>& pipeline, int wa
       pipeline.skip(tile.steps);
       continue;
     }
+    const auto aid = aid_of(epilogue, tile, pipeline.scratch(warp));
     // wgmma could ignore their old values, but ptxas would still keep those through the epilogue.
     Accumulators<Shape> accumulators{};
 #pragma unroll
@@ -83,7 +96,7 @@ __device__ __forceinline__ void multiply_tiles(Pipeline<Shape>& pipeline, int wa
     } else {
       multiply_tile<T, kLayout, Shape::kSlabs>(accumulators, tile.steps, pipeline, warpgroup);
     }
-    epilogue(tile, accumulators, pipeline.scratch(warp));
+    epilogue(tile, accumulators, aid);
   }
 }
 

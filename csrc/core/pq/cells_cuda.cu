@@ -1,7 +1,7 @@
 // Each thread handles one column of several rows, so it needs only one integer division.
 #include "core/common/launch.cuh"
 #include "core/pq/cells.h"
-#include "core/pq/vector_cells.h"
+#include "core/pq/vector_steps.h"
 
 namespace hotops::pq {
 namespace {
@@ -37,9 +37,6 @@ template void for_each_cell_cuda(const DrawRowKeys&, int64_t, int, int, Stream);
 template void for_each_cell_cuda(const AddResiduals&, int64_t, int, int, Stream);
 template void for_each_cell_cuda(const CountCodes<int32_t>&, int64_t, int, int, Stream);
 template void for_each_cell_cuda(const CountCodes<int64_t>&, int64_t, int, int, Stream);
-template void for_each_cell_cuda(const MeasurePairs&, int64_t, int, int, Stream);
-template void for_each_cell_cuda(const Normalize<float>&, int64_t, int, int, Stream);
-template void for_each_cell_cuda(const Normalize<double>&, int64_t, int, int, Stream);
-template void for_each_cell_cuda(const AddToClusters&, int64_t, int, int, Stream);
+template void for_each_cell_cuda(const AllDistances&, int64_t, int, int, Stream);
 
 }  // namespace hotops::pq

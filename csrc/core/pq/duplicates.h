@@ -26,4 +26,18 @@ struct RowVerdicts {
 // which it has to wait for its earlier row's verdict, and its later row is then undecided too.
 void resolve_near_pairs(const NearPairs& pairs, const RowVerdicts& rows);
 
+// Every label of `rows` rows, which each have `probes` of them.
+struct ProbeLabels {
+  const uint16_t* labels;
+  int64_t rows;
+  int64_t probes;
+};
+
+inline constexpr int kProbeBits = 16;
+inline constexpr int kProbeLabels = 1 << 16;
+
+// Writes (row << kProbeBits | probe) for each label to `visits`, sorted by label and then by row.
+// `ends` [kProbeLabels] says where each label's visits end.
+void sort_visits(const ProbeLabels& probes, int64_t* visits, int64_t* ends, int threads);
+
 }  // namespace hotops::pq

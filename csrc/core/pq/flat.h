@@ -5,6 +5,8 @@
 // neither the fast pass nor the device.
 #pragma once
 
+#include <algorithm>
+
 #include "core/pq/arithmetic.h"
 
 namespace hotops::pq {
@@ -25,6 +27,26 @@ struct Vectors {
 inline double largest_flat_value(int64_t width) {
   return std::sqrt(double{std::numeric_limits<float>::max()} / static_cast<double>(width)) / 4;
 }
+
+// A float is at most `value` exactly if it is at most this.
+inline float float_at_most(double value) {
+  const auto nearest =
+      static_cast<float>(std::min<double>(value, std::numeric_limits<float>::max()));
+  return nearest > value ? std::nextafter(nearest, -kInfinity) : nearest;
+}
+
+// Distances sort like their bits, so one key orders by distance and then by index.
+HOTOPS_HOST_DEVICE uint64_t nearness_key(float distance, uint32_t vector) {
+  return uint64_t{bits_of(distance)} << 32 | vector;
+}
+
+// A row and a vector as one number, which sorts by row and then by vector.
+inline constexpr int64_t kPairsOfARow = int64_t{1} << 32;
+HOTOPS_HOST_DEVICE int64_t pair_key(int64_t row, int64_t vector) {
+  return row * kPairsOfARow + vector;
+}
+HOTOPS_HOST_DEVICE int row_of_pair(int64_t key) { return static_cast<int>(key >> 32); }
+HOTOPS_HOST_DEVICE int vector_of_pair(int64_t key) { return static_cast<int>(key); }
 
 // Both vectors are first moved by the same origin, to x and v, and then rounded. With
 // estimate = |x|^2 + |v|^2 - 2 rounded(x).rounded(v), their float32 distance lies within

@@ -95,6 +95,14 @@ int64_t block_rows(int64_t rows, int threads) {
 
 }  // namespace
 
+void measure_pairs_cpu(const Vectors& rows, const Vectors& vectors, const int64_t* pairs,
+                       int64_t count, float* distances) {
+  std::vector<Neighbour> all(count);
+  for (int64_t i = 0; i < count; ++i) all[i] = {row_of_pair(pairs[i]), vector_of_pair(pairs[i]), 0};
+  measure(rows, vectors, all);
+  std::ranges::transform(all, distances, &Neighbour::distance);
+}
+
 // The search of one block of rows. A pair's lower bound is its score plus its row's offset.
 class FlatCpu::Block {
  public:
@@ -209,17 +217,13 @@ FlatCpu::FlatCpu(const Vectors& vectors, const float* origin, int threads)
 
 void FlatCpu::nearest(const Vectors& rows, int count, int32_t* labels, float* distances,
                       int threads) const {
-  // Distances sort like their bits, so one key orders by distance and then by index.
-  const auto key = [](float distance, uint32_t vector) {
-    return uint64_t{bits_of(distance)} << 32 | vector;
-  };
   parallel_for(rows.count, block_rows(rows.count, threads), threads,
                [&](int64_t begin, int64_t end) {
-                 std::vector<uint64_t> best((end - begin) * count, key(kInfinity, 0));
+                 std::vector<uint64_t> best((end - begin) * count, nearness_key(kInfinity, 0));
                  vectorized([&] {
                    Block(*this, {rows[begin], end - begin, rows.width}, kInfinity)
                        .search(count, [&](int64_t row, int32_t vector, float distance) {
-                         keep_smallest(&best[row * count], count, key(distance, vector));
+                         keep_smallest(&best[row * count], count, nearness_key(distance, vector));
                        });
                  });
                  for (size_t i = 0; i < best.size(); ++i) {

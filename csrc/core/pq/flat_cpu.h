@@ -14,6 +14,10 @@ struct Neighbour {
   float distance;
 };
 
+// `pairs` are those of pair_key().
+void measure_pairs_cpu(const Vectors& rows, const Vectors& vectors, const int64_t* pairs,
+                       int64_t count, float* distances);
+
 // A row with NaN or a value beyond largest_flat_value() is at an infinite distance from everything.
 class FlatCpu {
  public:

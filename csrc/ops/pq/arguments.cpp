@@ -72,6 +72,16 @@ pq::Rows checked_rows(const char* op, const at::Tensor& rows, const at::Tensor& 
           rows.stride(1)};
 }
 
+at::Tensor checked_matrix(const char* op, const char* name, const at::Tensor& matrix,
+                          at::ScalarType type) {
+  TORCH_CHECK_TYPE(!matrix.is_complex(), op, ": expected real ", name, ", but got ",
+                   matrix.scalar_type());
+  TORCH_CHECK_VALUE(matrix.dim() == 2 && matrix.size(1) >= 1 && matrix.size(1) <= pq::kMaxFlatWidth,
+                    op, ": expected ", name, " of shape [rows, columns] with 1 to ",
+                    pq::kMaxFlatWidth, " columns, but got ", matrix.sizes());
+  return matrix.detach().resolve_neg().to(type).contiguous();
+}
+
 void check_values(const at::Tensor& valid, const std::string& expectation) {
   if (valid.is_cuda()) return at::_assert_async(valid.all(), expectation);
   TORCH_CHECK_VALUE(valid.all().item<bool>(), expectation, ", but row ",
@@ -85,6 +95,10 @@ pq::Codewords codewords_view(const at::Tensor& codewords) {
 
 pq::Codes codes_view(const at::Tensor& codes) {
   return {codes.const_data_ptr<uint8_t>(), codes.size(0), static_cast<int>(codes.size(1))};
+}
+
+pq::Vectors vectors_view(const at::Tensor& matrix) {
+  return {matrix.const_data_ptr<float>(), matrix.size(0), static_cast<int>(matrix.size(1))};
 }
 
 }  // namespace hotops::ops

@@ -7,8 +7,8 @@
 
 #include <utility>
 
-#include "core/common/simd.h"
 #include "core/pq/cells.h"
+#include "core/pq/flat.h"
 #include "core/pq/views.h"
 #include "ops/common/device.h"
 
@@ -27,11 +27,16 @@ at::Tensor checked_codes(const char* op, const char* name, const at::Tensor& cod
 
 pq::Rows checked_rows(const char* op, const at::Tensor& rows, const at::Tensor& codewords);
 
+// Vectors for k-means, made contiguous and of the given dtype.
+at::Tensor checked_matrix(const char* op, const char* name, const at::Tensor& matrix,
+                          at::ScalarType type = at::kFloat);
+
 // Where `valid` [rows, columns] is false, raises on the CPU, and trips an assertion on the GPU.
 void check_values(const at::Tensor& valid, const std::string& expectation);
 
 pq::Codewords codewords_view(const at::Tensor& codewords);
 pq::Codes codes_view(const at::Tensor& codes);
+pq::Vectors vectors_view(const at::Tensor& matrix);
 
 template <class Step>
 void for_each_cell(const at::Tensor& neighbour, const Step& step, int64_t rows, int64_t columns,
@@ -40,18 +45,6 @@ void for_each_cell(const at::Tensor& neighbour, const Step& step, int64_t rows, 
   if (neighbour.is_cpu()) return pq::for_each_cell_cpu(step, rows, width, workers);
   on_gpu(neighbour,
          [&](auto stream) { pq::for_each_cell_cuda(step, rows, width, workers, stream); });
-}
-
-// For a step with one cell for each row, which reads all `width` values of it.
-template <class Step>
-void for_each_row(const at::Tensor& neighbour, const Step& step, int64_t rows, int64_t width) {
-  if (!neighbour.is_cpu()) return for_each_cell(neighbour, step, rows, 1);
-  const int64_t grain = ceil_div<int64_t>(1 << 16, width);
-  parallel_for(rows, grain, at::get_num_threads(), [&](int64_t begin, int64_t end) {
-    vectorized([&] {
-      for (int64_t row = begin; row < end; ++row) step(row, 0, 0);
-    });
-  });
 }
 
 // One function serves both devices. Nothing in PQ has a gradient.

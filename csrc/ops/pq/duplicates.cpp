@@ -1,4 +1,4 @@
-// The sequential step of near_duplicates. It runs on the CPU, whichever device found the pairs.
+// The bookkeeping of near_duplicates. It runs on the CPU, whichever device found the pairs.
 #include "core/pq/duplicates.h"
 
 #include <ATen/MemoryOverlap.h>
@@ -57,9 +57,29 @@ at::Tensor resolve_pairs(const at::Tensor& any_earlier, const at::Tensor& any_la
   return waiting;
 }
 
+// Fills `visits`, and returns where those of each label end.
+at::Tensor sort_by_label(const at::Tensor& any_labels, const at::Tensor& visits) {
+  constexpr const char* kOp = "_pq_sort_visits";
+  TORCH_CHECK_VALUE(
+      any_labels.is_cpu() && any_labels.dim() == 2 && any_labels.scalar_type() == at::kUInt16, kOp,
+      ": expected labels to be a uint16 matrix on the CPU");
+  check_range(kOp, "the number of probes", any_labels.size(1), 1, 1 << pq::kProbeBits);
+  check_tensor(kOp, "visits", visits, {any_labels.numel()}, at::kLong, any_labels);
+  TORCH_CHECK_VALUE(visits.is_contiguous(), kOp, ": expected visits to be contiguous");
+  const at::Tensor labels = any_labels.contiguous();
+  at::assert_no_overlap(visits, labels);
+  at::Tensor ends = empty_on(labels, {pq::kProbeLabels}, at::kLong);
+  pq::sort_visits({labels.const_data_ptr<uint16_t>(), labels.size(0), labels.size(1)},
+                  visits.mutable_data_ptr<int64_t>(), ends.mutable_data_ptr<int64_t>(),
+                  at::get_num_threads());
+  return ends;
+}
+
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
+  define_pq_op(library, "_pq_sort_visits(Tensor labels, Tensor(a!) visits) -> Tensor",
+               sort_by_label);
   define_pq_op(library,
                "_pq_resolve_pairs(Tensor earlier, Tensor later, Tensor masks, Tensor(a!) alive, "
                "Tensor(b!) undecided, Tensor(c!) representatives, int main_mask) -> Tensor",

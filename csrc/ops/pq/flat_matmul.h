@@ -1,45 +1,31 @@
-// The flat index of core/pq/flat.h on torch's float16 matmul, for the GPU. Its results are those of
-// pq::FlatCpu. It writes its scores to memory a tile at a time, and waits for each tile.
+// The flat index of core/pq/flat.h on torch's float16 matmul, for GPUs other than Hopper. It writes
+// its scores to memory a tile at a time, and waits for each tile.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
-#include <tuple>
-
-#include "core/pq/flat.h"
+#include "ops/pq/flat_filter.h"
 
 namespace hotops::ops {
 
-// Of a contiguous float32 matrix.
-pq::Vectors vectors_view(const at::Tensor& matrix);
-
-class FlatMatmul {
+class FlatMatmul final : public FlatFilter {
  public:
   FlatMatmul(at::Tensor vectors, at::Tensor origin, int64_t scratch_bytes);
 
-  // The labels and the distances.
-  [[nodiscard]] std::tuple<at::Tensor, at::Tensor> nearest(const at::Tensor& rows,
-                                                           int64_t count) const;
-  // Each pair's row, vector and distance.
-  [[nodiscard]] std::tuple<at::Tensor, at::Tensor, at::Tensor> within(const at::Tensor& rows,
-                                                                      float radius) const;
-
  private:
   struct Rounded {
-    at::Tensor values;      // float16, with zeros for the rows that aren't searchable
-    at::Tensor scales;      // [rows, 1], as are the others
-    at::Tensor norms;       // the squared lengths
-    at::Tensor searchable;  // whether the values are within pq::largest_flat_value
+    at::Tensor values;  // float16, with zeros for the rows that aren't usable
+    at::Tensor scales;  // [rows, 1], as are the others
+    at::Tensor norms;   // the squared lengths
+    at::Tensor usable;
   };
 
+  void find_candidates(const at::Tensor& rows, Wanted wanted, TakePart take) const override;
   [[nodiscard]] Rounded rounded(const at::Tensor& vectors) const;
   // The lower bounds on the distances, less each row's own part of them.
   [[nodiscard]] at::Tensor scores(const Rounded& rows) const;
-  [[nodiscard]] at::Tensor errors(const Rounded& rows) const;
-  [[nodiscard]] at::Tensor measure(const at::Tensor& rows, const at::Tensor& pairs) const;
+  // Each row's largest score that may be wanted.
+  [[nodiscard]] at::Tensor limits(const Rounded& rows, const at::Tensor& lower,
+                                  Wanted wanted) const;
 
-  at::Tensor vectors_;
-  at::Tensor origin_;
   pq::DistanceError error_;
   Rounded rounded_;
   int64_t tile_rows_;

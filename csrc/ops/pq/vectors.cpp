@@ -1,129 +1,28 @@
-// The ops of k-means on vectors: the flat index, normalising, and the clusters' sums.
-#include <cfloat>
-#include <variant>
+// The ops of k-means on vectors, other than the search.
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/constant_pad_nd.h>
 
-#include "core/pq/flat_cpu.h"
-#include "core/pq/vector_cells.h"
+#include "core/pq/vector_steps.h"
 #include "ops/common/buffers.h"
-#include "ops/common/without_autocast.h"
 #include "ops/pq/arguments.h"
-#include "ops/pq/flat_matmul.h"
 
 namespace hotops::ops {
 namespace {
 
 using at::Tensor;
 
-Tensor checked_matrix(const char* op, const char* name, const Tensor& matrix,
-                      at::ScalarType type = at::kFloat) {
-  TORCH_CHECK_TYPE(!matrix.is_complex(), op, ": expected real ", name, ", but got ",
-                   matrix.scalar_type());
-  TORCH_CHECK_VALUE(matrix.dim() == 2 && matrix.size(1) >= 1 && matrix.size(1) <= pq::kMaxFlatWidth,
-                    op, ": expected ", name, " of shape [rows, columns] with 1 to ",
-                    pq::kMaxFlatWidth, " columns, but got ", matrix.sizes());
-  return matrix.detach().resolve_neg().to(type).contiguous();
-}
-
-// It copies its vectors, which may then be changed.
-class FlatIndex : public torch::CustomClassHolder {
- public:
-  // `method` is "auto", or "matmul" to take the GPU's path on the CPU too.
-  FlatIndex(const Tensor& vectors, const std::string& method, int64_t scratch_bytes)
-      : vectors_(checked_vectors(vectors)),
-        origin_(amid(vectors_)),
-        searcher_(searcher(method, scratch_bytes)) {}
-
-  // int32 labels and float32 squared distances, both [rows, count].
-  [[nodiscard]] std::tuple<Tensor, Tensor> nearest(const Tensor& any_rows, int64_t count) const {
-    const WithoutAutocast without_autocast;
-    const Tensor rows = checked_queries(any_rows);
-    check_range(kOp, "count", count, 1, vectors_.size(0));
-    if (const auto* matmul = std::get_if<FlatMatmul>(&searcher_))
-      return matmul->nearest(rows, count);
-    Tensor labels = empty_on(rows, {rows.size(0), count}, at::kInt);
-    Tensor distances = empty_on(rows, labels.sizes(), at::kFloat);
-    std::get<pq::FlatCpu>(searcher_).nearest(
-        vectors_view(rows), static_cast<int>(count), labels.mutable_data_ptr<int32_t>(),
-        distances.mutable_data_ptr<float>(), at::get_num_threads());
-    return {labels, distances};
-  }
-
-  // The int64 row and vector, and the squared distance, of each pair up to `any_radius`.
-  [[nodiscard]] std::tuple<Tensor, Tensor, Tensor> within(const Tensor& any_rows,
-                                                          double any_radius) const {
-    const WithoutAutocast without_autocast;
-    const Tensor rows = checked_queries(any_rows);
-    TORCH_CHECK_VALUE(any_radius >= 0, kOp, ": expected a radius of 0 or more, but got ",
-                      any_radius);
-    auto radius = static_cast<float>(std::min<double>(any_radius, FLT_MAX));
-    if (radius > any_radius) radius = std::nextafter(radius, 0.F);
-    if (const auto* matmul = std::get_if<FlatMatmul>(&searcher_))
-      return matmul->within(rows, radius);
-    const std::vector<pq::Neighbour> pairs =
-        std::get<pq::FlatCpu>(searcher_).within(vectors_view(rows), radius, at::get_num_threads());
-    const auto column = [&]<class T>(T /*kind*/, auto member) {
-      Tensor out = empty_on(rows, {std::ssize(pairs)}, c10::CppTypeToScalarType<T>::value);
-      std::ranges::transform(pairs, out.mutable_data_ptr<T>(), member);
-      return out;
-    };
-    return {column(int64_t{}, &pq::Neighbour::row), column(int64_t{}, &pq::Neighbour::vector),
-            column(float{}, &pq::Neighbour::distance)};
-  }
-
- private:
-  using Searcher = std::variant<pq::FlatCpu, FlatMatmul>;
-  static constexpr const char* kOp = "_FlatIndex";
-
-  static Tensor checked_vectors(const Tensor& given) {
-    Tensor vectors = checked_matrix(kOp, "vectors", given);
-    check_range(kOp, "the number of vectors", vectors.size(0), 1, int64_t{1} << 30);
-    const auto [low, high] = vectors.aminmax();
-    const auto largest = low.neg().maximum(high).item<double>();
-    const double limit = pq::largest_flat_value(vectors.size(1));
-    TORCH_CHECK_VALUE(largest <= limit, kOp, ": expected vectors of numbers up to ", limit,
-                      " in magnitude, but got ", largest);
-    return vectors.is_alias_of(given) ? vectors.clone() : vectors;
-  }
-
-  // A median, as one far outlier would pull a mean away from all the other vectors.
-  static Tensor amid(const Tensor& vectors) {
-    constexpr int64_t kSample = 31;
-    const Tensor sample = vectors.slice(0, 0, {}, ceil_div(vectors.size(0), kSample));
-    // torch's own median is refused on the GPU in deterministic mode.
-    return std::get<0>(sample.sort(0))[sample.size(0) / 2].contiguous();
-  }
-
-  [[nodiscard]] Searcher searcher(const std::string& method, int64_t scratch_bytes) const {
-    const WithoutAutocast without_autocast;
-    TORCH_CHECK_VALUE(method == "auto" || method == "matmul", kOp,
-                      ": expected method to be 'auto' or 'matmul', but got '", method, "'");
-    if (method == "matmul" || !vectors_.is_cpu())
-      return FlatMatmul(vectors_, origin_, scratch_bytes);
-    return pq::FlatCpu(vectors_view(vectors_), origin_.const_data_ptr<float>(),
-                       at::get_num_threads());
-  }
-
-  [[nodiscard]] Tensor checked_queries(const Tensor& given) const {
-    check_same_device(kOp, "rows", given, vectors_);
-    Tensor rows = checked_matrix(kOp, "rows", given);
-    TORCH_CHECK_VALUE(rows.size(1) == vectors_.size(1), kOp, ": expected rows of ",
-                      vectors_.size(1), " columns, but got ", rows.size(1));
-    return rows;
-  }
-
-  Tensor vectors_;
-  Tensor origin_;
-  Searcher searcher_;
-};
-
 template <class T>
 Tensor normalize_as(const Tensor& given) {
   const Tensor rows =
       checked_matrix("_pq_normalize", "rows", given, c10::CppTypeToScalarType<T>::value);
   Tensor unit_rows = empty_on(rows, rows.sizes(), at::kFloat);
-  const pq::Normalize<T> step{rows.const_data_ptr<T>(), static_cast<int>(rows.size(1)),
-                              unit_rows.mutable_data_ptr<float>()};
-  for_each_row(rows, step, rows.size(0), rows.size(1));
+  const pq::Normalize<T> step{rows.const_data_ptr<T>(), rows.size(0),
+                              static_cast<int>(rows.size(1)), unit_rows.mutable_data_ptr<float>()};
+  if (rows.is_cpu()) {
+    pq::normalize_cpu(step, at::get_num_threads());
+  } else {
+    on_gpu(rows, [&](auto stream) { pq::normalize_cuda(step, stream); });
+  }
   return unit_rows;
 }
 
@@ -132,38 +31,106 @@ Tensor normalize_rows(const Tensor& rows) {
   return fits_float32 ? normalize_as<float>(rows) : normalize_as<double>(rows);
 }
 
-void add_to_clusters(const Tensor& any_rows, const Tensor& any_labels, const Tensor& any_scales,
+Tensor all_distances(const Tensor& any_rows, const Tensor& any_vectors) {
+  constexpr const char* kOp = "_pq_all_distances";
+  using Panel = pq::AllDistances::Panel;
+  constexpr int64_t kPanel = pq::AllDistances::kPanel;
+  const Tensor rows = checked_matrix(kOp, "rows", any_rows);
+  const Tensor vectors = checked_matrix(kOp, "vectors", any_vectors);
+  const int64_t count = vectors.size(0), panels = ceil_div(count, kPanel);
+  check_range(kOp, "the number of vectors", count, 1, pq::kMaxCenters);
+  check_tensor(kOp, "vectors", vectors, {count, rows.size(1)}, at::kFloat, rows);
+  const Tensor columns = at::constant_pad_nd(vectors, {0, 0, 0, panels * kPanel - count})
+                             .reshape({panels, kPanel, rows.size(1)})
+                             .transpose(1, 2)
+                             .contiguous();
+  const Tensor distances = empty_on(rows, {rows.size(0), panels * kPanel}, at::kFloat);
+  const pq::AllDistances step{
+      vectors_view(rows), static_cast<const Panel*>(columns.const_data_ptr()),
+      static_cast<int>(panels), static_cast<Panel*>(distances.mutable_data_ptr())};
+  for_each_cell(rows, step, rows.size(0), panels);
+  return distances.narrow(1, 0, count).contiguous();
+}
+
+// On the GPU, the kernels check the values.
+Tensor checked_labels(const char* op, const char* name, const Tensor& labels, int64_t clusters,
+                      const Tensor& rows) {
+  check_tensor(op, name, labels, {rows.size(0)}, at::kInt, rows);
+  if (labels.is_cpu()) {
+    check_values(labels.ge(0).logical_and_(labels.lt(clusters)).unsqueeze(1),
+                 c10::str(op, ": expected ", name, " from 0 to ", clusters - 1));
+  }
+  return labels.contiguous();
+}
+
+// A sum that overlapped the labels could turn one that was checked into a bad one.
+int64_t* checked_sums(const char* op, const char* name, const Tensor& sums, at::IntArrayRef shape,
+                      const Tensor& labels) {
+  check_tensor(op, name, sums, shape, at::kLong, labels);
+  TORCH_CHECK_VALUE(sums.is_contiguous(), op, ": expected ", name, " to be contiguous");
+  at::assert_no_overlap(sums, labels);
+  return sums.mutable_data_ptr<int64_t>();
+}
+
+void add_to_clusters(const Tensor& any_rows, const Tensor& any_labels,
+                     const OptionalTensor& any_old_labels, const Tensor& any_scales,
                      const Tensor& sums) {
   constexpr const char* kOp = "_pq_add_to_clusters";
   const Tensor rows = checked_matrix(kOp, "rows", any_rows);
+  check_range(kOp, "the number of rows", rows.size(0), 0, pq::AddToClusters::kMostRows);
   const int64_t clusters = sums.dim() == 2 ? sums.size(0) : 0;
-  check_tensor(kOp, "labels", any_labels, {rows.size(0)}, at::kInt, rows);
+  const Tensor labels = checked_labels(kOp, "labels", any_labels, clusters, rows);
+  Tensor old_labels;
+  if (any_old_labels) {
+    old_labels = checked_labels(kOp, "old_labels", *any_old_labels, clusters, rows);
+    at::assert_no_overlap(sums, old_labels);
+  }
   check_tensor(kOp, "scales", any_scales, {rows.size(1)}, at::kDouble, rows);
-  check_tensor(kOp, "sums", sums, {clusters, rows.size(1)}, at::kLong, rows);
-  TORCH_CHECK_VALUE(sums.is_contiguous(), kOp, ": expected sums to be contiguous");
-  const Tensor labels = any_labels.contiguous(), scales = any_scales.contiguous();
-  check_values(labels.ge(0).logical_and_(labels.lt(clusters)).unsqueeze(1),
-               c10::str(kOp, ": expected labels from 0 to ", clusters - 1));
-  const pq::AddToClusters step{vectors_view(rows), labels.const_data_ptr<int32_t>(),
-                               scales.const_data_ptr<double>(), sums.mutable_data_ptr<int64_t>()};
+  const Tensor scales = any_scales.contiguous();
+  const pq::AddToClusters step{vectors_view(rows),
+                               labels.const_data_ptr<int32_t>(),
+                               any_old_labels ? old_labels.const_data_ptr<int32_t>() : nullptr,
+                               scales.const_data_ptr<double>(),
+                               checked_sums(kOp, "sums", sums, {clusters, rows.size(1)}, labels),
+                               clusters};
   if (rows.is_cpu()) return pq::add_to_clusters_cpu(step, at::get_num_threads());
+  const Tensor scratch = empty_on(rows, {step.scratch_size()}, at::kInt);
   on_gpu(rows, [&](auto stream) {
-    pq::for_each_cell_cuda(step, step.rows.count, step.rows.width, 1, stream);
+    pq::add_to_clusters_cuda(step, scratch.mutable_data_ptr<int32_t>(), stream);
   });
+}
+
+void tally_rows(const Tensor& any_labels, const Tensor& any_distances, const Tensor& counts,
+                const Tensor& significands) {
+  constexpr const char* kOp = "_pq_tally";
+  check_tensor(kOp, "distances", any_distances, {any_labels.numel()}, at::kFloat, any_labels);
+  const Tensor distances = any_distances.contiguous();
+  const int64_t clusters = counts.dim() == 2 ? counts.size(0) : 0;
+  const Tensor labels = checked_labels(kOp, "labels", any_labels, clusters, distances);
+  const pq::Tally step{
+      labels.const_data_ptr<int32_t>(),
+      distances.const_data_ptr<float>(),
+      labels.numel(),
+      checked_sums(kOp, "counts", counts, {clusters, 2}, labels),
+      clusters,
+      checked_sums(kOp, "significands", significands, {pq::Tally::kExponents}, labels)};
+  if (labels.is_cpu()) return pq::tally_cpu(step);
+  on_gpu(labels, [&](auto stream) { pq::tally_cuda(step, stream); });
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(hotops, library) {
   define_pq_op(library, "_pq_normalize(Tensor rows) -> Tensor", normalize_rows);
+  define_pq_op(library, "_pq_all_distances(Tensor rows, Tensor vectors) -> Tensor", all_distances);
   define_pq_op(library,
-               "_pq_add_to_clusters(Tensor rows, Tensor labels, Tensor scales, Tensor(a!) sums) "
-               "-> ()",
+               "_pq_add_to_clusters(Tensor rows, Tensor labels, Tensor? old_labels, Tensor scales, "
+               "Tensor(a!) sums) -> ()",
                add_to_clusters);
-  library.class_<FlatIndex>("_FlatIndex")
-      .def(torch::init<Tensor, std::string, int64_t>())
-      .def("nearest", &FlatIndex::nearest)
-      .def("within", &FlatIndex::within);
+  define_pq_op(library,
+               "_pq_tally(Tensor labels, Tensor distances, Tensor(a!) counts, "
+               "Tensor(b!) significands) -> ()",
+               tally_rows);
 }
 
 }  // namespace hotops::ops

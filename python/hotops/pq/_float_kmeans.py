@@ -11,25 +11,29 @@ from torch import Tensor
 
 from hotops._arguments import checked_bool, checked_choice, checked_int, checked_share
 from hotops._atomic import FilePath
-from hotops._lockstep import Group, Lockstep
+from hotops._lockstep import Group, Lockstep, failing_together
 from hotops.pq import _clones
+from hotops.pq._assigner import nearest_centers, refuse_infinite
 from hotops.pq._clusterer import Clusterer, Fit
 from hotops.pq._codebook import MAX_CENTERS, MAX_SEED, checked_float_centers
 from hotops.pq._encoder import PQEncoder
-from hotops.pq._estimator import not_fitted
+from hotops.pq._estimator import Transformer, not_fitted
 from hotops.pq._io import model_file
 from hotops.pq._io.checkpoint import locking
 from hotops.pq._io.model_file import Arrays, Fields
 from hotops.pq._io.output import Output, prediction_outputs
-from hotops.pq._io.source import Array, CodeSource, Data, Source
+from hotops.pq._io.source import Array, CodeSource, Data, OnFrame, Source
 from hotops.pq._run import Device, Run, plan_run
 from hotops.pq._shard import Shard
-from hotops.pq._sums import ExactSum
+from hotops.pq._sums import Tally
 from hotops.pq._train_float_kmeans import Settings, Trainer
-from hotops.pq._vector_space import METRICS, Decoder, VectorSpace, VectorStream, nearest_centers
+from hotops.pq._vector_space import METRICS, Decoder, VectorSpace, VectorStream
+
+# An exact distance takes about this many times as long as one of the index's 16-bit ones.
+_EXACT_COST = 16
 
 
-class KMeans(Clusterer):
+class KMeans(Clusterer, Transformer):
     """Clusters vectors around float32 centres, by Lloyd's algorithm from a k-means++ start.
 
     Args:
@@ -146,6 +150,53 @@ class KMeans(Clusterer):
         finished = tuple(output.finish() for output in outputs)
         return finished if return_distances else finished[0]
 
+    def transform(
+        self,
+        X: Data,
+        *,
+        device: Device = "auto",
+        memory_budget: int | None = None,
+        batch_size: int = 0,
+        out: Array | None = None,
+    ) -> Any:
+        """Each row's distance to each centre, [rows, k]: `out`, or else what `set_output` chose.
+
+        As in scikit-learn, Euclidean distances are not squared here. Their dtype is `predict`'s.
+        """
+        frame = self._frame_output() if out is None else None
+        limits = device, memory_budget, batch_size
+        source, run, space, centers = self._prepared(X, *limits, frame.note if frame else None)
+        k = len(centers)
+        output = Output(source, out, space.distance_dtype, k)
+        stream = VectorStream(
+            source,
+            run,
+            space,
+            k * _EXACT_COST,
+            row_scratch=32 * (k + 16),
+            row_download=output.row_download,
+        )
+        for first_row, rows in stream.chunks("Measuring distances"):
+            squares = torch.ops.hotops._pq_all_distances(rows, centers)
+            refuse_infinite(stream, first_row, squares)
+            output.put(first_row, space.unsquared(squares))
+        distances = output.finish()
+        return distances if frame is None else frame.finish(distances)
+
+    def fit_transform(
+        self,
+        X: Data,
+        y: object = None,
+        *,
+        checkpoint: FilePath | None = None,
+        process_group: Group = None,
+        **options: Any,
+    ) -> Any:
+        """`fit`, then `transform`, with the options that both take."""
+        self.fit(X, checkpoint=checkpoint, process_group=process_group, **options)
+        with failing_together(self._ranks(process_group).group):
+            return self.transform(X, **options)
+
     def score(
         self,
         X: Data,
@@ -157,8 +208,8 @@ class KMeans(Clusterer):
     ) -> float:
         """Minus the sum of the rows' distances to their nearest centres. `y` is ignored."""
         source, run, space, centers = self._prepared(X, device, memory_budget, batch_size)
-        inertia, _ = _measure(VectorStream(source, run, space, len(centers)), centers, None)
-        return -space.in_own_units(inertia.total())
+        tally = _measure(VectorStream(source, run, space, len(centers)), centers, None)
+        return -space.in_own_units(tally.inertia())
 
     def set_params(self, **params: Any) -> "KMeans":
         """A change between codes and vectors also forgets the names of the fitted columns."""
@@ -238,11 +289,10 @@ class KMeans(Clusterer):
             if rescaling is not None or space.rescaling is not None:
                 stream = VectorStream(source, run, space, settings.k, row_download=4)
             output = Output(source, out, torch.int32) if wants_labels else None
-            inertia, sizes = _measure(stream, centers, output)
+            tally = _measure(stream, centers, output)
             labels = None if output is None else output.finish()
-            shard.add_up(inertia.significands)
-            shard.add_up(sizes)
-        total = space.in_own_units(inertia.total())
+            tally.add_up(shard)
+        total, sizes = space.in_own_units(tally.inertia()), tally.sizes.contiguous()
         fit = Fit(total, sizes.numpy(force=True), state.history, state.stop_reason)
         self.encoder = encoder
         self._adopt(fitted.numpy(), fit)
@@ -252,6 +302,14 @@ class KMeans(Clusterer):
         if self.encoder is None:
             return int(self.cluster_centers_.shape[1])
         return len(self.encoder._codeword_tensor())
+
+    def _output_width(self) -> int:
+        return len(self._center_tensor())
+
+    def __sklearn_tags__(self) -> Any:
+        tags = Transformer.__sklearn_tags__(self)
+        tags.estimator_type = "clusterer"
+        return tags
 
     def _adopt(self, centers: NDArray[Any] | None, fit: Fit | None = None) -> None:
         super()._adopt(centers, fit)
@@ -278,11 +336,16 @@ class KMeans(Clusterer):
         return checked_float_centers(self._centers, len(self._centers))
 
     def _prepared(
-        self, X: Data, device: Device, memory_budget: int | None, batch_size: int
+        self,
+        X: Data,
+        device: Device,
+        memory_budget: int | None,
+        batch_size: int,
+        on_frame: OnFrame = None,
     ) -> tuple[Source, Run, VectorSpace, Tensor]:
         """The last two are the space in which to compare `X`, and the centres in that space."""
         centers = self._center_tensor()
-        source = _source(X, self.encoder, rereads=False)
+        source = _source(X, self.encoder, rereads=False, on_frame=on_frame)
         self._expect_fitted_names(source)
         run = plan_run(source, device, memory_budget, batch_size, self.verbose)
         decoder = _decoder(self.encoder, run)
@@ -294,11 +357,13 @@ class KMeans(Clusterer):
         return source, run, space, vectors
 
 
-def _source(X: Data, encoder: PQEncoder | None, *, rereads: bool) -> Source:
+def _source(
+    X: Data, encoder: PQEncoder | None, *, rereads: bool, on_frame: OnFrame = None
+) -> Source:
     if encoder is None:
-        return Source("X", X, rereads=rereads)
+        return Source("X", X, rereads=rereads, on_frame=on_frame)
     m, k, _ = encoder._codeword_tensor().shape
-    return CodeSource(X, m, k, rereads=rereads)
+    return CodeSource(X, m, k, rereads=rereads, on_frame=on_frame)
 
 
 def _decoder(encoder: PQEncoder | None, run: Run) -> Decoder | None:
@@ -307,15 +372,11 @@ def _decoder(encoder: PQEncoder | None, run: Run) -> Decoder | None:
     return Decoder(encoder._codeword_tensor().to(run.device), encoder._padding)
 
 
-def _measure(
-    stream: VectorStream, centers: Tensor, output: Output | None
-) -> tuple[ExactSum, Tensor]:
-    """This rank's inertia, in the space's units, and cluster sizes. The labels go to `output`."""
-    inertia = ExactSum(centers.device)
-    sizes = centers.new_zeros(len(centers), dtype=torch.int64)
+def _measure(stream: VectorStream, centers: Tensor, output: Output | None) -> Tally:
+    """Of this rank's rows, in the space's units. The labels go to `output`."""
+    tally = Tally(len(centers), centers.device)
     for first_row, _, labels, distances in nearest_centers(stream, centers, "Assigning"):
-        inertia.add(distances)
-        sizes.index_add_(0, labels, torch.ones_like(labels, dtype=torch.int64))
+        tally.add(labels, distances)
         if output is not None:
             output.put(first_row, labels)
-    return inertia, sizes
+    return tally

@@ -31,18 +31,28 @@ class State:
     history: list[Iteration]
     stop_reason: str
 
+    @property
+    def next_number(self) -> int:
+        return len(self.history) + 1
+
+    def changes(self, centers: Tensor) -> Tensor:
+        """How many values of `centers` differ from the centres, and from the previous ones."""
+        olds = self.centers, self.previous_centers
+        return torch.stack([(centers != old).count_nonzero() for old in olds])
+
 
 class Update(NamedTuple):
     """The new centres, and the inertia and the number of empty clusters under the old ones."""
 
     centers: Tensor
+    changes: Tensor  # State.changes(centers)
     inertia: float
     empty_clusters: int
 
 
 def run_lloyd(
     start: Callable[[], Tensor],
-    update: Callable[[Tensor, int, str], Update],
+    update: Callable[[State, str], Update],
     read_centers: Callable[[Arrays, str], Tensor],
     checkpoint: Checkpoint | None,
     *,
@@ -53,7 +63,7 @@ def run_lloyd(
     """Runs Lloyd's algorithm from the checkpoint, if there is one, or else from `start()`.
 
     Args:
-        update: Takes the centres, the iteration's number and a title for its progress bar.
+        update: Takes the state, and a title for its progress bar.
         read_centers: Checks an array of a checkpoint, and returns it on the computing device.
     """
 
@@ -69,8 +79,7 @@ def run_lloyd(
         centers = start()
         state = State(centers, centers, [], ITERATION_LIMIT)
     while len(state.history) < limit and state.stop_reason == ITERATION_LIMIT:
-        number = len(state.history) + 1
-        state = _after(state, update(state.centers, number, f"Clustering, {number}/{limit}"), tol)
+        state = _after(state, update(state, f"Clustering, {state.next_number}/{limit}"), tol)
         if checkpoint is not None:
             checkpoint.save(
                 {"history": state.history, "stop_reason": state.stop_reason},
@@ -86,11 +95,12 @@ def run_lloyd(
 
 def _after(state: State, update: Update, tol: float) -> State:
     centers = update.centers
-    changed_share = int((centers != state.centers).count_nonzero()) / centers.numel()
+    from_last, from_previous = update.changes.tolist()
+    changed_share = from_last / centers.numel()
     stop_reason = ITERATION_LIMIT
     if changed_share <= tol:
         stop_reason = TOLERANCE
-    elif torch.equal(centers, state.previous_centers):
+    elif from_previous == 0:
         stop_reason = OSCILLATION
     history = [*state.history, Iteration(update.inertia, changed_share, update.empty_clusters)]
     return State(centers, state.centers, history, stop_reason)

@@ -43,6 +43,10 @@ class Shard:
         """Sums a contiguous tensor over the ranks, in place."""
         return self._reduce(integers, "SUM")
 
+    def total(self, integers: Tensor) -> Tensor:
+        """As `add_up`, but it leaves `integers` as they are."""
+        return integers if self.ranks.group is None else self.add_up(integers.clone())
+
     def maximum(self, values: Tensor) -> Tensor:
         return self._reduce(values, "MAX")
 

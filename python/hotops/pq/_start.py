@@ -21,6 +21,8 @@ _FEWEST_CANDIDATES = 8
 _NEIGHBOURS, _CLOSE = 8, 0.25
 # The weights of the largest sample sum to less than 2^62.
 _WEIGHT_BITS = 38
+# All the indexes share the origin of one over this many rows, so the sample is prepared only once.
+_ORIGIN_ROWS = 128
 
 
 def sample_size(centers: int) -> int:
@@ -35,13 +37,10 @@ def choose_centers(
     `sample` is in random order. `draw` numbers the series of random numbers to use.
     """
 
-    def nearest(centers: Tensor, rows: Tensor, count: int = 1) -> tuple[Tensor, Tensor]:
-        index = torch.classes.hotops._FlatIndex(centers, "auto", run.index_budget)
-        labels, distances = index.nearest(rows, min(count, len(centers)))
-        return (labels[:, 0], distances[:, 0]) if count == 1 else (labels, distances)
-
+    first = torch.classes.hotops._FlatIndex(sample[:_ORIGIN_ROWS], "auto", run.index_budget)
+    index_of, prepared = first.with_vectors, first.prepare(sample)
     chosen = sample[: 1 if live is None else 0]
-    _, distances = nearest(chosen if live is None else live, sample)
+    _, distances = index_of(chosen if live is None else live).assign(prepared)
     drawn = 0
     with tqdm(desc="Choosing centres", total=count, leave=False, disable=not run.verbose) as bar:
         while len(chosen) < count and (largest := float(distances.amax())) > 0:
@@ -57,19 +56,21 @@ def choose_centers(
             drawn += draws
 
             # A row counts for its nearest candidate alone, so a repeated candidate gains nothing.
-            labels, closer = nearest(candidates, sample)
+            index = index_of(candidates)
+            labels, closer = index.assign(prepared)
             gains = ends.new_zeros(len(candidates))
             gains.index_add_(0, labels, _weights((distances - closer).clamp_(min=0), scale))
             best = gains.argsort(descending=True, stable=True)
             # Two candidates in one far group both gain much, but the second adds little.
             ranks = best.argsort()
-            others, gaps = nearest(candidates, candidates, _NEIGHBOURS)
+            others, gaps = index.nearest(candidates, min(_NEIGHBOURS, len(candidates)))
             is_close = gaps < distances[picked, None] * _CLOSE
             is_useful = (gains > 0) & ~(is_close & (ranks[others] < ranks[:, None])).any(1)
             added = candidates[best[is_useful[best]][:batch]]
 
             (affected,) = torch.where(closer < distances)
-            distances[affected] = distances[affected].minimum(nearest(added, sample[affected])[1])
+            _, nearer = index_of(added).nearest(sample[affected], 1)
+            distances[affected] = distances[affected].minimum(nearer[:, 0])
             chosen = torch.cat([chosen, added])
             bar.update(len(added))
     return chosen

@@ -5,23 +5,26 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hotops.pq._assigner import Assigner
 from hotops.pq._codebook import MAX_CODEWORDS, checked_float_centers
 from hotops.pq._io.checkpoint import Checkpoint, LockedPath
 from hotops.pq._io.checksum import ValueChecksum
 from hotops.pq._io.model_file import Arrays, stored_array
 from hotops.pq._io.source import Source
+from hotops.pq._io.stream import GPU_BYTES
 from hotops.pq._lloyd import State, Update, run_lloyd
 from hotops.pq._rescaling import Rescaling
 from hotops.pq._run import Run
 from hotops.pq._sampling import STARTING_CENTERS, RowDraw
 from hotops.pq._shard import Shard
 from hotops.pq._start import choose_centers, sample_size
-from hotops.pq._sums import ClusterSums, ExactSum, fixed_point_scales
+from hotops.pq._sums import ClusterSums, Tally, fixed_point_scales
 from hotops.pq._survey import Surveyor
-from hotops.pq._vector_space import Decoder, VectorSpace, VectorStream, nearest_centers
+from hotops.pq._vector_space import Decoder, VectorSpace, VectorStream
 
 # For each value of the centres: three versions of them, the index, the sums and the means.
-_CENTER_BYTES = 40
+_CENTER_BYTES = 48
+_LARGE_CHUNK_BYTES = 2 << 30
 # Iteration i re-seeds with the draws STARTING_CENTERS + i and _GREEDY_DRAWS + i.
 _GREEDY_DRAWS = 1 << 40
 
@@ -65,6 +68,10 @@ class Trainer:
         self._sample: Tensor | None = survey.sample
         self._checksum = survey.checksum
         self._scales = fixed_point_scales(survey.sample, survey.magnitudes, shard.total_rows)
+        self._assign = Assigner(self.stream)
+        self._tally = Tally(k, run.device)
+        self._sums: ClusterSums | None = None
+        self._labels: dict[int, Tensor] = {}  # of each held chunk, as the sums have it
 
     def train(self) -> State:
         """The centres are in the units of `stream`."""
@@ -91,8 +98,17 @@ class Trainer:
         space = VectorSpace(self._settings.metric, self._decoder, rescaling)
         width = space.width(self._source)
         scratch = ValueChecksum.SCRATCH_BYTES * width
+        # Large chunks save the host's time, but their scratch must not crowd the rows out.
+        count, budget = self._source.count, self._run.budget
+        is_roomy = count is not None and count * (self._source.row_bytes + 8 * width) <= budget // 3
         stream = VectorStream(
-            self._source, self._run, space, k, row_scratch=scratch, row_download=4
+            self._source,
+            self._run,
+            space,
+            k,
+            row_scratch=scratch,
+            row_download=4,
+            gpu_bytes=_LARGE_CHUNK_BYTES if is_roomy else GPU_BYTES,
         )
         held = (_CENTER_BYTES * k + 16 * sample_size(k)) * width
         stream.keep_resident(reserved_bytes=self._run.index_budget + held)
@@ -113,36 +129,41 @@ class Trainer:
         assert sample is not None
         return self._chosen(sample, self._settings.k)
 
-    def _update(self, centers: Tensor, number: int, description: str) -> Update:
+    def _update(self, state: State, description: str) -> Update:
         self._sample = None
-        sums, inertia = ClusterSums(len(centers), self._scales), ExactSum(centers.device)
-        strays = torch.zeros_like(sums.sizes)
-        for _, rows, labels, distances in nearest_centers(self.stream, centers, description):
-            sums.add(rows, labels)
-            inertia.add(distances)
-            strays.index_add_(0, labels, (distances > 0).long())
-        sums.add_up(self._shard)
-        self._shard.add_up(inertia.significands)
-        self._shard.add_up(strays)
+        centers, number, tally = state.centers, state.next_number, self._tally
+        # Integer sums are exact, so it is enough to move the rows whose label has changed.
+        sums = self._sums or ClusterSums(len(centers), self._scales)
+        tally.clear()
+        for first_row, rows, labels, distances in self._assign(centers, description):
+            sums.add(rows, labels, self._labels.get(first_row))
+            tally.add(labels, distances)
+            if self._assign.holds_rows:
+                self._sums, self._labels[first_row] = sums, labels
+        tally.add_up(self._shard)
 
-        means = sums.means()
+        means = sums.means(self._shard, tally.sizes)
         # Rows that all equal their centre keep it exactly, whatever the fixed point rounds.
-        stays = strays == 0
+        is_exact = stays = tally.exact_matches == tally.sizes
         if self._settings.metric == "cosine":
             means = torch.ops.hotops._pq_normalize(means)
-            stays |= means[:, 0].isnan()  # The rows cancel each other.
+            stays = stays | means[:, 0].isnan()  # The rows cancel each other.
         updated = torch.where(stays[:, None], centers, means.float())
-        (empty,) = torch.where(sums.sizes == 0)
-        if len(empty) > 0 and strays.any():
-            fresh = self._fresh_centers(updated[sums.sizes > 0], len(empty), number)
-            updated[empty[: len(fresh)]] = fresh
-        return Update(updated, self.stream.space.in_own_units(inertia.total()), len(empty))
+        # Queued before the first wait for the GPU, these steps don't leave it idle.
+        changes, is_empty = state.changes(updated), tally.sizes == 0
+        if number < self._settings.iterations:
+            self._assign.expect(updated)
+        if (empty := int(is_empty.count_nonzero())) > 0 and not is_exact.all():
+            fresh = self._fresh_centers(updated[~is_empty], empty, number)
+            updated = updated.index_copy(0, is_empty.nonzero()[: len(fresh), 0], fresh)
+            changes = state.changes(updated)
+        return Update(updated, changes, self.stream.space.in_own_units(tally.inertia()), empty)
 
     def _fresh_centers(self, live: Tensor, count: int, number: int) -> Tensor:
         """Chooses among rows that are drawn in proportion to their distance from `live`."""
         seed = self._settings.seed
         far = RowDraw(self._shard, sample_size(count), seed, STARTING_CENTERS + number, live[:0])
-        for first_row, rows, _, distances in nearest_centers(self.stream, live, "Re-seeding"):
+        for first_row, rows, _, distances in self._assign(live, "Re-seeding"):
             far.offer(first_row, rows, distances)
         return choose_centers(self._run, far.rows(), count, seed, _GREEDY_DRAWS + number, live)
 

@@ -136,13 +136,13 @@ class Trainer:
             raise ValueError(f"expected at least k = {k} rows to fit on, but got {self._count}")
         return drawn.rows()
 
-    def _iterate(self, old_centers: Tensor, number: int, description: str) -> Update:
-        centers, empty, inertia = self._update(old_centers, description)
+    def _iterate(self, state: State, description: str) -> Update:
+        centers, empty, inertia = self._update(state.centers, description)
         (vacant,) = torch.where(empty)
         if self._settings.empty_clusters == "reseed" and len(vacant) > 0:
-            fresh = self._draw(STARTING_CENTERS + number, centers[~empty], "Re-seeding")
+            fresh = self._draw(STARTING_CENTERS + state.next_number, centers[~empty], "Re-seeding")
             centers[vacant[: len(fresh)]] = fresh[: len(vacant)]
-        return Update(centers, inertia, len(vacant))
+        return Update(centers, state.changes(centers), inertia, len(vacant))
 
     def _update(self, centers: Tensor, description: str) -> tuple[Tensor, Tensor, float]:
         """The new centres, which clusters are empty, and the inertia under the old centres."""

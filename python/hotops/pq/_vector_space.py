@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hotops.pq._codebook import as_rows, for_encoding
 from hotops.pq._io.source import Source, UnusableRowError
-from hotops.pq._io.stream import Stream
+from hotops.pq._io.stream import GPU_BYTES, Stream
 from hotops.pq._padding import Padding, without_padding
 from hotops.pq._passes import look_up
 from hotops.pq._rescaling import Rescaling
@@ -81,6 +81,14 @@ class VectorSpace:
         unit = 1 / float(self.rescaling.scales)
         return distances * unit * unit
 
+    def unsquared(self, distances: Tensor) -> Tensor:
+        """As `in_own_units` and of `distance_dtype`, but Euclidean distances are not squared."""
+        if self.metric == "cosine":
+            return self.in_own_units(distances)
+        # By way of float64, the root is correctly rounded on every device.
+        roots = distances.double().sqrt_().float()
+        return roots if self.rescaling is None else roots.double() / self.rescaling.scales
+
 
 class VectorStream(Stream):
     """Its chunks are the space's vectors, in a dtype that the kernels read as float32."""
@@ -94,6 +102,7 @@ class VectorStream(Stream):
         *,
         row_scratch: int = 0,
         row_download: int = 0,
+        gpu_bytes: int = GPU_BYTES,
     ) -> None:
         self.space = space
         width, is_coded = space.width(source), space.decoder is not None
@@ -104,6 +113,7 @@ class VectorStream(Stream):
             row_scratch=row_scratch + 96 + (40 if is_coded else 12) * width,
             row_download=row_download,
             convert=None if is_coded or space.rescaling is None else space.rescaling.apply,
+            gpu_bytes=gpu_bytes,
         )
 
     @property
@@ -126,20 +136,3 @@ class VectorStream(Stream):
             content = "NaN or infinity" if rows[row].any() else "only zeros, which have no cosine"
             raise UnusableRowError(first_row + row, content, self.source.name)
         return unit_rows
-
-
-def nearest_centers(
-    stream: VectorStream, centers: Tensor, description: str
-) -> Iterator[tuple[int, Tensor, Tensor, Tensor]]:
-    """Each chunk's first row, float32 vectors, labels and distances, in the space's units."""
-    index = torch.classes.hotops._FlatIndex(centers, "auto", stream.run.index_budget)
-    for first_row, rows in stream.chunks(description):
-        vectors = rows.to(torch.float32).contiguous()
-        labels, distances = (column[:, 0] for column in index.nearest(vectors, 1))
-        if distances.amax().isinf():
-            raise UnusableRowError(
-                first_row + int(distances.isinf().nonzero()[0]),
-                "NaN, infinity or a value whose squared distance to the centres overflows",
-                stream.source.name,
-            )
-        yield first_row, vectors, labels, distances

@@ -1,6 +1,7 @@
 """KMeans, against brute force and Lloyd's algorithm in float64."""
 
 import copy
+import math
 import pickle
 from fractions import Fraction
 
@@ -12,7 +13,7 @@ from pq_samples import assert_same, assert_same_fit, counts, small_codes, small_
 
 from hotops.pq import KMeans, PQEncoder, PQKMeans, _train_float_kmeans
 from hotops.pq._io.checkpoint import Checkpoint
-from hotops.pq._sums import ExactSum
+from hotops.pq._sums import Tally
 
 each_metric = pytest.mark.parametrize("metric", ["l2", "cosine"])
 
@@ -52,6 +53,7 @@ def test_labels_equal_brute_force_on_data_full_of_ties(device, seed):
     assert_same(kmeans.labels_, labels)
     assert_same(kmeans.cluster_sizes_, np.bincount(labels, minlength=kmeans.k))
     assert kmeans.inertia_ == float(sum(map(Fraction, nearest.tolist())))
+    assert_same(kmeans.transform(rows, device=device), np.sqrt(distances))
     assert kmeans.score(rows, device=device) == -kmeans.inertia_
 
 
@@ -101,6 +103,16 @@ def test_the_bits_depend_on_nothing_but_the_data_and_the_seed(device, code_path,
         torch.set_num_threads(threads)
     other = KMeans(30, 4, metric=metric, seed=1).fit(rows, device=device)
     assert other.inertia_ != expected.inertia_
+
+
+def test_held_rows_give_the_bits_of_streamed_ones(device):
+    """Held rows move between the sums, of which a placeholder makes two for each value."""
+    rows = blobs(spread=0.7)[0]
+    rows[::7, 2] = 1e14
+    chunks = torch.from_numpy(rows).to(device).split(999)
+    held = KMeans(25, 6).fit(rows, device=device, batch_size=700)
+    assert_same_fit(KMeans(25, 6).fit(chunks, device=device), held)
+    assert held.n_iter_ == 6
 
 
 def test_cosine_ignores_the_rows_lengths(device):
@@ -161,6 +173,7 @@ def test_data_that_float32_cannot_hold_is_rescaled(device, tmp_path, move):
     expected = true_distances(rows, kmeans.cluster_centers_).min(1)
     np.testing.assert_allclose(distances, expected, rtol=1e-4)
     assert kmeans.inertia_ == pytest.approx(expected.sum(), rel=1e-5, abs=0)
+    np.testing.assert_allclose(kmeans.transform(rows).min(1) ** 2, distances, rtol=1e-6)
     assert kmeans.history_[-1].inertia == pytest.approx(kmeans.inertia_, rel=1e-4, abs=0)
 
 
@@ -265,6 +278,8 @@ def test_centres_from_elsewhere(device, metric):
     expected = true_distances(rows, centers, metric)
     assert_same(out[0], np.int32(expected.argmin(1)))
     np.testing.assert_allclose(out[1], expected.min(1), rtol=1e-5)
+    all_distances = kmeans.transform(rows, device=device, batch_size=999)
+    np.testing.assert_allclose(all_distances ** (2 if metric == "l2" else 1), expected, rtol=1e-5)
     kmeans.cluster_centers_[0] = rows[5]
     assert kmeans.predict(rows[5:6], device=device) == [0]
     assert kmeans.predict(rows[:0], device=device).shape == (0,)
@@ -283,7 +298,7 @@ def test_a_bad_row_is_named(device, metric, value, message):
     rows = blobs(rows=100)[0]
     kmeans = KMeans(3, metric=metric).fit(rows, device=device)
     rows[70] = value
-    for call in (kmeans.fit, kmeans.predict, kmeans.score):
+    for call in (kmeans.fit, kmeans.predict, kmeans.score, kmeans.transform):
         with pytest.raises(ValueError, match=message):
             call(rows, device=device, batch_size=32)
 
@@ -314,13 +329,16 @@ def test_bad_arguments_are_named(call, message):
         call()
 
 
-def test_the_sum_of_distances_is_exact(device):
-    values = torch.rand(1000) * 2.0 ** torch.randint(-160, 120, (1000,)).double()
-    values = values.float()
-    total = ExactSum(torch.device(device))
-    for part in values.to(device).split(300):
-        total.add(part)
-    assert total.total() == float(sum(map(Fraction, values.tolist())))
+@pytest.mark.parametrize("k", [7, 9000])
+def test_the_sum_of_distances_is_exact(device, k):
+    values = (torch.rand(20_000) * 2.0 ** torch.randint(-160, 120, (20_000,)).double()).float()
+    labels = torch.randint(k, values.shape, dtype=torch.int32)
+    tally = Tally(k, torch.device(device))
+    for part in zip(labels.to(device).split(17_000), values.to(device).split(17_000), strict=True):
+        tally.add(*part)
+    assert tally.inertia() == math.fsum(values.tolist())
+    assert tally.sizes.tolist() == labels.bincount(minlength=k).tolist()
+    assert tally.exact_matches.tolist() == labels[values == 0].bincount(minlength=k).tolist()
 
 
 @pytest.mark.parametrize(("name", "array"), [("sift10k", "vectors"), ("mqn", "fingerprints")])

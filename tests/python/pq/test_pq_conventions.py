@@ -271,3 +271,4 @@ def test_the_estimator_checks():
         estimator_checks.check_set_output_transform_polars,
     ):
         check("PQEncoder", PQEncoder(2, 2, 2))
+        check("KMeans", KMeans(2, 2))

@@ -282,3 +282,15 @@ def test_variations_of_resolving():
     assert resolve(**arguments).tolist() == [0, 0, 1]
     assert arguments["alive"].tolist() == [3, 2, 1, 3]
     assert arguments["representatives"].tolist() == [0, 0, 2, 3]
+
+
+@pytest.mark.parametrize("shape", [(0, 1), (7, 3), (400_000, 3)])
+def test_visits_are_sorted_by_label(shape):
+    labels = np.random.default_rng(0).choice(np.uint16([0, 3, 4, 2**16 - 1]), shape)
+    arguments = {"labels": torch.from_numpy(labels), "visits": torch.empty(labels.size).long()}
+    ends = torch.ops.hotops._pq_sort_visits(**arguments)
+    rows, probes = np.divmod(labels.ravel().argsort(kind="stable"), shape[1])
+    assert_same(arguments["visits"], rows * 2**16 + probes)
+    assert_same(ends, np.bincount(labels.ravel(), minlength=2**16).cumsum())
+    if len(labels) == 7:
+        raw_calls.check_variations(torch.ops.hotops._pq_sort_visits, arguments)

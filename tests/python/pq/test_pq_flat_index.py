@@ -1,4 +1,4 @@
-"""The flat index, normalising and the clusters' sums, against brute force."""
+"""The flat index, and the other steps of k-means on vectors, against brute force."""
 
 import numpy as np
 import pq_oracle
@@ -26,6 +26,7 @@ def check_search(device, vectors, rows, counts=(1, 3), scratch_bytes=AMPLE_BYTES
             labels, nearest = index.nearest(queries, count)
             assert_same(labels, np.int32(order[:, :count]))
             assert_same(nearest, np.take_along_axis(distances, order[:, :count], 1))
+        assert_same(index.assign(index.prepare(queries))[0], np.int32(order[:, 0]))
         expected = np.nonzero(distances <= radius)
         found = index.within(queries, float(radius))
         for actual, wanted in zip(found, (*expected, distances[expected]), strict=True):
@@ -72,6 +73,33 @@ def test_more_vectors_than_the_cache_holds(device, vectors, rows, width):
     check_search(device, *problem("normal", vectors, rows, width, 0), counts=(1, 40))
 
 
+@pytest.mark.parametrize("kind", sorted(set(KINDS) - {"tiny"}))  # The CPU is slow at subnormals.
+def test_many_tiles_of_rows_and_vectors(cuda, kind):
+    """The CPU's index is the oracle here, as brute force would take too long."""
+    vectors, rows = (torch.tensor(x).float() for x in problem(kind, 8500, 1500, 136, 0))
+    on_cpu = Index(vectors, "auto", AMPLE_BYTES)
+    radius = float(on_cpu.nearest(rows, 2)[1][:, 1].quantile(0.1))
+    for scratch_bytes in (AMPLE_BYTES, 1 << 20 if kind == "normal" else 1 << 25):
+        index = Index(vectors.to(cuda), "auto", scratch_bytes)
+        for method, argument in [("nearest", 1), ("nearest", 17), ("within", radius)]:
+            found = getattr(index, method)(rows.to(cuda), argument)
+            for actual, wanted in zip(found, getattr(on_cpu, method)(rows, argument), strict=True):
+                assert_same(actual, wanted)
+
+
+def test_prepared_rows_suit_any_index(device, code_path):
+    vectors, rows = (
+        torch.tensor(x, device=device).float() for x in problem("ties", 300, 200, 9, 0)
+    )
+    first = Index(vectors[:10] + 5, "auto", 1 << 14)
+    prepared = first.prepare(rows)
+    distances = pq_oracle.squared_distances(rows.cpu().numpy(), vectors.cpu().numpy())
+    for index in first.with_vectors(vectors), Index(vectors, "auto", AMPLE_BYTES):
+        labels, nearest = index.assign(prepared)
+        assert_same(labels, np.int32(distances.argmin(1)))
+        assert_same(nearest, distances.min(1))
+
+
 def test_vectors_that_are_all_equal(device):
     check_search(device, np.ones((300, 7)), np.arange(200 * 7).reshape(200, 7) % 3)
 
@@ -110,6 +138,7 @@ def test_an_unusable_row_is_infinitely_far(device, method, value):
     labels, distances = index.nearest(rows, 1)
     assert labels.tolist() == [[0], [0], [2]]
     assert distances.tolist() == [[0], [torch.inf], [0]]
+    assert index.nearest(rows, 2)[1][1].tolist() == [torch.inf] * 2
     assert index.within(rows, torch.inf)[0].unique().tolist() == [0, 2]
     with pytest.raises(ValueError, match="expected vectors of numbers up to"):
         Index(rows, method, AMPLE_BYTES)
@@ -120,8 +149,16 @@ def test_any_layout_and_no_rows(device, method):
     vectors = torch.randint(9, (6, 50), device=device).T[::2]
     index = Index(vectors, method, AMPLE_BYTES)
     assert index.nearest(vectors.half(), 1)[1].count_nonzero() == 0
-    assert [x.shape for x in index.nearest(vectors[:0], 2)] == [(0, 2)] * 2
+    for count in (1, 2):
+        assert [x.shape for x in index.nearest(vectors[:0], count)] == [(0, count)] * 2
     assert [len(x) for x in index.within(vectors[:0], 1.0)] == [0] * 3
+
+
+def test_rows_at_any_address(device):
+    vectors = torch.randn(50, 8, device=device)
+    rows = torch.cat([vectors[0, :1], vectors.flatten()])[1:].view(50, 8)
+    labels, distances = Index(rows, "auto", AMPLE_BYTES).nearest(rows, 1)
+    assert (labels[:, 0].tolist(), distances.count_nonzero()) == (list(range(50)), 0)
 
 
 def test_the_index_keeps_its_own_vectors(device):
@@ -140,6 +177,8 @@ def test_the_index_keeps_its_own_vectors(device):
         (lambda x: Index(x, "tree", 1), "'auto' or 'matmul'"),
         (lambda x: Index(x, "auto", 1).nearest(x, 5), "count from 1 to 4"),
         (lambda x: Index(x, "auto", 1).nearest(x[:, 1:], 1), "rows of 3 columns"),
+        (lambda x: Index(x, "auto", 1).with_vectors(x[:, 1:]), "vectors of 3 columns"),
+        (lambda x: Index(x, "auto", 1).assign(Index(x.T, "auto", 1).prepare(x.T)), "of 3 columns"),
         (lambda x: Index(x, "auto", 1).within(x, torch.nan), "a radius of 0 or more"),
     ],
 )
@@ -164,12 +203,21 @@ def test_a_row_without_a_direction_gets_a_nan(device):
     assert ops._pq_normalize(rows).isnan().any(1).tolist() == [True, True, True, False]
 
 
-@pytest.mark.parametrize(("rows", "width"), [(0, 3), (19, 1), (3001, 37)])
-def test_the_clusters_sums(device, code_path, rows, width):
-    values, labels = torch.randn(rows, width), torch.randint(11, (rows,), dtype=torch.int32)
+@pytest.mark.parametrize(
+    ("rows", "width", "k"), [(0, 3, 11), (19, 1, 11), (3001, 137, 11), (999, 2, 17_000)]
+)
+def test_the_clusters_sums(device, code_path, rows, width, k):
+    values, labels = torch.randn(rows, width), torch.randint(k, (rows,), dtype=torch.int32)
     scales = 2.0 ** torch.randint(48, (width,)).double()
-    sums = torch.ones(11, width, dtype=torch.int64)
+    sums = torch.ones(k, width, dtype=torch.int64)
     expected = sums.index_add(0, labels, (values * scales).round().long())
-    arguments = [x.to(device) for x in (values, labels, scales, sums)]
-    ops._pq_add_to_clusters(*arguments)
-    assert_same(arguments[-1], expected)
+    old_labels = torch.where(torch.rand(rows) < 0.3, labels.flip(0), labels)
+    values, labels, old_labels, scales, sums = (
+        x.to(device) for x in (values, labels, old_labels, scales, sums)
+    )
+    moved = sums.clone()
+    ops._pq_add_to_clusters(values, labels, None, scales, sums)
+    assert_same(sums, expected)
+    ops._pq_add_to_clusters(values, old_labels, None, scales, moved)
+    ops._pq_add_to_clusters(values, labels, old_labels, scales, moved)
+    assert_same(moved, expected)

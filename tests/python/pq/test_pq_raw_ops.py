@@ -14,7 +14,7 @@ ops = torch.ops.hotops
 Index = torch.classes.hotops._PqIndex
 M, K, WIDTH, ROWS, CENTERS = 2, 5, 3, 7, 40
 ROW_DTYPES = [torch.uint8, torch.int16, torch.float16, torch.bfloat16, torch.float32, torch.float64]
-BAD_VALUES = "below k|finite float32 distance"
+BAD_VALUES = "below k|labels from 0|finite float32 distance"
 each_seed = pytest.mark.parametrize("seed", range(30))
 
 
@@ -34,6 +34,11 @@ def valid_call(name):
         "pieces": torch.randn(M, ROWS, WIDTH),
         "live": torch.rand(M, K) < 0.3,
         "labels": torch.randint(CENTERS, (ROWS,), dtype=torch.int32),
+        "old_labels": torch.randint(CENTERS, (ROWS,), dtype=torch.int32),
+        "vectors": torch.randn(CENTERS, M * WIDTH),
+        "distances": torch.rand(ROWS),
+        "counts": torch.zeros(CENTERS, 2, dtype=torch.int64),
+        "significands": torch.zeros(256, dtype=torch.int64),
         "histogram": torch.randint(3, (CENTERS, M, K), dtype=torch.int32),
         "tables": torch.rand(M, K, K),
         "neighbour": torch.zeros(1),
@@ -50,14 +55,21 @@ def valid_call(name):
 OPS = [
     *("pq_encode", "_pq_encode", "pq_decode", "_pq_add_residuals", "_pq_seed", "_pq_row_keys"),
     *("pq_assign", "_pq_tables", "_pq_count_codes", "_pq_update_centers"),
-    *("_pq_normalize", "_pq_add_to_clusters"),
+    *("_pq_normalize", "_pq_all_distances", "_pq_add_to_clusters", "_pq_tally"),
 ]
 
 
 def test_every_op_has_a_call():
-    assert raw_calls.ops_defined_in("pq") == {*OPS, "_pq_stage", "_pq_resolve_pairs"}
+    assert raw_calls.ops_defined_in("pq") == {
+        *OPS,
+        "_pq_stage",
+        "_pq_resolve_pairs",
+        "_pq_sort_visits",
+    }
     assert raw_calls.methods_of("_PqIndex") == {"__init__", "search", "last_method"}
-    assert raw_calls.methods_of("_FlatIndex") == {"__init__", "nearest", "within"}
+    assert raw_calls.methods_of("_FlatIndex") == {
+        *("__init__", "with_vectors", "prepare", "assign", "nearest", "within")
+    }
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -10,12 +10,15 @@ random. Such clusters together make one more bucket, a crowd, in which all rows 
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from hotops.pq._dedup.rows import Ids
 
 # Labels are 16-bit, and one more is needed for the rows that aren't searched.
 MAX_CLUSTERS = 65_535
+# A sorted visit has its row above this many bits, which say which of the row's probes it is.
+_PROBE_BITS = 16
 
 
 class Visits(NamedTuple):
@@ -26,7 +29,8 @@ class Visits(NamedTuple):
     is_member: NDArray[np.bool_]
 
     def part(self, chosen: slice | NDArray[np.bool_]) -> "Visits":
-        return Visits(self.rows[chosen], self.masks[chosen], self.is_member[chosen])
+        places = chosen if isinstance(chosen, slice) else np.flatnonzero(chosen)
+        return Visits(self.rows[places], self.masks[places], self.is_member[places])
 
 
 class Layout(NamedTuple):
@@ -55,10 +59,9 @@ class Buckets:
     def __init__(self, layout: Layout, labels: NDArray[np.uint16]) -> None:
         self.layout = layout
         self._labels = labels
-        self._by_cluster = labels.ravel().argsort(kind="stable")
-        self._starts = np.searchsorted(
-            labels.ravel(), np.arange(layout.clusters + 1, dtype=np.uint16), sorter=self._by_cluster
-        )
+        self._by_cluster = np.empty(labels.size, np.int64)
+        ends = torch.ops.hotops._pq_sort_visits(*map(torch.from_numpy, (labels, self._by_cluster)))
+        self._starts = np.concatenate([[0], ends.numpy()[: layout.clusters]])
         self._rank_masks = np.zeros(labels.shape[1], np.int32)
         crowds: dict[tuple[int, ...], int] = {}
         for bit, (probes, leaders) in enumerate(zip(layout.probes, layout.leaders, strict=True)):
@@ -76,8 +79,8 @@ class Buckets:
     def visits(self, bucket: int) -> Visits:
         if bucket < self.layout.clusters:
             places = self._by_cluster[self._starts[bucket] : self._starts[bucket + 1]]
-            rows, ranks = np.divmod(places, self._labels.shape[1])
-            return Visits(rows, self._rank_masks[ranks], ranks == 0)
+            rows, ranks = places >> _PROBE_BITS, places & (1 << _PROBE_BITS) - 1
+            return Visits(rows, self._rank_masks.take(ranks), ranks == 0)
         clusters, mask = self._crowds[bucket - self.layout.clusters]
         parts = (visits.rows[visits.is_member] for visits in map(self.visits, clusters))
         rows = np.sort(np.concatenate(list(parts)))

@@ -48,7 +48,7 @@ class _Search:
         self._is_dense = buckets.is_dense.copy()
         self._blocks = np.where(buckets.is_dense, _FIRST_DENSE_BLOCK, sizes)
         pairs = min(max(tiles.listed_pairs, _FEWEST_PAIRS * count), _MOST_PAIRS * count)
-        self._allowances = (sizes * (pairs / max(1, sizes.sum()))).astype(np.int64) + 1
+        self._allowances = (sizes * (pairs / max(1, int(sizes.sum())))).astype(np.int64) + 1
 
     def run(self) -> None:
         sizes, room = self._buckets.sizes, self._allowances
@@ -69,7 +69,7 @@ class _Search:
         size = 0
         for bucket in chosen:
             visits = self._open_visits(bucket)
-            if not (visits.is_member.any() and self._verdicts.alive[visits.rows].any()):
+            if not (visits.is_member.any() and self._verdicts.alive_of(visits.rows).any()):
                 self._finish(bucket, bar)
                 continue
             if group and size + len(visits.rows) > capacity:
@@ -109,7 +109,9 @@ class _Search:
         """Lists pairs until the room is used up. Returns the visitors that were not reached."""
         if self._frontiers[bucket] > 0 and self._estimated_pairs(rows, bucket, visits) < room / 2:
             self._is_dense[bucket], self._blocks[bucket] = False, len(visits.rows)
-        most_members = max(_DENSE_BLOCK_MEMBERS, int(visits.is_member.sum()) // _DENSE_BLOCKS)
+        most_members = max(
+            _DENSE_BLOCK_MEMBERS, int(np.count_nonzero(visits.is_member)) // _DENSE_BLOCKS
+        )
         while len(visits.rows) > 0 and room > 0:
             block = min(int(self._blocks[bucket]), len(visits.rows))
             if self._is_dense[bucket]:
@@ -137,7 +139,7 @@ class _Search:
         """Those among `visits` whose earlier row is in `block`, and not yet removed."""
         radii = self._verdicts.thresholds.radii
         members = visits.part(visits.is_member)
-        alive = self._verdicts.alive[block.rows]
+        alive = self._verdicts.alive_of(block.rows)
         if len(block.rows) == len(visits.rows) and (alive & 1).all():
             # The usual case. One comparison gives the pairs in which either row is the earlier.
             for found in self._tiles.matches(rows, members.rows, visits.rows, radii[0]):
@@ -157,7 +159,7 @@ class _Search:
     ) -> Pairs:
         one, other = indexed.rows[found.indexed], queries.rows[found.queries]
         earlier, later = np.minimum(one, other), np.maximum(one, other)
-        masks = self._verdicts.thresholds.met_by(found.distances) & self._verdicts.alive[earlier]
+        masks = self._verdicts.thresholds.met_by(found.distances) & self._verdicts.alive_of(earlier)
         masks &= indexed.masks[found.indexed] & queries.masks[found.queries]
         wanted = one < other
         if either_order:  # Two members are found both ways round.

@@ -30,6 +30,13 @@ class Verdicts:
         self.alive = np.full(count, thresholds.all_mask, np.int32)
         self.representatives = np.arange(count, dtype=np.int64)
         self.listed: list[Pairs] = []
+        self._has_resolved = False
+
+    def alive_of(self, rows: Ids) -> NDArray[np.int32]:
+        """For rows that are searched. It saves most searches their scattered reads of `alive`."""
+        if self._has_resolved:
+            return self.alive[rows]
+        return np.full(len(rows), self.thresholds.all_mask, np.int32)
 
     def remove_copies(self, rows: Ids) -> None:
         """Makes the first of these equal rows stand for the others."""
@@ -44,7 +51,7 @@ class Verdicts:
         if not self.listed:
             return np.zeros(buckets, np.int64)
         pairs = Pairs(*map(np.concatenate, zip(*self.listed, strict=True)))
-        self.listed = []
+        self.listed, self._has_resolved = [], True
         pairs = pairs.part(torch.from_numpy(pairs.earlier).argsort(stable=True).numpy())
         rows = pairs.earlier[np.diff(pairs.earlier, prepend=-1) != 0]
         undecided = np.zeros(len(self.alive), np.int32)

@@ -199,8 +199,10 @@ class Source:
 class CodeSource(Source):
     """Rows of m codes below k, checked before they reach a kernel's device assertion."""
 
-    def __init__(self, data: Data, m: int, k: int, *, rereads: bool) -> None:
-        super().__init__("codes", data, rereads=rereads)
+    def __init__(
+        self, data: Data, m: int, k: int, *, rereads: bool, on_frame: OnFrame = None
+    ) -> None:
+        super().__init__("codes", data, rereads=rereads, on_frame=on_frame)
         self._k = k
         if self.width != m:
             raise ValueError(

@@ -1,6 +1,6 @@
 """Passes over a source, in chunks on the computing device."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ _CONVERSION_BYTES = 48
 # Padding keeps the upload beside its padded copy.
 _PADDING_BYTES = 8
 # The work limits keep a chunk near a second at worst, as Ctrl-C is seen only between chunks.
-_GPU_ROWS, _GPU_BYTES, _GPU_WORK = 1 << 24, 256 << 20, 1 << 43
+_GPU_ROWS, GPU_BYTES, _GPU_WORK = 1 << 24, 256 << 20, 1 << 43
 _CPU_ROWS, _CPU_BYTES, _CPU_THREAD_WORK = 1 << 18, 32 << 20, 1 << 32
 
 
@@ -31,6 +31,7 @@ class Stream:
         convert: Turns a chunk on the device, still in the source's own dtype, into the chunk to
             yield. Without it, chunks are cast to a dtype that the kernels read. Either way, they
             have the source's padding.
+        gpu_bytes: The most that one chunk on a GPU may hold.
     """
 
     def __init__(
@@ -42,12 +43,13 @@ class Stream:
         row_scratch: int,
         row_download: int = 0,
         convert: Callable[[Tensor], Tensor] | None = None,
+        gpu_bytes: int = GPU_BYTES,
     ) -> None:
         self.source = source
         self.run = run
         self.upload = Uploader(run.device)
         self._resident: list[tuple[int, Tensor]] = []
-        self._resident_budget = 0
+        self._resident_budget = self._room = 0
         self._convert = convert
 
         if convert is not None:
@@ -59,7 +61,7 @@ class Stream:
             raise ValueError(f"a memory_budget of {run.budget} bytes is too small for one row")
         limits = [run.chunk_budget // row_cost, run.batch_size or _GPU_ROWS]
         if run.device.type == "cuda":
-            limits += [_GPU_ROWS, _GPU_BYTES // source.row_bytes, _GPU_WORK // row_work]
+            limits += [_GPU_ROWS, gpu_bytes // source.row_bytes, _GPU_WORK // row_work]
             limits.append(STAGING_BYTES // max(1, row_download))
         else:
             work = _CPU_THREAD_WORK * torch.get_num_threads()
@@ -74,13 +76,27 @@ class Stream:
 
     def keep_resident(self, reserved_bytes: int) -> None:
         """Lets the next pass leave its uploads on the GPU, if they fit beside `reserved_bytes`."""
-        room = self.run.budget - self._working_bytes - reserved_bytes
-        uploads = self.run.device.type == "cuda" and self.source.device.type == "cpu"
-        if uploads and (self.source.count or 0) * self.source.row_bytes <= room:
-            self._resident_budget = room
+        self._room = self.run.budget - self._working_bytes - reserved_bytes
+        if self.uploads and (self.source.count or 0) * self.source.row_bytes <= self._room:
+            self._resident_budget = self._room
+
+    @property
+    def spare_bytes(self) -> int:
+        """What is left of the budget after `keep_resident` and a pass."""
+        return self._room - sum(chunk.nbytes for _, chunk in self._resident)
+
+    @property
+    def uploads(self) -> bool:
+        return self.run.device.type == "cuda" and self.source.device.type == "cpu"
 
     def chunks(self, description: str) -> Iterator[tuple[int, Tensor]]:
         """One pass: each chunk, after the index of its first row."""
+        return self.paced(self._resident or self._read(), description)
+
+    def paced(
+        self, chunks: Iterable[tuple[int, Tensor]], description: str
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Shows the progress of a pass over `chunks`."""
         with tqdm(
             desc=description,
             total=self.source.count,
@@ -90,7 +106,7 @@ class Stream:
             disable=not self.run.verbose,
         ) as bar:
             previous = None
-            for first_row, chunk in self._resident or self._read():
+            for first_row, chunk in chunks:
                 yield first_row, chunk
                 if chunk.is_cuda:
                     # Staying one chunk ahead of the GPU bounds the memory and the queued work.
