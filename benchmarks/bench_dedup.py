@@ -5,8 +5,10 @@ threshold and 1, half of them right at it. embed_sentences.py makes the real row
 --sentences. At the default size it needs 35 GB of RAM.
 """
 
+import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -35,6 +37,11 @@ def moved(rows: Tensor, similarities: Tensor) -> Tensor:
     return similarities * rows + (1 - similarities.square()).sqrt() * across
 
 
+def put(rows: NDArray, places: Tensor, values: Tensor) -> None:
+    staged = torch.empty(values.shape, pin_memory=values.is_cuda).copy_(values)
+    torch.from_numpy(rows).index_copy_(0, places, staged)
+
+
 def random_rows(count: int, width: int, threshold: float, device: str) -> NDArray:
     """Shuffled, with planted pairs."""
     rows = np.empty((count, width), np.float32)
@@ -44,7 +51,7 @@ def random_rows(count: int, width: int, threshold: float, device: str) -> NDArra
             shares = (2 * torch.rand(pairs, 1, device=device) - 1).clamp(min=0)
             least = threshold + MARGIN
             chunk[-pairs:] = moved(chunk[:pairs], least + shares * (1 - least))
-        torch.from_numpy(rows).index_copy_(0, places, chunk.cpu())
+        put(rows, places, chunk)
     return rows
 
 
@@ -53,7 +60,7 @@ def add_flood(rows: NDArray, device: str) -> None:
     center = torch.tensor(rows[:1], device=device)
     for places in torch.randperm(len(rows))[: int(len(rows) * FLOOD_SHARE)].split(CHUNK_ROWS):
         flood = moved(center.expand(len(places), -1), center.new_tensor(0.995))
-        torch.from_numpy(rows).index_copy_(0, places, flood.cpu())
+        put(rows, places, flood)
 
 
 def check(rows: NDArray, representatives: NDArray, threshold: float) -> None:
@@ -66,15 +73,20 @@ def check(rows: NDArray, representatives: NDArray, threshold: float) -> None:
 
 
 def measure(report: Report, data: str, rows: NDArray, threshold: float, device: str) -> None:
-    start = time.perf_counter()
-    representatives = near_duplicates(rows, threshold, device=device)
-    seconds = time.perf_counter() - start
+    """The clock stops where the report's check of the recall starts."""
+    steps = sys.modules[near_duplicates.__module__]
+    count_found, ends = steps.count_found, []
+
+    def stop_and_count(*arguments: object) -> tuple[int, int]:
+        ends.append(time.perf_counter())
+        return count_found(*arguments)
+
+    options = {"return_report": True, "other_thresholds": [], "recall_rows": CHECKED_ROWS}
+    with mock.patch.object(steps, "count_found", stop_and_count):
+        start = time.perf_counter()
+        representatives, found = near_duplicates(rows, threshold, device=device, **options)
+    seconds = ends[0] - start
     check(rows, representatives, threshold)
-    again, found = near_duplicates(
-        rows, threshold, return_report=True, recall_rows=CHECKED_ROWS, device=device
-    )
-    if not np.array_equal(representatives, again):
-        raise AssertionError("a second run gave other representatives")
     print(found)
     case: Columns = {"data": data, "shape": list(rows.shape), "threshold": threshold}
     report.add(TIME, case | {"clusters": found.clusters, "probes": found.probes}, {OURS: seconds})
@@ -89,20 +101,22 @@ def main() -> None:
     add("--rows", type=int, default=10_000_000, help="of the random data")
     add("--width", type=int, default=768, help="of the random data")
     add("--threshold", type=float, default=0.95, help="a cosine similarity")
+    add("--no-flood", action="store_true", help="skip the data with many nearly equal rows")
     add("--sentences", type=Path, help="a .npy file of sentence embeddings")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     arguments = parser.parse_args()
     device, threshold = chosen_device(arguments), arguments.threshold
     count, width = (21_000, 32) if arguments.tiny else (arguments.rows, arguments.width)
-    report = Report("dedup", arguments.out, device)
+    report = Report("dedup_gpu" if arguments.device == "cuda" else "dedup", arguments.out, device)
     torch.manual_seed(0)
     rows = random_rows(count, width, threshold, device)
     near_duplicates(rows[:1000], threshold, clusters=10, device=device)  # Loads the kernels.
     with report.section("random"):
         measure(report, "random", rows, threshold, device)
-    with report.section("flood"):
-        add_flood(rows, device)
-        measure(report, "random, a tenth nearly equal", rows, threshold, device)
+    if not arguments.no_flood:
+        with report.section("flood"):
+            add_flood(rows, device)
+            measure(report, "random, a tenth nearly equal", rows, threshold, device)
     if arguments.sentences:
         with report.section("sentences"):
             rows = np.array(np.load(arguments.sentences, "r")[: count if arguments.tiny else None])

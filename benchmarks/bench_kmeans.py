@@ -3,6 +3,8 @@
 Every contender runs the same number of iterations on all the rows. The error is the mean squared
 distance from an original vector to the centre of the cluster that it was given. faiss runs on the
 CPU. embed_sentences.py makes the file for --sentences.
+
+With --gpu-peer it instead times iterations on the GPU beside flash-kmeans.
 """
 
 import argparse
@@ -17,16 +19,13 @@ import torch
 from numpy.typing import NDArray
 
 from common.options import argument_parser, chosen_device
+from common.plots import dot_chart
 from common.records import OURS
 from common.report import Report
 from common.timing import wall_times_us
-from hotops._lockstep import Lockstep
 from hotops.pq import KMeans, PQEncoder, PQKMeans
-from hotops.pq._io.source import Source
-from hotops.pq._run import plan_run
-from hotops.pq._shard import Shard
-from hotops.pq._train_float_kmeans import Settings, Trainer
-from pq.kmeans_summary import ERROR, FIT, ITERATION, PEER
+from pq.kmeans_summary import ERROR, FIT, GPU_PEER, ITERATION, PEER
+from pq.lloyd import GPU_SHAPES, compare_on_gpu, new_trainers
 
 ITERATIONS = 20
 # Rows, width and clusters.
@@ -37,6 +36,7 @@ SHAPES = [
     (20_000, 1024, 10_000),
     (120_000, 128, 100_000),
 ]
+TINY_SHAPE = 200, 16, 10
 
 # Takes rows, a cluster count and a seed. Returns the centres and the labels.
 Method = Callable[[NDArray, int, int], tuple[NDArray, NDArray]]
@@ -104,14 +104,10 @@ def time_iteration(report: Report, shape: tuple[int, int, int], device: str, rou
     count, width, k = shape
     rows = torch.randn(count, width)
     centers = rows[:k].clone()
-    source = Source("X", rows.to(device), rereads=True)
-    run = plan_run(source, device, None, 0, verbose=False)
-    shard = Shard(Lockstep(None), source, run.device)
-    trainer = Trainer(source, shard, run, None, Settings(k, 1, 0, "l2", 0), None)
+    trainers = new_trainers(rows.to(device), centers.to(device), 1, rounds)
     peer = faiss_kmeans(rows.numpy(), k, 0, iterations=1)
-    start = centers.to(device)
     ours = wall_times_us(
-        {OURS: lambda: trainer._update(start, 1, "")}, calls=1, rounds=rounds, warmup_calls=0
+        {OURS: lambda: trainers.pop().train()}, calls=1, rounds=rounds, warmup_calls=0
     )
     theirs = []
     for _ in range(rounds):
@@ -124,7 +120,9 @@ def time_iteration(report: Report, shape: tuple[int, int, int], device: str, rou
 def parse_arguments() -> argparse.Namespace:
     parser = argument_parser(__doc__)
     add = parser.add_argument
-    add("--data", type=Path, required=True, help="holds mqn.npz and sift10k.npz")
+    kind = parser.add_mutually_exclusive_group(required=True).add_argument
+    kind("--data", type=Path, help="holds mqn.npz and sift10k.npz")
+    kind("--gpu-peer", action="store_true", help=f"compare with {GPU_PEER}, on random rows")
     add("--sentences", type=Path, help="a .npy file of sentence embeddings")
     add("--only", choices=["quality", "iteration"], help="the section to run")
     add("--rounds", type=int, default=3, help="the seeds for an error, and the calls for a time")
@@ -135,8 +133,15 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     device = chosen_device(arguments)
-    report = Report("kmeans", arguments.out, device, [PEER])
     rounds = 1 if arguments.tiny else arguments.rounds
+    if arguments.gpu_peer:
+        report = Report("kmeans_gpu", arguments.out, device, [GPU_PEER])
+        torch.manual_seed(0)
+        for shape in [TINY_SHAPE] if arguments.tiny else GPU_SHAPES:
+            with report.section(str(shape)):
+                compare_on_gpu(report, shape, device, rounds)
+        return report.finish(dot_chart)
+    report = Report("kmeans", arguments.out, device, [PEER])
     datasets = [
         ("SIFT", np.load(arguments.data / "sift10k.npz")["vectors"], 100, [8, 32]),
         ("MQN", np.load(arguments.data / "mqn.npz")["fingerprints"], 1000, [6, 14]),
@@ -149,7 +154,7 @@ def main() -> None:
             compare_quality(report, data, *sized, device, rounds)
     if arguments.only != "quality":
         with report.section("iteration"):
-            for shape in [(200, 16, 10)] if arguments.tiny else SHAPES:
+            for shape in [TINY_SHAPE] if arguments.tiny else SHAPES:
                 time_iteration(report, shape, device, rounds)
     report.finish()
 

@@ -23,6 +23,7 @@ PACKAGES = (
     "tiktoken",
     "chelombus",
     "faiss-cpu",
+    "flash-kmeans",
     "scikit-learn",
 )
 

@@ -4,14 +4,31 @@ from common.records import OURS, Metric, Record
 from common.tables import format_column, format_result, markdown
 
 PEER = "faiss"
+GPU_PEER = "flash-kmeans"
 
 ERROR = Metric("error on the original vectors", "squared distance")
 FIT = Metric("fit and label, with any encoding", "s")
 ITERATION = Metric("one iteration of KMeans", "s")
+MEAN_ITERATION = Metric("the mean of a fit's iterations", "ms")
 
 
 def summary(record: Record) -> list[str]:
     return [_quality(record), _iterations(record)]
+
+
+def gpu_summary(record: Record) -> list[str]:
+    table = record[MEAN_ITERATION]
+    rows = (
+        [
+            *row.case.values(),
+            *(f"{format_result(row.numbers[x])} ms" for x in (OURS, GPU_PEER)),
+            f"{table.speedup(row):.2f}",
+        ]
+        for row in table.rows
+    )
+    return [
+        markdown(["rows", "width", "clusters", "KMeans", GPU_PEER, "× as fast"], rows, labels=0)
+    ]
 
 
 def _quality(record: Record) -> str:

@@ -159,7 +159,7 @@ def test_a_tiny_run_has_the_columns_of_the_record(
         "ngram": ["bench_ngram.py"],
         "engram": ["bench_engram.py", text, data / "tokenizers/gpt2.json.xz"],
         "kmeans": ["bench_kmeans.py", "--data", data / "pq"],
-        "dedup": ["bench_dedup.py"],
+        "dedup": ["bench_dedup.py", "--device", "cpu"],
         "pq": [
             "bench_pq.py",
             "--data",
