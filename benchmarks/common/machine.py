@@ -20,6 +20,7 @@ PACKAGES = (
     "trl",
     "tokenizers",
     "gigatoken",
+    "toktier",
     "tiktoken",
     "chelombus",
     "faiss-cpu",

@@ -48,9 +48,12 @@ def _joined(paths: Iterable[Path]) -> str:
     return "".join(path.read_text(encoding="utf-8") for path in paths)
 
 
-def _corpus(name: str, text: str, max_documents: int | None) -> Corpus:
-    data = text.encode()
+def cut_into_documents(data: bytes) -> list[bytes]:
     parts = (data[start : start + DOCUMENT_BYTES] for start in range(0, len(data), DOCUMENT_BYTES))
-    documents = [part.decode(errors="ignore").encode() for part in parts]
+    return [part.decode(errors="ignore").encode() for part in parts]
+
+
+def _corpus(name: str, text: str, max_documents: int | None) -> Corpus:
+    documents = cut_into_documents(text.encode())
     random.Random(0).shuffle(documents)
     return Corpus(name, documents[:max_documents:2], documents[1:max_documents:2])

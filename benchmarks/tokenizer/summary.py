@@ -1,4 +1,4 @@
-"""The metrics of the two tokenizer benchmarks, and their summaries and plot for the manual."""
+"""The metrics of the tokenizer benchmarks, and their summaries and plot for the manual."""
 
 import dataclasses
 
@@ -15,6 +15,12 @@ SCALING = Metric("scaling", "MB/s")
 CACHE = Metric("one document per call", "MB/s")
 LOADING_TIME = Metric("loading time", "ms")
 LOADING_MEMORY = Metric("loading memory", "MiB")
+
+# bench_tokenizer_gpu.py
+ON_GPU = Metric("text that is on the GPU", "GB/s")
+FROM_HOST = Metric("text in host memory", "GB/s")
+WORD_SHARES = Metric("what the text holds", "%")
+CPU_ENGINE = "hotops-cpu"
 
 # bench_bpe_training.py
 TRAINING_TIME = Metric("training time", "s")

@@ -2,11 +2,15 @@
 
 #include <pybind11/numpy.h>
 #include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
 
 #include "bindings/bindings.h"
 #include "bindings/text.h"
 #include "core/ngram/compress_vocab.h"
 #include "core/tokenizer/loader/tokenizer_json.h"
+#include "ops/tokenizer/on_gpu.h"
+#include "ops/tokenizer/stats.h"
 
 namespace hotops::bindings {
 namespace {
@@ -48,11 +52,16 @@ py::list encode(const Tokenizer& self, py::handle text, int threads, bool add_sp
 }
 
 // A tuple, because another thread could drop a string from a list while we read it.
-SharedIds pack(const Tokenizer& self, const py::tuple& texts, int threads,
-               const EncodeOptions& options) {
+std::vector<Text> borrow_texts(const py::tuple& texts) {
   std::vector<Text> borrowed;
   borrowed.reserve(texts.size());
   for (const py::handle text : texts) borrowed.push_back(borrow_text(text, borrowed.size()));
+  return borrowed;
+}
+
+SharedIds pack(const Tokenizer& self, const py::tuple& texts, int threads,
+               const EncodeOptions& options) {
+  const std::vector<Text> borrowed = borrow_texts(texts);
   const py::gil_scoped_release release;
   return self.encode_shared(borrowed, threads, options);
 }
@@ -79,6 +88,14 @@ py::tuple encode_packed(const Tokenizer& self, const py::tuple& texts, int threa
                         py::array_t<int64_t>(std::ssize(offsets), offsets.data(), owner));
 }
 
+ops::PackedTensors encode_on_gpu(const Tokenizer& self, const py::tuple& texts, at::Device device,
+                                 int threads, bool add_special_tokens, bool split_special_tokens,
+                                 bool file_lengths) {
+  return torch::wrap_pybind_function_no_gil(ops::upload_and_tokenize)(
+      self, borrow_texts(texts), device, {add_special_tokens, split_special_tokens, file_lengths},
+      threads);
+}
+
 py::tuple trace(const Tokenizer& self, py::handle text, bool split_special_tokens) {
   const Text borrowed = borrow_text(text);
   tokenizer::Trace trace;
@@ -97,10 +114,10 @@ py::dict vocab(const Tokenizer& self, bool with_added) {
   return ids;
 }
 
-py::dict cache_stats(const Tokenizer& self) {
-  const auto [words, misses, entries, bytes, scratches] = self.cache_stats();
-  return py::dict("words"_a = words, "misses"_a = misses, "entries"_a = entries, "bytes"_a = bytes,
-                  "scratches"_a = scratches);
+py::dict cache_stats(const Tokenizer& self, std::optional<int64_t> gpu) {
+  py::dict stats;
+  for (const auto& [name, count] : ops::named_stats(self, gpu)) stats[name] = count;
+  return stats;
 }
 
 // The keys of these two are the arguments of `tokenizers`' enable_truncation and enable_padding.
@@ -144,6 +161,7 @@ void bind_tokenizer(py::module_& module) {
       }))
       .def("encode", &encode)
       .def("encode_packed", &encode_packed)
+      .def("encode_on_gpu", &encode_on_gpu)
       .def("encode_lists", &encode_lists)
       .def("trace", &trace)
       .def("vocab", &vocab)

@@ -36,6 +36,7 @@ endif()
 # The CPU's inner loops stay in units of their own, where they don't share an inlining budget.
 set(cold "loader|decoders|normalizers|pre_tokenizers|post_processor|regex|trainer|vocabulary")
 hotops_unity_group(hotops_core tokenizer "/tokenizer/(${cold})/[^/]+$")
+hotops_unity_group(hotops_core tokenizer_gpu "/tokenizer/gpu/[^/]+\\.cpp$")
 foreach(domain common ngram nn optim pq)
   hotops_unity_group(hotops_core ${domain}_cuda "/core/${domain}/[^/]+\\.cu$")
 endforeach()

@@ -3,7 +3,7 @@ from typing import Any, TypeAlias, type_check_only
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor, dtype
+from torch import Tensor, device, dtype
 
 def cpu_features() -> list[str]: ...
 def portable_only() -> bool: ...
@@ -67,6 +67,16 @@ class Tokenizer(metaclass=_Pybind11Type):
         file_lengths: bool,
         /,
     ) -> tuple[NDArray[np.int32], NDArray[np.int64]]: ...
+    def encode_on_gpu(
+        self,
+        texts: tuple[str | bytes, ...],
+        gpu: device,
+        threads: int,
+        add_special: bool,
+        split_special: bool,
+        file_lengths: bool,
+        /,
+    ) -> tuple[Tensor, Tensor]: ...
     def encode_lists(
         self,
         texts: tuple[str | bytes, ...],
@@ -88,7 +98,7 @@ class Tokenizer(metaclass=_Pybind11Type):
     # The file as JSON without the model's vocab and merges, and with the added tokens' true ids.
     def settings(self) -> str: ...
     # The keys are words, misses, entries, bytes and scratches; summed over the idle scratches.
-    def cache_stats(self) -> dict[str, int]: ...
+    def cache_stats(self, gpu: int | None, /) -> dict[str, int]: ...
     def drop_scratches(self) -> None: ...
 
 # For each step that trims offsets, whether it keeps a prefix space. Then the arguments of

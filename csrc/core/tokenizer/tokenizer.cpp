@@ -1,14 +1,14 @@
 // Divides a call's work among threads: groups of whole texts, or the chunks of one huge text.
 #include "core/tokenizer/tokenizer.h"
 
-#include <stdexcept>
-
 #include "core/common/parallel_for.h"
+#include "core/tokenizer/gpu/engine.h"
 #include "core/tokenizer/loader/tokenizer_json.h"
 #include "core/tokenizer/parallel/chunk_queue.h"
 #include "core/tokenizer/parallel/parallel_encoding.h"
 #include "core/tokenizer/parallel/result_recycler.h"
 #include "core/tokenizer/pipeline/encoder.h"
+#include "core/tokenizer/text/packed_text.h"
 
 namespace hotops::tokenizer {
 namespace {
@@ -54,7 +54,8 @@ class Tokenizer::Engine {
   Engine(std::string_view json, size_t cache_bytes)
       : pipeline(read_pipeline(json)),
         plan(pipeline),
-        pool(cache_bytes, pipeline.pre_tokenizers.size()) {}
+        pool(cache_bytes, pipeline.pre_tokenizers.size()),
+        gpus(pipeline, plan, cache_bytes) {}
 
   void append(const Text& text, Scratch& scratch, const EncodeOptions& options, int threads,
               Buffer<TokenId>& ids) {
@@ -79,11 +80,8 @@ class Tokenizer::Engine {
       const TextGroup& group = groups[index];
       const size_t first_id = ids.size();
       for (size_t i = group.begin; i < group.end; ++i) {
-        try {
-          append(texts[i], scratch, options, group.is_huge ? threads : 1, ids);
-        } catch (const std::invalid_argument& error) {
-          throw std::invalid_argument("text " + std::to_string(i) + ": " + error.what());
-        }
+        naming_the_text(
+            i, [&] { append(texts[i], scratch, options, group.is_huge ? threads : 1, ids); });
         packed.offsets[i + 1] = static_cast<int64_t>(ids.size() - first_id);
       }
     };
@@ -123,6 +121,7 @@ class Tokenizer::Engine {
   const Pipeline pipeline;
   const CachePlan plan;
   ScratchPool pool;
+  gpu::Engine gpus;
   const std::shared_ptr<ResultRecycler> recycler = std::make_shared<ResultRecycler>();
 };
 
@@ -165,6 +164,11 @@ std::shared_ptr<PackedIds> Tokenizer::encode_shared(std::span<const Text> texts,
       text_length);
 }
 
+void Tokenizer::encode_on_gpu(gpu::Device& device, const gpu::Input& input,
+                              const gpu::Output& output, const EncodeOptions& options) const {
+  engine_->gpus.encode(device, *this, input, output, options);
+}
+
 Trace Tokenizer::trace(const Text& text, bool split_special_tokens) const {
   const ScratchPool::Loan scratch = engine_->pool.borrow();
   return Encoder(engine_->pipeline, engine_->plan, *scratch, split_special_tokens)
@@ -177,9 +181,12 @@ const std::string& Tokenizer::settings() const { return engine_->pipeline.settin
 
 CacheStats Tokenizer::cache_stats() const { return engine_->pool.stats(); }
 
+gpu::Stats Tokenizer::gpu_stats(int device) const { return engine_->gpus.stats(device); }
+
 void Tokenizer::drop_scratches() const {
   engine_->pool.clear();
   engine_->recycler->clear();
+  engine_->gpus.drop_caches();
 }
 
 }  // namespace hotops::tokenizer

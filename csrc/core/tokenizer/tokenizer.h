@@ -6,6 +6,7 @@
 
 #include "core/tokenizer/cache/cache_stats.h"
 #include "core/tokenizer/decoders/detokenizer.h"
+#include "core/tokenizer/gpu/call.h"
 #include "core/tokenizer/packed_ids.h"
 #include "core/tokenizer/pipeline/trace.h"
 #include "core/tokenizer/text/text.h"
@@ -37,6 +38,10 @@ class Tokenizer {
   // Like encode_packed, but a later call may reuse a large result's memory once it is dropped.
   std::shared_ptr<PackedIds> encode_shared(std::span<const Text> texts, int threads,
                                            const EncodeOptions& options = {}) const;
+  // Gives encode_packed's result on a GPU. It waits for the device several times, and leaves only
+  // the writing of the ids queued. It throws for a tokenizer that loader/gpu_support.h rules out.
+  void encode_on_gpu(gpu::Device& device, const gpu::Input& input, const gpu::Output& output,
+                     const EncodeOptions& options = {}) const;
   // Encodes on one thread without the word cache or the post-processor, and tracks offsets.
   Trace trace(const Text& text, bool split_special_tokens = false) const;
 
@@ -44,8 +49,9 @@ class Tokenizer {
   // The JSON without the model's vocabulary and merges. Added tokens have the ids actually used.
   const std::string& settings() const;
 
-  // These two skip the scratch buffers and caches that running calls are using.
+  // These skip the scratch buffers and caches that running calls are using.
   CacheStats cache_stats() const;
+  gpu::Stats gpu_stats(int device) const;
   void drop_scratches() const;  // Also frees the result memory kept for encode_shared.
 
  private:

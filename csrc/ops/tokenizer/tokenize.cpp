@@ -7,8 +7,10 @@
 #include <algorithm>
 #include <optional>
 
-#include "core/tokenizer/tokenizer.h"
+#include "core/tokenizer/text/packed_text.h"
 #include "ops/common/core_errors.h"
+#include "ops/tokenizer/on_gpu.h"
+#include "ops/tokenizer/stats.h"
 
 namespace hotops::ops {
 namespace {
@@ -31,39 +33,44 @@ struct TokenizerHolder : torch::CustomClassHolder {
 using TokenizerPointer = c10::intrusive_ptr<TokenizerHolder>;
 
 void check_vector(const char* name, const at::Tensor& tensor, at::ScalarType dtype) {
-  TORCH_CHECK_VALUE(tensor.is_cpu() && tensor.dim() == 1 && tensor.scalar_type() == dtype,
-                    "tokenize: expected ", name, " to be a 1-D ", c10::getDtypeNames(dtype).first,
-                    " tensor on the CPU, but got a ", tensor.dim(), "-D ",
-                    c10::getDtypeNames(tensor.scalar_type()).first, " one on ", tensor.device());
+  TORCH_CHECK_VALUE(
+      (tensor.is_cpu() || tensor.is_cuda()) && tensor.dim() == 1 && tensor.scalar_type() == dtype,
+      "tokenize: expected ", name, " to be a 1-D ", c10::getDtypeNames(dtype).first,
+      " tensor on the CPU or a CUDA device, but got a ", tensor.dim(), "-D ",
+      c10::getDtypeNames(tensor.scalar_type()).first, " one on ", tensor.device());
 }
 
-std::vector<tokenizer::Text> slice_texts(const at::Tensor& bytes, const at::Tensor& offsets) {
-  TORCH_CHECK_VALUE(offsets.numel() > 0,
-                    "tokenize: expected one more offset than texts, but offsets is empty");
-  const auto* data = static_cast<const char*>(bytes.const_data_ptr());
-  const auto edges = offsets.accessor<int64_t, 1>();
-  std::vector<tokenizer::Text> texts;
-  int64_t begin = 0;
-  for (int64_t i = 0; i < offsets.numel(); ++i) {
-    const int64_t end = edges[i];
-    TORCH_CHECK_VALUE(begin <= end && end <= bytes.numel(), "tokenize: expected offsets[", i,
-                      "] between ", begin, " and ", bytes.numel(), ", but got ", end);
-    if (i > 0) texts.emplace_back(std::string_view(data + begin, end - begin));
-    begin = end;
-  }
-  return texts;
-}
-
-std::tuple<at::Tensor, at::Tensor> tokenize(const TokenizerPointer& holder, const at::Tensor& text,
-                                            const at::Tensor& offsets, bool add_special_tokens,
-                                            bool split_special_tokens) {
+void check_packed_text(const at::Tensor& text, const at::Tensor& offsets) {
   check_vector("text", text, at::kByte);
   check_vector("offsets", offsets, at::kLong);
+  TORCH_CHECK_VALUE(offsets.device() == text.device(),
+                    "tokenize: expected offsets on the text's device, ", text.device(),
+                    ", but they are on ", offsets.device());
+}
+
+std::shared_ptr<tokenizer::PackedIds> tokenize_on_cpu(const tokenizer::Tokenizer& engine,
+                                                      const at::Tensor& text,
+                                                      const at::Tensor& offsets,
+                                                      const tokenizer::EncodeOptions& options,
+                                                      int threads) {
   const at::Tensor bytes = text.contiguous();
-  const auto packed = with_python_errors([&] {
-    return holder->engine.encode_shared(slice_texts(bytes, offsets), at::get_num_threads(),
-                                        {add_special_tokens, split_special_tokens});
+  const at::Tensor edges = offsets.contiguous();
+  return with_python_errors([&] {
+    const std::vector<tokenizer::Text> texts = tokenizer::slice_texts(
+        {static_cast<const char*>(bytes.const_data_ptr()), static_cast<size_t>(bytes.numel())},
+        {edges.const_data_ptr<int64_t>(), static_cast<size_t>(edges.numel())});
+    return engine.encode_shared(texts, threads, options);
   });
+}
+
+PackedTensors tokenize(const TokenizerPointer& holder, const at::Tensor& text,
+                       const at::Tensor& offsets, bool add_special_tokens,
+                       bool split_special_tokens) {
+  check_packed_text(text, offsets);
+  const tokenizer::EncodeOptions options{add_special_tokens, split_special_tokens};
+  const int threads = at::get_num_threads();
+  if (text.is_cuda()) return tokenize_on_gpu(holder->engine, text, offsets, options, threads);
+  const auto packed = tokenize_on_cpu(holder->engine, text, offsets, options, threads);
   const auto keep_alive = [packed](void* /*data*/) {};
   return {at::from_blob(packed->ids.data(), {std::ssize(packed->ids)}, keep_alive, at::kInt),
           at::from_blob(packed->offsets.data(), {offsets.numel()}, keep_alive, at::kLong)};
@@ -85,19 +92,22 @@ void store_documents(const tokenizer::PackedIds& packed, std::optional<int64_t> 
 
 // The ids as a shard stores them: never truncated or padded, with `end_id` after each document, and
 // in an unsigned `dtype` that the caller has chosen to fit.
-std::tuple<at::Tensor, at::Tensor> tokenize_documents(
-    const TokenizerPointer& holder, const at::Tensor& text, const at::Tensor& offsets,
-    bool add_special_tokens, bool split_special_tokens, std::optional<int64_t> end_id,
-    at::ScalarType dtype, int64_t threads) {
-  check_vector("text", text, at::kByte);
-  check_vector("offsets", offsets, at::kLong);
+PackedTensors tokenize_documents(const TokenizerPointer& holder, const at::Tensor& text,
+                                 const at::Tensor& offsets, bool add_special_tokens,
+                                 bool split_special_tokens, std::optional<int64_t> end_id,
+                                 at::ScalarType dtype, int64_t threads) {
+  check_packed_text(text, offsets);
   TORCH_CHECK_VALUE(dtype == at::kByte || dtype == at::kUInt16 || dtype == at::kUInt32,
                     "tokenize: expected uint8, uint16 or uint32 for dtype, but got ", dtype);
-  const at::Tensor bytes = text.contiguous();
-  const auto packed = with_python_errors([&] {
-    return holder->engine.encode_shared(slice_texts(bytes, offsets), static_cast<int>(threads),
-                                        {add_special_tokens, split_special_tokens, false});
-  });
+  TORCH_CHECK_VALUE(end_id.value_or(0) >= 0 && end_id.value_or(0) <= INT32_MAX,
+                    "tokenize: expected end_id to be a token's id, but got ", *end_id);
+  const tokenizer::EncodeOptions options{add_special_tokens, split_special_tokens, false};
+  if (text.is_cuda()) {
+    return tokenize_on_gpu(holder->engine, text, offsets, options, static_cast<int>(threads),
+                           {dtype, end_id});
+  }
+  const auto packed =
+      tokenize_on_cpu(holder->engine, text, offsets, options, static_cast<int>(threads));
   const int64_t count = std::ssize(packed->ids) + (end_id ? offsets.numel() - 1 : 0);
   const at::Tensor ids = at::empty({count}, dtype);
   const at::Tensor id_offsets = at::empty({offsets.numel()}, at::kLong);
@@ -127,6 +137,14 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
              return std::make_tuple(
                  std::make_tuple(std::string("cache_bytes"), std::get<1>(self->state)));
            })
+      .def("cache_stats",
+           [](const TokenizerPointer& self, std::optional<int64_t> gpu) {
+             c10::Dict<std::string, int64_t> stats;
+             for (const auto& [name, count] : named_stats(self->engine, gpu))
+               stats.insert(name, count);
+             return stats;
+           })
+      .def("drop_scratches", [](const TokenizerPointer& self) { self->engine.drop_scratches(); })
       .def_pickle([](const TokenizerPointer& self) { return self->state; },
                   [](const TokenizerHolder::State& state) {
                     return c10::make_intrusive<TokenizerHolder>(std::get<0>(state),
@@ -135,7 +153,7 @@ TORCH_LIBRARY_FRAGMENT(hotops, library) {
   library.def(
       "tokenize(__torch__.torch.classes.hotops._Tokenizer tokenizer, Tensor text, Tensor offsets, "
       "bool add_special_tokens=True, bool split_special_tokens=False) -> (Tensor, Tensor)");
-  // Registered for all devices, so that a CUDA tensor gets our error message, not the dispatcher's.
+  // Registered for all devices, so that the others get our error message, not the dispatcher's.
   library.impl("tokenize", c10::DispatchKey::CompositeExplicitAutograd, &tokenize);
   library.def(
       "_tokenize_documents(__torch__.torch.classes.hotops._Tokenizer tokenizer, Tensor text, "

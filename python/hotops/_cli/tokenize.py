@@ -5,6 +5,8 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hotops._cli.common import (
     add_reading_arguments,
     exiting_cleanly,
@@ -59,13 +61,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--resume", action="store_true", help="continue the stopped run in --out, if there is one")
     add("--threads", type=int, help="how many threads read and encode (as many as torch uses)")
+    add("--device", default="cpu", help="where to encode: cpu, cuda or cuda:N (cpu)")
     add("-q", "--quiet", action="store_true", help="show no progress")
 
 
 def run(arguments: argparse.Namespace) -> None:
     values: dict[str, Any] = vars(arguments) | {"reading": reading_options(arguments)}
     options = Options(**{field.name: values[field.name] for field in dataclasses.fields(Options)})
-    with exiting_cleanly("tokenize"), torchrun_group(on_gpu=False) as group:
+    gpu_each = options.device == "cuda" and torch.cuda.device_count() > 0
+    with exiting_cleanly("tokenize"), torchrun_group(on_gpu=gpu_each) as group:
         manifest = tokenize(options, group)
     if manifest is None:
         return

@@ -2,12 +2,14 @@
 
 import hashlib
 import re
+import threading
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from hotops.data._arrays import Texts, byte_tensor, bytes_of, offsets_of, take
+from hotops.data._arrays import Texts, byte_tensor, bytes_of, offsets_of, take, texts_from
 from hotops.data._shards import Packed, narrowest_dtype
 from hotops.data._source import Documents, Source
 from hotops.tokenizer import Tokenizer, _hub
@@ -22,6 +24,7 @@ class Encoder:
         add_special_tokens: bool,
         split_special_tokens: bool,
         threads: int,
+        gpu: torch.device | None,
         skip_bad_records: bool,
     ) -> None:
         self.tokenizer = _load(name)
@@ -40,6 +43,10 @@ class Encoder:
         self.vocab_size = max(self.tokenizer.vocab_size, int(added.max(initial=0)) + 1)
         self.dtype = narrowest_dtype(self.vocab_size - 1)
         self._engine = self.tokenizer.as_module()._engine
+        self._gpu = gpu
+        self._of_thread = threading.local()
+        if gpu:  # Refuses a tokenizer that the GPU can't run before anything is written.
+            self._pack(texts_from([]))
 
     def encode(self, documents: Documents) -> Documents:
         """A document that the tokenizer refuses becomes a fault."""
@@ -57,17 +64,38 @@ class Encoder:
         data, offsets = bytes_of(texts), offsets_of(texts)
         # Each thread encodes a chunk of its own, but a huge document needs several.
         threads = min(self._threads, max(1, len(data) // Source.chunk_bytes))
-        ids, id_offsets = torch.ops.hotops._tokenize_documents(
+        text, edges = byte_tensor(data), torch.from_numpy(offsets - offsets[0])
+        if self._gpu is None:
+            ids, id_offsets = self._tokenize(text, edges, threads)
+        else:
+            ids, id_offsets = self._tokenize_on_gpu(text, edges, threads)
+        return Packed(ids.numpy(), id_offsets.numpy())
+
+    def _tokenize_on_gpu(self, text: Tensor, offsets: Tensor, threads: int) -> list[Tensor]:
+        """Each thread has a stream, so one chunk's copies overlap with the others' kernels."""
+        if not hasattr(self._of_thread, "stream"):
+            self._of_thread.stream = torch.cuda.Stream(self._gpu)
+        with torch.cuda.device(self._gpu), torch.cuda.stream(self._of_thread.stream):
+            pinned = torch.empty_like(text, pin_memory=True)
+            np.copyto(pinned.numpy(), text.numpy())  # torch's copy would start threads of its own.
+            text, offsets = (each.to(self._gpu, non_blocking=True) for each in (pinned, offsets))
+            results = self._tokenize(text, offsets, threads)
+            results = [each.to("cpu", non_blocking=True) for each in results]
+        self._of_thread.stream.synchronize()
+        return results
+
+    def _tokenize(self, text: Tensor, offsets: Tensor, threads: int) -> list[Tensor]:
+        results = torch.ops.hotops._tokenize_documents(
             self._engine,
-            byte_tensor(data),
-            torch.from_numpy(offsets - offsets[0]),
+            text,
+            offsets,
             self.add_special_tokens,
             self.split_special_tokens,
             self.end_id,
             getattr(torch, self.dtype.name),
             threads,
         )
-        return Packed(ids.numpy(), id_offsets.numpy())
+        return list(results)
 
     def _refusals(self, texts: Texts) -> dict[int, str]:
         refusals: dict[int, str] = {}

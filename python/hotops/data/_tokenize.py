@@ -33,9 +33,9 @@ from hotops.data._ranks import Progress, balanced_owners, resumed_owners
 from hotops.data._resume import FinishedRun, batches_after
 from hotops.data._shards import Shard, ShardWriter, StoredDocuments, full_shards, write_manifest
 from hotops.data._source import ReadOptions, Source
-from hotops.tokenizer._inputs import thread_count
+from hotops.tokenizer._inputs import chosen_gpu, thread_count
 
-_MAY_DIFFER_BETWEEN_RANKS = ("tokenizer", "threads", "quiet")
+_MAY_DIFFER_BETWEEN_RANKS = ("tokenizer", "threads", "device", "quiet")
 _USUAL = ReadOptions()
 
 
@@ -54,6 +54,7 @@ class Options:
     export: list[str]
     resume: bool
     threads: int | None
+    device: str
     quiet: bool
 
 
@@ -90,6 +91,7 @@ class _Job:
             add_special_tokens=options.add_special_tokens,
             split_special_tokens=options.split_special_tokens,
             threads=self._threads,
+            gpu=chosen_gpu(options.device, "--device"),
             skip_bad_records=self._reading.skip_bad_records,
         )
         check_exports(options.export, self._encoder.vocab_size)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from hotops._arguments import checked_bool, checked_choice, checked_int
@@ -11,6 +12,7 @@ from hotops._native import _C
 from hotops.tokenizer._inputs import SIDES, checked_batch, thread_count
 from hotops.tokenizer._lengths import STRATEGIES, Padding, Truncation
 from hotops.tokenizer._post_processor import PostProcessor
+from hotops.tokenizer._rows import Array
 from hotops.tokenizer._settings import Settings
 
 _USUAL_PAD_TOKENS = ("[PAD]", "<pad>", "<|pad|>", "<|padding|>")
@@ -119,13 +121,21 @@ def plain_ids(
     columns: list[tuple[str | bytes, ...]],
     num_threads: int | None,
     split_special: bool,
-) -> tuple[list[NDArray[np.int32]], NDArray[np.int64]]:
+    gpu: torch.device | None,
+) -> tuple[list[Array], NDArray[np.int64]]:
     """Each column's packed ids before any post-processing, and a row of their lengths."""
     threads = thread_count(num_threads)
-    packed = [engine.encode_packed(columns[0], threads, False, split_special, False)]
+
+    def encode(texts: tuple[str | bytes, ...]) -> tuple[Array, NDArray[np.int64]]:
+        if gpu is None:
+            return engine.encode_packed(texts, threads, False, split_special, False)
+        ids, offsets = engine.encode_on_gpu(texts, gpu, threads, False, split_special, False)
+        return ids.long(), offsets.cpu().numpy()
+
+    packed = [encode(columns[0])]
     if len(columns) == 2:
         try:
-            packed.append(engine.encode_packed(columns[1], threads, False, split_special, False))
+            packed.append(encode(columns[1]))
         except (TypeError, ValueError) as error:
             raise type(error)(f"text_pair: {error}") from None
     edges = np.array([edges for _, edges in packed])

@@ -1,4 +1,4 @@
-"""Checks of the texts, ids and thread counts that the tokenizer's interfaces take."""
+"""Checks of the texts, ids, devices and thread counts that the tokenizer's interfaces take."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from hotops._arguments import checked_int
 
 Ids: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | torch.Tensor
+Device: TypeAlias = str | int | torch.device | None
 Item = TypeVar("Item")
 
 SIDES = ("left", "right")
@@ -44,6 +45,22 @@ def checked_ids(ids: Ids) -> NDArray[np.int64]:
             f"ids: expected one sequence of integers, got {array.dtype} of shape {array.shape}"
         )
     return array.astype(np.int64, copy=False)
+
+
+def chosen_gpu(device: Device, name: str = "device") -> torch.device | None:
+    """The GPU with its index, or None for the CPU."""
+    kind = "cuda" if isinstance(device, int) else str(device).partition(":")[0]
+    if device is None or kind == "cpu":
+        return None
+    if kind != "cuda":
+        raise ValueError(f"{name}: expected 'cpu' or a CUDA device, got {device!r}")
+    count = torch.cuda.device_count()
+    if count == 0:
+        raise ValueError(f"{name}: got {device!r}, but torch finds no GPU")
+    index = device if isinstance(device, int) else torch.device(device).index
+    if index is None:
+        index = torch.cuda.current_device()
+    return torch.device("cuda", checked_int(f"the index of {name}", index, 0, count - 1))
 
 
 def thread_count(num_threads: int | None, name: str = "num_threads") -> int:

@@ -6,6 +6,7 @@ import torch
 
 from hotops._private_api import register_fake_class
 from hotops.tokenizer._call import CallDefaults
+from hotops.tokenizer._inputs import Device, chosen_gpu
 
 
 @dataclass(eq=False)
@@ -16,6 +17,12 @@ class _FakeEngine:
 
     def __len__(self) -> int:
         return 0
+
+    def cache_stats(self, gpu: int | None) -> dict[str, int]:
+        raise NotImplementedError("cache_stats can't be compiled")
+
+    def drop_scratches(self) -> None:
+        pass
 
     @classmethod
     def __obj_unflatten__(cls, fields: tuple[tuple[str, int], ...]) -> "_FakeEngine":
@@ -52,9 +59,17 @@ class TokenizerModule(torch.nn.Module):
         add_special_tokens: bool = True,
         split_special_tokens: bool | None = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Encodes the UTF-8 in each `text[offsets[i] : offsets[i + 1]]`, as `encode_packed`."""
+        """Encodes the UTF-8 in each `text[offsets[i] : offsets[i + 1]]`, as `encode_packed`.
+
+        It runs on the tensors' device, which is the CPU or a GPU.
+        """
         split_special_tokens = self._defaults.splits_special(split_special_tokens)
         ids, id_offsets = torch.ops.hotops.tokenize(
             self._engine, text, offsets, add_special_tokens, split_special_tokens
         )
         return ids, id_offsets
+
+    def cache_stats(self, device: Device = None) -> dict[str, int]:
+        """As `Tokenizer.cache_stats`, for this module's own caches."""
+        gpu = chosen_gpu(device)
+        return dict(self._engine.cache_stats(gpu.index if gpu else None))

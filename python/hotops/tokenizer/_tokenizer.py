@@ -13,7 +13,14 @@ from hotops._arguments import checked_bool, checked_choice, checked_int
 from hotops._native import _C
 from hotops.tokenizer import _call, _file, _hugging_face, _train
 from hotops.tokenizer._clean_up import clean_up
-from hotops.tokenizer._inputs import Ids, checked_batch, checked_ids, thread_count
+from hotops.tokenizer._inputs import (
+    Device,
+    Ids,
+    checked_batch,
+    checked_ids,
+    chosen_gpu,
+    thread_count,
+)
 from hotops.tokenizer._module import TokenizerModule
 from hotops.tokenizer._post_processor import Offsets
 from hotops.tokenizer._pretrained import PretrainedConfig
@@ -198,17 +205,18 @@ class Tokenizer:
         num_threads: int | None = None,
         add_special_tokens: bool = True,
         split_special_tokens: bool | None = None,
+        device: Device = None,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """As `encode_batch`, but faster: all ids in one int32 tensor, and their int64 offsets.
 
-        Text `i` has `ids[offsets[i] : offsets[i + 1]]`.
+        Text `i` has `ids[offsets[i] : offsets[i + 1]]`. With a CUDA `device`, the threads copy the
+        texts to that GPU, which encodes them and keeps the result.
         """
-        ids, offsets = self._engine.encode_packed(
-            checked_batch("texts", texts),
-            thread_count(num_threads),
-            *self._flags(add_special_tokens, split_special_tokens),
-            True,
-        )
+        batch, threads = checked_batch("texts", texts), thread_count(num_threads)
+        flags = self._flags(add_special_tokens, split_special_tokens)
+        if gpu := chosen_gpu(device):
+            return self._engine.encode_on_gpu(batch, gpu, threads, *flags, True)
+        ids, offsets = self._engine.encode_packed(batch, threads, *flags, True)
         return torch.from_numpy(ids), torch.from_numpy(offsets)
 
     def __call__(
@@ -231,13 +239,20 @@ class Tokenizer:
         return_offsets_mapping: bool = False,
         split_special_tokens: bool | None = None,
         num_threads: int | None = None,
+        device: Device = None,
     ) -> Batch:
         """A model's input for one text or a batch, with transformers' arguments and keys.
 
         Rows are truncated and padded only as the arguments say. `pad_token` is a token or an id,
-        for a tokenizer that names none.
+        for a tokenizer that names none. With a `device`, the work is done there and the rows are
+        tensors on it.
         """
         checked_choice("return_tensors", return_tensors, (None, "pt", "np"))
+        gpu = chosen_gpu(device)
+        if device is not None:
+            if return_tensors == "np":
+                raise ValueError("return_tensors: expected 'pt' or None with a device, got 'np'")
+            return_tensors = "pt"
         _, split_special = self._flags(add_special_tokens, split_special_tokens)
         columns = _call.text_columns(texts, text_pair)
         is_pair = len(columns) == 2
@@ -254,8 +269,8 @@ class Tokenizer:
             pad_to_multiple_of,
         )  # fmt: skip
 
-        ids, lengths = _call.plain_ids(engine, columns, num_threads, split_special)
-        rows = Rows(lengths, processor.layout(is_pair, add_special_tokens), cut, pad)
+        ids, lengths = _call.plain_ids(engine, columns, num_threads, split_special, gpu)
+        rows = Rows(lengths, processor.layout(is_pair, add_special_tokens), cut, pad, gpu)
 
         def offsets_of(column: int, row: int, kept: slice) -> Offsets:
             _, tokens, offsets, _ = engine.trace(columns[column][row], split_special)
@@ -316,13 +331,16 @@ class Tokenizer:
         cleans_up = self._defaults.cleans_up(clean_up_tokenization_spaces)
         return DecodeStream(self._engine, self._settings, skip_special_tokens, cleans_up)
 
-    def cache_stats(self) -> dict[str, int]:
+    def cache_stats(self, device: Device = None) -> dict[str, int]:
         """The word caches' counts, summed over those that no call is using.
 
         `words` counts lookups, and `misses` those that failed. `entries` counts the cached words,
         and `bytes` their memory. `scratches` is the most threads that have encoded at once.
+        A CUDA `device` gives that GPU's counts. There, `texts` counts the texts too, and
+        `cpu_texts` those that the GPU left to the CPU.
         """
-        return self._engine.cache_stats()
+        gpu = chosen_gpu(device)
+        return self._engine.cache_stats(gpu.index if gpu else None)
 
     @property
     def vocab_size(self) -> int:
@@ -350,7 +368,10 @@ class Tokenizer:
         return self._engine.id_to_token(checked_int("id", id, -(2**63), 2**63 - 1))
 
     def as_module(self) -> torch.nn.Module:
-        """A module from (uint8 text, int64 offsets) to what `encode_packed` returns."""
+        """A module from (uint8 text, int64 offsets) to what `encode_packed` returns.
+
+        The tensors may be on the CPU or on a GPU.
+        """
         return TokenizerModule(self._json, self._cache_bytes, self._defaults)
 
     def __getstate__(self) -> dict[str, Any]:

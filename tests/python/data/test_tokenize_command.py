@@ -500,3 +500,35 @@ def test_exports_for_nanogpt(tokenize):
 def test_nanogpt_takes_only_narrow_ids(tokenize):
     tokenizers.Tokenizer(models.WordLevel({"a": 65536})).save("tokenizer.json")
     assert_refused(tokenize, "texts.jsonl --export nanogpt", "nanoGPT reads uint16")
+
+
+@pytest.mark.parametrize("chunk_bytes", [300, 1 << 20])
+@pytest.mark.parametrize("vocab_size", [256, 400, 70_000])
+def test_a_gpu_writes_the_same_files(tokenize, monkeypatch, cuda, chunk_bytes, vocab_size):
+    monkeypatch.setattr(Source, "chunk_bytes", chunk_bytes)
+    spec = json.loads(trained_json())
+    if vocab_size == 256:
+        alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+        spec["model"] |= {"vocab": {x: id for id, x in enumerate(alphabet)}, "merges": []}
+        spec["added_tokens"] = []
+    elif vocab_size > 400:
+        spec["model"]["vocab"]["a"] = vocab_size - 1
+    Path("tokenizer.json").write_text(json.dumps(spec))
+    Path("bad.txt").write_bytes(b"good\nb\xffd\n" + b"a" * 5000)
+    options = "--documents line --skip-bad-records --end-token a --shard-tokens 1000 --threads 4"
+    tokenize(f"texts.jsonl bad.txt {options}")
+    tokenize(f"texts.jsonl bad.txt {options} --device cuda --out gpu")
+    assert np.iinfo(manifest()["dtype"]).bits == {256: 8, 400: 16, 70_000: 32}[vocab_size]
+    on_cpu, on_gpu = ({x.name: x.read_bytes() for x in Path(y).iterdir()} for y in ("out", "gpu"))
+    assert on_gpu == on_cpu
+
+
+def test_a_device_that_cant_be_used_is_refused(tokenize):
+    assert_refused(tokenize, "texts.jsonl --device tpu", "--device: expected 'cpu' or a CUDA")
+    assert_refused(tokenize, "texts.jsonl --device cuda:99", "finds no GPU|index of --device")
+
+
+def test_a_tokenizer_that_a_gpu_cant_run_is_refused(tokenize, cuda):
+    spec = json.loads(trained_json()) | {"normalizer": {"type": "Lowercase"}}
+    Path("tokenizer.json").write_text(json.dumps(spec))
+    assert_refused(tokenize, "texts.jsonl --device cuda", "Lowercase is not supported on a GPU")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-from tokenizer_samples import PROSE, random_texts, trained_json
+from tokenizer_samples import PROSE, packed_bytes, random_texts, trained_json
 
 import raw_calls
 from hotops import _C
@@ -49,12 +49,6 @@ def check_other_values(function, *arguments):
     assert refused > 0
 
 
-def packed_bytes(texts):
-    encoded = [text.encode() for text in texts]
-    offsets = torch.tensor([0, *itertools.accumulate(map(len, encoded))])
-    return torch.tensor(list(b"".join(encoded)), dtype=torch.uint8), offsets
-
-
 TOKENIZER_CALLS = {
     "encode": (LONG_TEXT, 2, True, False),
     "encode_packed": (("a b", LONG_TEXT), 2, True, False, True),
@@ -64,7 +58,8 @@ TOKENIZER_CALLS = {
     "vocab": (True,),
     "token_to_id": ("a",),
     "id_to_token": (5,),
-    **dict.fromkeys(["settings", "cache_stats", "drop_scratches", "vocab_size"], ()),
+    "cache_stats": (None,),
+    **dict.fromkeys(["settings", "drop_scratches", "vocab_size"], ()),
 }
 TRAINER_CALLS = {"add": (("a b", "é"),), "max_merges": (), "finish": (int,)}
 
@@ -72,13 +67,15 @@ TRAINER_CALLS = {"add": (("a b", "é"),), "max_merges": (), "finish": (int,)}
 def test_every_op_and_method_has_a_call():
     assert raw_calls.ops_defined_in("tokenizer") == {"tokenize", "_tokenize_documents"}
     special = {"init", "len", "eq", "obj_flatten", "getstate", "setstate"}
-    assert raw_calls.methods_of("_Tokenizer") == {f"__{name}__" for name in special}
-    for bound, calls in [(_C.Tokenizer, TOKENIZER_CALLS), (_C.BpeTrainer, TRAINER_CALLS)]:
-        assert {name for name in vars(bound) if not name.startswith("_")} == calls.keys()
+    methods = {f"__{name}__" for name in special} | {"cache_stats", "drop_scratches"}
+    assert raw_calls.methods_of("_Tokenizer") == methods
+    tokenizer_calls = {*TOKENIZER_CALLS, "encode_on_gpu"}
+    for bound, calls in [(_C.Tokenizer, tokenizer_calls), (_C.BpeTrainer, {*TRAINER_CALLS})]:
+        assert {name for name in vars(bound) if not name.startswith("_")} == calls
 
 
-def test_variations_of_the_op(small_json):
-    text, offsets = packed_bytes(["a b", "", "é中 and the rest"])
+def test_variations_of_the_op(small_json, device):
+    text, offsets = packed_bytes(["a b", "", "é中 and the rest"], device)
     arguments = {"tokenizer": Engine(small_json, 1 << 16), "text": text, "offsets": offsets}
     assert "text spread" in raw_calls.check_variations(ops.tokenize, arguments)
     arguments |= {"add_special_tokens": True, "split_special_tokens": False, "end_id": 1}
@@ -93,6 +90,8 @@ def test_the_ops_class(small_json):
     engine = Engine(small_json, 1 << 16)
     check_other_values(tokenize, small_json, 1 << 16)
     check_other_values(engine.__eq__, engine)
+    check_other_values(engine.cache_stats, 0)
+    engine.drop_scratches()
     with pytest.raises(ValueError, match="cache_bytes of 0 or more, but got -1"):
         Engine(small_json, -1)
 
@@ -101,6 +100,11 @@ def test_the_ops_class(small_json):
 def test_the_tokenizers_methods(small_json, method):
     engine = _C.Tokenizer(small_json, 1 << 16)
     check_other_values(getattr(_C.Tokenizer, method), engine, *TOKENIZER_CALLS[method])
+
+
+def test_encode_on_gpu(small_json, cuda):
+    arguments = ("a b", "é"), torch.device(cuda), 2, True, False, True
+    check_other_values(_C.Tokenizer.encode_on_gpu, _C.Tokenizer(small_json, 1 << 16), *arguments)
 
 
 @pytest.mark.parametrize("method", TRAINER_CALLS)

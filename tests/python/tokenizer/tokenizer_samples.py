@@ -1,12 +1,15 @@
 """Tokenizers and texts that the tests make for themselves, and readers of the real ones."""
 
 import functools
+import itertools
 import json
 import lzma
 import random
 from pydoc_data.topics import topics
 
+import numpy as np
 import tokenizers
+import torch
 from tokenizers import decoders, models, pre_tokenizers, trainers
 
 import hotops
@@ -32,6 +35,12 @@ def random_texts(count, longest, seed=0, fragments=FRAGMENTS):
 
 def documents(text, length=10_000):
     return [text[start : start + length] for start in range(0, len(text), length)]
+
+
+def packed_bytes(texts, device="cpu"):
+    encoded = [text.encode() if isinstance(text, str) else text for text in texts]
+    offsets = torch.tensor([0, *itertools.accumulate(map(len, encoded))], device=device)
+    return torch.tensor(np.frombuffer(b"".join(encoded), np.uint8), device=device), offsets
 
 
 @functools.cache

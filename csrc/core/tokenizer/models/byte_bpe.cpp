@@ -58,6 +58,10 @@ class ByteBpe final : public Model {
     return {splitters::between_unjoined(joined_, false)};
   }
 
+  std::optional<ByteBpeParts> byte_bpe_parts() const override {
+    return ByteBpeParts{symbols_.byte_ids(), *merger_, whole_words_};
+  }
+
  private:
   void add_whole_words(const std::vector<std::pair<std::string, TokenId>>& tokens,
                        bool ignore_merges) {

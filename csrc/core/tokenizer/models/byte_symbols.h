@@ -21,6 +21,8 @@ class ByteSymbols {
  public:
   ByteSymbols(const ByteIds& byte_ids, const Merger& merger, const Vocabulary& vocabulary);
 
+  const ByteIds& byte_ids() const { return byte_ids_; }
+
   // `word` is valid UTF-8.
   void append(std::string_view word, Buffer<TokenId>& symbols) const;
   void append_bytes(std::string_view bytes, Buffer<TokenId>& symbols) const;

@@ -14,6 +14,8 @@ class Merger {
   explicit Merger(std::vector<Merge> merges);
 
   const std::vector<Merge>& merges() const { return merges_; }
+  const MergeRanks& ranks() const { return rank_of_; }
+  const std::vector<TokenId>& merged_by_rank() const { return merged_by_rank_; }
 
   MergeRanks::Rank rank_of(TokenId left, TokenId right) const { return rank_of_(left, right); }
 

@@ -27,6 +27,15 @@ struct TokenSink {
   }
 };
 
+class Merger;
+
+// What a BPE over raw bytes is made of. It borrows from the model.
+struct ByteBpeParts {
+  std::span<const TokenId> byte_ids;
+  const Merger& merger;
+  const Vocabulary& whole_words;  // The words that encode to one token.
+};
+
 // Turns one word into tokens.
 class Model {
  public:
@@ -52,6 +61,9 @@ class Model {
   // An equivalent model that reads raw bytes, so that the ByteLevel mapping can be skipped. It
   // gives no spans. Null if there is none.
   virtual std::unique_ptr<const Model> for_raw_bytes() const { return nullptr; }
+
+  // Only a model that for_raw_bytes() has made has these.
+  virtual std::optional<ByteBpeParts> byte_bpe_parts() const { return std::nullopt; }
 
   // An equivalent model that reads each space as `marker`, so that the replacement can be skipped.
   // Null if there is none.

@@ -9,11 +9,9 @@ namespace hotops::tokenizer {
 namespace {
 
 void truncate(Buffer<TokenId>& ids, size_t first, const Truncation& truncation, size_t reserved) {
-  // Like Hugging Face's tokenizers, ignore a limit that the special tokens alone exceed.
-  if (truncation.length < reserved) return;
-  const size_t length = truncation.length - reserved;
+  const size_t length = truncation.room(reserved);
   if (ids.size() - first <= length) return;
-  if (truncation.strategy == Truncation::Strategy::kOnlySecond && length > 0) {
+  if (truncation.refuses(length)) {
     throw std::invalid_argument(
         "the text is too long, and the file truncates only a pair's second");
   }
@@ -23,6 +21,11 @@ void truncate(Buffer<TokenId>& ids, size_t first, const Truncation& truncation, 
 }
 
 }  // namespace
+
+size_t Truncation::room(size_t reserved) const {
+  // Like Hugging Face's tokenizers, ignore a limit that the special tokens alone exceed.
+  return length < reserved ? SIZE_MAX : length - reserved;
+}
 
 void PostProcessor::apply(Buffer<TokenId>& ids, bool with_special, bool truncates,
                           FunctionRef<void()> encode) const {
@@ -43,12 +46,17 @@ void PostProcessor::apply(Buffer<TokenId>& ids, bool with_special, bool truncate
   }
 }
 
+size_t Padding::width(size_t longest) const {
+  const size_t target = length.value_or(longest);
+  return multiple.value_or(0) > 0 ? ceil_div(target, *multiple) * *multiple : target;
+}
+
 void Padding::apply(PackedIds& packed) const {
-  size_t target = length.value_or(0);
-  for (size_t i = 1; !length && i < packed.offsets.size(); ++i) {
-    target = std::max<size_t>(target, packed.offsets[i] - packed.offsets[i - 1]);
+  size_t longest = 0;
+  for (size_t i = 1; i < packed.offsets.size(); ++i) {
+    longest = std::max<size_t>(longest, packed.offsets[i] - packed.offsets[i - 1]);
   }
-  if (multiple.value_or(0) > 0) target = ceil_div(target, *multiple) * *multiple;
+  const size_t target = width(longest);
 
   Buffer<TokenId> padded;
   size_t begin = 0;

@@ -32,6 +32,11 @@ struct Truncation {
   size_t stride;  // How many tokens the windows that overflow share.
   Strategy strategy;
   bool drops_left;
+
+  // How many ids a text may keep beside `reserved` special tokens.
+  size_t room(size_t reserved) const;
+  // Whether a single text that exceeds `room` is an error.
+  bool refuses(size_t room) const { return strategy == Strategy::kOnlySecond && room > 0; }
 };
 
 struct Padding {
@@ -42,6 +47,8 @@ struct Padding {
   std::string token;
   bool on_left;
 
+  // The length that shorter texts are padded to, in a batch whose longest has `longest` ids.
+  size_t width(size_t longest) const;
   void apply(PackedIds& packed) const;
 };
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "core/tokenizer/splitters/class_masks.h"
-#include "core/tokenizer/splitters/word_ends.h"
+#include "core/tokenizer/splitters/word_rule.h"
 
 namespace hotops::tokenizer {
 
@@ -111,7 +111,7 @@ class TiktokenRules {
 
 class Gpt2Rules {
  public:
-  static size_t word_end(std::string_view text, size_t begin) { return gpt2_word_end(text, begin); }
+  static constexpr WordRule kRule{WordRule::Family::kGpt2};
 
   Guess operator()(const ClassMasks& now, const ClassMasks& next) {
     const uint64_t after_white = white_(now.white);
@@ -129,9 +129,7 @@ class Gpt2Rules {
 template <int kMaxDigits>
 class Cl100kRules {
  public:
-  static size_t word_end(std::string_view text, size_t begin) {
-    return cl100k_word_end(text, begin, kMaxDigits);
-  }
+  static constexpr WordRule kRule{WordRule::Family::kCl100k, kMaxDigits};
 
   Guess operator()(const ClassMasks& now, const ClassMasks& next) {
     const Guess guess = common_(now, next, now.letter());
@@ -146,9 +144,7 @@ class Cl100kRules {
 template <int kMaxDigits, bool kContractions>
 class O200kRules {
  public:
-  static size_t word_end(std::string_view text, size_t begin) {
-    return o200k_word_end(text, begin, kMaxDigits, kContractions);
-  }
+  static constexpr WordRule kRule{WordRule::Family::kO200k, kMaxDigits, kContractions};
 
   Guess operator()(const ClassMasks& now, const ClassMasks& next) {
     Guess guess = common_(now, next, now.letter() | now.mark);
@@ -168,9 +164,7 @@ class O200kRules {
 
 class DeepSeekRules {
  public:
-  static size_t word_end(std::string_view text, size_t begin) {
-    return deepseek_word_end(text, begin);
-  }
+  static constexpr WordRule kRule{WordRule::Family::kDeepSeek};
 
   Guess operator()(const ClassMasks& now, const ClassMasks& next) {
     const uint64_t alphabetic = now.letter() | now.mark;

@@ -4,9 +4,15 @@
 #include "core/tokenizer/splitters/patterns.h"
 
 #include "core/tokenizer/splitters/block_rules.h"
+#include "core/tokenizer/splitters/word_ends.h"
 
 namespace hotops::tokenizer {
 namespace {
+
+template <class Rules>
+[[gnu::noinline, gnu::flatten]] size_t end_of_word(std::string_view text, size_t begin) {
+  return word_end(Rules::kRule, CharClasses(), text, begin);
+}
 
 template <class Rules>
 class Corrector {
@@ -30,8 +36,8 @@ class Corrector {
         first_uncertain_ = base + std::countr_zero(uncertain);
         settled = below(first_uncertain_ - base) | (first_uncertain_ == 0 ? 1 : 0);
         const uint64_t earlier = starts & settled;
-        next_ =
-            Rules::word_end(text_, earlier != 0 ? base + std::bit_width(earlier) - 1 : last_start_);
+        next_ = end_of_word<Rules>(text_,
+                                   earlier != 0 ? base + std::bit_width(earlier) - 1 : last_start_);
         is_rescanning_ = true;
       }
       if (next_ >= std::min(base + kBlockBytes, text_.size())) return starts & settled;
@@ -41,7 +47,7 @@ class Corrector {
       starts = (starts & (settled | ~(bit - 1))) | bit;
       settled = bit | (bit - 1);
       uncertain &= ~settled;
-      if (is_rescanning_) next_ = Rules::word_end(text_, next_);
+      if (is_rescanning_) next_ = end_of_word<Rules>(text_, next_);
     }
     return starts;
   }
@@ -60,10 +66,12 @@ class PatternSplitter final : public Splitter {
 #ifdef __x86_64__
     if (use_avx2()) return split_with_avx2(text, starts);
 #endif
-    for (size_t begin = 0; begin < text.size(); begin = Rules::word_end(text, begin)) {
+    for (size_t begin = 0; begin < text.size(); begin = end_of_word<Rules>(text, begin)) {
       mark(starts, begin);
     }
   }
+
+  std::optional<WordRule> word_rule() const override { return Rules::kRule; }
 
  private:
 #ifdef __x86_64__

@@ -2,12 +2,14 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/tokenizer/buffer.h"
+#include "core/tokenizer/splitters/word_rule.h"
 
 namespace hotops::tokenizer {
 
@@ -40,6 +42,9 @@ class Splitter {
   // The first position after `from` at which the text can be divided so that splitting each side
   // alone gives the same words, or text.size() if there is none.
   virtual size_t next_boundary(std::string_view text, size_t from) const;
+
+  // The regex that it stands for, if any.
+  virtual std::optional<WordRule> word_rule() const { return std::nullopt; }
 };
 
 using SharedSplitter = std::shared_ptr<const Splitter>;

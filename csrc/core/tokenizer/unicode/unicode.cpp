@@ -5,6 +5,8 @@
 #include <array>
 #include <vector>
 
+#include "core/tokenizer/unicode/format2.h"
+
 namespace hotops::tokenizer {
 namespace {
 
@@ -27,7 +29,7 @@ bool contains(std::span<const Range> ranges, char32_t code) {
 }
 
 std::vector<CharClass> build_class_table() {
-  std::vector<CharClass> table(0x110000);
+  std::vector<CharClass> table(kCodePoints);
   const auto paint = [&](std::span<const Range> ranges, CharClass bit) {
     for (const Range& range : ranges) {
       for (char32_t code = range.first; code <= range.last; ++code) table[code] |= bit;
@@ -51,7 +53,10 @@ CharClasses::CharClasses() {
   table_ = table.data();
 }
 
-bool is_word_character(char32_t code) { return contains(kWordCharacters, code); }
+bool is_word_character(char32_t code, Format format) {
+  return format == Format::kVersion2 ? format2::word_characters().contains(code)
+                                     : contains(kWordCharacters, code);
+}
 
 bool is_mark(char32_t code) { return contains(kMarks, code); }
 

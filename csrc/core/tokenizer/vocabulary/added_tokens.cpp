@@ -1,6 +1,5 @@
 #include "core/tokenizer/vocabulary/added_tokens.h"
 
-#include "core/tokenizer/unicode/format2.h"
 #include "core/tokenizer/unicode/unicode.h"
 
 namespace hotops::tokenizer {
@@ -8,9 +7,7 @@ namespace {
 
 bool is_whole_word(std::string_view text, Span match, Format format) {
   const auto is_word = [&](size_t position) {
-    const char32_t code = character_around(text, position);
-    return format == Format::kVersion2 ? format2::word_characters().contains(code)
-                                       : is_word_character(code);
+    return is_word_character(character_around(text, position), format);
   };
   return (match.begin == 0 || !is_word(match.begin - 1)) &&
          (match.end == text.size() || !is_word(match.end));

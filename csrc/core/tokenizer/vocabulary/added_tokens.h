@@ -26,6 +26,9 @@ class AddedTokens {
   explicit AddedTokens(std::vector<AddedToken> tokens = {}, Format format = Format::kVersion1);
 
   bool empty() const { return tokens_.empty(); }
+  const std::vector<AddedToken>& tokens() const { return tokens_; }
+  // Its values are indices into tokens().
+  const Trie& contents() const { return contents_; }
 
   // Calls `on_token` for each leftmost-longest match and `on_rest` for the text between matches, in
   // order. With `skip_special`, special tokens are treated as ordinary text.
