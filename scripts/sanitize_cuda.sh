@@ -27,3 +27,9 @@ sanitize memcheck "$ours"
 sanitize initcheck ''
 # It takes minutes on a large call.
 sanitize racecheck "$ours" --most-mib 4 --each-layout-once
+
+# The tokenizer's tests compare with its CPU engine, so they need no replay.
+for tool in memcheck initcheck racecheck; do
+  compute-sanitizer --tool $tool --error-exitcode 1 --show-backtrace no "$python" -m pytest -q \
+    tests/python/tokenizer/test_tokenizer_gpu.py -k 'test_every_kernel'
+done

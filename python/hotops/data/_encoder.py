@@ -74,7 +74,7 @@ class Encoder:
     def _tokenize_on_gpu(self, text: Tensor, offsets: Tensor, threads: int) -> list[Tensor]:
         """Each thread has a stream, so one chunk's copies overlap with the others' kernels."""
         if not hasattr(self._of_thread, "stream"):
-            self._of_thread.stream = torch.cuda.Stream(self._gpu)
+            self._of_thread.stream = torch.cuda.Stream(self._gpu)  # type: ignore[no-untyped-call]
         with torch.cuda.device(self._gpu), torch.cuda.stream(self._of_thread.stream):
             pinned = torch.empty_like(text, pin_memory=True)
             np.copyto(pinned.numpy(), text.numpy())  # torch's copy would start threads of its own.

@@ -191,17 +191,24 @@ def test_the_files_truncation_and_padding(cuda, side):
     assert check(hotops.Tokenizer(edited_json(edit)), [*random_texts(300, 60), "a" * 2000]) == 1
 
 
-@pytest.mark.parametrize("pattern", ["gpt2", "cl100k", "o200k"])
-def test_trained_tokenizers(cuda, pattern):
+@pytest.mark.parametrize(("pattern", "cache"), [("gpt2", 1 << 20), ("cl100k", 0), ("o200k", 2000)])
+def test_every_kernel(cuda, pattern, cache):
+    """Small enough for compute-sanitizer, which `make sanitize-cuda` runs it under."""
     rng = random.Random(0)
     trained = hotops.Tokenizer.train(hard_texts(rng, 2000), 1000, pattern=pattern)
-    spec = json.loads(trained._json)
+    spec = json.loads(trained._json) | {"normalizer": {"type": "NFC"}}
     spec["added_tokens"] = [
         {"id": 0, "content": content, "lstrip": i % 2 == 0, "rstrip": i % 3 == 0}
         | {"single_word": i == 1, "normalized": i < 2}
         for i, content in enumerate(["<s>", "the", "<|end", "<|endoftext|>"])
     ]
-    assert check(hotops.Tokenizer(json.dumps(spec)), hard_texts(rng, 5000)) == 0
+    tokenizer = hotops.Tokenizer(json.dumps(spec), cache_bytes=cache)
+    words = ["".join(rng.choices("asd", k=size)) for size in (16, 17, 48, 49, 160, 161, 1024)]
+    assert check(tokenizer, [*words, "a" * 1025, "1" * 5000, "e\u0301"]) == 3
+    for texts in hard_texts(rng, 500), hard_texts(rng, 500), [], [""], ["a" * 32]:
+        assert check(tokenizer, texts) <= len(texts) / 4
+    with pytest.raises(ValueError, match="text 1: invalid UTF-8"):
+        tokenizer.encode_packed([b"ab", b"\xf0\x9f"], device=cuda)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
