@@ -196,6 +196,16 @@ TEST(GpuTokenizer, AddedTokensWithEveryOption) {
   EXPECT_LT(total.cpu_texts, total.texts / 20);
 }
 
+TEST(GpuTokenizer, StrippingStopsAtThePreviousToken) {
+  Json json = Json::parse(tiny_json());
+  json["added_tokens"] = Json::parse(R"([{"id": 0, "content": "s "}, {"id": 0, "content": "s"},
+                                         {"id": 0, "content": "<end>", "lstrip": true}])");
+  const Tokenizer tokenizer(json.dump(), 1 << 16);
+  const Texts texts = {"s <end>", "s  <end>", "a <end>"};
+  EXPECT_EQ(with_steps(tokenizer, texts), on_cpu(tokenizer, texts));
+  EXPECT_EQ(tokenizer.gpu_stats(0).cpu_texts, 2);
+}
+
 TEST(GpuTokenizer, TemplatesTruncationAndPadding) {
   std::mt19937 random(0);
   Json json = Json::parse(tiny_json());
