@@ -9,23 +9,22 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from common.options import argument_parser, chosen_device, chosen_peers, data_folder
-from common.plots import dot_chart
 from common.records import OURS, Columns, Failure, Results
 from common.report import Measurement, Report
 from common.text import read_text
 from hotops import Tokenizer
 from tokenizer.corpora import Corpus
 from tokenizer.large_corpora import CORPORA
-from tokenizer.summary import CPU_ENGINE, FROM_HOST, ON_GPU, WORD_SHARES
-from tokenizer.toktier_peer import FAMILIES, toktier_encoder
+from tokenizer.summary import CPU_ENGINE, FROM_HOST, ON_GPU, TOKTIER, WORD_SHARES, gpu_plot
+from tokenizer.toktier_peer import FAMILIES, toktier_encoders
 
-PEER = "toktier"
 TINY = {"models": ["gpt2"], "corpora": ["english"], "megabytes": 0.02, "rounds": 1}
 # Holds every distinct word of a corpus.
 HUGE_CACHE_BYTES = 1 << 30
@@ -46,13 +45,13 @@ class Trial:
         self._module = self._tokenizer.as_module()
         self._uncached = Tokenizer(json, cache_bytes=0).as_module()
         self._roomy = Tokenizer(json, cache_bytes=HUGE_CACHE_BYTES)
-        self._peer: Callable[[Tensor], Tensor] | Failure | None = None
-        if chosen_peers(arguments, [PEER]):
+        self._peer: list[Callable[[Tensor], Tensor]] | Failure | None = None
+        if chosen_peers(arguments, [TOKTIER]):
             self._peer = Failure("unsupported")
             try:
                 with tempfile.TemporaryDirectory() as folder:
                     if model in FAMILIES:
-                        self._peer = toktier_encoder(model, json, Path(folder))
+                        self._peer = toktier_encoders(model, json, Path(folder))
             except Exception as error:
                 self._peer = Failure.of(error)
 
@@ -118,18 +117,20 @@ class Trial:
     def _peer_rates(self, text: Tensor) -> tuple[Results, Results]:
         """It gets the documents already joined, and doesn't have to tell them apart."""
         peer = self._peer
-        if not callable(peer):
-            return ({PEER: peer}, {PEER: peer}) if peer else ({}, {})
+        if not isinstance(peer, list):
+            return ({TOKTIER: peer}, {TOKTIER: peer}) if peer else ({}, {})
         try:
             ends = torch.tensor([0, len(text)], device=text.device)
-            if not torch.equal(peer(text), self._module(text, ends, False, True)[0]):
-                return {PEER: Failure("wrong")}, {PEER: Failure("wrong")}
+            expected, _ = self._module(text, ends, False, True)
+            if not all(torch.equal(encode(text), expected) for encode in peer):
+                return {TOKTIER: Failure("wrong")}, {TOKTIER: Failure("wrong")}
             on_host = text.cpu()
-            on_gpu = self._rate(len(text), lambda: peer(text))
-            from_host = self._rate(len(text), lambda: peer(on_host.to(text.device)))
+            rates = {encode: self._rate(len(text), partial(encode, text)) for encode in peer}
+            fastest = max(peer, key=rates.__getitem__)
+            from_host = self._rate(len(text), lambda: fastest(on_host.to(text.device)))
         except Exception as error:
-            return {PEER: Failure.of(error)}, {PEER: Failure.of(error)}
-        return {PEER: on_gpu}, {PEER: from_host}
+            return {TOKTIER: Failure.of(error)}, {TOKTIER: Failure.of(error)}
+        return {TOKTIER: rates[fastest]}, {TOKTIER: from_host}
 
     def _rate(
         self, size: int, call: Callable[[], object], prepare: Callable[[], None] = lambda: None
@@ -149,7 +150,7 @@ class Trial:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, [PEER])
+    parser = argument_parser(__doc__, [TOKTIER])
     add = parser.add_argument
     add("--models", nargs="+", default=["gpt2", "llama-3.1"], help="names in tokenizers/")
     add("--corpora", nargs="+", default=list(CORPORA), choices=CORPORA)
@@ -159,7 +160,7 @@ def main() -> None:
     if arguments.tiny:
         vars(arguments).update(TINY)
     device = chosen_device(arguments)
-    report = Report("tokenizer_gpu", arguments.out, device, [PEER])
+    report = Report("tokenizer_gpu", arguments.out, device, [TOKTIER])
     trials = [Trial(model, device, arguments) for model in arguments.models]
     for name in arguments.corpora:
         with report.section(name):
@@ -167,7 +168,7 @@ def main() -> None:
             for trial in trials:
                 for measurement in trial.measure(corpus):
                     report.add(*measurement)
-    report.finish(dot_chart)
+    report.finish(gpu_plot)
 
 
 if __name__ == "__main__":

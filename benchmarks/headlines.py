@@ -7,7 +7,7 @@ from common.tables import format_result, markdown
 from ngram.summary import ENGRAM_TIME, HASH_WALL_TIME
 from nn.summary import BACKWARD, FORWARD, bfloat16_ranges
 from pq.summary import PIPELINE, chelombus_hours
-from tokenizer.summary import FASTEST_CALL
+from tokenizer.summary import CPU_ENGINE, FASTEST_CALL, FROM_HOST, ON_GPU, TOKTIER
 from training.summary import (
     EAGER,
     LIGER,
@@ -35,6 +35,7 @@ def headlines(records: Mapping[str, Record]) -> str:
         _engram(records["engram"]),
         _hash(records["ngram"]),
         _tokenizer(records["tokenizer"]),
+        _gpu_tokenizer(records["tokenizer_gpu"]),
         _clustering(records["pq"]),
     ]
     return markdown(["task", OURS, "others"], rows, labels=3)
@@ -104,6 +105,17 @@ def _tokenizer(record: Record) -> list[str]:
         f"gigatoken: {rates['gigatoken']:.0f} MB/s. "
         f"`tokenizers` {versions['tokenizers-1']}: {rates['tokenizers-1']:.0f} MB/s; "
         f"{versions['tokenizers']}: {rates['tokenizers']:.1f} MB/s",
+    ]
+
+
+def _gpu_tokenizer(record: Record) -> list[str]:
+    case = {"model": "llama-3.1", "corpus": "code", "cache": "cold"}
+    on_gpu, from_host = (record[metric].row(**case).numbers for metric in (ON_GPU, FROM_HOST))
+    return [
+        f"Tokenizing code for Llama 3, [on a GPU](docs/tokenizer-gpu.md) ({record.device})",
+        f"{on_gpu[OURS]:.0f} GB/s ({from_host[OURS]:.0f} from host memory)",
+        f"TokTier: {on_gpu[TOKTIER]:.1f} GB/s. "
+        f"hotops on {record.machine['cpu_count']} CPU threads: {from_host[CPU_ENGINE]:.1f} GB/s",
     ]
 
 

@@ -57,6 +57,7 @@ LAYOUTS = {
     "dedup": Layout(pq.dedup_summary.summary),
     "dedup_gpu": Layout(pq.dedup_summary.summary),
     "tokenizer": Layout(tokenizer.summary.encoding_summary, tokenizer.summary.plot),
+    "tokenizer_gpu": Layout(tokenizer.summary.gpu_summary, tokenizer.summary.gpu_plot),
     "bpe_training": Layout(tokenizer.summary.training_summary),
     "loader": Layout(loader.summary.summary),
     "files": Layout(files.summary.summary, dot_chart),

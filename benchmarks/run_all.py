@@ -40,6 +40,7 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
         "dedup": ["bench_dedup.py", "--device", "cpu", "--rows", "1000000", *sentences],
         "dedup_gpu": ["bench_dedup.py"],
         "tokenizer": ["bench_tokenizer.py", *jobs, "--scaling-rounds", "11"],
+        "tokenizer_gpu": ["bench_tokenizer_gpu.py"],
         "bpe_training": ["bench_bpe_training.py", "--threads", "1", "--peer-rounds", "1"],
         "loader": ["bench_loader.py"],
         "files": ["bench_files.py", *jobs],

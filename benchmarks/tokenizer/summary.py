@@ -5,7 +5,7 @@ import dataclasses
 from matplotlib.figure import Figure
 
 from common.plots import dot_chart
-from common.records import Metric, Record
+from common.records import OURS, Metric, Record
 from common.tables import markdown
 
 # bench_tokenizer.py
@@ -21,6 +21,7 @@ ON_GPU = Metric("text that is on the GPU", "GB/s")
 FROM_HOST = Metric("text in host memory", "GB/s")
 WORD_SHARES = Metric("what the text holds", "%")
 CPU_ENGINE = "hotops-cpu"
+TOKTIER = "toktier"
 
 # bench_bpe_training.py
 TRAINING_TIME = Metric("training time", "s")
@@ -51,6 +52,32 @@ def encoding_summary(record: Record) -> list[str]:
     return [markdown([f"{table.unit}, cold cache, one thread", *table.contenders], rows)]
 
 
+def gpu_summary(record: Record) -> list[str]:
+    head = ["GB/s, 200 MB", "on the GPU, cold cache", "warm cache", "no cache", "TokTier"]
+    head += [
+        "from the host",
+        f"CPU, {record.machine['cpu_count']} threads",
+        "TokTier, from the host",
+    ]
+    rows = []
+    for row in record[FROM_HOST].where(cache="warm").rows:
+        model, corpus = row.case["model"], row.case["corpus"]
+        on_gpu = record[ON_GPU].where(model=model, corpus=corpus)
+        rows.append(
+            [
+                f"{model}, {corpus}",
+                *(on_gpu.row(cache=cache).numbers[OURS] for cache in ("cold", "warm", "off")),
+                on_gpu.row().numbers.get(TOKTIER),
+                *map(row.numbers.get, [OURS, CPU_ENGINE, TOKTIER]),
+            ]
+        )
+    shares = record[WORD_SHARES].where(model="llama-3.1")
+    words = (
+        [f"{row.case['corpus']}, {row.case['MB']} MB", *row.numbers.values()] for row in shares.rows
+    )
+    return [markdown(head, rows), markdown(["%, with Llama 3", *shares.contenders], words)]
+
+
 def training_summary(record: Record) -> list[str]:
     table = record[TRAINING_TIME].where(threads=1)
     rows = (
@@ -62,6 +89,10 @@ def training_summary(record: Record) -> list[str]:
     )
     title = f"seconds for {table.row().case['vocab_size']:,} tokens, one thread"
     return [markdown([title, *table.contenders], rows)]
+
+
+def gpu_plot(record: Record) -> Figure:
+    return dot_chart(dataclasses.replace(record, tables=[record[ON_GPU], record[FROM_HOST]]))
 
 
 def plot(record: Record) -> Figure:

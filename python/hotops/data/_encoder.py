@@ -46,7 +46,7 @@ class Encoder:
         self._gpu = gpu
         self._of_thread = threading.local()
         if gpu:  # Refuses a tokenizer that the GPU can't run before anything is written.
-            self._pack(texts_from([]))
+            self._pack(texts_from([b""]))
 
     def encode(self, documents: Documents) -> Documents:
         """A document that the tokenizer refuses becomes a fault."""

@@ -20,7 +20,8 @@ size_t utf8_size(std::span<const Code> codes) {
   vectorized([&] {
     uint32_t sum = 0;
     for (const uint32_t code : codes) {
-      sum += (code >= 0x80 ? 1 : 0) + (code >= 0x800 ? 1 : 0) + (code >= 0x10000 ? 1 : 0);
+      // Sign bits, because the compiler turns comparisons into branches and then can't vectorize.
+      sum += ((0x7F - code) >> 31) + ((0x7FF - code) >> 31) + ((0xFFFF - code) >> 31);
     }
     extra = sum;
   });
