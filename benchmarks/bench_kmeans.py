@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -24,8 +25,8 @@ from common.records import OURS
 from common.report import Report
 from common.timing import wall_times_us
 from hotops.pq import KMeans, PQEncoder, PQKMeans
+from pq import lloyd
 from pq.kmeans_summary import ERROR, FIT, GPU_PEER, ITERATION, PEER
-from pq.lloyd import GPU_SHAPES, compare_on_gpu, new_trainers
 
 ITERATIONS = 20
 # Rows, width and clusters.
@@ -104,7 +105,7 @@ def time_iteration(report: Report, shape: tuple[int, int, int], device: str, rou
     count, width, k = shape
     rows = torch.randn(count, width)
     centers = rows[:k].clone()
-    trainers = new_trainers(rows.to(device), centers.to(device), 1, rounds)
+    trainers = lloyd.new_trainers(rows.to(device), centers.to(device), 1, rounds)
     peer = faiss_kmeans(rows.numpy(), k, 0, iterations=1)
     ours = wall_times_us(
         {OURS: lambda: trainers.pop().train()}, calls=1, rounds=rounds, warmup_calls=0
@@ -115,6 +116,18 @@ def time_iteration(report: Report, shape: tuple[int, int, int], device: str, rou
         theirs.append(peer.iteration_stats[-1]["time"])  # It leaves out the input's checks.
     case = {"rows": count, "width": width, "clusters": k}
     report.add(ITERATION, case, {OURS: ours[OURS] / 1e6, PEER: statistics.median(theirs)})
+
+
+def compare_with_gpu_peer(out: Path, device: str, rounds: int, tiny: bool) -> None:
+    report = Report("kmeans_gpu", out, device, [GPU_PEER])
+    torch.manual_seed(0)
+    cases = [*product(lloyd.GPU_SHAPES, [0]), *product(lloyd.GROUPED_SHAPES, lloyd.SEPARATIONS)]
+    for shape, separation in [(TINY_SHAPE, 3)] if tiny else cases:
+        with report.section(f"{shape}, separation {separation}"):
+            lloyd.compare_iterations(report, shape, separation, device, rounds)
+    with report.section("fit"):
+        lloyd.compare_fits(report, TINY_SHAPE if tiny else lloyd.FIT_SHAPE, device, rounds)
+    report.finish(dot_chart)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -135,12 +148,7 @@ def main() -> None:
     device = chosen_device(arguments)
     rounds = 1 if arguments.tiny else arguments.rounds
     if arguments.gpu_peer:
-        report = Report("kmeans_gpu", arguments.out, device, [GPU_PEER])
-        torch.manual_seed(0)
-        for shape in [TINY_SHAPE] if arguments.tiny else GPU_SHAPES:
-            with report.section(str(shape)):
-                compare_on_gpu(report, shape, device, rounds)
-        return report.finish(dot_chart)
+        return compare_with_gpu_peer(arguments.out, device, rounds, arguments.tiny)
     report = Report("kmeans", arguments.out, device, [PEER])
     datasets = [
         ("SIFT", np.load(arguments.data / "sift10k.npz")["vectors"], 100, [8, 32]),

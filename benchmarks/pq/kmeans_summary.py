@@ -10,6 +10,8 @@ ERROR = Metric("error on the original vectors", "squared distance")
 FIT = Metric("fit and label, with any encoding", "s")
 ITERATION = Metric("one iteration of KMeans", "s")
 MEAN_ITERATION = Metric("the mean of a fit's iterations", "ms")
+WHOLE_FIT = Metric("a whole fit", "ms")
+GPU_ERROR = Metric("error of the centres on a sample of the rows", "squared distance")
 
 
 def summary(record: Record) -> list[str]:
@@ -17,18 +19,27 @@ def summary(record: Record) -> list[str]:
 
 
 def gpu_summary(record: Record) -> list[str]:
-    table = record[MEAN_ITERATION]
-    rows = (
-        [
-            *row.case.values(),
-            *(f"{format_result(row.numbers[x])} ms" for x in (OURS, GPU_PEER)),
-            f"{table.speedup(row):.2f}",
-        ]
-        for row in table.rows
-    )
-    return [
-        markdown(["rows", "width", "clusters", "KMeans", GPU_PEER, "× as fast"], rows, labels=0)
-    ]
+    rows = []
+    for table in record[MEAN_ITERATION], record[WHOLE_FIT]:
+        for row in table.rows:
+            case, errors = row.case, record[GPU_ERROR].row(**row.case).numbers
+            work = (
+                f"a fit of {case['iterations']} iterations"
+                if "iterations" in case
+                else "an iteration"
+            )
+            if case.get("separation"):
+                work += f", groups {case['separation']} apart"
+            rows.append(
+                [
+                    work,
+                    *(case[name] for name in ("rows", "width", "clusters")),
+                    *(f"{format_result(row.numbers[x])} ms" for x in (OURS, GPU_PEER)),
+                    f"{errors[GPU_PEER] / errors[OURS] - 1:+.1%}",
+                ]
+            )
+    header = ["work", "rows", "width", "clusters", "KMeans", GPU_PEER, "its error, against ours"]
+    return [markdown(header, rows)]
 
 
 def _quality(record: Record) -> str:
