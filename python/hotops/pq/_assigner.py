@@ -10,8 +10,8 @@ from torch import Tensor
 from hotops.pq._io.source import UnusableRowError
 from hotops.pq._vector_space import VectorStream
 
-# A held row has its float32 vector, the index's 16-bit copy and figures, and its last label.
-_HELD_BYTES_FOR_A_VALUE, _HELD_BYTES_FOR_A_ROW = 6, 40
+# Besides its values, a held row has the index's figures and its last label.
+_HELD_BYTES_FOR_A_ROW = 40
 
 
 class Assigned(NamedTuple):
@@ -35,7 +35,9 @@ class Assigner:
     def __init__(self, stream: VectorStream) -> None:
         self._stream = stream
         source = stream.source
-        row_bytes = _HELD_BYTES_FOR_A_VALUE * stream.width + _HELD_BYTES_FOR_A_ROW
+        # The index's 16-bit copy, and the float32 vectors unless they are there already.
+        value_bytes = 2 if stream.yields_stored_float32 else 6
+        row_bytes = value_bytes * stream.width + _HELD_BYTES_FOR_A_ROW
         # Any other source may reuse a chunk's memory for the next one.
         chunks_last = stream.uploads or source.is_one_table
         self.holds_rows = chunks_last and (source.count or 0) * row_bytes <= stream.spare_bytes

@@ -188,14 +188,28 @@ class KMeans(Clusterer, Transformer):
         X: Data,
         y: object = None,
         *,
+        device: Device = "auto",
+        memory_budget: int | None = None,
+        batch_size: int = 0,
         checkpoint: FilePath | None = None,
+        out: Array | None = None,
         process_group: Group = None,
-        **options: Any,
     ) -> Any:
-        """`fit`, then `transform`, with the options that both take."""
-        self.fit(X, checkpoint=checkpoint, process_group=process_group, **options)
-        with failing_together(self._ranks(process_group).group):
-            return self.transform(X, **options)
+        """`fit`, then `transform`."""
+        group = self._ranks(process_group).group
+        with failing_together(group):
+            if out is not None:  # refuse a bad `out` before the long fit, which decides the dtype
+                is_wide = str(getattr(out, "dtype", "")).endswith("float64")
+                dtype = torch.float64 if is_wide else torch.float32
+                Output(Source("X", X, rereads=True), out, dtype, self._checked_settings().k)
+        run: dict[str, Any] = {
+            "device": device,
+            "memory_budget": memory_budget,
+            "batch_size": batch_size,
+        }
+        self.fit(X, checkpoint=checkpoint, process_group=process_group, **run)
+        with failing_together(group):
+            return self.transform(X, out=out, **run)
 
     def score(
         self,

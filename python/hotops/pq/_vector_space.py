@@ -120,6 +120,11 @@ class VectorStream(Stream):
     def width(self) -> int:
         return self.space.width(self.source)
 
+    @property
+    def yields_stored_float32(self) -> bool:
+        is_unchanged = self.space.decoder is None and self.space.metric == "l2"
+        return is_unchanged and super().yields_stored_float32
+
     def chunks(self, description: str) -> Iterator[tuple[int, Tensor]]:
         space = self.space
         # Decoding and normalising come last, so that the GPU keeps the rows in their small form.

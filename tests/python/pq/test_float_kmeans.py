@@ -115,6 +115,30 @@ def test_held_rows_give_the_bits_of_streamed_ones(device):
     assert held.n_iter_ == 6
 
 
+def test_float32_rows_are_held_without_a_copy(monkeypatch):
+    holds, assigner = [], _train_float_kmeans.Assigner
+
+    def watched(stream):
+        holds.append(assigner(stream).holds_rows)
+        return assigner(stream)
+
+    monkeypatch.setattr(_train_float_kmeans, "Assigner", watched)
+    rows = np.tile(blobs(width=64)[0], (20, 1))
+    for data, metric in (rows, "l2"), (rows, "cosine"), (np.asfortranarray(rows), "l2"):
+        KMeans(3, 0, metric=metric).fit(data, device="cpu", memory_budget=9 * rows.size)
+    assert holds == [True, False, False]
+
+
+def test_fit_transform_fills_out_and_refuses_a_bad_one_before_the_fit(device):
+    rows, kmeans = blobs(rows=100)[0], KMeans(3)
+    with pytest.raises(ValueError, match=r"out of shape \[rows, 3\]"):
+        kmeans.fit_transform(rows, out=np.empty((100, 4), np.float32))
+    assert not kmeans.is_trained
+    out = np.empty((100, 3), np.float32)
+    assert kmeans.fit_transform(rows, out=out, device=device) is out
+    assert_same(out, kmeans.transform(rows, device=device))
+
+
 def test_cosine_ignores_the_rows_lengths(device):
     rows = blobs(spread=0.5)[0]
     scaled = rows * 2.0 ** np.random.default_rng(0).integers(-700, 700, (len(rows), 1))

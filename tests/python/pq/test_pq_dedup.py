@@ -294,3 +294,13 @@ def test_visits_are_sorted_by_label(shape):
     assert_same(ends, np.bincount(labels.ravel(), minlength=2**16).cumsum())
     if len(labels) == 7:
         raw_calls.check_variations(torch.ops.hotops._pq_sort_visits, arguments)
+
+
+def test_two_runs_on_the_gpu_agree_with_the_cpu(cuda):
+    """With enough rows for the default clusters. The GPU lists its pairs in no fixed order."""
+    rows = torch.randn(25_000, 48)
+    rows[-5000:] = rows[:5000] + 0.3 * torch.randn(5000, 48)
+    expected = near_duplicates(rows, 0.95, device="cpu")
+    assert 2000 < (expected != torch.arange(len(rows))).sum() < 5000
+    for _ in range(2):
+        assert_same(near_duplicates(rows, 0.95, device=cuda), expected)

@@ -63,10 +63,12 @@ class Source:
                 "open it with numpy.load(path, mmap_mode='r')"
             )
         self.is_one_table = _is_one_table(data)
+        self.is_dense_float32 = False  # whether the slices are contiguous float32 views
         if self.is_one_table:
             table = self._checked_table(data)
             self._open: Callable[[], Iterable[Any]] = lambda: [table]
             self.count = len(table)
+            self.is_dense_float32 = is_dense_float32(table)
         elif isinstance(data, Iterator) and rereads:
             raise TypeError(
                 f"fitting reads {name} many times, but got a one-shot iterator: "
@@ -227,6 +229,12 @@ class CodeSource(Source):
                 f"expected codes from 0 to {self._k - 1}, "
                 f"but row {first_row + row} holds {rows[row, column].item()}"
             )
+
+
+def is_dense_float32(table: Array) -> bool:
+    if isinstance(table, Tensor):
+        return table.dtype == torch.float32 and table.is_contiguous()
+    return table.dtype == np.float32 and table.flags.c_contiguous and table.flags.aligned
 
 
 def row_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from hotops.pq._io.source import Source
+from hotops.pq._io.source import Source, is_dense_float32
 from hotops.pq._io.transfer import STAGING_BYTES, Uploader
 from hotops.pq._run import Run
 
@@ -84,6 +84,16 @@ class Stream:
     def spare_bytes(self) -> int:
         """What is left of the budget after `keep_resident` and a pass."""
         return self._room - sum(chunk.nbytes for _, chunk in self._resident)
+
+    @property
+    def yields_stored_float32(self) -> bool:
+        """Whether the chunks are contiguous float32 that lies on the device anyway."""
+        if self._resident:
+            return all(is_dense_float32(chunk) for _, chunk in self._resident)
+        is_unchanged = self._convert is None and self.source.padding is None
+        return (
+            is_unchanged and self.source.is_dense_float32 and self.source.device == self.run.device
+        )
 
     @property
     def uploads(self) -> bool:
