@@ -22,7 +22,7 @@ def gpu_summary(record: Record) -> list[str]:
     rows = []
     for table in record[MEAN_ITERATION], record[WHOLE_FIT]:
         for row in table.rows:
-            case, errors = row.case, record[GPU_ERROR].row(**row.case).numbers
+            case, ms, errors = row.case, row.numbers, record[GPU_ERROR].row(**row.case).numbers
             work = (
                 f"a fit of {case['iterations']} iterations"
                 if "iterations" in case
@@ -34,8 +34,11 @@ def gpu_summary(record: Record) -> list[str]:
                 [
                     work,
                     *(case[name] for name in ("rows", "width", "clusters")),
-                    *(f"{format_result(row.numbers[x])} ms" for x in (OURS, GPU_PEER)),
-                    f"{errors[GPU_PEER] / errors[OURS] - 1:+.1%}",
+                    *(
+                        f"{format_result(ms[x])} ms" if x in ms else "fails"
+                        for x in (OURS, GPU_PEER)
+                    ),
+                    f"{errors[GPU_PEER] / errors[OURS] - 1:+.1%}" if GPU_PEER in errors else None,
                 ]
             )
     header = ["work", "rows", "width", "clusters", "KMeans", GPU_PEER, "its error, against ours"]
