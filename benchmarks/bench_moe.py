@@ -22,7 +22,8 @@ from common.timing import extra_peak_mib, sustained_times_us
 from gemm.summary import PEAK, RATE, SAVED, TIME
 
 PEERS = ["transformers", "liger"]
-TOLERANCE = 0.02
+# transformers sums a bias's gradient in bfloat16, which alone is off by 4%.
+TOLERANCE, BIAS_TOLERANCE = 0.02, 0.06
 
 # From the input, the expert ids and the routing weights to the output.
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -96,12 +97,15 @@ class Trial:
         output = forward(*self.inputs)
         return [output.detach(), *torch.autograd.grad(output, self.trained, self.upstream)]
 
-    def error(self, forward: Forward) -> float:
-        """The largest, of the output and each gradient, relative to transformers' results."""
-        pairs = zip(self.step(forward), self.step(self.experts), strict=True)
+    def agrees(self, forward: Forward) -> bool:
+        """With transformers, in the output and each gradient."""
+        names = ["output", "input", "weights", *dict(self.experts.named_parameters())]
         norm = functools.partial(torch.linalg.vector_norm, dtype=torch.float32)
-        return (
-            torch.stack([norm(ours - theirs) / norm(theirs) for ours, theirs in pairs]).max().item()
+        return all(
+            norm(ours - theirs) < (BIAS_TOLERANCE if "bias" in name else TOLERANCE) * norm(theirs)
+            for name, ours, theirs in zip(
+                names, self.step(forward), self.step(self.experts), strict=True
+            )
         )
 
     def saved_mib(self, forward: Forward) -> float:
@@ -126,8 +130,8 @@ def measure(trial: Trial, names: list[str], flops: int, device: str) -> dict[Met
     for name in names:
         try:
             found = contender(name, trial.experts)
-            if not isinstance(found, Failure) and not (error := trial.error(found)) < TOLERANCE:
-                found = Failure("wrong", f"it differs from transformers by {error:.1%}")
+            if not isinstance(found, Failure) and not trial.agrees(found):
+                found = Failure("wrong", "it differs from transformers")
         except Exception as error:
             found = Failure.of(error)
         (failures if isinstance(found, Failure) else forwards)[name] = found
