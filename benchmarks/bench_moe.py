@@ -19,11 +19,13 @@ from common.options import argument_parser, chosen_device, chosen_peers
 from common.records import OURS, Failure, Metric, Results
 from common.report import Report
 from common.timing import extra_peak_mib, sustained_times_us
-from gemm.summary import PEAK, RATE, SAVED, TIME
+from gemm.summary import PEAK, RATE, RATE_ALONE, SAVED, TIME
 
 PEERS = ["transformers", "liger"]
 # transformers sums a bias's gradient in bfloat16, which alone is off by 4%.
 TOLERANCE, BIAS_TOLERANCE = 0.02, 0.06
+# The peers draw less power, which leaves the GPU a higher clock for the turn after theirs.
+ALONE_TURN_US = 100_000
 
 # From the input, the expert ids and the routing weights to the output.
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -144,7 +146,11 @@ def measure(trial: Trial, names: list[str], flops: int, device: str) -> dict[Met
     }
     if device == "cuda":
         figures[PEAK] = {name: extra_peak_mib(step) for name, step in steps.items()}
-    return {metric: {**results, **failures} for metric, results in figures.items()}
+    figures = {metric: {**results, **failures} for metric, results in figures.items()}
+    if OURS in steps:
+        alone = sustained_times_us({OURS: steps[OURS]}, device, turn_us=ALONE_TURN_US)[OURS]
+        figures[RATE_ALONE] = {OURS: flops / alone / 1e6}
+    return figures
 
 
 def main() -> None:

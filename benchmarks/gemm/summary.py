@@ -1,12 +1,13 @@
 """The metrics of bench_gemm.py and bench_moe.py, and their summaries for the manual."""
 
-from common.records import Metric, Record
+from common.records import OURS, Metric, Record, Table
 from common.tables import markdown
 
 GEMM_RATE = Metric("matmul throughput", "TFLOP/s")
 
 TIME = Metric("forward and backward", "ms")
 RATE = Metric("matmul throughput, routing included", "TFLOP/s")
+RATE_ALONE = Metric("matmul throughput, run without a break", "TFLOP/s")
 SAVED = Metric("memory saved for the backward pass", "MiB")
 PEAK = Metric("peak memory, gradients included", "MiB")
 
@@ -23,9 +24,18 @@ def gemm_summary(record: Record) -> list[str]:
 
 
 def moe_summary(record: Record) -> list[str]:
-    tables = []
-    for metric, title in (RATE, RATE.unit), (SAVED, f"{SAVED.unit} saved for the backward pass"):
-        table = record[metric]
-        rows = ([row.case["model"], *map(row.results.get, table.contenders)] for row in table.rows)
-        tables.append(markdown([title, *table.contenders], rows))
-    return tables
+    rates, saved = record[RATE], record[SAVED]
+    alone = (row.results[OURS] for row in record[RATE_ALONE].rows)
+    return [
+        markdown(
+            [RATE.unit, *rates.contenders, f"{OURS}, run without a break"],
+            ([*cells, rate] for cells, rate in zip(_by_model(rates), alone, strict=True)),
+        ),
+        markdown(
+            [f"{SAVED.unit} saved for the backward pass", *saved.contenders], _by_model(saved)
+        ),
+    ]
+
+
+def _by_model(table: Table) -> list[list[object]]:
+    return [[row.case["model"], *map(row.results.get, table.contenders)] for row in table.rows]

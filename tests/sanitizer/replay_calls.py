@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from hotops import _C
 
 aten = torch.ops.aten
-MATMULS = [aten.mm.out, aten.addmm.out, aten.addmm.dtype_out, aten.addmm_.default]
+MATMULS = [aten.mm.out, aten.mm.dtype, aten.addmm.out, aten.addmm.dtype_out, aten.addmm_.default]
 _overrides = torch.library.Library("aten", "IMPL")
 
 
@@ -23,6 +23,8 @@ def in_float32(op):
         tensors = [x for x in arguments if torch.is_tensor(x)]
         if tensors[-1].element_size() != 2:
             return own.call_boxed(keys, *arguments, **options)
+        if op is aten.mm.dtype:
+            return torch.mm(*(x.float() for x in tensors))
         out = options.pop("out", tensors[0])
         if options.get("beta") == 0:  # Then the first operand may be unwritten.
             tensors[0] = torch.zeros_like(tensors[0])
