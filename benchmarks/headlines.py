@@ -24,6 +24,7 @@ STEPS = {
     "padded": "The same on a padded batch",
     "packed": "The same on a packed batch",
     "lora": "The same with LoRA",
+    "moe": "The same for four layers of Qwen3's [mixture of experts](docs/moe.md)",
 }
 
 

@@ -25,7 +25,6 @@ GROUPS = {
     "SwiGLU, GeGLU": ["swiglu", "swiglu_halves", "geglu", "geglu_tanh", "geglu_tanh_halves"],
     "RoPE": ["rotary"],
     "cross-entropy": ["cross_entropy", "cross_entropy_overwrite"],
-    "linear cross-entropy": ["linear_cross_entropy"],
 }
 
 

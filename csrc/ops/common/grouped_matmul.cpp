@@ -10,6 +10,8 @@
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #endif
 
+#include <algorithm>
+
 #include "ops/common/hopper_gemm.h"
 #include "ops/common/matmul.h"
 
@@ -36,15 +38,17 @@ Tensor padded_for_groups(const Tensor& tensor, int64_t dims) {
   return padded;
 }
 
+constexpr int64_t kShortBlockRows = 256;
+
 Tensor group_starts(const Tensor& ends) { return at::constant_pad_nd(ends, {1, -1}); }
 
-// Cuts the groups into blocks of the average group's size, for one batched matmul. There are then
-// at most twice as many blocks as groups, so the host needn't know the groups' sizes.
+// Cuts the groups into blocks of at most the average group's size, for one batched matmul. Padding
+// then at most doubles the rows, so the host needn't know the groups' sizes.
 class RowBlocks {
  public:
-  RowBlocks(const Tensor& ends, int64_t rows)
+  RowBlocks(const Tensor& ends, int64_t rows, int64_t most_block_rows)
       : rows_(rows),
-        size_(ceil_div(rows, ends.size(0))),
+        size_(std::min(ceil_div(rows, ends.size(0)), most_block_rows)),
         ends_(ends.to(at::kLong)),
         starts_(group_starts(ends_)) {
     const Tensor block_ends = (ends_ - starts_ + (size_ - 1)).div(size_, "trunc").cumsum(0);
@@ -110,9 +114,10 @@ int bfloat16_gpu_generation([[maybe_unused]] const Tensor& operand) {
 // Outside bfloat16 on 9.x and 10.x, torch reads the groups' sizes back and launches a matmul for
 // each. Blocks cost up to twice the arithmetic and a copy of the weights, so large groups keep
 // that.
-bool prefers_blocks(const Tensor& rows, int64_t groups, int64_t matrix_size) {
+bool prefers_blocks(const Tensor& rows, int64_t groups, int64_t columns) {
   constexpr int64_t kMostGroups = 1023;  // that torch takes
-  constexpr int64_t kSmallMatrix = int64_t{1} << 20;
+  // A batched matmul doesn't split a long sum, as torch's plain one does for accuracy.
+  constexpr int64_t kSmallWidth = 1024;
   constexpr int64_t kProductsInALaunchTime = int64_t{1} << 28;
   if (groups > kMostGroups) return true;
   if (!rows.is_cuda()) return portable_only();
@@ -123,8 +128,8 @@ bool prefers_blocks(const Tensor& rows, int64_t groups, int64_t matrix_size) {
   const c10::cuda::CUDAGuard guard(rows.device());
   is_captured = c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
 #endif
-  return is_captured || (matrix_size <= kSmallMatrix &&
-                         rows.size(0) / groups * matrix_size <= kProductsInALaunchTime);
+  return is_captured || (std::max(rows.size(1), columns) <= kSmallWidth &&
+                         rows.numel() / groups * columns <= kProductsInALaunchTime);
 }
 
 bool uses_hopper_gemm(const Tensor& rows) {
@@ -139,8 +144,8 @@ Tensor grouped_gemm(const Tensor& rows, const Tensor& matrices, const Tensor& en
   const bool is_ours =
       uses_hopper_gemm(rows) &&
       ends.size(0) * (std::max(rows.size(1), columns) + gemm::kAlignment) <= gemm::kMaxExtent;
-  if (!is_ours && prefers_blocks(rows, ends.size(0), rows.size(1) * columns)) {
-    return RowBlocks(ends, rows.size(0)).times(rows, matrices);
+  if (!is_ours && prefers_blocks(rows, ends.size(0), columns)) {
+    return RowBlocks(ends, rows.size(0), rows.size(0)).times(rows, matrices);
   }
   const Tensor left = padded_for_groups(rows, 1);
   const Tensor right = is_column_major(matrices) ? padded_for_groups(matrices.mT(), 2).mT()
@@ -153,8 +158,10 @@ Tensor grouped_gemm(const Tensor& rows, const Tensor& matrices, const Tensor& en
 Tensor grouped_gemm_over_rows(const Tensor& a, const Tensor& b, const Tensor& ends) {
   if (a.numel() == 0 || b.numel() == 0) return a.new_zeros({ends.size(0), a.size(1), b.size(1)});
   const bool is_ours = uses_hopper_gemm(a);
-  if (!is_ours && prefers_blocks(a, ends.size(0), a.size(1) * b.size(1))) {
-    return RowBlocks(ends, a.size(0)).sums_of_products(a, b);
+  if (!is_ours && prefers_blocks(a, ends.size(0), b.size(1))) {
+    // Short blocks sum more accurately. At this size, their products take no more memory than they.
+    const int64_t block_rows = std::max(kShortBlockRows, std::min(a.size(1), b.size(1)));
+    return RowBlocks(ends, a.size(0), block_rows).sums_of_products(a, b);
   }
   // Only in this layout may a group of torch's have any number of rows.
   const Tensor left = padded_for_groups(a, 1).t();

@@ -39,7 +39,7 @@ def write_files(data_dir):
     """Fills the current folder. A folder with a Hub model's name stands in for it."""
     gpt2 = lzma.decompress((data_dir / "tokenizers" / "gpt2.json.xz").read_bytes())
     Path("tokenizer.json").write_bytes(gpt2)
-    config = transformers.GPT2Config(n_embd=16, n_head=2, n_layer=7, n_positions=16)
+    config = transformers.GPT2Config(n_embd=16, n_head=2, n_layer=7, n_positions=64)
     transformers.GPT2LMHeadModel(config).save_pretrained("model")
     transformers.PreTrainedTokenizerFast(
         tokenizer_file="tokenizer.json",

@@ -146,6 +146,12 @@ def test_sizes(device, shape, sizes):
     check(inputs_of(device, shape=shape, **sizes))
 
 
+def test_an_expert_of_many_blocks(device, code_path):
+    inputs = inputs_of(device, shape=(700, 8))
+    inputs[3][50:] = 2
+    check(inputs)
+
+
 def test_experts_beyond_the_first_thousand_may_all_be_empty(device):
     inputs = inputs_of(device, torch.bfloat16, (9, 8), experts=1024, intermediate=8)
     inputs[3] %= 5
