@@ -64,8 +64,8 @@ __device__ __forceinline__ void multiply_tile(Accumulators<Shape>& accumulators,
 // An epilogue with a member preload(tile) gets its result in place of the scratch. That runs before
 // the tile's wgmmas, which hide the latency of its loads.
 template <class Epilogue>
-__device__ __forceinline__ auto aid_of(const Epilogue& epilogue, const Tile& tile,
-                                       uint32_t scratch) {
+__device__ __forceinline__ auto preloaded_or_scratch(const Epilogue& epilogue, const Tile& tile,
+                                                     uint32_t scratch) {
   if constexpr (requires { epilogue.preload(tile); }) {
     return epilogue.preload(tile);
   } else {
@@ -85,7 +85,7 @@ __device__ __forceinline__ void multiply_tiles(Pipeline<Shape>& pipeline, int wa
       pipeline.skip(tile.steps);
       continue;
     }
-    const auto aid = aid_of(epilogue, tile, pipeline.scratch(warp));
+    const auto argument = preloaded_or_scratch(epilogue, tile, pipeline.scratch(warp));
     // wgmma could ignore their old values, but ptxas would still keep those through the epilogue.
     Accumulators<Shape> accumulators{};
 #pragma unroll
@@ -96,7 +96,7 @@ __device__ __forceinline__ void multiply_tiles(Pipeline<Shape>& pipeline, int wa
     } else {
       multiply_tile<T, kLayout, Shape::kSlabs>(accumulators, tile.steps, pipeline, warpgroup);
     }
-    epilogue(tile, accumulators, aid);
+    epilogue(tile, accumulators, argument);
   }
 }
 

@@ -43,8 +43,8 @@ struct Tile {
 
 template <class Shape>
 struct Accumulators {
-  // sums[slab][4 * j + 2 * i + c] is at row(slab, i) + lane / 4 and column 8 * j + 2 * (lane % 4) +
-  // c.
+  // sums[slab][4 * j + 2 * i + c] is at row(slab, i) + lane / 4 and at column
+  // 8 * j + 2 * (lane % 4) + c.
   float sums[Shape::kSlabs][Shape::kColumns / 2];
 
   // The first of 8 rows of the tile that this warp holds.

@@ -112,8 +112,8 @@ int bfloat16_gpu_generation([[maybe_unused]] const Tensor& operand) {
 }
 
 // Outside bfloat16 on 9.x and 10.x, torch reads the groups' sizes back and launches a matmul for
-// each. Blocks cost up to twice the arithmetic and a copy of the weights, so large groups keep
-// that.
+// each. Blocks cost up to twice the arithmetic and a copy of the weights, so for large groups
+// torch's way is preferred, although it waits for the GPU.
 bool prefers_blocks(const Tensor& rows, int64_t groups, int64_t columns) {
   constexpr int64_t kMostGroups = 1023;  // that torch takes
   // A batched matmul doesn't split a long sum, as torch's plain one does for accuracy.
@@ -159,7 +159,8 @@ Tensor grouped_gemm_over_rows(const Tensor& a, const Tensor& b, const Tensor& en
   if (a.numel() == 0 || b.numel() == 0) return a.new_zeros({ends.size(0), a.size(1), b.size(1)});
   const bool is_ours = uses_hopper_gemm(a);
   if (!is_ours && prefers_blocks(a, ends.size(0), b.size(1))) {
-    // Short blocks sum more accurately. At this size, their products take no more memory than they.
+    // Short blocks sum more accurately. At this size, a block's product takes no more memory
+    // than its operands.
     const int64_t block_rows = std::max(kShortBlockRows, std::min(a.size(1), b.size(1)));
     return RowBlocks(ends, a.size(0), block_rows).sums_of_products(a, b);
   }

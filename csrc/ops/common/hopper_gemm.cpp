@@ -8,10 +8,6 @@ namespace {
 
 using at::Tensor;
 
-Tensor as_stored(const Tensor& matrices) {
-  return is_column_major(matrices) ? matrices.mT() : matrices;
-}
-
 // The plain GEMM, for its tests and its benchmark. Dense layers use cuBLAS's.
 Tensor hopper_gemm_op(const Tensor& a, const Tensor& b) {
   TORCH_CHECK(has_hopper_gemm(a),
@@ -35,6 +31,10 @@ bool has_hopper_gemm([[maybe_unused]] const Tensor& tensor) {
   }
 #endif
   return supported;
+}
+
+Tensor as_stored(const Tensor& matrices) {
+  return is_column_major(matrices) ? matrices.mT() : matrices;
 }
 
 bool suits_hopper_gemm(const Tensor& matrices) {

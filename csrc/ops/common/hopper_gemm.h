@@ -20,6 +20,9 @@ void on_hopper([[maybe_unused]] const at::Tensor& tensor, [[maybe_unused]] const
 #endif
 }
 
+// The matrices, transposed if they are column-major, so that a row is a row in memory.
+at::Tensor as_stored(const at::Tensor& matrices);
+
 // Whether that GEMM can take a row-major matrix, or a batch of them, as it lies in memory.
 bool suits_hopper_gemm(const at::Tensor& matrices);
 

@@ -26,7 +26,7 @@ nn::GatedForm expert_form(const ExpertActivation& activation) {
 bool can_fuse_experts(const Tensor& rows, const Tensor& weight, const MoeOperands& operands) {
   return has_hopper_gemm(rows) && suits_hopper_gemm(rows) &&
          operands.down_weight.size(2) % gemm::kAlignment == 0 &&
-         suits_hopper_gemm(is_column_major(weight) ? weight.mT() : weight);
+         suits_hopper_gemm(as_stored(weight));
 }
 
 ActivationGradients composed_activation_gradients(const Tensor& grad_rows, const Tensor& hidden,
@@ -68,7 +68,7 @@ std::pair<Tensor, Tensor> expert_activations(const MoeOperands& operands,
   Tensor rows = routing.of_tokens(operands.input);
   const Tensor weight = operands.gate_up_weight.mT();
   const nn::GatedForm form = expert_form(activation);
-  // Half a tile's columns aren't whole panels, so a tile can join only two sets of stored rows.
+  // The GEMM can load a tile from a separate gate and up only if each output is a row in memory.
   const bool can_pair = form.gating != nn::Gating::kSeparate || is_column_major(weight);
   if (can_pair && can_fuse_experts(rows, weight, operands)) {
     const Tensor hidden = rows.new_empty({rows.size(0), weight.size(2)});

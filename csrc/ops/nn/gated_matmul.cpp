@@ -15,10 +15,10 @@ nn::GateAndUp<void> writing_both(const GateAndUp& both) {
 
 }  // namespace
 
-GateAndUp GateAndUp::in(const Tensor& both, nn::Gating gating, int64_t dim) {
+GateAndUp GateAndUp::in(const Tensor& both, nn::Gating gating) {
   if (!both.defined() || gating != nn::Gating::kSeparate) return {both, {}};
-  const int64_t half = both.size(dim) / 2;
-  return {both.narrow(dim, 0, half), both.narrow(dim, half, half)};
+  const int64_t half = both.size(-1) / 2;
+  return {both.narrow(-1, 0, half), both.narrow(-1, half, half)};
 }
 
 Tensor gated_matmul(const Tensor& x, const GateAndUp& weights, const GateAndUp& biases,

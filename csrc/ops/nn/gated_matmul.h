@@ -12,8 +12,8 @@ struct GateAndUp {
   at::Tensor gate;
   at::Tensor up;
 
-  // From a tensor, which may be undefined, that has both along `dim`.
-  static GateAndUp in(const at::Tensor& both, nn::Gating gating, int64_t dim = -1);
+  // From a tensor, which may be undefined, that has both along its last dim.
+  static GateAndUp in(const at::Tensor& both, nn::Gating gating);
 };
 
 // Fills `hidden` with x @ weights + biases, unless it is undefined, and returns the product.
