@@ -1,59 +1,14 @@
 // The exact half of the flat index on the GPU. It reads each row once from memory, and each
 // candidate's vector from the L2 cache.
-#include "core/pq/flat_cuda.h"
-#include "core/pq/flat_loads.cuh"
+#include "core/pq/count_in_warp.cuh"
+#include "core/pq/flat_choose.cuh"
 
 namespace hotops::pq {
 namespace {
 
-constexpr int kMeasuringWarps = 4;
 constexpr int kListingThreads = 256;
-constexpr int kColumnsAtOnce = 32;
-
-// The padding keeps a warp's 16-byte accesses free of bank conflicts.
-using Squares = float4[kWarpSize][kColumnsAtOnce / 4 + 1];
-
-// The distance of each lane's pair, for the first `pairs` lanes. A sum in column order is one
-// thread's work, but its loads wouldn't coalesce. So 8 lanes square each pair's differences, and
-// pass them to the pair's own lane through shared memory.
-template <bool kAligned>
-__device__ __forceinline__ float measure_in_warp(const Vectors& rows, const Vectors& vectors,
-                                                 int row, int vector, int pairs, Squares& squares) {
-  constexpr int kLanes = kColumnsAtOnce / 4, kPairsAtOnce = kWarpSize / kLanes;
-  constexpr int kTurns = kWarpSize / kPairsAtOnce;
-  const int part = threadIdx.x % kLanes, first_pair = threadIdx.x / kLanes;
-  int row_of[kTurns], vector_of[kTurns];
-#pragma unroll
-  for (int turn = 0; turn < kTurns; ++turn) {
-    row_of[turn] = __shfl_sync(~0U, row, turn * kPairsAtOnce + first_pair);
-    vector_of[turn] = __shfl_sync(~0U, vector, turn * kPairsAtOnce + first_pair);
-  }
-  float sum = 0;
-  for (int first = 0; first < rows.width; first += kColumnsAtOnce) {
-    float4 x[kTurns], v[kTurns];
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const int width = turn * kPairsAtOnce + first_pair < pairs ? rows.width : 0;
-      x[turn] = load_four<kAligned>(rows[row_of[turn]], first + 4 * part, width);
-      v[turn] = load_four<kAligned>(vectors[vector_of[turn]], first + 4 * part, width);
-    }
-#pragma unroll
-    for (int turn = 0; turn < kTurns; ++turn) {
-      const float4 a = x[turn], b = v[turn];
-      squares[turn * kPairsAtOnce + first_pair][part] = {
-          squared_difference(a.x, b.x), squared_difference(a.y, b.y), squared_difference(a.z, b.z),
-          squared_difference(a.w, b.w)};
-    }
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kLanes; ++i) {
-      const float4 terms = squares[threadIdx.x][i];
-      sum = sum + terms.x + terms.y + terms.z + terms.w;
-    }
-    __syncwarp();
-  }
-  return sum;
-}
+// A row is crowded if one group has this many of its candidates.
+constexpr int kCrowdedCandidates = 8;
 
 __device__ __forceinline__ int64_t first_item_of_warp() {
   return (int64_t{blockIdx.x} * kMeasuringWarps + threadIdx.y) * kWarpSize;
@@ -78,109 +33,37 @@ __global__ void __launch_bounds__(kMeasuringWarps* kWarpSize, 4)
   if (own < count) distances[own] = distance;
 }
 
-// Goes through one row's candidates, in the tiles whose least lower bound is within `limit`.
-class CandidateReader {
- public:
-  __device__ CandidateReader(const Candidates& all, int64_t row, int64_t rows, int tiles)
-      : masks_(all.masks + row * kTileGroups),
-        bounds_(all.bounds + row),
-        rows_(rows),
-        tiles_(tiles) {
-#pragma unroll 8
-    for (int tile = 0; tile < tiles; ++tile) limit_ = fminf(limit_, bounds_[tile * rows].upper);
-  }
-
-  // The next candidate's place among the arranged vectors, or -1.
-  __device__ int next() {
-    while (members_ == 0) {
-      if (group_ % kTileGroups != kTileGroups - 1) {
-        ++group_;
-      } else if (!next_tile()) {
-        return -1;
-      }
-      members_ = __ldg(masks_ + group_ / kTileGroups * rows_ * kTileGroups + group_ % kTileGroups);
-    }
-    const int member = __ffsll(static_cast<long long>(members_)) - 1;
-    members_ &= members_ - 1;
-    return group_ * kGroupVectors + member;
-  }
-
- private:
-  static constexpr int kTilesAtOnce = 32;
-
-  __device__ bool next_tile() {
-    while (hits_ == 0) {
-      if (first_tile_ + kTilesAtOnce >= tiles_) return false;
-      first_tile_ += kTilesAtOnce;
-      const int count = min(kTilesAtOnce, tiles_ - first_tile_);
-#pragma unroll 8
-      for (int i = 0; i < count; ++i) {
-        hits_ |= uint32_t{bounds_[(first_tile_ + i) * rows_].lower <= limit_} << i;
-      }
-    }
-    group_ = (first_tile_ + __ffs(static_cast<int>(hits_)) - 1) * kTileGroups;
-    hits_ &= hits_ - 1;
-    return true;
-  }
-
-  const uint64_t* masks_;
-  const TileBounds* bounds_;
-  int64_t rows_;
-  int tiles_;
-  float limit_ = kInfinity;
-  int first_tile_ = -kTilesAtOnce;
-  uint32_t hits_ = 0;  // the tiles from `first_tile_` on that are still to be read
-  int group_ = kTileGroups - 1;
-  uint64_t members_ = 0;  // those of `group_` that are still to be read
-};
-
-// A warp takes 32 rows. Their candidates join one queue, so that a row with many gets all lanes.
 template <bool kAligned>
 __global__ void __launch_bounds__(kMeasuringWarps* kWarpSize, 4)
-    choose_nearest_kernel(Vectors rows, const Rounding* roundings, Vectors vectors,
-                          ArrangedVectors arranged, Candidates candidates, int32_t* labels,
-                          float* distances) {
-  __shared__ Squares squares[kMeasuringWarps];
-  __shared__ int2 queues[kMeasuringWarps][2 * kWarpSize];  // a row's lane, and a vector's place
-  __shared__ unsigned long long all_best[kMeasuringWarps][kWarpSize];
-  const int lane = threadIdx.x;
-  const int64_t first = first_item_of_warp(), row = first + lane;
-  if (first >= rows.count) return;
+    choose_nearest_kernel(const __grid_constant__ NearestSearch search) {
+  __shared__ ChoosingMemory memory[kMeasuringWarps];
+  const Vectors& rows = search.rows;
+  if (first_item_of_warp() >= rows.count) return;
+  const int lane = threadIdx.x, row = static_cast<int>(first_item_of_warp()) + lane;
+  const bool exists = row < rows.count;
   // Finding the candidates takes several trips to memory, in which the row's start can arrive too.
-  for (int i = 0; row < rows.count && i < min(rows.width, 2 * kColumnsAtOnce);
-       i += kColumnsAtOnce) {
+  for (int i = 0; exists && i < min(rows.width, 2 * kColumnsAtOnce); i += kColumnsAtOnce) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(rows[row] + i));
   }
-  int2* queue = queues[threadIdx.y];
-  unsigned long long* best = all_best[threadIdx.y];
-  best[lane] = nearness_key(kInfinity, 0);
-  const float usable = row < rows.count ? __ldg(&roundings[row].usable) : 0;
-  CandidateReader reader(candidates, row, rows.count,
-                         row < rows.count ? static_cast<int>(arranged.tiles()) : 0);
-  const Vectors own_rows{rows[first], kWarpSize, rows.width};
-
-  for (int head = 0, tail = 0;;) {
-    for (unsigned found = ~0U; found != 0 && tail - head < kWarpSize; tail += __popc(found)) {
-      const int place = usable != 0 ? reader.next() : -1;
-      found = __ballot_sync(~0U, place >= 0);
-      const int slot = tail + __popc(found & ((1U << lane) - 1));
-      if (place >= 0) queue[slot % (2 * kWarpSize)] = {lane, place};
-    }
-    __syncwarp();
-    const int pairs = min(kWarpSize, tail - head);
-    if (pairs == 0) break;
-    const int2 pair = lane < pairs ? queue[(head + lane) % (2 * kWarpSize)] : int2{};
-    const auto vector = static_cast<int>(arranged.order[pair.y]);
-    const float distance =
-        measure_in_warp<kAligned>(own_rows, vectors, pair.x, vector, pairs, squares[threadIdx.y]);
-    if (lane < pairs) atomicMin(best + pair.x, nearness_key(distance, vector));
-    const int waiting = tail - head - pairs;
-    head = (head + pairs) % (2 * kWarpSize);
-    tail = head + waiting;
+  const float usable = exists ? __ldg(&search.roundings[row].usable) : 0;
+  CandidateReader reader(search.candidates, row, rows.count,
+                         exists ? static_cast<int>(search.arranged.tiles()) : 0);
+  int crowd = -1;
+  const auto next = [&] {
+    if (usable == 0 || crowd >= 0) return -1;
+    const int place = reader.next();
+    if (reader.left_in_group() + 1 < kCrowdedCandidates) return place;
+    crowd = search.crowds.of(place, blockIdx.x);
+    return -1;
+  };
+  const uint64_t best = choose_in_warp<kAligned>(search, row, next, memory[threadIdx.y]);
+  const unsigned crowded = __ballot_sync(~0U, crowd >= 0);
+  if (crowd < 0) {
+    if (exists) write_nearest(search, row, best);
+    return;
   }
-  if (row >= rows.count) return;
-  labels[row] = static_cast<int32_t>(best[lane]);
-  distances[row] = from_bits(best[lane] >> 32);
+  const int rank = count_in_warp(crowded, search.crowds.starts, crowd, 1);
+  write_nearest(search, row, nearness_key(from_bits(rank), ~crowd));
 }
 
 __global__ void __launch_bounds__(kListingThreads)
@@ -209,13 +92,13 @@ void measure_pairs_cuda(const Vectors& rows, const Vectors& vectors, const int64
          stream, rows, vectors, pairs, count, distances);
 }
 
-void choose_nearest_cuda(const Vectors& rows, const Rounding* roundings, const Vectors& vectors,
-                         const ArrangedVectors& arranged, const Candidates& candidates,
-                         int32_t* labels, float* distances, Stream stream) {
-  const bool aligned = has_aligned_rows(rows) && has_aligned_rows(vectors);
+void choose_nearest_cuda(const NearestSearch& search, Stream stream) {
+  const Crowds& crowds = search.crowds;
+  check_cuda(cudaMemsetAsync(crowds.starts, 0, (crowds.count() + 1) * sizeof(int32_t), stream),
+             "clearing memory");
+  const bool aligned = has_aligned_rows(search.rows) && has_aligned_rows(search.vectors);
   launch(aligned ? choose_nearest_kernel<true> : choose_nearest_kernel<false>,
-         a_lane_for_each(rows.count), stream, rows, roundings, vectors, arranged, candidates,
-         labels, distances);
+         a_lane_for_each(search.rows.count), stream, search);
 }
 
 void list_candidates_cuda(const uint64_t* masks, int64_t rows, const ArrangedVectors& arranged,

@@ -67,6 +67,39 @@ struct Candidates {
   TileBounds* bounds;  // [tiles, rows], only in a search for the one nearest vector
 };
 
+// Rows far from the origin can have many candidates. Those with the same first one lie near each
+// other, and make a crowd, which is searched again from an origin of its own.
+struct Crowds {
+  static constexpr int kRowsAtOnce = 32;
+
+  int32_t* starts;  // [count() + 1]: each one's size and then its start in `rows`; last, their end
+  int32_t* rows;    // [most_rows()], with -1 to pad each crowd to a multiple of kRowsAtOnce
+  int64_t vectors;
+
+  // Few vectors have several crowds each, since atomics on one count take turns.
+  HOTOPS_HOST_DEVICE int64_t copies() const { return vectors <= 1 << 14 ? 4 : 1; }
+  HOTOPS_HOST_DEVICE int64_t count() const { return copies() * vectors; }
+  HOTOPS_HOST_DEVICE int of(int place, unsigned block) const {
+    return static_cast<int>((block & (copies() - 1)) * vectors + place);
+  }
+  [[nodiscard]] int64_t most_rows(int64_t searched) const {
+    return searched + (kRowsAtOnce - 1) * std::min(searched, count());
+  }
+};
+
+// For at most 2^25 rows.
+struct NearestSearch {
+  Vectors rows;
+  const Rounding* roundings;
+  Vectors vectors;
+  ArrangedVectors arranged;
+  Candidates candidates;
+  Crowds crowds;
+  // While a row waits in a crowd, these hold the crowd's complement and the bits of its rank there.
+  int32_t* labels;
+  float* distances;
+};
+
 // These run on any GPU. `pairs` are those of pair_key().
 void round_rows_cuda(const Vectors& rows, const float* origin, const RoundedRows& rounded,
                      Stream stream);
@@ -74,10 +107,8 @@ void arrange_vectors_cuda(const RoundedRows& rounded, const ArrangedVectors& arr
                           Stream stream);
 void measure_pairs_cuda(const Vectors& rows, const Vectors& vectors, const int64_t* pairs,
                         int64_t count, float* distances, Stream stream);
-// Measures the candidates of mark_nearest_cuda, and writes each row's nearest.
-void choose_nearest_cuda(const Vectors& rows, const Rounding* roundings, const Vectors& vectors,
-                         const ArrangedVectors& arranged, const Candidates& candidates,
-                         int32_t* labels, float* distances, Stream stream);
+// Measures the candidates of mark_nearest_cuda. It writes a row's nearest, or puts it in a crowd.
+void choose_nearest_cuda(const NearestSearch& search, Stream stream);
 // Adds the number of candidates to `count`. Unless `pairs` is null, it also lists them there from
 // the old `count` on, in no fixed order.
 void list_candidates_cuda(const uint64_t* masks, int64_t rows, const ArrangedVectors& arranged,
@@ -88,6 +119,8 @@ void list_candidates_cuda(const uint64_t* masks, int64_t rows, const ArrangedVec
 // Marks the vectors that may be a row's nearest in their tile.
 void mark_nearest_cuda(const RoundedRows& rows, const ArrangedVectors& vectors,
                        const Candidates& candidates, Stream stream);
+// Finishes what choose_nearest_cuda left.
+void choose_in_crowds_cuda(const NearestSearch& search, Stream stream);
 // Marks the vectors that may lie within a row's squared radius.
 void mark_within_cuda(const RoundedRows& rows, const ArrangedVectors& vectors, const float* radii,
                       uint64_t* masks, Stream stream);

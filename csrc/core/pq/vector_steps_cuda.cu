@@ -1,7 +1,7 @@
 // The kernels of vector_steps.h. Their atomics add integers, so the order doesn't matter.
 #include <cassert>
 
-#include "core/common/launch.cuh"
+#include "core/pq/count_in_warp.cuh"
 #include "core/pq/vector_steps.h"
 
 namespace hotops::pq {
@@ -57,7 +57,7 @@ struct Moves {
 // Counts the moves, or lists them once the clusters have their places.
 template <bool kLists>
 __global__ void __launch_bounds__(kStepThreads) find_moves_kernel(AddToClusters step, Moves moves) {
-  const int row = blockIdx.x * kStepThreads + threadIdx.x, lane = threadIdx.x % kWarpSize;
+  const int row = blockIdx.x * kStepThreads + threadIdx.x;
   int label = -1, old_label = -1;
   if (row < step.rows.count) {
     label = checked_label(step.labels[row], step.clusters);
@@ -66,12 +66,8 @@ __global__ void __launch_bounds__(kStepThreads) find_moves_kernel(AddToClusters 
   const unsigned changed = __ballot_sync(~0U, label != old_label);
   if (label == old_label) return;
   const auto add = [&](int2 move) {
-    const unsigned alike = __match_any_sync(changed, move.x);
-    const int leader = __ffs(static_cast<int>(alike)) - 1;
-    const int first = lane == leader ? atomicAdd(&moves.end(move.x), __popc(alike)) : 0;
-    if constexpr (kLists) {
-      moves.list[__shfl_sync(changed, first, leader) + __popc(alike & ((1U << lane) - 1))] = move;
-    }
+    const int place = count_in_warp(changed, moves.ends, move.x, moves.stride);
+    if (kLists) moves.list[place] = move;
   };
   add({label, row});
   if (step.old_labels) add({old_label, ~row});

@@ -13,6 +13,8 @@ using at::Tensor;
 
 // Larger steps would be no faster.
 constexpr int64_t kMostStepBytes = 2LL << 30;
+// Its figures and results, and at worst a padded crowd of its own.
+constexpr int64_t kOtherBytesForARow = 32 + pq::Crowds::kRowsAtOnce * sizeof(int32_t);
 constexpr int64_t kBoundsInATile = pq::kTileVectors / pq::kVectorsInABound;
 
 template <class T>
@@ -66,7 +68,8 @@ Float16Rows FlatFused::rounded(const Tensor& matrix) const {
 }
 
 int64_t FlatFused::step_rows(int64_t bytes_for_a_tile) const {
-  const int64_t row_bytes = arranged_.tiles() * bytes_for_a_tile + values_.size(1) * 2 + 32;
+  const int64_t row_bytes =
+      arranged_.tiles() * bytes_for_a_tile + values_.size(1) * 2 + kOtherBytesForARow;
   return std::max<int64_t>(1, std::min(scratch_bytes_ / 2, kMostStepBytes) / row_bytes);
 }
 
@@ -80,16 +83,27 @@ std::tuple<Tensor, Tensor> FlatFused::assign(const Tensor& all_rows,
   const Tensor masks = empty_on(all_rows, {tiles, step, pq::kTileGroups}, at::kLong);
   const Tensor bounds = empty_on(all_rows, {tiles, step, kFloatsIn<pq::TileBounds>}, at::kFloat);
   const pq::Candidates candidates{data_as<uint64_t>(masks), data_as<pq::TileBounds>(bounds)};
+  pq::Crowds crowds{nullptr, nullptr, arranged_.count};
+  const Tensor lists = empty_on(all_rows, {crowds.count() + 1 + crowds.most_rows(step)}, at::kInt);
+  crowds.starts = data_as<int32_t>(lists);
+  crowds.rows = crowds.starts + crowds.count() + 1;
   for (int64_t start = 0; start < count; start += step) {
     const Tensor part = all_rows.slice(0, start, start + step);
     const pq::Vectors rows = vectors_view(part);
     const Float16Rows source = ready != nullptr ? *ready : rounded(part);
     const pq::RoundedRows x = rounded_view(source, rows, ready != nullptr ? start : 0);
+    const pq::NearestSearch search{rows,
+                                   x.roundings,
+                                   vectors_view(vectors_),
+                                   arranged_,
+                                   candidates,
+                                   crowds,
+                                   data_as<int32_t>(labels) + start,
+                                   data_as<float>(distances) + start};
     on_hopper(all_rows, [&](auto stream) {
       pq::mark_nearest_cuda(x, arranged_, candidates, stream);
-      pq::choose_nearest_cuda(rows, x.roundings, vectors_view(vectors_), arranged_, candidates,
-                              data_as<int32_t>(labels) + start, data_as<float>(distances) + start,
-                              stream);
+      pq::choose_nearest_cuda(search, stream);
+      pq::choose_in_crowds_cuda(search, stream);
     });
   }
   return {labels, distances};

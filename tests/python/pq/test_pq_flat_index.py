@@ -87,6 +87,23 @@ def test_many_tiles_of_rows_and_vectors(cuda, kind):
                 assert_same(actual, wanted)
 
 
+@pytest.mark.parametrize("scale", [1e-19, 1, 1e14])
+@pytest.mark.parametrize(("k", "width"), [(300, 5), (1000, 128), (500, 1001), (17_000, 24)])
+def test_close_vectors_in_groups_far_from_the_origin(cuda, k, width, scale):
+    """Their rows are searched again in crowds. Exact distances to all vectors are the oracle."""
+    groups = 30 * torch.randn(7, width, device=cuda)
+    vectors, rows = (
+        (groups[torch.randint(7, (count,))] + spread * torch.randn(count, width, device=cuda))
+        * scale
+        for count, spread in [(k, 0.05), (5000, 1)]
+    )
+    vectors[::9] = vectors[1]
+    distances = ops._pq_all_distances(rows, vectors)
+    labels, nearest = Index(vectors, "auto", AMPLE_BYTES).nearest(rows, 1)
+    assert_same(labels[:, 0].long(), distances.argmin(1))
+    assert_same(nearest[:, 0], distances.amin(1))
+
+
 def test_prepared_rows_suit_any_index(device, code_path):
     vectors, rows = (
         torch.tensor(x, device=device).float() for x in problem("ties", 300, 200, 9, 0)
