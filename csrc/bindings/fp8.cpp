@@ -1,10 +1,12 @@
-// The quantisers inside a fused FP8 layer, so that tests can compare their bytes with torch's.
+// The switch of the FP8 weight cache, and the quantisers inside a fused FP8 layer, so that tests
+// can compare their bytes with torch's.
 #include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "bindings/bindings.h"
-#include "ops/nn/fp8_rows.h"
+#include "ops/nn/fp8_transposes.h"
+#include "ops/nn/fp8_weight_cache.h"
 
 namespace hotops::bindings {
 namespace {
@@ -41,19 +43,24 @@ auto fp8_gated_backward(const Tensor& grad_output, const Tensor& gate, const Opt
 }  // namespace
 
 void bind_fp8(pybind11::module_& parent) {
+  // The cache's lock may be held by a thread that is waiting for the GIL.
+  const pybind11::call_guard<pybind11::gil_scoped_release> without_gil;
+  parent.def("set_fp8_weight_cache", ops::set_fp8_weight_cache, without_gil);
+  parent.def("clear_fp8_weight_cache", ops::clear_fp8_weight_cache, without_gil);
   pybind11::module_ module = parent.def_submodule("fp8");
   pybind11::class_<Fp8Matrix>(module, "Matrix")
       .def_readonly("values", &Fp8Matrix::values)
       .def_readonly("scales", &Fp8Matrix::scales);
   module.def("joined",
              [](const std::vector<Tensor>& parts) { return ops::quantize_joined(parts); });
-  module.def("stacked",
-             [](const std::vector<Tensor>& parts) { return ops::quantize_stacked(parts); });
+  module.def("weight",
+             [](const Tensor& weight) { return ops::fp8_weight(weight.tensor_data(), {}); });
   module.def("rms_norm", torch::wrap_pybind_function(fp8_rms_norm));
   module.def("gated", torch::wrap_pybind_function(fp8_gated));
   module.def("gated_backward", torch::wrap_pybind_function(ops::quantized_gated_backward));
   module.def("gated_backward_with_fp8", torch::wrap_pybind_function(fp8_gated_backward));
-  module.def("transposed", torch::wrap_pybind_function(ops::fp8_transposed));
+  module.def("transposed",
+             [](const std::vector<Fp8Matrix>& parts) { return ops::fp8_transposed(parts); });
   module.def("transposed_pair", torch::wrap_pybind_function(ops::fp8_transposed_pair));
 }
 

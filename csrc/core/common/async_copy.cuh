@@ -31,6 +31,19 @@ __device__ __forceinline__ void copy_async(uint32_t slot, const T* aligned) {
 #endif
 }
 
+// Copies 16 bytes past L1, or writes zeros and reads nothing.
+__device__ __forceinline__ void copy_or_zero_async(uint32_t slot, const void* aligned,
+                                                   bool exists) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(slot), "l"(aligned),
+               "r"(exists ? 16 : 0)
+               : "memory");
+#else
+  *static_cast<uint4*>(__cvta_shared_to_generic(slot)) =
+      exists ? __ldg(static_cast<const uint4*>(aligned)) : uint4{};
+#endif
+}
+
 template <int N, class T>
 __device__ __forceinline__ Pack<T, N> read_slot(uint32_t slot) {
   return read_pack<N>(static_cast<const T*>(__cvta_shared_to_generic(slot)));

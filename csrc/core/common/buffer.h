@@ -24,6 +24,13 @@ struct Buffer {
   DType type = DType::kFloat32;
 };
 
+// A matrix of dense rows that start `stride` values apart. Void is void or const void.
+template <class Void>
+struct StridedRows {
+  Void* data = nullptr;
+  int64_t stride = 0;
+};
+
 // Returns device memory for that many floats, valid for the work queued by the current call.
 using AllocateFloats = std::function<float*(int64_t)>;
 

@@ -56,10 +56,13 @@ DeviceFacts read_facts(int device) {
   check_cuda(cudaFuncGetAttributes(&probe, probe_kernel), "loading its kernels");
   const bool has_clusters = probe.ptxVersion >= 90 && attribute(cudaDevAttrClusterLaunch) != 0;
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kStaticSharedBytes;
-  return {attribute(cudaDevAttrMultiProcessorCount), shared_bytes,
+  const int capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                         attribute(cudaDevAttrComputeCapabilityMinor);
+  return {attribute(cudaDevAttrMultiProcessorCount),
+          shared_bytes,
           attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
           has_clusters ? largest_cluster(shared_bytes) : 1,
-          attribute(cudaDevAttrComputeCapabilityMajor) >= 8};
+          {capability, probe.ptxVersion}};
 }
 
 class LaunchConfig {
@@ -113,9 +116,7 @@ DeviceFacts device_facts() {
   return facts;
 }
 
-bool has_bfloat16_matmul_cuda(Stream /*stream*/) {
-  return device_facts().bfloat16_matmul && !portable_only();
-}
+Architecture architecture_cuda(Stream /*stream*/) { return device_facts().architecture; }
 
 unsigned grid_extent(int64_t blocks) {
   if (blocks > std::numeric_limits<int>::max()) {

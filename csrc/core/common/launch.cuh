@@ -23,7 +23,7 @@ struct DeviceFacts {
   int shared_bytes_per_block;  // dynamic shared memory that a kernel may ask for
   int shared_bytes_per_multiprocessor;
   int cluster;  // the most blocks in a cluster; 1 on a GPU without clusters
-  bool bfloat16_matmul;
+  Architecture architecture;
 };
 
 // Of the current device.

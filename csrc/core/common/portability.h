@@ -33,8 +33,14 @@ int cluster_limit();
 // Whether the AVX2 paths (which may also use BMI2) are to be taken.
 bool use_avx2();
 
-// Whether the current GPU multiplies bfloat16 matrices in hardware, as those from 8.0 on do.
-bool has_bfloat16_matmul_cuda(Stream stream);
+// Compute capabilities, as 10 * major + minor.
+struct Architecture {
+  int hardware;
+  int code;  // that our kernels were built for, which may be an older one
+};
+
+// Of the current GPU.
+Architecture architecture_cuda(Stream stream);
 
 // The names of the instruction sets in use.
 std::vector<std::string> cpu_features();

@@ -1,7 +1,6 @@
-// The GEMM for Hopper GPUs, dense or grouped, of float16 or bfloat16 matrices. Each result is
-// summed in float32 by one thread, in a fixed order. kernel.cuh describes how it works.
-//
-// Only a build that defines HOTOPS_WITH_SM90A has the launchers.
+// Our GEMMs: one for Hopper GPUs, dense or grouped, and a grouped one for any GPU. Each result is
+// summed in float32 by one thread, in a fixed order. kernel.cuh and portable/grouped_matmul.cu
+// describe how they work.
 #pragma once
 
 #include "core/common/buffer.h"
@@ -22,11 +21,18 @@ enum class Layout : uint8_t {
   kTN,  // A^T B, for A [k, m] and B [k, n]
 };
 
-template <class Void>
-struct Rows {
-  Void* data = nullptr;
-  int64_t stride = 0;
-};
+// Calls body.operator()<layout>().
+template <class Body>
+void dispatch_layout(Layout layout, const Body& body) {
+  switch (layout) {
+    case Layout::kNT:
+      return body.template operator()<Layout::kNT>();
+    case Layout::kNN:
+      return body.template operator()<Layout::kNN>();
+    case Layout::kTN:
+      return body.template operator()<Layout::kTN>();
+  }
+}
 
 struct Problem {
   DType type;
@@ -34,8 +40,8 @@ struct Problem {
   int m;
   int n;
   int k;
-  Rows<const void> a;
-  Rows<const void> b;
+  StridedRows<const void> a;
+  StridedRows<const void> b;
 
   // Group g has A's rows from ends[g - 1] to ends[g], which are on the device. In kTN it has those
   // rows of B too, and a result of its own. Otherwise its B starts at row g * b_group_rows, and the
@@ -49,9 +55,13 @@ struct Problem {
   const void* second_b = nullptr;
 };
 
-// Whether the current GPU can run these kernels, and may.
-bool is_supported_cuda(Stream stream);
+// For float16 and bfloat16. Only a build that defines HOTOPS_WITH_SM90A has these two.
+bool is_supported_cuda(Stream stream);  // whether the current GPU can run the kernels, and may
+void matmul_cuda(const Problem& problem, StridedRows<void> result, Stream stream);
 
-void matmul_cuda(const Problem& problem, Rows<void> result, Stream stream);
+// Also for float32, whose widths and strides need only be multiples of 4. It needs `ends`, and
+// takes any sizes that fit in an int. bfloat16 and TF32 need kernels built for 8.0 or newer.
+void portable_grouped_matmul_cuda(const Problem& problem, StridedRows<void> result, bool uses_tf32,
+                                  Stream stream);
 
 }  // namespace hotops::gemm

@@ -7,7 +7,7 @@ namespace {
 
 template <class T>
 struct StoreResult {
-  Rows<void> result;
+  StridedRows<void> result;
   int columns;
 
   template <class Shape>
@@ -18,18 +18,13 @@ struct StoreResult {
 };
 
 template <class Shape>
-void launch_matmul(const Problem& problem, Rows<void> result, Stream stream) {
+void launch_matmul(const Problem& problem, StridedRows<void> result, Stream stream) {
   const BandScheduler scheduler(problem, Shape::kColumns);
   dispatch_16_bits(problem.type, [&]<class T>() {
     const StoreResult<T> store{result, problem.n};
-    switch (problem.layout) {
-      case Layout::kNT:
-        return launch_gemm<T, Shape, Layout::kNT>(problem, scheduler, store, stream);
-      case Layout::kNN:
-        return launch_gemm<T, Shape, Layout::kNN>(problem, scheduler, store, stream);
-      case Layout::kTN:
-        return launch_gemm<T, Shape, Layout::kTN>(problem, scheduler, store, stream);
-    }
+    dispatch_layout(problem.layout, [&]<Layout kLayout>() {
+      launch_gemm<T, Shape, kLayout>(problem, scheduler, store, stream);
+    });
   });
 }
 
@@ -56,7 +51,7 @@ bool prefers_cooperative(const Problem& problem) {
 
 }  // namespace
 
-void matmul_cuda(const Problem& problem, Rows<void> result, Stream stream) {
+void matmul_cuda(const Problem& problem, StridedRows<void> result, Stream stream) {
   prefers_cooperative(problem) ? launch_matmul<Cooperative>(problem, result, stream)
                                : launch_matmul<PingPong>(problem, result, stream);
 }

@@ -13,7 +13,7 @@ inline constexpr int kStripeRows = 8;
 inline constexpr int kRowLanes = 8;
 
 template <class T, class Void>
-__device__ __forceinline__ auto* row_of(Rows<Void> matrix, int64_t row) {
+__device__ __forceinline__ auto* row_of(StridedRows<Void> matrix, int64_t row) {
   using Value = std::conditional_t<std::is_const_v<Void>, const T, T>;
   return static_cast<Value*>(matrix.data) + row * matrix.stride;
 }
@@ -64,7 +64,7 @@ class Stripes {
   }
 
   // Copies the tile to its place in a result of that many columns.
-  __device__ void store(const Tile& tile, Rows<void> result, int columns) const {
+  __device__ void store(const Tile& tile, StridedRows<void> result, int columns) const {
     constexpr int kStep = kRowLanes * kAlignment;
     const int first = threadIdx.x % kRowLanes * kAlignment;
 #pragma unroll

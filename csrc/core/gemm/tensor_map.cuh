@@ -13,7 +13,7 @@
 namespace hotops::gemm {
 
 // For boxes of 64 columns and `box_rows` rows, which arrive as the panels that wgmma reads.
-CUtensorMap tensor_map(Rows<const void> matrix, int columns, int box_rows);
+CUtensorMap tensor_map(StridedRows<const void> matrix, int columns, int box_rows);
 
 // The rows that a load may read.
 struct RowWindow {

@@ -23,7 +23,7 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 
 }  // namespace
 
-CUtensorMap tensor_map(Rows<const void> matrix, int columns, int box_rows) {
+CUtensorMap tensor_map(StridedRows<const void> matrix, int columns, int box_rows) {
   static const auto encode = find_encoder();
   constexpr uint64_t kAnyRow = 0x7fff0000;
   constexpr uint64_t kWrap = (uint64_t{1} << 63) / (kMaxExtent / 2);
@@ -46,12 +46,8 @@ CUtensorMap tensor_map(Rows<const void> matrix, int columns, int box_rows) {
 }
 
 bool is_supported_cuda(Stream /*stream*/) {
-  int device = 0;
-  int major = 0;
-  check_cuda(cudaGetDevice(&device), "finding the current device");
-  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device),
-             "reading the device's attributes");
-  return major == 9 && device_facts().cluster >= 2;
+  const DeviceFacts facts = device_facts();
+  return facts.architecture.hardware == 90 && facts.cluster >= 2;
 }
 
 }  // namespace hotops::gemm

@@ -7,6 +7,7 @@
 
 #include <bit>
 
+#include "core/common/keyed_hash.h"
 #include "core/nn/gated.h"
 #include "core/nn/norm.h"
 
@@ -49,11 +50,25 @@ struct Fp8Output {
 struct Fp8Parts {
   int64_t rows;
   DType type;
-  StridedRows<const void*> matrices[kFp8MaxParts];
+  StridedRows<const void> matrices[kFp8MaxParts];
   int widths[kFp8MaxParts];  // 0 for an absent one
 };
 
 void fp8_quantize_cuda(const Fp8Parts& parts, Fp8Output output, Stream stream);
+
+// A row's fingerprint is the sum of these terms over its packs of 16 bytes. A change within 8
+// aligned bytes always changes it. Any other change is missed with a chance of about 2^-64.
+HOTOPS_HOST_DEVICE uint64_t fingerprint_term(uint32_t pack, uint64_t low, uint64_t high) {
+  return keyed_hash(high ^ keyed_hash(low, pack), 0);
+}
+
+struct Fp8ChangedRows : Fp8Parts {
+  uint64_t* fingerprints;  // of the rows that the output was made from
+  bool is_new;             // whether they and the output are still uninitialised
+};
+
+// Writes only the rows whose fingerprints have changed, and those fingerprints.
+void fp8_quantize_changed_cuda(const Fp8ChangedRows& args, Fp8Output output, Stream stream);
 
 // The next four take bfloat16 alone, and round their results to it before they quantise them.
 
@@ -72,7 +87,9 @@ struct Fp8GatedBackward {
   const float* scales;
 };
 
-void fp8_gated_backward_cuda(const Fp8GatedBackward& args, Fp8Output grad_gate_up, Stream stream);
+// `product` may be absent.
+void fp8_gated_backward_cuda(const Fp8GatedBackward& args, Fp8Output grad_gate_up,
+                             Fp8Output product, Stream stream);
 
 // From a gate and up that weren't quantised. It writes `args.output` again, unless that is absent.
 void fp8_gated_backward_cuda(const Gated& args, const void* grad_output, Fp8Output grad_gate_up,
@@ -126,11 +143,9 @@ struct Fp8Transpose {
   const uint8_t* input;
   const float* factors;
   uint8_t* output;
+  int64_t output_stride;
 };
 
 void fp8_transpose_cuda(const Fp8Transpose& args, Stream stream);
-
-// Of the current GPU, as 10 * major + minor.
-int compute_capability_cuda(Stream stream);
 
 }  // namespace hotops::nn

@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kMaxFp8Threads, 2)
   extern __shared__ uint4 fp8_stage[];
   __shared__ uint32_t partial[kOutputs][kMaxFp8Threads / kWarpSize];
   const int64_t index = blockIdx.x;
-  const Row row(args, index);
+  Row row(args, index);
 
   uint32_t largest[kOutputs] = {};
   for (int start = threadIdx.x; start < packs; start += Row::kBatch * blockDim.x) {
@@ -79,6 +79,10 @@ __global__ void __launch_bounds__(kMaxFp8Threads, 2)
         if (pack < staged) fp8_stage[s * staged + pack] = bits;
       }
     }
+  }
+
+  if constexpr (requires { row.is_unchanged(); }) {
+    if (row.is_unchanged()) return;
   }
 
   float multipliers[kOutputs];
@@ -133,12 +137,21 @@ void launch_fp8_rows(const typename Row::Arguments& args, int64_t width, Fp8Outp
          first, second, packs, staged);
 }
 
+template <template <class> class Row, class Parts>
+void launch_parts(const Parts& parts, Fp8Output output, Stream stream) {
+  const int64_t width = int64_t{parts.widths[0]} + parts.widths[1] + parts.widths[2];
+  dispatch(parts.type,
+           [&]<class T>() { launch_fp8_rows<Row<T>>(parts, width, output, {}, stream); });
+}
+
 }  // namespace
 
 void fp8_quantize_cuda(const Fp8Parts& parts, Fp8Output output, Stream stream) {
-  const int64_t width = int64_t{parts.widths[0]} + parts.widths[1] + parts.widths[2];
-  dispatch(parts.type,
-           [&]<class T>() { launch_fp8_rows<CopiedRow<T>>(parts, width, output, {}, stream); });
+  launch_parts<CopiedRow>(parts, output, stream);
+}
+
+void fp8_quantize_changed_cuda(const Fp8ChangedRows& args, Fp8Output output, Stream stream) {
+  launch_parts<FingerprintedRow>(args, output, stream);
 }
 
 void fp8_rms_norm_cuda(const NormForward& args, Fp8Output output, Stream stream) {
@@ -152,9 +165,10 @@ void fp8_gated_forward_cuda(const Gated& args, Fp8Output product, Fp8Output gate
   });
 }
 
-void fp8_gated_backward_cuda(const Fp8GatedBackward& args, Fp8Output grad_gate_up, Stream stream) {
+void fp8_gated_backward_cuda(const Fp8GatedBackward& args, Fp8Output grad_gate_up,
+                             Fp8Output product, Stream stream) {
   dispatch_activation<Bfloat>(args.activation, [&]<class A>() {
-    launch_fp8_rows<Fp8GatedGradientRow<A>>(args, args.width, grad_gate_up, {}, stream);
+    launch_fp8_rows<Fp8GatedGradientRow<A>>(args, args.width, grad_gate_up, product, stream);
   });
 }
 

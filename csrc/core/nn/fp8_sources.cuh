@@ -1,5 +1,5 @@
-// The kinds of row that fp8_rows.cu quantises: copies, an RMS norm, and a gated activation with its
-// backward pass.
+// The kinds of row that fp8_rows.cu quantises: copies, changed rows, an RMS norm, and a gated
+// activation with its backward pass.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -45,7 +45,7 @@ __device__ inline uint4 as_bfloats(const Floats<8>& values) {
 }
 
 template <class T>
-__device__ const uint4* packs_of_row(StridedRows<const void*> matrix, int64_t row) {
+__device__ const uint4* packs_of_row(StridedRows<const void> matrix, int64_t row) {
   return reinterpret_cast<const uint4*>(static_cast<const T*>(matrix.data) + row * matrix.stride);
 }
 
@@ -77,6 +77,44 @@ struct CopiedRow {
 
   int second_start, third_start;
   const uint4 *first, *second, *third;
+};
+
+template <class Value>
+struct FingerprintedRow : CopiedRow<Value> {
+  using Arguments = Fp8ChangedRows;
+
+  struct Loaded {
+    uint4 bits;
+    int pack;
+  };
+
+  __device__ FingerprintedRow(const Fp8ChangedRows& args, int64_t row)
+      : CopiedRow<Value>(args, row),
+        stored(args.fingerprints + row),
+        is_new(args.is_new),
+        before(is_new ? 0 : *stored) {}
+
+  __device__ Loaded load(int pack) const { return {CopiedRow<Value>::load(pack), pack}; }
+  __device__ Segments<1> make(const Loaded& loaded) {
+    const auto halves = same_bits<Pack<uint64_t, 2>>(loaded.bits);
+    sum += fingerprint_term(loaded.pack, halves[0], halves[1]);
+    return {{loaded.bits}};
+  }
+
+  // Every thread of the block calls it, once all packs are made.
+  __device__ bool is_unchanged() const {
+    __shared__ uint64_t partial[kMaxFp8Threads / kWarpSize];
+    const uint64_t now =
+        reduce_in_block(sum, partial, [](uint64_t a, uint64_t b) { return a + b; });
+    if (!is_new && now == before) return true;
+    if (threadIdx.x == 0) *stored = now;
+    return false;
+  }
+
+  uint64_t* stored;
+  bool is_new;
+  uint64_t before;
+  uint64_t sum = 0;
 };
 
 struct RmsNormedRow {
@@ -151,7 +189,7 @@ struct GatedRow {
   const uint4 *gates, *ups;
 };
 
-// Gives the product too, which the compiler drops if nothing reads it.
+// Gives the product too.
 template <class A>
 __device__ Segments<2> gated_gradients(const Floats<8>& x, const Floats<8>& up, const Floats<8>& dy,
                                        Floats<8>& product) {
@@ -206,7 +244,7 @@ template <class A>
 struct Fp8GatedGradientRow {
   using T = Bfloat;
   using Arguments = Fp8GatedBackward;
-  static constexpr int kSegments = 2, kFirstSegments = 2, kBatch = 4;
+  static constexpr int kSegments = 3, kFirstSegments = 2, kBatch = 4;
 
   struct Loaded {
     uint4 gradient;
@@ -222,10 +260,12 @@ struct Fp8GatedGradientRow {
   __device__ Loaded load(int pack) const {
     return {__ldg(gradients + pack), __ldg(gates + pack), __ldg(ups + pack)};
   }
-  __device__ Segments<2> make(const Loaded& loaded) const {
+  __device__ Segments<3> make(const Loaded& loaded) const {
     Floats<8> product;
-    return gated_gradients<A>(widen_fp8(loaded.gate, scale), widen_fp8(loaded.up, scale),
-                              widen_bfloats(loaded.gradient), product);
+    const Segments<2> made =
+        gated_gradients<A>(widen_fp8(loaded.gate, scale), widen_fp8(loaded.up, scale),
+                           widen_bfloats(loaded.gradient), product);
+    return {{made.packs[0], made.packs[1], as_bfloats(product)}};
   }
 
   const uint4* gradients;

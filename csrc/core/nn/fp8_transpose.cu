@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(kFp8TileThreads)
       return rescaled_pair(__byte_perm(word(i), word(i + 1), selector), factors[i / 2]);
     };
     const auto four_rows = [&](int i) { return __byte_perm(two_rows(i), two_rows(i + 2), 0x5410); };
-    *reinterpret_cast<uint4*>(args.output + (column + c) * args.padded_rows + row) =
+    *reinterpret_cast<uint4*>(args.output + (column + c) * args.output_stride + row) =
         uint4{four_rows(0), four_rows(4), four_rows(8), four_rows(12)};
   }
 }
@@ -88,15 +88,6 @@ void fp8_transpose_cuda(const Fp8Transpose& args, Stream stream) {
   const unsigned blocks = grid_extent(across * ceil_div<int64_t>(args.padded_rows, kFp8Tile));
   launch(fp8_transpose_kernel, {blocks, kFp8TileThreads}, stream, args,
          static_cast<unsigned>(across));
-}
-
-int compute_capability_cuda(Stream /*stream*/) {
-  int device = 0, major = 0, minor = 0;
-  const char* action = "reading the device's compute capability";
-  check_cuda(cudaGetDevice(&device), action);
-  check_cuda(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device), action);
-  check_cuda(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device), action);
-  return 10 * major + minor;
 }
 
 }  // namespace hotops::nn

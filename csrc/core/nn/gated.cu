@@ -52,7 +52,7 @@ class Cells {
 
  private:
   template <class Void>
-  __device__ auto* start(StridedRows<Void*> matrix) const {
+  __device__ auto* start(StridedRows<Void> matrix) const {
     using Value = std::conditional_t<std::is_const_v<Void>, const T, T>;
     return static_cast<Value*>(matrix.data) + row_ * matrix.stride + column_;
   }

@@ -5,27 +5,21 @@
 
 namespace hotops::nn {
 
-template <class Pointer>
-struct StridedRows {
-  Pointer data;
-  int64_t stride;
-};
-
 struct Gated {
   int64_t rows;
   int64_t width;
   DType type;
   Activation activation;
-  StridedRows<const void*> gate;
-  StridedRows<const void*> up;
-  StridedRows<void*> output;
+  StridedRows<const void> gate;
+  StridedRows<const void> up;
+  StridedRows<void> output;
 };
 
 // The backward pass writes `output` again, unless it is absent. It may be `grad_output`'s memory.
 struct GatedGradients {
-  StridedRows<const void*> grad_output;
-  StridedRows<void*> grad_gate;
-  StridedRows<void*> grad_up;
+  StridedRows<const void> grad_output;
+  StridedRows<void> grad_gate;
+  StridedRows<void> grad_up;
 };
 
 void gated_forward_cuda(const Gated& args, Stream stream);

@@ -28,15 +28,15 @@ struct GatedForm {
 // `up` is present only with Gating::kSeparate.
 template <class Void>
 struct GateAndUp {
-  gemm::Rows<Void> gate;
-  gemm::Rows<Void> up;
+  StridedRows<Void> gate;
+  StridedRows<Void> up;
 };
 
 struct GatedMatmul {
   GatedForm form;
   GateAndUp<const void> biases;  // a row for each group; each may be absent
   GateAndUp<void> hidden;        // the matmul's result; may be absent
-  gemm::Rows<void> product;
+  StridedRows<void> product;
 };
 
 // With Gating::kSeparate, the problem's `second_b` gives up. Its layout isn't kTN.
@@ -46,7 +46,7 @@ struct GatedMatmulBackward {
   GatedForm form;
   GateAndUp<const void> hidden;
   GateAndUp<void> grad_hidden;  // may be absent
-  gemm::Rows<void> product;     // written again, unless it is absent
+  StridedRows<void> product;    // written again, unless it is absent
 
   // If these are present, row i's product had the factor scales[scale_indices[i]], and it is
   // written with that. That factor's gradient is the sum of its row of `grad_scales`, which may be

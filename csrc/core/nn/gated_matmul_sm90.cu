@@ -38,7 +38,7 @@ struct GatedEpilogue {
   }
 
   template <class Void>
-  __device__ gemm::Rows<Void> matrix(const GateAndUp<Void>& both, int half) const {
+  __device__ StridedRows<Void> matrix(const GateAndUp<Void>& both, int half) const {
     return gating() == Gating::kSeparate && half == 1 ? both.up : both.gate;
   }
 

@@ -27,7 +27,7 @@ struct TileResults {
   int tiles;
 };
 
-__device__ gemm::Rows<void> stored_rows(const CrossEntropy& loss) {
+__device__ StridedRows<void> stored_rows(const CrossEntropy& loss) {
   return {const_cast<void*>(loss.logits.data), loss.row_stride};
 }
 

@@ -4,7 +4,7 @@
 // 16-byte reads and needs neither shared memory nor barriers. The minimum over each group of 64
 // centres is taken in registers, so only 4 bytes are written for each query and group.
 #include "core/common/launch.cuh"
-#include "core/common/pack.cuh"
+#include "core/common/mma.cuh"
 #include "core/pq/dense.h"
 
 namespace hotops::pq {
@@ -75,25 +75,6 @@ __global__ void decode_kernel(HalfCodewords codewords, Codes codes, HalfVectors 
 }
 
 using Sums = Floats<4>;  // two centres, for each of two queries
-
-// One mma: adds the dot products of 16 queries with 8 centres, over one step, to `sums`.
-__device__ __forceinline__ Sums multiply_add(const uint4& queries, uint32_t low, uint32_t high,
-                                             Sums sums) {
-#if __CUDA_ARCH__ >= 800
-  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"
-      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(queries.x), "r"(queries.y), "r"(queries.z), "r"(queries.w), "r"(low), "r"(high));
-#else
-  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
-      " {%0, %1, %2, %3}, {%4, %5}, {%8}, {%0, %1, %2, %3};\n"
-      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32"
-      " {%0, %1, %2, %3}, {%6, %7}, {%9}, {%0, %1, %2, %3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-      : "r"(queries.x), "r"(queries.y), "r"(queries.z), "r"(queries.w), "r"(low), "r"(high));
-#endif
-  return sums;
-}
 
 __device__ __forceinline__ void load_operand(Operand& operand, const uint4* storage) {
 #pragma unroll
@@ -187,8 +168,9 @@ __global__ void __launch_bounds__(kScoreThreads, 2)
             const auto words = same_bits<Pack<uint32_t, 4>>(columns[step]);
 #pragma unroll
             for (int q = 0; q < kFragments; ++q) {
-              sums[q] = multiply_add(queries[step][q], words[2 * half], words[2 * half + 1],
-                                     step == 0 ? norms : sums[q]);
+              sums[q] =
+                  multiply_add<__half>(queries[step][q], {words[2 * half], words[2 * half + 1]},
+                                       step == 0 ? norms : sums[q]);
             }
           }
 #pragma unroll
@@ -222,8 +204,8 @@ __global__ void __launch_bounds__(kScoreThreads, 1)
           const auto words = same_bits<Pack<uint32_t, 4>>(columns[buffer][c / 2]);
 #pragma unroll
           for (int q = 0; q < kFragments; ++q) {
-            sums[q][c] = multiply_add(queries[buffer][q], words[c % 2 * 2], words[c % 2 * 2 + 1],
-                                      sums[q][c]);
+            sums[q][c] = multiply_add<__half>(queries[buffer][q],
+                                              {words[c % 2 * 2], words[c % 2 * 2 + 1]}, sums[q][c]);
           }
         }
       };

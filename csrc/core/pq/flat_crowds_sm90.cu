@@ -2,6 +2,7 @@
 //
 // A warp moves 32 rows of one crowd, and their candidates, by the mean of those rows. The shorter
 // vectors give far tighter bounds. They are multiplied as TF32, which needs no scale.
+#include "core/common/mma.cuh"
 #include "core/pq/flat_choose.cuh"
 
 namespace hotops::pq {
@@ -46,14 +47,13 @@ __device__ __forceinline__ uint4 moved_to_tf32(float4 values, float4 origin, flo
 // For 16 columns of two rows and a vector. Both operands put the columns in the same order.
 __device__ __forceinline__ void multiply_tf32(float (&first)[2], float (&second)[2], uint4 x0,
                                               uint4 x1, uint4 v) {
-  const auto mma = [&](uint4 a, uint2 b) {
-    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
-        "{%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(first[0]), "+f"(first[1]), "+f"(second[0]), "+f"(second[1])
-        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
-  };
-  mma({x0.x, x1.x, x0.y, x1.y}, {v.x, v.y});
-  mma({x0.z, x1.z, x0.w, x1.w}, {v.z, v.w});
+  Floats<4> sums{first[0], first[1], second[0], second[1]};
+  sums = multiply_add<float>({x0.x, x1.x, x0.y, x1.y}, {v.x, v.y}, sums);
+  sums = multiply_add<float>({x0.z, x1.z, x0.w, x1.w}, {v.z, v.w}, sums);
+  first[0] = sums[0];
+  first[1] = sums[1];
+  second[0] = sums[2];
+  second[1] = sums[3];
 }
 
 // Of the warp's rows. All quads get the same bits.

@@ -26,6 +26,13 @@ void on_gpu([[maybe_unused]] const at::Tensor& tensor, [[maybe_unused]] const La
 #endif
 }
 
+// Zeros for a tensor that is not on a GPU.
+inline Architecture gpu_architecture(const at::Tensor& tensor) {
+  Architecture found{};
+  if (tensor.is_cuda()) on_gpu(tensor, [&](auto stream) { found = architecture_cuda(stream); });
+  return found;
+}
+
 inline void check_same_device(const char* op, const char* name, const at::Tensor& tensor,
                               const at::Tensor& input) {
   TORCH_CHECK(tensor.device() == input.device(), op, ": expected ", name,

@@ -50,12 +50,12 @@ bool suits_hopper_gemm(const Tensor& matrices) {
           matrices.stride(0) / stride * matrices.size(0) <= gemm::kMaxExtent);
 }
 
-gemm::Rows<const void> reading_rows(const Tensor& matrix) {
+StridedRows<const void> reading_rows(const Tensor& matrix) {
   if (!matrix.defined()) return {};
   return {matrix.const_data_ptr(), matrix.dim() > 1 ? matrix.stride(-2) : 0};
 }
 
-gemm::Rows<void> writing_rows(const Tensor& matrix) {
+StridedRows<void> writing_rows(const Tensor& matrix) {
   if (!matrix.defined()) return {};
   return {matrix.mutable_data_ptr(), matrix.stride(-2)};
 }
@@ -63,8 +63,8 @@ gemm::Rows<void> writing_rows(const Tensor& matrix) {
 gemm::Problem gemm_problem(const Tensor& a, const Tensor& b, const Tensor& ends) {
   using enum gemm::Layout;
   const auto rows_of = [](const Tensor& matrices) {
-    return gemm::Rows<const void>{matrices.const_data_ptr(),
-                                  matrices.stride(is_column_major(matrices) ? -1 : -2)};
+    return StridedRows<const void>{matrices.const_data_ptr(),
+                                   matrices.stride(is_column_major(matrices) ? -1 : -2)};
   };
   gemm::Problem problem{.type = dtype_of(a),
                         .layout = is_column_major(b) ? kNT : kNN,
@@ -82,11 +82,15 @@ gemm::Problem gemm_problem(const Tensor& a, const Tensor& b, const Tensor& ends)
   return problem;
 }
 
+Tensor empty_product(const Tensor& a, const gemm::Problem& problem) {
+  return problem.ends != nullptr && problem.layout == gemm::Layout::kTN
+             ? a.new_empty({problem.groups, problem.m, problem.n})
+             : a.new_empty({problem.m, problem.n});
+}
+
 Tensor hopper_gemm(const Tensor& a, const Tensor& b, const Tensor& ends) {
   const gemm::Problem problem = gemm_problem(a, b, ends);
-  Tensor result = ends.defined() && problem.layout == gemm::Layout::kTN
-                      ? a.new_empty({problem.groups, problem.m, problem.n})
-                      : a.new_empty({problem.m, problem.n});
+  Tensor result = empty_product(a, problem);
   on_hopper(a, [&](auto stream) { gemm::matmul_cuda(problem, writing_rows(result), stream); });
   return result;
 }

@@ -27,12 +27,14 @@ at::Tensor as_stored(const at::Tensor& matrices);
 bool suits_hopper_gemm(const at::Tensor& matrices);
 
 // An undefined tensor gives absent rows, and a vector one row.
-gemm::Rows<const void> reading_rows(const at::Tensor& matrix);
-gemm::Rows<void> writing_rows(const at::Tensor& matrix);
+StridedRows<const void> reading_rows(const at::Tensor& matrix);
+StridedRows<void> writing_rows(const at::Tensor& matrix);
 
 // a @ b. `b` may be column-major, or else `a` may. With the `ends` of groups, as in matmul.h, `b`
 // has a matrix for each, unless `a` is column-major: they then cut the dim that is summed over.
 gemm::Problem gemm_problem(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends = {});
+
+at::Tensor empty_product(const at::Tensor& a, const gemm::Problem& problem);
 
 at::Tensor hopper_gemm(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends);
 

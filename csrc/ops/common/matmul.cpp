@@ -16,12 +16,10 @@ namespace {
 // Whether torch's GEMMs take `dtype` as the out_dtype of this 16-bit operand.
 bool writes_float32(at::ScalarType dtype, const at::Tensor& operand) {
   if (dtype != at::kFloat || !operand.is_cuda()) return false;
-  bool supported =
-      operand.scalar_type() == at::kHalf && !at::globalContext().allowFP16AccumulationCuBLAS();
   if (operand.scalar_type() == at::kBFloat16) {
-    on_gpu(operand, [&](auto stream) { supported = has_bfloat16_matmul_cuda(stream); });
+    return gpu_architecture(operand).hardware >= 80 && !portable_only();
   }
-  return supported;
+  return operand.scalar_type() == at::kHalf && !at::globalContext().allowFP16AccumulationCuBLAS();
 }
 
 }  // namespace

@@ -37,9 +37,8 @@ void linear_forward_into(at::Tensor out, const at::Tensor& input, const at::Tens
                          const at::Tensor& bias);
 
 // Grouped matmuls of operands with one dtype, and any sizes and strides. Group g has the rows from
-// ends[g - 1] to ends[g], where `ends` is int32, ascending and on the operands' device. They wait
-// for the GPU only if the groups are large, neither our GEMM nor torch's has a grouped kernel for
-// the GPU and dtype, and no graph is being captured.
+// ends[g - 1] to ends[g], where `ends` is int32, ascending and on the operands' device. They never
+// wait for the GPU.
 
 // rows[group g] @ matrices[g], contiguous. Rows after the last group are left uninitialised.
 at::Tensor grouped_gemm(const at::Tensor& rows, const at::Tensor& matrices, const at::Tensor& ends);

@@ -1,13 +1,11 @@
 // A linear layer in FP8, as an op that a compiler can trace. Quantising the input is a helper op of
 // its own, so that the compiler does it once for layers that share an input.
-#include <ATen/ops/constant_pad_nd.h>
-
-#include "core/nn/fp8.h"
 #include "ops/common/matmul.h"
 #include "ops/common/routing.h"
 #include "ops/common/without_autocast.h"
 #include "ops/nn/bias_gradient.h"
 #include "ops/nn/fp8_matmuls.h"
+#include "ops/nn/fp8_weight_cache.h"
 
 namespace hotops::ops {
 namespace {
@@ -15,17 +13,6 @@ namespace {
 using at::Tensor;
 
 constexpr const char* kFp8LinearOp = "_fp8_linear";
-
-int64_t fp8_padding(int64_t size) { return -size & (nn::kFp8Alignment - 1); }
-
-// With zeros up to the sizes that the matmuls take, in the last `dims` dims.
-Tensor padded_for_fp8(const Tensor& tensor, int dims) {
-  if (!tensor.defined()) return tensor;
-  const int64_t columns = fp8_padding(tensor.size(-1));
-  const int64_t rows = dims == 2 ? fp8_padding(tensor.size(0)) : 0;
-  if (rows != 0) return at::constant_pad_nd(tensor, {0, columns, 0, rows});
-  return columns != 0 ? at::constant_pad_nd(tensor, {0, columns}) : tensor;
-}
 
 Tensor without_padding(const Tensor& matrix, int64_t rows, int64_t columns) {
   if (matrix.size(0) == rows && matrix.size(1) == columns) return matrix.contiguous();
@@ -60,8 +47,9 @@ Tensor fp8_linear_forward_kernel(const Tensor& values, const Tensor& scales, con
   if (bias) check_tensor(kFp8LinearOp, "bias", *bias, {weight.size(0)}, type, weight);
   const int64_t tokens = scales.numel();
   const Fp8Matrix x = checked_fp8_input(values, scales, tokens, weight);
-  const Tensor w = padded_for_fp8(weight, 2);
-  const Tensor out = empty_on(w, {tokens, w.size(0)}, type);
+  cache_fp8_weight(weight);
+  const Fp8Matrix w = fp8_weight(weight, {});
+  const Tensor out = empty_on(weight, {tokens, w.values.size(0)}, type);
   fp8_forward_into(out, x, w, padded_for_fp8(or_undefined(bias), 1));
   return without_padding(out, tokens, weight.size(0));
 }
@@ -78,15 +66,17 @@ std::tuple<Tensor, Tensor> fp8_linear_backward_kernel(const Tensor& grad_output,
   const at::ScalarType type = grad_output.scalar_type();
   check_tensor(kFp8LinearOp, "grad_output", grad_output, {tokens, weight.size(0)}, type, weight);
   const Fp8Matrix dy = quantize_joined(padded_for_fp8(grad_output, 1));
-  const Tensor w = padded_for_fp8(weight, 2).contiguous();
   Tensor grad_input;
   Tensor grad_weight;
   if (values && scales) {
     const Fp8WeightGradients gradients(dy, checked_fp8_input(*values, *scales, tokens, weight));
-    grad_weight = without_padding(gradients.of(w, 0), weight.size(0), weight.size(1));
+    grad_weight = without_padding(
+        gradients.of(0, dy.values.size(1), weight.scalar_type(), /*is_column_major=*/false),
+        weight.size(0), weight.size(1));
   }
   if (trains_input) {
-    grad_input = without_padding(fp8_input_gradient(dy, w, type), tokens, weight.size(1));
+    const Fp8Matrix w = fp8_weight(weight, {});
+    grad_input = without_padding(fp8_input_gradient(dy, {&w, 1}, type), tokens, weight.size(1));
   }
   return {grad_input, grad_weight};
 }

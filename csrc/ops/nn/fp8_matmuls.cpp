@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "ops/common/matmul.h"
+#include "ops/nn/fp8_transposes.h"
 
 namespace hotops::ops {
 namespace {
@@ -27,34 +28,33 @@ Tensor bfloat16_product(const Fp8Matrix& a, const Fp8Matrix& b, bool fast_accumu
 
 }  // namespace
 
-void fp8_forward_into(const Tensor& out, const Fp8Matrix& x, const Tensor& weight,
+void fp8_forward_into(const Tensor& out, const Fp8Matrix& x, const Fp8Matrix& weight,
                       const Tensor& bias) {
-  const Fp8Matrix w = quantize_stacked(weight);
   if (out.scalar_type() == at::kBFloat16) {
-    return scaled_gemm_into(out, as_scaled_operand(x), as_scaled_operand(w), packed(bias),
+    return scaled_gemm_into(out, as_scaled_operand(x), as_scaled_operand(weight), packed(bias),
                             /*fast_accumulation=*/true);
   }
-  out.copy_(bfloat16_product(x, w, /*fast_accumulation=*/true));
+  out.copy_(bfloat16_product(x, weight, /*fast_accumulation=*/true));
   if (bias.defined()) out.add_(bias);
 }
 
-Tensor fp8_input_gradient(const Fp8Matrix& dy, at::TensorList weights, at::ScalarType type) {
-  const Fp8Matrix w = fp8_transposed(quantize_stacked(weights));
-  return as_type(bfloat16_product(dy, w, /*fast_accumulation=*/false), type);
+Tensor fp8_input_gradient(const Fp8Matrix& dy, std::span<const Fp8Matrix> weights,
+                          at::ScalarType type) {
+  return as_type(bfloat16_product(dy, fp8_transposed(weights), /*fast_accumulation=*/false), type);
 }
 
 Fp8WeightGradients::Fp8WeightGradients(const Fp8Matrix& dy, const Fp8Matrix& x) {
   std::tie(dy_, x_) = fp8_transposed_pair(dy, x);
 }
 
-Tensor Fp8WeightGradients::of(const Tensor& weight, int64_t first) const {
-  ScaledOperand a = as_scaled_operand({dy_.values.narrow(0, first, weight.size(0)), dy_.scales});
+Tensor Fp8WeightGradients::of(int64_t first, int64_t outputs, at::ScalarType type,
+                              bool is_column_major) const {
+  ScaledOperand a = as_scaled_operand({dy_.values.narrow(0, first, outputs), dy_.scales});
   ScaledOperand b = as_scaled_operand(x_);
-  const bool is_transposed = weight.stride(1) != 1 && weight.stride(0) == 1;
-  if (is_transposed) std::swap(a, b);
-  const Tensor out = empty_on(weight, {a.values.size(0), b.values.size(0)}, weight.scalar_type());
+  if (is_column_major) std::swap(a, b);
+  const Tensor out = empty_on(a.values, {a.values.size(0), b.values.size(0)}, type);
   scaled_gemm_into(out, a, b, {}, /*fast_accumulation=*/false);
-  return is_transposed ? out.t() : out;
+  return is_column_major ? out.t() : out;
 }
 
 Tensor as_node_input(const Tensor& x, size_t edge) {

@@ -1,28 +1,28 @@
 // The three matmuls of linear layers in FP8, below autograd.
-//
-// A weight is quantised for each pass, and no copy is kept. A write through `.data` leaves no
-// trace, so only reading the weight could tell that a copy is current, and that is most of the
-// work.
 #pragma once
+
+#include <span>
 
 #include "ops/nn/fp8_rows.h"
 
 namespace hotops::ops {
 
 // out = x W^T + bias. The bias may be undefined, and else has the dtype of `out`.
-void fp8_forward_into(const at::Tensor& out, const Fp8Matrix& x, const at::Tensor& weight,
+void fp8_forward_into(const at::Tensor& out, const Fp8Matrix& x, const Fp8Matrix& weight,
                       const at::Tensor& bias);
 
 // `dy` holds the gradients of all these layers' outputs, side by side.
-at::Tensor fp8_input_gradient(const Fp8Matrix& dy, at::TensorList weights, at::ScalarType type);
+at::Tensor fp8_input_gradient(const Fp8Matrix& dy, std::span<const Fp8Matrix> weights,
+                              at::ScalarType type);
 
 // Transposes the operands once for all the layers.
 class Fp8WeightGradients {
  public:
   Fp8WeightGradients(const Fp8Matrix& dy, const Fp8Matrix& x);
 
-  // In the weight's dtype and memory order. Its layer's output starts at column `first` of `dy`.
-  [[nodiscard]] at::Tensor of(const at::Tensor& weight, int64_t first) const;
+  // Of the layer that has these columns of `dy`.
+  [[nodiscard]] at::Tensor of(int64_t first, int64_t outputs, at::ScalarType type,
+                              bool is_column_major) const;
 
  private:
   Fp8Matrix dy_;

@@ -2,9 +2,11 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/constant_pad_nd.h>
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <limits>
 
 #include "core/nn/fp8.h"
@@ -17,28 +19,9 @@ namespace {
 
 using at::Tensor;
 
-// Whole cache lines, and fewer shapes for cuBLAS to plan when the number of tokens varies.
-constexpr int64_t kTokenAlignment = 128;
-
-// Every FP8 operand starts here.
-Fp8Matrix empty_fp8(const Tensor& neighbour, int64_t rows, int64_t width) {
-  TORCH_CHECK(rows > 0 && width > 0 && width % nn::kFp8Alignment == 0 && width <= kMaxRowWidth,
-              "fp8: expected at least one row, of a multiple of 16 up to 2^30 columns, but got ",
-              rows, " x ", width);
-  if (neighbour.is_cuda()) {
-    on_gpu(neighbour, [&](auto stream) {
-      const int found = nn::compute_capability_cuda(stream);
-      TORCH_CHECK(found >= 89, "fp8=True needs a GPU of compute capability 8.9 or newer, but ",
-                  neighbour.device(), " has ", found / 10, ".", found % 10);
-    });
-  }
-  return {empty_on(neighbour, {rows, width}, at::kByte), empty_on(neighbour, {rows}, at::kFloat)};
-}
-
-nn::Fp8Output fp8_output(const Fp8Matrix& matrix, int64_t first_row = 0) {
+nn::Fp8Output fp8_output(const Fp8Matrix& matrix) {
   if (!matrix.defined()) return {};
-  return {matrix.values.mutable_data_ptr<uint8_t>() + first_row * matrix.values.size(1),
-          matrix.scales.mutable_data_ptr<float>() + first_row};
+  return {matrix.values.mutable_data_ptr<uint8_t>(), matrix.scales.mutable_data_ptr<float>()};
 }
 
 Tensor with_aligned_rows(const Tensor& matrix) {
@@ -47,57 +30,64 @@ Tensor with_aligned_rows(const Tensor& matrix) {
   return suits ? matrix : matrix.clone(at::MemoryFormat::Contiguous);
 }
 
-Tensor as_fp8_bytes(const Tensor& floats) { return floats.to(at::kFloat8_e4m3fn).view(at::kByte); }
-
-Tensor times_rows(const Tensor& bytes, const Tensor& factors) {
-  return bytes.view(at::kFloat8_e4m3fn).to(at::kFloat) * factors.unsqueeze(1);
-}
-
-void quantize_on_cpu(const Fp8Matrix& result, int64_t first_row, const Tensor& matrix) {
+void quantize_on_cpu(const Fp8Matrix& result, const Tensor& matrix) {
   const Tensor x = matrix.to(at::kFloat);
   const Tensor multipliers = x.abs().amax(1).contiguous();
   float* each = multipliers.mutable_data_ptr<float>();
-  float* scales = fp8_output(result, first_row).scales;
+  float* scales = fp8_output(result).scales;
   for (int64_t row = 0; row < x.size(0); ++row) {
     const nn::RowScale found = nn::row_scale(each[row]);
     scales[row] = found.scale;
     each[row] = found.multiplier;
   }
-  result.values.narrow(0, first_row, x.size(0)).copy_(as_fp8_bytes(x * multipliers.unsqueeze(1)));
+  result.values.copy_(as_fp8_bytes(x * multipliers.unsqueeze(1)));
 }
 
-void quantize_into(const Fp8Matrix& result, int64_t first_row, at::TensorList matrices) {
-  const Tensor& first = matrices[0];
-  const auto joins_first = [&](const Tensor& matrix) {
-    return matrix.scalar_type() == first.scalar_type() && matrix.size(1) % nn::kFp8Alignment == 0;
-  };
-  if (matrices.size() > 1 && (first.is_cpu() || matrices.size() > nn::kFp8MaxParts ||
-                              !std::ranges::all_of(matrices, joins_first))) {
-    return quantize_into(result, first_row, at::cat(matrices, 1));
+// Of a matrix with aligned rows.
+Tensor fingerprints_on_cpu(const Tensor& matrix) {
+  const auto packs =
+      static_cast<uint32_t>(matrix.size(1) * matrix.element_size() / kBufferAlignment);
+  Tensor found = empty_on(matrix, {matrix.size(0)}, at::kLong);
+  for (int64_t row = 0; row < matrix.size(0); ++row) {
+    const std::byte* bytes = static_cast<const std::byte*>(matrix.const_data_ptr()) +
+                             row * matrix.stride(0) * matrix.element_size();
+    uint64_t sum = 0;
+    for (uint32_t pack = 0; pack < packs; ++pack, bytes += kBufferAlignment) {
+      std::array<uint64_t, 2> halves{};
+      std::memcpy(halves.data(), bytes, kBufferAlignment);
+      sum += nn::fingerprint_term(pack, halves[0], halves[1]);
+    }
+    found.mutable_data_ptr<int64_t>()[row] = static_cast<int64_t>(sum);
   }
-  if (first.is_cpu()) return quantize_on_cpu(result, first_row, first);
-  nn::Fp8Parts parts{first.size(0), dtype_of(first), {}, {}};
+  return found;
+}
+
+// Matrices of one dtype, as a kernel reads them side by side.
+struct AlignedParts {
+  explicit AlignedParts(at::TensorList matrices)
+      : args{matrices[0].size(0), dtype_of(matrices[0]), {}, {}} {
+    for (size_t i = 0; i < matrices.size(); ++i) {
+      kept[i] = with_aligned_rows(matrices[i]);
+      args.matrices[i] = {kept[i].const_data_ptr(), kept[i].stride(0)};
+      args.widths[i] = static_cast<int>(kept[i].size(1));
+    }
+  }
+
   std::array<Tensor, nn::kFp8MaxParts> kept;
-  for (size_t i = 0; i < matrices.size(); ++i) {
-    kept[i] = with_aligned_rows(matrices[i]);
-    parts.matrices[i] = {kept[i].const_data_ptr(), kept[i].stride(0)};
-    parts.widths[i] = static_cast<int>(kept[i].size(1));
-  }
-  on_gpu(first,
-         [&](auto stream) { nn::fp8_quantize_cuda(parts, fp8_output(result, first_row), stream); });
-}
+  nn::Fp8Parts args;
+};
 
-// Checks that the matrices can be joined along `dim`, and returns their total size along it.
-int64_t joined_extent(at::TensorList matrices, int64_t dim) {
+// Checks that the matrices can lie side by side.
+int64_t joined_width(at::TensorList matrices) {
   TORCH_CHECK(!matrices.empty(), "fp8: expected at least one matrix");
   int64_t total = 0;
   for (const Tensor& matrix : matrices) {
     check_kernel_dtype("fp8", "a matrix", matrix.scalar_type());
     check_same_device("fp8", "a matrix", matrix, matrices[0]);
-    TORCH_CHECK(matrix.dim() == 2 && matrix.size(1 - dim) == matrices[0].size(1 - dim),
-                "fp8: expected matrices that join along dim ", dim, ", but got shapes ",
-                matrices[0].sizes(), " and ", matrix.sizes());
-    total += matrix.size(dim);
+    TORCH_CHECK(matrix.dim() == 2 && matrix.size(0) == matrices[0].size(0),
+                "fp8: expected matrices of one height, but got shapes ", matrices[0].sizes(),
+                " and ", matrix.sizes());
+    total += matrix.size(1);
   }
   return total;
 }
@@ -141,61 +131,10 @@ struct FusedGatedOperands {
   nn::Gated args;
 };
 
-Tensor transposed_values(const Tensor& values, const Tensor& factors) {
-  const int64_t rows = values.size(0);
-  const int64_t padded_rows = factors.size(0);
-  Tensor output = empty_on(values, {values.size(1), padded_rows}, at::kByte);
-  if (values.is_cpu()) {
-    output.zero_()
-        .narrow(1, 0, rows)
-        .copy_(as_fp8_bytes(times_rows(values, factors.narrow(0, 0, rows))).t());
-    return output;
-  }
-  const Tensor input = packed(values);
-  on_gpu(input, [&](auto stream) {
-    nn::fp8_transpose_cuda({rows, padded_rows, input.size(1), input.const_data_ptr<uint8_t>(),
-                            floats_of(factors), output.mutable_data_ptr<uint8_t>()},
-                           stream);
-  });
-  return output;
-}
-
-// `b` may be undefined.
-std::pair<Fp8Matrix, Fp8Matrix> transposes(const Fp8Matrix& a, const Fp8Matrix& b,
-                                           int64_t padded_rows, int64_t copies) {
-  struct Operand {
-    Tensor row_scales, factors, scale;
-
-    [[nodiscard]] nn::Fp8CommonScale::Operand for_kernel() const {
-      if (!scale.defined()) return {};
-      return {floats_of(row_scales), factors.mutable_data_ptr<float>(),
-              scale.mutable_data_ptr<float>()};
-    }
-  };
-  const auto operand = [&](const Fp8Matrix& matrix, int64_t scales) {
-    return Operand{matrix.scales.contiguous(), empty_on(matrix.values, {padded_rows}, at::kFloat),
-                   empty_on(matrix.values, {scales}, at::kFloat)};
-  };
-  const Operand first = operand(a, copies);
-  const Operand second = b.defined() ? operand(b, 1) : Operand();
-  const nn::Fp8CommonScale common{a.values.size(0), padded_rows, copies, first.for_kernel(),
-                                  second.for_kernel()};
-  if (a.values.is_cuda()) {
-    on_gpu(a.values, [&](auto stream) { nn::fp8_common_scale_cuda(common, stream); });
-  } else {
-    int largest = std::numeric_limits<int>::min();
-    for (int64_t row = 0; row < common.rows; ++row)
-      largest = std::max(largest, common.exponent(row));
-    common.write(largest, 0, 1);
-  }
-  return {{transposed_values(a.values, first.factors), first.scale},
-          {b.defined() ? transposed_values(b.values, second.factors) : Tensor(), second.scale}};
-}
-
 }  // namespace
 
 Tensor Fp8Matrix::dequantized(at::ScalarType type) const {
-  Tensor wide = times_rows(values, scales);
+  Tensor wide = values.view(at::kFloat8_e4m3fn).to(at::kFloat) * scales.unsqueeze(1);
   if (type == at::kHalf) {
     // Float16's largest values round up to 65536 in FP8, which would come back as an infinity.
     const float largest = std::numeric_limits<at::Half>::max();
@@ -204,22 +143,68 @@ Tensor Fp8Matrix::dequantized(at::ScalarType type) const {
   return wide.to(type);
 }
 
+Fp8Matrix empty_fp8(const Tensor& neighbour, int64_t rows, int64_t width) {
+  TORCH_CHECK(rows > 0 && width > 0 && width % nn::kFp8Alignment == 0 && width <= kMaxRowWidth,
+              "fp8: expected at least one row, of a multiple of 16 up to 2^30 columns, but got ",
+              rows, " x ", width);
+  const int found = gpu_architecture(neighbour).hardware;
+  TORCH_CHECK(!neighbour.is_cuda() || found >= 89,
+              "fp8=True needs a GPU of compute capability 8.9 or newer, but ", neighbour.device(),
+              " has ", found / 10, ".", found % 10);
+  return {empty_on(neighbour, {rows, width}, at::kByte), empty_on(neighbour, {rows}, at::kFloat)};
+}
+
+Tensor as_fp8_bytes(const Tensor& floats) { return floats.to(at::kFloat8_e4m3fn).view(at::kByte); }
+
+int64_t fp8_padding(int64_t size) { return -size & (nn::kFp8Alignment - 1); }
+
+Tensor padded_for_fp8(const Tensor& tensor, int dims) {
+  if (!tensor.defined()) return tensor;
+  const int64_t columns = fp8_padding(tensor.size(-1));
+  const int64_t rows = dims == 2 ? fp8_padding(tensor.size(0)) : 0;
+  if (rows != 0) return at::constant_pad_nd(tensor, {0, columns, 0, rows});
+  return columns != 0 ? at::constant_pad_nd(tensor, {0, columns}) : tensor;
+}
+
 Fp8Matrix quantize_joined(at::TensorList matrices) {
-  const int64_t width = joined_extent(matrices, 1);
-  Fp8Matrix result = empty_fp8(matrices[0], matrices[0].size(0), width);
-  quantize_into(result, 0, matrices);
+  const int64_t width = joined_width(matrices);
+  const Tensor& first = matrices[0];
+  const auto joins_first = [&](const Tensor& matrix) {
+    return matrix.scalar_type() == first.scalar_type() && matrix.size(1) % nn::kFp8Alignment == 0;
+  };
+  if (matrices.size() > 1 && (first.is_cpu() || matrices.size() > nn::kFp8MaxParts ||
+                              !std::ranges::all_of(matrices, joins_first))) {
+    return quantize_joined(at::cat(matrices, 1));
+  }
+  Fp8Matrix result = empty_fp8(first, first.size(0), width);
+  if (first.is_cpu()) {
+    quantize_on_cpu(result, first);
+  } else {
+    const AlignedParts parts(matrices);
+    on_gpu(first,
+           [&](auto stream) { nn::fp8_quantize_cuda(parts.args, fp8_output(result), stream); });
+  }
   return result;
 }
 
-Fp8Matrix quantize_stacked(at::TensorList matrices) {
-  const int64_t rows = joined_extent(matrices, 0);
-  Fp8Matrix result = empty_fp8(matrices[0], rows, matrices[0].size(1));
-  int64_t first_row = 0;
-  for (const Tensor& matrix : matrices) {
-    quantize_into(result, first_row, matrix);
-    first_row += matrix.size(0);
+void quantize_changed_rows(const Fp8Matrix& result, const Tensor& fingerprints,
+                           const Tensor& matrix, bool is_new) {
+  const AlignedParts parts(matrix);
+  if (matrix.is_cuda()) {
+    auto* stored = static_cast<uint64_t*>(fingerprints.mutable_data_ptr());
+    return on_gpu(matrix, [&](auto stream) {
+      nn::fp8_quantize_changed_cuda({parts.args, stored, is_new}, fp8_output(result), stream);
+    });
   }
-  return result;
+  const Tensor found = fingerprints_on_cpu(parts.kept[0]);
+  if (is_new) {
+    quantize_on_cpu(result, matrix);
+  } else if (const Tensor rows = (found != fingerprints).nonzero().flatten(); rows.numel() > 0) {
+    const Fp8Matrix changed = quantize_joined(matrix.index_select(0, rows));
+    result.values.index_copy_(0, rows, changed.values);
+    result.scales.index_copy_(0, rows, changed.scales);
+  }
+  fingerprints.copy_(found);
 }
 
 std::tuple<Fp8Matrix, Tensor, Tensor> quantized_norm(const Tensor& input, const Tensor& residual,
@@ -306,11 +291,14 @@ std::tuple<Fp8Matrix, Tensor, Tensor, Tensor> gated_backward_with_fp8(const Tens
   return {quantized, joined.slice(1, 0, args.width), joined.slice(1, args.width), product};
 }
 
-Fp8Matrix quantized_gated_backward(const Tensor& grad_output, const Fp8Matrix& gate_up,
-                                   std::string_view activation) {
+std::pair<Fp8Matrix, Fp8Matrix> quantized_gated_backward(const Tensor& grad_output,
+                                                         const Fp8Matrix& gate_up,
+                                                         std::string_view activation,
+                                                         bool recompute) {
   if (!has_fused_quantizer(grad_output)) {
-    return quantize_joined(std::get<0>(gated_backward(
-        grad_output, gate_up.dequantized(grad_output.scalar_type()), {}, activation, false)));
+    const auto [gradients, none, product] = gated_backward(
+        grad_output, gate_up.dequantized(grad_output.scalar_type()), {}, activation, recompute);
+    return {quantize_joined(gradients), recompute ? quantize_joined(product) : Fp8Matrix()};
   }
   const Tensor dy = packed(grad_output);
   const Tensor values = packed(gate_up.values);
@@ -318,22 +306,14 @@ Fp8Matrix quantized_gated_backward(const Tensor& grad_output, const Fp8Matrix& g
   const int64_t rows = dy.size(0);
   const int64_t width = dy.size(1);
   check_tensor("fp8", "the saved gate and up", values, {rows, 2 * width}, at::kByte, dy);
-  Fp8Matrix result = empty_fp8(dy, rows, 2 * width);
+  const Fp8Matrix gradients = empty_fp8(dy, rows, 2 * width);
+  const Fp8Matrix product = recompute ? empty_fp8(dy, rows, width) : Fp8Matrix();
   on_gpu(dy, [&](auto stream) {
     nn::fp8_gated_backward_cuda({rows, width, parse_activation(activation), dy.const_data_ptr(),
                                  values.const_data_ptr<uint8_t>(), floats_of(scales)},
-                                fp8_output(result), stream);
+                                fp8_output(gradients), fp8_output(product), stream);
   });
-  return result;
-}
-
-Fp8Matrix fp8_transposed(const Fp8Matrix& matrix) {
-  const int64_t rows = ceil_div<int64_t>(matrix.values.size(0), nn::kFp8Alignment);
-  return transposes(matrix, {}, rows * nn::kFp8Alignment, matrix.values.size(1)).first;
-}
-
-std::pair<Fp8Matrix, Fp8Matrix> fp8_transposed_pair(const Fp8Matrix& a, const Fp8Matrix& b) {
-  return transposes(a, b, ceil_div(a.values.size(0), kTokenAlignment) * kTokenAlignment, 1);
+  return {gradients, product};
 }
 
 }  // namespace hotops::ops

@@ -22,9 +22,23 @@ struct Fp8Matrix {
   void fields(auto& archive) { archive(values, scales); }
 };
 
-// The matrices side by side, and one below the other.
+// Every FP8 operand starts here.
+Fp8Matrix empty_fp8(const at::Tensor& neighbour, int64_t rows, int64_t width);
+
+at::Tensor as_fp8_bytes(const at::Tensor& floats);
+
+// What a size lacks to one that the matmuls take, and a tensor with such zeros in its last `dims`
+// dims. An undefined one stays so.
+int64_t fp8_padding(int64_t size);
+at::Tensor padded_for_fp8(const at::Tensor& tensor, int dims);
+
+// The matrices side by side.
 Fp8Matrix quantize_joined(at::TensorList matrices);
-Fp8Matrix quantize_stacked(at::TensorList matrices);
+
+// Brings `result` up to date with `matrix`, given the int64 fingerprints of the rows that it was
+// made from, and updates those. If `is_new`, neither has been written yet.
+void quantize_changed_rows(const Fp8Matrix& result, const at::Tensor& fingerprints,
+                           const at::Tensor& matrix, bool is_new);
 
 // These two also give their result unquantised, unless `unquantized` is null.
 
@@ -39,20 +53,15 @@ std::pair<Fp8Matrix, Fp8Matrix> quantized_gated(const at::Tensor& gate, const at
                                                 std::string_view activation, bool keep_inputs,
                                                 at::Tensor* unquantized);
 
-// The gradients of the gate and up, side by side.
-Fp8Matrix quantized_gated_backward(const at::Tensor& grad_output, const Fp8Matrix& gate_up,
-                                   std::string_view activation);
+// The gradients of the gate and up side by side, and with `recompute` their product.
+std::pair<Fp8Matrix, Fp8Matrix> quantized_gated_backward(const at::Tensor& grad_output,
+                                                         const Fp8Matrix& gate_up,
+                                                         std::string_view activation,
+                                                         bool recompute);
 
 // `gated_backward`, whose gradients also come quantised, side by side.
 std::tuple<Fp8Matrix, at::Tensor, at::Tensor, at::Tensor> gated_backward_with_fp8(
     const at::Tensor& grad_output, const at::Tensor& gate, const at::Tensor& up,
     std::string_view activation, bool recompute);
-
-// The transpose, whose rows all have the same scale.
-Fp8Matrix fp8_transposed(const Fp8Matrix& matrix);
-
-// The transposes of two matrices of equal height, with one scale each and zeros at the rows' ends.
-// They serve only for their product: a row's scale may have moved from one matrix to the other.
-std::pair<Fp8Matrix, Fp8Matrix> fp8_transposed_pair(const Fp8Matrix& a, const Fp8Matrix& b);
 
 }  // namespace hotops::ops

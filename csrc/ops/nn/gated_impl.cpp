@@ -57,14 +57,14 @@ class GatedOperands {
 
   [[nodiscard]] bool on_kernel() const { return gate.is_cuda() && gate.numel() > 0; }
 
-  nn::StridedRows<const void*> read(const Tensor& tensor) {
+  StridedRows<const void> read(const Tensor& tensor) {
     Tensor matrix = tensor.reshape({-1, width_});
     if (matrix.stride(1) != 1) matrix = matrix.contiguous();
     kept_.push_back(matrix);
     return {matrix.const_data_ptr(), matrix.stride(0)};
   }
 
-  [[nodiscard]] nn::StridedRows<void*> write(const Tensor& tensor) const {
+  [[nodiscard]] StridedRows<void> write(const Tensor& tensor) const {
     if (!tensor.defined()) return {};
     return {tensor.mutable_data_ptr(), tensor.view({-1, width_}).stride(0)};
   }

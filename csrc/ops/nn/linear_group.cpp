@@ -14,6 +14,7 @@
 #include "ops/nn/bias_gradient.h"
 #include "ops/nn/dropout.h"
 #include "ops/nn/fp8_matmuls.h"
+#include "ops/nn/fp8_weight_cache.h"
 
 namespace hotops::ops {
 namespace {
@@ -107,7 +108,11 @@ LinearGroup::LinearGroup(const LinearLayers& layers, at::ScalarType type, Matrix
   for (const LinearLayer& layer : layers) {
     Operands& operands = layers_.emplace_back();
     operands.weight = layer.fp8 ? as_saved_values(layer.weight) : operand(layer.weight);
-    if (layer.fp8) operands.fp8_outputs = layer.weight.size(0);
+    if (layer.fp8) {
+      cache_fp8_weight(layer.weight);
+      if (at::GradMode::is_enabled()) operands.receipt = blank_fp8_receipt();
+      operands.fp8_outputs = layer.weight.size(0);
+    }
     if (layer.lora_bias.defined()) {
       const Tensor scaled = layer.lora_bias.detach() * layer.scale;
       operands.bias = (layer.bias.defined() ? scaled + layer.bias.detach() : scaled).to(type);
@@ -205,7 +210,7 @@ void LinearGroup::forward_into(const Tensors& outputs, const Tensor& x, const Fp
     const Operands& layer = layers_[i];
     const Tensor& output = outputs[i];
     if (layer.is_fp8()) {
-      fp8_forward_into(output, x8, layer.weight, layer.bias);
+      fp8_forward_into(output, x8, fp8_weight(layer.weight, layer.receipt), layer.bias);
       if (!layer.lora_b.defined()) continue;
       gemm_into(output, layer.share_of(hidden, 1), layer.lora_b.t(), /*accumulate=*/true);
     } else if (!layer.lora_b.defined()) {
@@ -321,9 +326,10 @@ Tensor LinearGroup::input_gradient(const Gradients& gradients, at::ScalarType ty
     return gemm(whole->left, whole->rights[0]);
   const auto& [grad_outputs, grad_hidden, dy8] = gradients;
   // An FP8 matmul can't add to its output, so it comes first.
-  Tensors fp8_weights;
+  std::vector<Fp8Matrix> fp8_weights;
   for (size_t i = 0; i < layers_.size(); ++i) {
-    if (layers_[i].is_fp8() && gradients.has(i)) fp8_weights.push_back(layers_[i].weight);
+    if (!layers_[i].is_fp8() || !gradients.has(i)) continue;
+    fp8_weights.push_back(fp8_weight(layers_[i].weight, layers_[i].receipt));
   }
   Tensor sum = dy8.defined() ? fp8_input_gradient(dy8, fp8_weights, type) : Tensor();
   if (grad_hidden.defined()) sum = adapters_input_gradient(grad_hidden, sum);
@@ -344,7 +350,9 @@ void LinearGroup::fp8_weight_gradients(LinearLayers& trained, const Gradients& g
   int64_t first = 0;
   for (size_t i = 0; i < layers_.size(); ++i) {
     if (!layers_[i].is_fp8() || !gradients.has(i)) continue;
-    if (trained[i].weight.defined()) trained[i].weight = found.of(trained[i].weight, first);
+    if (Tensor& weight = trained[i].weight; weight.defined()) {
+      weight = found.of(first, weight.size(0), weight.scalar_type(), is_column_major(weight));
+    }
     first += layers_[i].fp8_outputs;
   }
 }

@@ -202,7 +202,6 @@ SublayerPass SublayerPass::for_backward(const Sublayer& trained, bool needs_inpu
   const bool keeps_x8 = !reads_x && gradients_read_fp8_input(trained.layers);
   if (repeats_norm_ || keeps_x8 || !(reads_x || derives_from_x)) kept.x_.reset();
   if (!keeps_x8) kept.x8_ = {};
-  if (!gradients_read_fp8_input(trained.down)) kept.product8_ = {};
   return kept;
 }
 
@@ -230,14 +229,15 @@ Tensor SublayerPass::normed_rows() const {
 
 LinearGroup::Gradients SublayerPass::gated_gradients(const Tensor& gradient, Sublayer& trained) {
   const LinearGroup::Gradients dy = down_.gradients({as_rows(gradient)});
-  if (gate_up8_.defined()) {
-    down_.parameter_gradients(trained.down, dy, {}, product8_, {});
-    return {
-        {}, {}, quantized_gated_backward(down_.input_gradient(dy, type_), gate_up8_, activation)};
-  }
-  // An unquantised product is not kept: writing it again costs less.
+  // The product is not kept: writing it again costs less.
   const bool wants_product = gradients_read_input(trained.down, down_hidden_.defined()) ||
                              gradients_read_fp8_input(trained.down);
+  if (gate_up8_.defined()) {
+    const auto [grad_gate_up, product8] = quantized_gated_backward(
+        down_.input_gradient(dy, type_), gate_up8_, activation, wants_product);
+    down_.parameter_gradients(trained.down, dy, {}, product8, {});
+    return {{}, {}, grad_gate_up};
+  }
   const auto run = [&](const auto& backward) {
     return backward(down_.input_gradient(dy, type_), projected_[0], second_or_undefined(projected_),
                     activation, wants_product);

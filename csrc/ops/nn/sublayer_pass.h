@@ -45,7 +45,7 @@ class SublayerPass {
   void fields(auto& archive) {
     archive(type_, shape_, widths_, branch_type_, norm_, repeated_weight_, stream_, moments_, x_,
             group_, hidden_, projected_, head_dim_, heads_, gates_, down_, down_hidden_, x8_,
-            gate_up8_, product8_);
+            gate_up8_);
   }
 
   std::string activation;
@@ -80,7 +80,6 @@ class SublayerPass {
   // With FP8 layers, these may be kept in place of `x_` and `projected_`.
   Fp8Matrix x8_;
   Fp8Matrix gate_up8_;
-  Fp8Matrix product8_;
 
   // Only the forward pass has these.
   std::vector<int64_t> down_widths_;
@@ -90,6 +89,7 @@ class SublayerPass {
   at::Tensor rows_;
   at::Tensor base_output_;
   at::Tensor product_;
+  Fp8Matrix product8_;
   Tensors unfinished_;
 };
 

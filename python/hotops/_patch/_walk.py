@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from hotops import _C
 from hotops._patch._choose import Choice, choose
 from hotops._patch._classes import original_class, replaced_function, restore, rule_of, swap
 from hotops._patch._logits import logits_rules
@@ -36,6 +37,7 @@ def patch(model: nn.Module, *, keep_logits: bool = False, fp8: bool = False) -> 
             choices[norm] = patch_module(norm, "its input is later changed in place")
 
     visit(model)
+    _C.clear_fp8_weight_cache()  # Some layers may have left FP8.
     report = Report()
     for name, module in model.named_modules():
         rule, reason, _ = choices[module]
@@ -88,6 +90,7 @@ def unpatch(model: nn.Module) -> None:
     _check_model("unpatch", model)
     for module in model.modules():
         restore(module)
+    _C.clear_fp8_weight_cache()
 
 
 def _check_model(function: str, model: object) -> None:

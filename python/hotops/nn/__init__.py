@@ -2,6 +2,7 @@
 
 from hotops.nn import _fake as _fake
 from hotops.nn import functional
+from hotops.nn._fp8 import set_fp8_weight_cache
 from hotops.nn._modules import (
     GELU,
     CrossEntropyLoss,
@@ -31,4 +32,5 @@ __all__ = [
     "Softmax",
     "SwiGLU",
     "functional",
+    "set_fp8_weight_cache",
 ]

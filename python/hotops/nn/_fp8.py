@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from hotops import _C
 from hotops.nn._fast_path import is_ordinary
 
 _MIN_CAPABILITY = 8, 9
@@ -15,6 +16,14 @@ def fp8_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return nn.functional.linear(input, weight, bias)
     output: Tensor = torch.ops.hotops._fp8_linear.default(input, weight, bias)
     return output
+
+
+def set_fp8_weight_cache(enabled: bool) -> None:
+    """Whether FP8 layers keep their quantised weights, as they do by default, in this process.
+
+    `False` frees one byte for each weight. Every pass then quantises them, to the same bits.
+    """
+    _C.set_fp8_weight_cache(enabled)
 
 
 def check_fp8_devices(parameters: Iterable[Tensor]) -> None:

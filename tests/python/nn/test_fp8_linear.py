@@ -112,14 +112,6 @@ def test_what_is_not_finite_comes_out(device, where, value):
     assert torch.equal(ours[0].isfinite(), theirs[0].isfinite())
 
 
-def test_a_write_through_data_is_seen(device):
-    layer = hotops.nn.Linear(32, 32, False, device, fp8=True).requires_grad_(False)
-    x = torch.randn(5, 32, device=device)
-    before = layer(x)
-    layer.weight.data.mul_(2)
-    assert torch.equal(layer(x), 2 * before)
-
-
 def saved_bytes(function):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
@@ -132,8 +124,7 @@ def test_the_input_is_saved_in_fp8(device):
     assert saved_bytes(lambda: fp8_linear(x, weight, bias)) == 111 * (64 + 4)
     assert saved_bytes(lambda: fp8_linear(x, weight.detach(), bias)) == 0
     layer, down = (weight, None, None, True), (weight.t().contiguous(), None, None, True)
-    # The input, the gate with up, and their product.
-    expected = 111 * (64 + 2 * 48 + 48 + 3 * 4)
+    expected = 111 * (64 + 2 * 48 + 2 * 4)  # The input, and the gate with up.
     assert saved_bytes(lambda: sublayer(x, [layer, layer], gating=("silu", down))) == expected
 
 

@@ -55,7 +55,8 @@ def test_several_matrices(device, sizes, dtypes):
     parts = [uneven((48, n), device, dtype) for n, dtype in zip(sizes, dtypes, strict=False)]
     joined = torch.cat(parts, 1)
     assert_same_bytes(fp8.joined(parts), reference.quantize(joined))
-    assert_same_bytes(fp8.stacked([each.t() for each in parts]), reference.quantize(joined.t()))
+    stacked = fp8.transposed([quantized(each.t()) for each in parts])
+    assert_same_bytes(stacked, reference.transposed(*reference.quantize(joined.t())))
 
 
 @each_shape(SHAPES)
@@ -99,8 +100,11 @@ def test_gated_activation(device, shape, activation):
         assert torch.equal(torch.cat(parts[:count], 1), gradients)
         assert torch.equal(again, product) if recompute else again is None
     saved = reference.dequantize(*reference.quantize(joined)).bfloat16()
-    expected = ops._gated_backward(dy, saved, None, activation, False)[0]
-    assert_same_bytes(fp8.gated_backward(dy, gate_up, activation), reference.quantize(expected))
+    expected, _, product = ops._gated_backward(dy, saved, None, activation, True)
+    for recompute in False, True:
+        gradients, product8 = fp8.gated_backward(dy, gate_up, activation, recompute)
+        assert_same_bytes(gradients, reference.quantize(expected))
+    assert_same_bytes(product8, reference.quantize(product))
 
 
 @each_shape([(1, 16), (19, 48), (128, 128), (1111, 272), (144, 1040)])
@@ -108,7 +112,7 @@ def test_transposes(device, shape):
     a, b = uneven(shape, device) ** 3, uneven((shape[0], 80), device) * 1e-20
     a[1:2], b[2:3], a[3:4, 0], b[4:5, 0] = 0, 0, torch.inf, torch.nan
     a8, b8 = reference.quantize(a), reference.quantize(b)
-    assert_same_bytes(fp8.transposed(quantized(a)), reference.transposed(*a8))
+    assert_same_bytes(fp8.transposed([quantized(a)]), reference.transposed(*a8))
     pair = fp8.transposed_pair(quantized(a), quantized(b))
     for actual, expected in zip(pair, reference.transposed_pair(a8, b8), strict=True):
         assert_same_bytes(actual, expected)
@@ -118,5 +122,9 @@ def test_more_elements_than_32_bits_count(device, limit):
     x = uneven((64, 1024), device).repeat(limit // 2**16 + 1, 1)
     x8 = quantized(x)
     assert torch.equal(x8.values[-64:], x8.values[:64]) and x8.values[-64:].any()
-    values = fp8.transposed(x8).values
-    assert torch.equal(values[:, -64:], fp8.transposed(quantized(x[:64])).values)
+    values = fp8.transposed([x8]).values
+    assert torch.equal(values[:, -64:], fp8.transposed([quantized(x[:64])]).values)
+    ops._fp8_linear(x[:16], x, None)
+    x[-1] = x[0]
+    cached = fp8.weight(x).values
+    assert torch.equal(cached[-1], cached[0]) and torch.equal(cached[:-1], x8.values[:-1])

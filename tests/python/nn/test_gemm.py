@@ -1,4 +1,4 @@
-"""The GEMM for Hopper, plain and with its epilogues. Small integers make every sum exact."""
+"""Our GEMMs, plain, grouped and with their epilogues. Small integers make every sum exact."""
 
 import functools
 
@@ -6,7 +6,7 @@ import nn_references as references
 import pytest
 import torch
 from nn_cases import expert_inputs, head_inputs, moe
-from nn_oracle import assert_matches, assert_same_bits, evaluate, widened
+from nn_oracle import assert_matches, assert_same_bits, each_dtype, evaluate, widened
 
 from hotops.nn.functional import linear_cross_entropy
 
@@ -71,7 +71,7 @@ def skewed_inputs(dtype, gated=True, tokens=700):
     return inputs
 
 
-@each_16_bit_dtype
+@each_dtype
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     "form",
@@ -91,15 +91,32 @@ def test_experts_of_many_tiles(cuda, code_path, dtype, transposed, form):
     assert_matches(*(functools.partial(f, **form) for f in (moe, references.moe)), *inputs)
 
 
-@each_16_bit_dtype
-def test_experts_repeat_bit_for_bit(cuda, dtype):
+@pytest.mark.parametrize("shape", [(40, 16_392), (40_000, 24)], ids=str)
+def test_long_sums_in_float32(cuda, shape):
+    x = torch.randn(shape, device=cuda)
+    assert_matches(moe, references.moe, x, *expert_inputs(x, intermediate=16))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_float32_experts_use_tf32_where_torch_does(cuda, monkeypatch, transposed):
+    inputs = skewed_inputs(torch.float32)
+    if transposed:
+        inputs[1:3] = [each.mT.contiguous().mT for each in inputs[1:3]]
+    full = moe(*inputs)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert_matches(moe, references.moe, *inputs)
+    assert torch.equal(moe(*inputs), full) != torch.cuda.is_tf32_supported()
+
+
+@each_dtype
+def test_experts_repeat_bit_for_bit(cuda, code_path, dtype):
     inputs = skewed_inputs(dtype, tokens=20_000)
     first = evaluate(moe, inputs, inputs[0])
     for _ in range(5):
         assert_same_bits(evaluate(moe, inputs, inputs[0]), first)
 
 
-def test_experts_with_more_than_2_31_elements(roomy_gpu):
+def test_experts_with_more_than_2_31_elements(roomy_gpu, code_path):
     """The last tokens give the same bits in a small batch. Only they have a gradient."""
     x = torch.randn(2**20 + 300, 1024, device="cuda", dtype=torch.bfloat16)
     inputs = [x, *expert_inputs(x, experts=4, choices=2, intermediate=1024)]

@@ -146,7 +146,7 @@ def test_sizes(device, shape, sizes):
     check(inputs_of(device, shape=shape, **sizes))
 
 
-def test_an_expert_of_many_blocks(device, code_path):
+def test_an_expert_of_many_tiles(device, code_path):
     inputs = inputs_of(device, shape=(700, 8))
     inputs[3][50:] = 2
     check(inputs)
@@ -233,7 +233,11 @@ def test_only_the_wanted_gradients_are_computed(device, dtype, trained, form):
 
 
 @each_dtype
-@pytest.mark.parametrize("sizes", [{}, {"experts": 1100, "intermediate": 3}], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [{}, {"experts": 1100, "intermediate": 3}, {"shape": (4096, 2048), "intermediate": 1024}],
+    ids=str,
+)
 def test_it_never_waits_for_the_gpu(cuda, code_path, dtype, sizes):
     inputs = inputs_of(cuda, dtype, **sizes)
     torch.cuda.set_sync_debug_mode("error")
