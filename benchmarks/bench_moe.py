@@ -1,8 +1,12 @@
-"""Times a mixture's experts, forward and backward, beside transformers' grouped ones and Liger."""
+"""Times a mixture's experts, forward and backward, beside transformers' grouped ones and Liger.
+
+With --portable it times the kernels for float32 and for other GPUs than Hopper.
+"""
 
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -20,12 +24,15 @@ from common.records import OURS, Failure, Metric, Results
 from common.report import Report
 from common.timing import extra_peak_mib, sustained_times_us
 from gemm.summary import PEAK, RATE, RATE_ALONE, SAVED, TIME
+from hotops import _C
 
 PEERS = ["transformers", "liger"]
 # transformers sums a bias's gradient in bfloat16, which alone is off by 4%.
 TOLERANCE, BIAS_TOLERANCE = 0.02, 0.06
 # The peers draw less power, which leaves the GPU a higher clock for the turn after theirs.
 ALONE_TURN_US = 100_000
+
+PORTABLE_DTYPES = {"float32": torch.float32, "TF32": torch.float32, "float16": torch.float16}
 
 # From the input, the expert ids and the routing weights to the output.
 Forward = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -54,7 +61,7 @@ SHAPES = {
 }
 
 
-def build_experts(shape: Shape, device: str) -> nn.Module:
+def build_experts(shape: Shape, device: str, dtype: torch.dtype) -> nn.Module:
     config = AutoConfig.for_model(
         shape.model_type,
         num_local_experts=shape.experts,
@@ -65,7 +72,7 @@ def build_experts(shape: Shape, device: str) -> nn.Module:
         experts_implementation="auto" if "auto" in ALL_EXPERTS_FUNCTIONS else "grouped_mm",
     )
     with torch.device("meta"):
-        experts = shape.cls(config).bfloat16()
+        experts = shape.cls(config).to(dtype)
     for parameter in experts.to_empty(device=device).parameters():
         nn.init.normal_(parameter, std=0.02)
     return experts
@@ -87,11 +94,12 @@ def contender(name: str, experts: nn.Module) -> Forward | Failure:
 
 
 class Trial:
-    def __init__(self, shape: Shape, device: str) -> None:
-        self.experts = build_experts(shape, device)
-        x, self.upstream = torch.randn(2, shape.tokens, shape.hidden, device=device).bfloat16()
+    def __init__(self, shape: Shape, device: str, dtype: torch.dtype) -> None:
+        torch.manual_seed(0)
+        self.experts = build_experts(shape, device, dtype)
+        x, self.upstream = torch.randn(2, shape.tokens, shape.hidden, device=device).to(dtype)
         logits, ids = torch.randn(shape.tokens, shape.experts, device=device).topk(shape.choices)
-        weights = logits.softmax(-1).bfloat16()
+        weights = logits.softmax(-1).to(dtype)
         self.inputs = x.clone().requires_grad_(), ids, weights.requires_grad_()
         self.trained = [self.inputs[0], weights, *self.experts.parameters()]
 
@@ -147,7 +155,7 @@ def measure(trial: Trial, names: list[str], flops: int, device: str) -> dict[Met
     if device == "cuda":
         figures[PEAK] = {name: extra_peak_mib(step) for name, step in steps.items()}
     figures = {metric: {**results, **failures} for metric, results in figures.items()}
-    if OURS in steps:
+    if OURS in steps and not _C.portable_only():
         alone = sustained_times_us({OURS: steps[OURS]}, device, turn_us=ALONE_TURN_US)[OURS]
         figures[RATE_ALONE] = {OURS: flops / alone / 1e6}
     return figures
@@ -157,18 +165,24 @@ def main() -> None:
     parser = argument_parser(__doc__, PEERS)
     parser.add_argument("--only", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--profile", action="store_true", help="list the kernels of hotops's step")
+    parser.add_argument("--portable", action="store_true", help="time the portable kernels")
     arguments = parser.parse_args()
-    device, names = chosen_device(arguments), [OURS, *chosen_peers(arguments, PEERS)]
-    report = Report("moe", arguments.out, device, PEERS)
-    for model in arguments.only:
+    peers = ["transformers"] if arguments.portable else PEERS
+    device, names = chosen_device(arguments), [OURS, *chosen_peers(arguments, peers)]
+    report = Report("moe_portable" if arguments.portable else "moe", arguments.out, device, peers)
+    dtypes = PORTABLE_DTYPES if arguments.portable else {"bfloat16": torch.bfloat16}
+    _C.set_portable_only(arguments.portable)
+    for model, precision in itertools.product(arguments.only, dtypes):
         shape = SHAPES[model]
         if arguments.tiny:
             shape = dataclasses.replace(shape, experts=8, hidden=32, intermediate=16, tokens=24)
-        with report.section(model):
-            torch.manual_seed(0)
-            trial = Trial(shape, device)
+        case = {"model": model, "tokens": shape.tokens}
+        case |= {"precision": precision} if arguments.portable else {}
+        torch.backends.cuda.matmul.allow_tf32 = precision == "TF32"
+        with report.section(f"{model} in {precision}"):
+            trial = Trial(shape, device, dtypes[precision])
             for metric, results in measure(trial, names, shape.flops, device).items():
-                report.add(metric, {"model": model, "tokens": shape.tokens}, results)
+                report.add(metric, case, results)
             if arguments.profile:
                 ours = contender(OURS, trial.experts)
                 print(top_kernels(functools.partial(trial.step, ours), device))

@@ -48,6 +48,7 @@ LAYOUTS = {
     "example": Layout(training.summary.example_summary),
     "gemm": Layout(gemm.summary.gemm_summary),
     "moe": Layout(gemm.summary.moe_summary),
+    "moe_portable": Layout(gemm.summary.portable_moe_summary),
     "optim": Layout(optim.summary.summary, dot_chart),
     "ngram": Layout(ngram.summary.hash_summary, dot_chart),
     "engram": Layout(ngram.summary.engram_summary),

@@ -31,6 +31,7 @@ def commands(data: Path, embeddings: Path | None = None) -> dict[str, list[str |
         "example": ["bench_example.py", text, gpt2],
         "gemm": ["bench_gemm.py"],
         "moe": ["bench_moe.py"],
+        "moe_portable": ["bench_moe.py", "--portable"],
         "optim": ["bench_optim.py"],
         "ngram": ["bench_ngram.py"],
         "engram": ["bench_engram.py", text, tokenizer],

@@ -37,5 +37,14 @@ def moe_summary(record: Record) -> list[str]:
     ]
 
 
+def portable_moe_summary(record: Record) -> list[str]:
+    table = record[RATE]
+    rows = (
+        [model, *map(table.speedup, table.where(model=model).rows)]
+        for model in table.values("model")
+    )
+    return [markdown(["times as fast as transformers", *table.values("precision")], rows)]
+
+
 def _by_model(table: Table) -> list[list[object]]:
     return [[row.case["model"], *map(row.results.get, table.contenders)] for row in table.rows]

@@ -4,12 +4,18 @@
 #include <bit>
 #include <stdexcept>
 
-#include "core/common/keyed_hash.h"
-
 namespace hotops::data {
 namespace {
 
 using Wide = unsigned __int128;
+
+// SplitMix64's output function, on the sum of a key and a multiple of the value.
+uint64_t keyed_hash(uint64_t key, uint64_t value) {
+  uint64_t bits = key + (value + 1) * 0x9E3779B97F4A7C15;
+  bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9;
+  bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB;
+  return bits ^ (bits >> 31);
+}
 
 // A pseudorandom permutation of [0, size). A Feistel network permutes the next power of 4, and is
 // applied again until the result is in range ("cycle walking").

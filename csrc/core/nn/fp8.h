@@ -7,7 +7,6 @@
 
 #include <bit>
 
-#include "core/common/keyed_hash.h"
 #include "core/nn/gated.h"
 #include "core/nn/norm.h"
 
@@ -59,9 +58,18 @@ void fp8_quantize_cuda(const Fp8Parts& parts, Fp8Output output, Stream stream);
 // A row's fingerprint is the sum of these terms over its packs of 16 bytes. A change within 8
 // aligned bytes always changes it. Any other change is missed with a chance of about 2^-64.
 HOTOPS_HOST_DEVICE uint64_t fingerprint_term(uint32_t pack, uint64_t low, uint64_t high) {
-  return keyed_hash(high ^ keyed_hash(low, pack), 0);
+  // A bijection. A GPU shifts by 32 for free, and with other shifts it would fall behind its
+  // memory.
+  const auto mix = [](uint64_t bits) {
+    constexpr uint64_t kOdd = 0xD6E8FEB86659FD93;
+    bits = (bits ^ (bits >> 32)) * kOdd;
+    bits = (bits ^ (bits >> 32)) * kOdd;
+    return bits ^ (bits >> 32);
+  };
+  return mix(high ^ mix(low + pack * 0x9E3779B97F4A7C15));
 }
 
+// With one part.
 struct Fp8ChangedRows : Fp8Parts {
   uint64_t* fingerprints;  // of the rows that the output was made from
   bool is_new;             // whether they and the output are still uninitialised

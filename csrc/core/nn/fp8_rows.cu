@@ -55,7 +55,10 @@ __global__ void __launch_bounds__(kMaxFp8Threads, 2)
   extern __shared__ uint4 fp8_stage[];
   __shared__ uint32_t partial[kOutputs][kMaxFp8Threads / kWarpSize];
   const int64_t index = blockIdx.x;
-  Row row(args, index);
+  const Row row(args, index);
+  if constexpr (requires { row.is_unchanged; }) {
+    if (row.is_unchanged) return;
+  }
 
   uint32_t largest[kOutputs] = {};
   for (int start = threadIdx.x; start < packs; start += Row::kBatch * blockDim.x) {
@@ -79,10 +82,6 @@ __global__ void __launch_bounds__(kMaxFp8Threads, 2)
         if (pack < staged) fp8_stage[s * staged + pack] = bits;
       }
     }
-  }
-
-  if constexpr (requires { row.is_unchanged(); }) {
-    if (row.is_unchanged()) return;
   }
 
   float multipliers[kOutputs];

@@ -4,7 +4,7 @@
 
 #include <cuda_fp8.h>
 
-#include "core/common/launch.cuh"
+#include "core/common/block_reduce.cuh"
 #include "core/common/pack.cuh"
 #include "core/nn/fp8.h"
 
@@ -13,20 +13,6 @@ namespace hotops::nn {
 inline constexpr int kMaxFp8Threads = 512;
 
 using Bfloat = __nv_bfloat16;
-
-// Every thread of the block calls it, and gets the result. Each call needs `partial` of its own.
-template <class Value, class Combine>
-__device__ Value reduce_in_block(Value value, Value* partial, const Combine& combine) {
-#pragma unroll
-  for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) {
-    value = combine(value, __shfl_xor_sync(~0U, value, lanes));
-  }
-  if (threadIdx.x % kWarpSize == 0) partial[threadIdx.x / kWarpSize] = value;
-  __syncthreads();
-  value = partial[0];
-  for (int warp = 1; warp < blockDim.x / kWarpSize; ++warp) value = combine(value, partial[warp]);
-  return value;
-}
 
 __device__ inline Floats<8> widen_fp8(uint2 bits, float scale) {
   const auto pairs = same_bits<Pack<uint16_t, 4>>(bits);
@@ -82,39 +68,36 @@ struct CopiedRow {
 template <class Value>
 struct FingerprintedRow : CopiedRow<Value> {
   using Arguments = Fp8ChangedRows;
+  using CopiedRow<Value>::kBatch;
 
-  struct Loaded {
-    uint4 bits;
-    int pack;
-  };
-
+  // Compares and stores the fingerprint. A row that has changed is read again, from the cache.
   __device__ FingerprintedRow(const Fp8ChangedRows& args, int64_t row)
-      : CopiedRow<Value>(args, row),
-        stored(args.fingerprints + row),
-        is_new(args.is_new),
-        before(is_new ? 0 : *stored) {}
-
-  __device__ Loaded load(int pack) const { return {CopiedRow<Value>::load(pack), pack}; }
-  __device__ Segments<1> make(const Loaded& loaded) {
-    const auto halves = same_bits<Pack<uint64_t, 2>>(loaded.bits);
-    sum += fingerprint_term(loaded.pack, halves[0], halves[1]);
-    return {{loaded.bits}};
-  }
-
-  // Every thread of the block calls it, once all packs are made.
-  __device__ bool is_unchanged() const {
+      : CopiedRow<Value>(args, row) {
+    const int packs = this->second_start;
+    const uint64_t before = args.is_new ? 0 : args.fingerprints[row];
+    uint64_t sum = 0;
+    for (int start = threadIdx.x; start < packs; start += kBatch * blockDim.x) {
+      uint4 loaded[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int pack = start + i * blockDim.x;
+        if (pack < packs) loaded[i] = __ldg(this->first + pack);
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int pack = start + i * blockDim.x;
+        if (pack >= packs) break;
+        const auto halves = same_bits<Pack<uint64_t, 2>>(loaded[i]);
+        sum += fingerprint_term(pack, halves[0], halves[1]);
+      }
+    }
     __shared__ uint64_t partial[kMaxFp8Threads / kWarpSize];
-    const uint64_t now =
-        reduce_in_block(sum, partial, [](uint64_t a, uint64_t b) { return a + b; });
-    if (!is_new && now == before) return true;
-    if (threadIdx.x == 0) *stored = now;
-    return false;
+    sum = reduce_in_block(sum, partial, [](uint64_t a, uint64_t b) { return a + b; });
+    is_unchanged = !args.is_new && sum == before;
+    if (!is_unchanged && threadIdx.x == 0) args.fingerprints[row] = sum;
   }
 
-  uint64_t* stored;
-  bool is_new;
-  uint64_t before;
-  uint64_t sum = 0;
+  bool is_unchanged;
 };
 
 struct RmsNormedRow {

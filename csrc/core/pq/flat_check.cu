@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kMeasuringWarps* kWarpSize, 4)
   const bool exists = row < rows.count;
   // Finding the candidates takes several trips to memory, in which the row's start can arrive too.
   for (int i = 0; exists && i < min(rows.width, 2 * kColumnsAtOnce); i += kColumnsAtOnce) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(rows[row] + i));
+    prefetch(rows[row] + i);
   }
   const float usable = exists ? __ldg(&search.roundings[row].usable) : 0;
   CandidateReader reader(search.candidates, row, rows.count,

@@ -1,6 +1,9 @@
 // How a warp measures the candidates of its 32 rows exactly, and finds each row's nearest.
 #pragma once
 
+#include <climits>
+#include <utility>
+
 #include "core/pq/flat_cuda.h"
 #include "core/pq/flat_loads.cuh"
 
@@ -20,7 +23,7 @@ __device__ __forceinline__ float measure_in_warp(const Vectors& rows, const Vect
                                                  int row, int vector, int pairs, Squares& squares) {
   constexpr int kLanes = kColumnsAtOnce / 4, kPairsAtOnce = kWarpSize / kLanes;
   constexpr int kTurns = kWarpSize / kPairsAtOnce;
-  const int part = threadIdx.x % kLanes, first_pair = threadIdx.x / kLanes;
+  const int lane = threadIdx.x % kWarpSize, part = lane % kLanes, first_pair = lane / kLanes;
   int row_of[kTurns], vector_of[kTurns];
 #pragma unroll
   for (int turn = 0; turn < kTurns; ++turn) {
@@ -46,7 +49,7 @@ __device__ __forceinline__ float measure_in_warp(const Vectors& rows, const Vect
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
-      const float4 terms = squares[threadIdx.x][i];
+      const float4 terms = squares[lane][i];
       sum = sum + terms.x + terms.y + terms.z + terms.w;
     }
     __syncwarp();
@@ -66,27 +69,25 @@ class CandidateReader {
     for (int tile = 0; tile < tiles; ++tile) limit_ = fminf(limit_, bounds_[tile * rows].upper);
   }
 
-  __device__ bool wants(int tile) const {
-    return tile < tiles_ && bounds_[tile * rows_].lower <= limit_;
-  }
-
-  __device__ uint64_t* mask(int group) const {
-    return masks_ + group / kTileGroups * rows_ * kTileGroups + group % kTileGroups;
-  }
-
   // How many candidates follow in the group of the last one.
   __device__ int left_in_group() const { return __popcll(members_); }
 
+  struct Group {
+    static constexpr int kNone = INT_MAX;
+
+    int index;
+    uint64_t members;
+  };
+
+  // All the candidates of the next group that has any.
+  __device__ Group next_group() {
+    if (!find_members()) return {Group::kNone, 0};
+    return {group_, std::exchange(members_, 0)};
+  }
+
   // The next candidate's place among the arranged vectors, or -1.
   __device__ int next() {
-    while (members_ == 0) {
-      if (group_ % kTileGroups != kTileGroups - 1) {
-        ++group_;
-      } else if (!next_tile()) {
-        return -1;
-      }
-      members_ = *mask(group_);
-    }
+    if (!find_members()) return -1;
     const int member = __ffsll(static_cast<long long>(members_)) - 1;
     members_ &= members_ - 1;
     return group_ * kGroupVectors + member;
@@ -94,6 +95,18 @@ class CandidateReader {
 
  private:
   static constexpr int kTilesAtOnce = 32;
+
+  __device__ bool find_members() {
+    while (members_ == 0) {
+      if (group_ % kTileGroups != kTileGroups - 1) {
+        ++group_;
+      } else if (!next_tile()) {
+        return false;
+      }
+      members_ = __ldg(masks_ + group_ / kTileGroups * rows_ * kTileGroups + group_ % kTileGroups);
+    }
+    return true;
+  }
 
   __device__ bool next_tile() {
     while (hits_ == 0) {
@@ -110,7 +123,7 @@ class CandidateReader {
     return true;
   }
 
-  uint64_t* masks_;
+  const uint64_t* masks_;
   const TileBounds* bounds_;
   int64_t rows_;
   int tiles_;
@@ -132,7 +145,7 @@ struct ChoosingMemory {
 template <bool kAligned, class Next>
 __device__ __forceinline__ uint64_t choose_in_warp(const NearestSearch& search, int row,
                                                    const Next& next, ChoosingMemory& memory) {
-  const int lane = threadIdx.x;
+  const int lane = threadIdx.x % kWarpSize;
   memory.best[lane] = nearness_key(kInfinity, 0);
   for (int head = 0, tail = 0;;) {
     for (unsigned found = ~0U; found != 0 && tail - head < kWarpSize; tail += __popc(found)) {

@@ -1,17 +1,22 @@
 // The second pass, for rows with many candidates. See Crowds in flat_cuda.h.
 //
-// A warp moves 32 rows of one crowd, and their candidates, by the mean of those rows. The shorter
-// vectors give far tighter bounds. They are multiplied as TF32, which needs no scale.
-#include "core/common/mma.cuh"
+// A block takes 128 rows of one crowd, and all their candidates in batches of 128. It subtracts the
+// crowd's first candidate from both, and the shorter vectors give far tighter bounds. They are
+// multiplied as TF32, which needs no scale.
+#include "core/common/block_reduce.cuh"
+#include "core/gemm/portable/tensor_core_sums.cuh"
 #include "core/pq/flat_choose.cuh"
 
 namespace hotops::pq {
 namespace {
 
+using Dots = gemm::portable::TensorCoreSums<float, true, true>;
+using Staged = gemm::portable::StagedOperand<float, true>;
+
 constexpr int kSortingThreads = 256;
-// A quad of lanes loads 16 columns of every 8th row and of every 8th vector.
-constexpr int kQuads = 8, kQuadLanes = 4;
-constexpr int kQuadRows = Crowds::kRowsAtOnce / kQuads, kQuadVectors = kGroupVectors / kQuads;
+// A block has a thread for each of its rows, and for each vector of a batch.
+constexpr int kBatch = Crowds::kRowsAtOnce;
+static_assert(kBatch == gemm::portable::kTile && kBatch == Dots::kThreads);
 
 // The crowds may come in any order.
 __global__ void __launch_bounds__(kSortingThreads) place_crowds_kernel(Crowds crowds) {
@@ -34,169 +39,181 @@ __global__ void __launch_bounds__(kSortingThreads)
   }
 }
 
-// Subtracts the origin, adds the squares to `norm`, and rounds to TF32.
-__device__ __forceinline__ uint4 moved_to_tf32(float4 values, float4 origin, float& norm) {
-  const auto move = [&](float value) {
-    norm = fmaf(value, value, norm);
-    return (bits_of(value) + 0x1000) & 0xffffe000;
+struct CrowdMemory {
+  // Index 0 is for the rows, and 1 for the batch's vectors.
+  union {
+    uint4 stages[2][2][gemm::portable::kOperandPacks];
+    ChoosingMemory choosing[kMeasuringWarps];
   };
-  return {move(values.x - origin.x), move(values.y - origin.y), move(values.z - origin.z),
-          move(values.w - origin.w)};
-}
+  const float* starts[2][kBatch];
+  float norms[2][kBatch];
+  uint32_t limits[kBatch];  // the bits of the least upper bound on each row's distance
+  uint32_t kept[kBatch][kBatch / 32];
+  int queue[2 * kBatch];  // the places of the candidates that wait for a batch
+  int groups[kMeasuringWarps];
+  uint64_t members[kMeasuringWarps];
+};
 
-// For 16 columns of two rows and a vector. Both operands put the columns in the same order.
-__device__ __forceinline__ void multiply_tf32(float (&first)[2], float (&second)[2], uint4 x0,
-                                              uint4 x1, uint4 v) {
-  Floats<4> sums{first[0], first[1], second[0], second[1]};
-  sums = multiply_add<float>({x0.x, x1.x, x0.y, x1.y}, {v.x, v.y}, sums);
-  sums = multiply_add<float>({x0.z, x1.z, x0.w, x1.w}, {v.z, v.w}, sums);
-  first[0] = sums[0];
-  first[1] = sums[1];
-  second[0] = sums[2];
-  second[1] = sums[3];
-}
-
-// Of the warp's rows. All quads get the same bits.
-__device__ __forceinline__ float4 mean_of_rows(const float4 (&x)[kQuadRows]) {
-  const auto mean = [&](float float4::*column) {
-    float sum = (x[0].*column + x[1].*column) + (x[2].*column + x[3].*column);
-    for (int step = kQuadLanes; step < kWarpSize; step *= 2) sum += __shfl_xor_sync(~0U, sum, step);
-    return __fmul_rn(sum, 1.F / Crowds::kRowsAtOnce);
-  };
-  return {mean(&float4::x), mean(&float4::y), mean(&float4::z), mean(&float4::w)};
-}
-
-template <class T, class Combine>
-__device__ __forceinline__ T over_quad(T value, const Combine& combine) {
-  for (int step = 1; step < kQuadLanes; step *= 2) {
-    value = combine(value, __shfl_xor_sync(~0U, value, step));
-  }
-  return value;
-}
-
-// Drops the candidates of one group that are surely farther than one already seen. Each lane gives
-// a row and its `mask`. `limits` holds the least upper bound of each of the quad's rows.
+// Of the rows and the vectors, less the origin. Their squared lengths go to `memory.norms`.
 template <bool kAligned>
-__device__ __forceinline__ uint64_t narrow_group(const NearestSearch& search, int row, int group,
-                                                 uint64_t mask, float (&limits)[kQuadRows]) {
-  const int quad = threadIdx.x / kQuadLanes, part = threadIdx.x % kQuadLanes;
-  const int width = search.rows.width;
-  const uint64_t of_any = uint64_t{__reduce_or_sync(~0U, static_cast<unsigned>(mask >> 32))} << 32 |
-                          __reduce_or_sync(~0U, static_cast<unsigned>(mask));
-  int rows[kQuadRows], vectors[kQuadVectors];
+__device__ __forceinline__ Dots moved_dots(const float* origin, int width, CrowdMemory& memory) {
+  constexpr int kLanes = gemm::portable::kStepPacks, kStep = 4 * kLanes;
+  const int pack = threadIdx.x % kLanes;
+  const auto line = [](int i) { return threadIdx.x / kLanes + i % kLanes * (kBatch / kLanes); };
+  float4 loaded[2 * kLanes], center;
+  float norms[2 * kLanes] = {};
+  const auto load = [&](int first) {
+    center = load_four<kAligned>(origin, first + 4 * pack, width);
 #pragma unroll
-  for (int i = 0; i < kQuadRows; ++i) rows[i] = __shfl_sync(~0U, row, kQuads * i + quad);
-#pragma unroll
-  for (int j = 0; j < kQuadVectors; ++j) {
-    // One that is nobody's candidate may not exist, so the first candidate stands in for it.
-    int member = kQuads * j + quad;
-    if ((of_any >> member & 1) == 0) member = __ffsll(static_cast<long long>(of_any)) - 1;
-    vectors[j] = static_cast<int>(search.arranged.order[group * kGroupVectors + member]);
-  }
+    for (int i = 0; i < 2 * kLanes; ++i) {
+      loaded[i] = load_four<kAligned>(memory.starts[i / kLanes][line(i)], first + 4 * pack, width);
+    }
+  };
 
-  // dots[i][j][c] is of the row 8 * i + quad and the member 8 * j + 2 * part + c.
-  float dots[kQuadRows][kQuadVectors][2] = {};
-  float row_norms[kQuadRows] = {}, vector_norms[kQuadVectors] = {};
-  for (int first = 0; first < width; first += 4 * kQuadLanes) {
-    float4 x[kQuadRows], v[kQuadVectors];
+  Dots dots;
+  load(0);
+  for (int first = 0; first < width; first += kStep) {
+    auto& stage = memory.stages[first / kStep % 2];
 #pragma unroll
-    for (int i = 0; i < kQuadRows; ++i) {
-      x[i] = load_four<kAligned>(search.rows[rows[i]], first + 4 * part, width);
+    for (int i = 0; i < 2 * kLanes; ++i) {
+      const float4 x{loaded[i].x - center.x, loaded[i].y - center.y, loaded[i].z - center.z,
+                     loaded[i].w - center.w};
+      for (const float value : {x.x, x.y, x.z, x.w}) norms[i] = fmaf(value, value, norms[i]);
+      stage[i / kLanes][Staged::place(line(i), pack)] = same_bits<uint4>(x);
     }
-#pragma unroll
-    for (int j = 0; j < kQuadVectors; ++j) {
-      v[j] = load_four<kAligned>(search.vectors[vectors[j]], first + 4 * part, width);
-    }
-    if (const int ahead = first + 2 * kColumnsAtOnce;
+    __syncthreads();
+    load(first + kStep);
+    if (const int ahead = first + 3 * kColumnsAtOnce;
         ahead < width && first % kColumnsAtOnce == 0) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(search.rows[row] + ahead));
+      prefetch(memory.starts[0][threadIdx.x] + ahead);
     }
-    const float4 origin = mean_of_rows(x);
-    uint4 a[kQuadRows];
-#pragma unroll
-    for (int i = 0; i < kQuadRows; ++i) a[i] = moved_to_tf32(x[i], origin, row_norms[i]);
-#pragma unroll
-    for (int j = 0; j < kQuadVectors; ++j) {
-      const uint4 b = moved_to_tf32(v[j], origin, vector_norms[j]);
-#pragma unroll
-      for (int i = 0; i < kQuadRows; i += 2)
-        multiply_tf32(dots[i][j], dots[i + 1][j], a[i], a[i + 1], b);
-    }
+    dots.add_step({stage[0]}, {stage[1]});
   }
+#pragma unroll
+  for (int i = 0; i < 2 * kLanes; ++i) {
+    for (int step = 1; step < kLanes; step *= 2) norms[i] += __shfl_xor_sync(~0U, norms[i], step);
+    if (pack == 0) memory.norms[i / kLanes][line(i)] = norms[i];
+  }
+  __syncthreads();
+  return dots;
+}
 
+// Lowers each row's limit, and then sets the bits of the vectors that may lie within it.
+__device__ __forceinline__ void keep_near(const Dots& dots, int width, CrowdMemory& memory) {
   // As in flat_mark_sm90.cu, the error covers the float32 sums, the rounding of both operands with
   // the tensor cores' sums, and underflow.
   const auto terms = static_cast<float>(width + 32);
-  const float of_norms = terms * 0x1.8p-24F;
+  const float of_norms = terms * 0x1.8p-24F, of_underflow = terms * 0x1p-123F;
   const float of_lengths = 2 * of_norms + 2.2F * (0x1p-10F + terms * 0x1p-22F);
-  const auto add = [](float a, float b) { return a + b; };
-  uint64_t masks[kQuadRows];
-  float lengths[kQuadRows];
+  float norms[Dots::kColumns], lengths[Dots::kColumns];
 #pragma unroll
-  for (int i = 0; i < kQuadRows; ++i) {
-    masks[i] = __shfl_sync(~0U, mask, kQuads * i + quad) >> 2 * part;
-    row_norms[i] = over_quad(row_norms[i], add);
-    lengths[i] = of_lengths * sqrtf(row_norms[i]);
+  for (int j = 0; j < Dots::kColumns; ++j) {
+    norms[j] = memory.norms[1][Dots::column(j)];
+    lengths[j] = sqrtf(norms[j]);
   }
+  // Upper bounds for a `sign` of 1, and lower ones for -1.
+  const auto bounds = [&](int i, float sign) {
+    const float norm = memory.norms[0][Dots::row(i)], length = sign * of_lengths * sqrtf(norm);
+    const float widened = 1 + sign * of_norms, own = norm * widened + sign * of_underflow;
+    return generate<Dots::kColumns>([&](int j) {
+      return fmaf(length, lengths[j], fmaf(-2, dots.at(i, j), fmaf(norms[j], widened, own)));
+    });
+  };
 #pragma unroll
-  for (int j = 0; j < kQuadVectors; ++j) {
-    const float own_norm = over_quad(vector_norms[j], add), own_length = sqrtf(own_norm);
+  for (int i = 0; i < Dots::kRows; ++i) {
+    const Floats<Dots::kColumns> upper = bounds(i, 1);
+    float least = kInfinity;
 #pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      const float norm = __shfl_sync(~0U, own_norm, (2 * part + c) * kQuadLanes);
-      const float length = __shfl_sync(~0U, own_length, (2 * part + c) * kQuadLanes);
+    for (int j = 0; j < Dots::kColumns; ++j) least = fminf(least, upper[j]);
+    atomicMin(&memory.limits[Dots::row(i)], bits_of(least));
+  }
+  __syncthreads();
 #pragma unroll
-      for (int i = 0; i < kQuadRows; ++i) {
-        const float norms = row_norms[i] + norm, estimate = norms - 2 * dots[i][j][c];
-        const float error = lengths[i] * length + of_norms * norms + terms * 0x1p-123F;
-        if (masks[i] >> (kQuads * j + c) & 1) limits[i] = fminf(limits[i], estimate + error);
-        dots[i][j][c] = estimate - error;
+  for (int i = 0; i < Dots::kRows; ++i) {
+    const Floats<Dots::kColumns> lower = bounds(i, -1);
+    const float limit = from_bits(memory.limits[Dots::row(i)]);
+    // Each half of the thread's columns lies in one word.
+    constexpr int kHalf = Dots::kColumns / 2;
+#pragma unroll
+    for (int first = 0; first < Dots::kColumns; first += kHalf) {
+      uint32_t bits = 0;
+#pragma unroll
+      for (int j = first; j < first + kHalf; ++j) {
+        if (lower[j] <= limit) bits |= 1U << Dots::column(j) % 32;
       }
+      if (bits != 0) atomicOr(&memory.kept[Dots::row(i)][Dots::column(first) / 32], bits);
     }
   }
-#pragma unroll
-  for (int i = 0; i < kQuadRows; ++i) {
-    limits[i] = over_quad(limits[i], [](float a, float b) { return fminf(a, b); });
-    uint64_t far = 0;
-#pragma unroll
-    for (int k = 0; k < 2 * kQuadVectors; ++k) {
-      if (dots[i][k / 2][k % 2] > limits[i]) far |= uint64_t{1} << (k / 2 * kQuads + k % 2);
-    }
-    far = over_quad(far << 2 * part, [](uint64_t a, uint64_t b) { return a | b; });
-    far = __shfl_sync(~0U, far, threadIdx.x % kQuads * kQuadLanes);
-    if (threadIdx.x / kQuads == i) mask &= ~far;
-  }
-  return mask;
+  __syncthreads();
+}
+
+// Searches the `count` vectors from `head` on in the queue. Returns the lesser of `best` and the
+// nearness_key() of the row's nearest among them. A `row` of -1 is padding.
+template <bool kAligned>
+__device__ __forceinline__ uint64_t search_batch(const NearestSearch& search, const float* origin,
+                                                 int row, uint64_t best, int head, int count,
+                                                 CrowdMemory& memory) {
+  const auto place = [&](int member) { return memory.queue[(head + member) % (2 * kBatch)]; };
+  const int own = threadIdx.x;
+  __syncthreads();
+  memory.starts[1][own] = search.vectors[search.arranged.order[place(min(own, count - 1))]];
+  memory.limits[own] = best >> 32;
+  for (uint32_t& word : memory.kept[own]) word = 0;
+  __syncthreads();
+  keep_near(moved_dots<kAligned>(origin, search.rows.width, memory), search.rows.width, memory);
+
+  int word = 0;
+  const auto next = [&] {
+    while (word < kBatch / 32 && memory.kept[own][word] == 0) ++word;
+    if (row < 0 || word == kBatch / 32) return -1;
+    uint32_t& bits = memory.kept[own][word];
+    const int member = 32 * word + __ffs(static_cast<int>(bits)) - 1;
+    bits &= bits - 1;
+    return member < count ? place(member) : -1;
+  };
+  const uint64_t found =
+      choose_in_warp<kAligned>(search, max(row, 0), next, memory.choosing[own / kWarpSize]);
+  return std::min(best, found);
 }
 
 template <bool kAligned>
-__global__ void __launch_bounds__(kMeasuringWarps* kWarpSize, 3)
+__global__ void __launch_bounds__(kBatch, 2)
     choose_in_crowds_kernel(const __grid_constant__ NearestSearch search) {
-  __shared__ ChoosingMemory memory[kMeasuringWarps];
-  const int end = search.crowds.starts[search.crowds.count()];
+  __shared__ CrowdMemory memory;
+  const Crowds& crowds = search.crowds;
+  const int end = crowds.starts[crowds.count()];
   const auto tiles = static_cast<int>(search.arranged.tiles());
-  for (int first = (blockIdx.x * kMeasuringWarps + threadIdx.y) * kWarpSize; first < end;
-       first += gridDim.x * kMeasuringWarps * kWarpSize) {
-    const int listed = search.crowds.rows[first + threadIdx.x];
-    // The padding repeats the rows, without their candidates.
-    const int count = __popc(__ballot_sync(~0U, listed >= 0));
-    const int row = __shfl_sync(~0U, listed, threadIdx.x % count);
-    CandidateReader reader(search.candidates, row, search.rows.count, listed >= 0 ? tiles : 0);
-    float limits[kQuadRows] = {kInfinity, kInfinity, kInfinity, kInfinity};
-    for (int tile = 0; tile < tiles; ++tile) {
-      const bool is_wanted = reader.wants(tile);
-      if (!__any_sync(~0U, is_wanted)) continue;
-#pragma unroll 1
-      for (int group = tile * kTileGroups; group < (tile + 1) * kTileGroups; ++group) {
-        const uint64_t mask = is_wanted ? *reader.mask(group) : 0;
-        if (!__any_sync(~0U, mask != 0)) continue;
-        const uint64_t left = narrow_group<kAligned>(search, row, group, mask, limits);
-        if (left != mask) *reader.mask(group) = left;
-      }
+  for (int first = blockIdx.x * kBatch; first < end; first += gridDim.x * kBatch) {
+    const int row = crowds.rows[first + threadIdx.x], leader = crowds.rows[first];
+    const float* origin =
+        search.vectors[search.arranged.order[crowds.place_of(~search.labels[leader])]];
+    const float* start = search.rows[row >= 0 ? row : leader];
+    memory.starts[0][threadIdx.x] = start;
+    for (int i = 0; i < min(search.rows.width, 3 * kColumnsAtOnce); i += kColumnsAtOnce) {
+      prefetch(start + i);
     }
-    const uint64_t best = choose_in_warp<kAligned>(
-        search, row, [&] { return reader.next(); }, memory[threadIdx.y]);
-    if (listed >= 0) write_nearest(search, row, best);
+    CandidateReader reader(search.candidates, max(row, 0), search.rows.count, row >= 0 ? tiles : 0);
+    CandidateReader::Group own = reader.next_group();
+    uint64_t best = nearness_key(kInfinity, 0);
+    for (int head = 0, waiting = 0;;) {
+      const int group =
+          reduce_in_block(own.index, memory.groups, [](int a, int b) { return min(a, b); });
+      const uint64_t members = reduce_in_block(own.index == group ? own.members : 0, memory.members,
+                                               [](uint64_t a, uint64_t b) { return a | b; });
+      if (own.index == group) own = reader.next_group();
+      if (const int member = threadIdx.x; member < kGroupVectors && (members >> member & 1) != 0) {
+        const int before = __popcll(members & ((uint64_t{1} << member) - 1));
+        memory.queue[(head + waiting + before) % (2 * kBatch)] = group * kGroupVectors + member;
+      }
+      waiting += __popcll(members);
+      if (members != 0 && waiting < kBatch) continue;
+      if (waiting == 0) break;
+      const int count = min(waiting, kBatch);
+      best = search_batch<kAligned>(search, origin, row, best, head, count, memory);
+      head ^= kBatch;
+      waiting -= count;
+    }
+    if (row >= 0) write_nearest(search, row, best);
   }
 }
 
@@ -217,8 +234,8 @@ void choose_in_crowds_cuda(const NearestSearch& search, Stream stream) {
   };
   launch_resident(list_crowds_kernel, kSortingThreads, search.rows.count);
   const bool aligned = has_aligned_rows(search.rows) && has_aligned_rows(search.vectors);
-  launch_resident(aligned ? choose_in_crowds_kernel<true> : choose_in_crowds_kernel<false>,
-                  {kWarpSize, kMeasuringWarps}, search.crowds.most_rows(search.rows.count));
+  launch_resident(aligned ? choose_in_crowds_kernel<true> : choose_in_crowds_kernel<false>, kBatch,
+                  search.crowds.most_rows(search.rows.count));
 }
 
 }  // namespace hotops::pq

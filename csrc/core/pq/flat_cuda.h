@@ -70,7 +70,7 @@ struct Candidates {
 // Rows far from the origin can have many candidates. Those with the same first one lie near each
 // other, and make a crowd, which is searched again from an origin of its own.
 struct Crowds {
-  static constexpr int kRowsAtOnce = 32;
+  static constexpr int kRowsAtOnce = 128;
 
   int32_t* starts;  // [count() + 1]: each one's size and then its start in `rows`; last, their end
   int32_t* rows;    // [most_rows()], with -1 to pad each crowd to a multiple of kRowsAtOnce
@@ -82,6 +82,7 @@ struct Crowds {
   HOTOPS_HOST_DEVICE int of(int place, unsigned block) const {
     return static_cast<int>((block & (copies() - 1)) * vectors + place);
   }
+  HOTOPS_HOST_DEVICE int place_of(int crowd) const { return crowd % static_cast<int>(vectors); }
   [[nodiscard]] int64_t most_rows(int64_t searched) const {
     return searched + (kRowsAtOnce - 1) * std::min(searched, count());
   }

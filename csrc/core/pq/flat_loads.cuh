@@ -21,4 +21,8 @@ __device__ __forceinline__ float4 load_four(const float* row, int column, int wi
   }
 }
 
+__device__ __forceinline__ void prefetch(const float* value) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(value));
+}
+
 }  // namespace hotops::pq

@@ -67,7 +67,8 @@ Tensor portable_grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& end
   }
   const at::Float32Precision precision =
       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
-  const bool uses_tf32 = has_ampere_types && precision == at::Float32Precision::TF32;
+  const bool uses_tf32 = has_ampere_types && precision == at::Float32Precision::TF32 &&
+                         !at::NoTF32Guard::should_disable_tf32();
   const gemm::Problem problem = gemm_problem(a, b, ends);
   Tensor result = empty_product(a, problem);
   on_gpu(a, [&](auto stream) {

@@ -1,5 +1,7 @@
 #include "ops/nn/moe_impl.h"
 
+#include <ATen/Context.h>
+
 #include <limits>
 #include <utility>
 
@@ -46,6 +48,7 @@ Tensor expert_weight_gradient(const Tensor& weight, const Tensor& grad_rows, con
 // Each expert's sum of its rows times their scales. A matmul sums in a fixed order.
 Tensor expert_bias_gradient(const Tensor& grad_rows, const Tensor& scales,
                             const ExpertRouting& routing) {
+  const at::NoTF32Guard as_exact_as_a_sum;
   return grouped_gemm_over_rows(scales.to(grad_rows.scalar_type()), grad_rows, routing.ends())
       .squeeze(1);
 }
