@@ -24,7 +24,7 @@ sanitize() {
 ours='--kernel-name kns=hotops'
 sanitize memcheck "$ours"
 # It has to see torch's kernels write.
-sanitize initcheck ''
+sanitize initcheck '' --no-skipped-pairs
 # It takes minutes on a large call.
 sanitize racecheck "$ours" --most-mib 4 --each-layout-once
 

@@ -53,8 +53,7 @@ void bind_fp8(pybind11::module_& parent) {
       .def_readonly("scales", &Fp8Matrix::scales);
   module.def("joined",
              [](const std::vector<Tensor>& parts) { return ops::quantize_joined(parts); });
-  module.def("weight",
-             [](const Tensor& weight) { return ops::fp8_weight(weight.tensor_data(), {}); });
+  module.def("weight", [](const Tensor& weight) { return ops::fp8_weight(weight.tensor_data()); });
   module.def("rms_norm", torch::wrap_pybind_function(fp8_rms_norm));
   module.def("gated", torch::wrap_pybind_function(fp8_gated));
   module.def("gated_backward", torch::wrap_pybind_function(ops::quantized_gated_backward));

@@ -33,11 +33,21 @@ def in_float32(op):
     return kernel
 
 
-def replay(path):
+def choose_an_expert_for_every_pair(arguments):
+    """A skipped pair's rows are left unwritten, and elementwise kernels pass over them."""
+    tensors = list(filter(torch.is_tensor, arguments))
+    experts = next(len(x) for x in tensors if x.dim() == 3)
+    ids = next(x for x in tensors if not x.is_floating_point())
+    return [x.clamp(max=experts - 1) if x is ids else x for x in arguments]
+
+
+def replay(path, skips_pairs):
     test, name, portable, arguments, pinned = torch.load(path, weights_only=False)
     print(name, "of", test, flush=True)
     for index in pinned:
         arguments[index] = arguments[index].pin_memory()
+    if name.startswith("_moe_") and not skips_pairs:
+        arguments = choose_an_expert_for_every_pair(arguments)
     _C.set_portable_only(portable)
     if "." in name:
         cls, method = name.split(".")
@@ -64,6 +74,7 @@ def main():
     parser.add_argument("claims", type=Path, help="processes that share this folder share the work")
     parser.add_argument("--most-mib", type=float, default=float("inf"), help="skip larger calls")
     parser.add_argument("--each-layout-once", action="store_true", help="whatever its values")
+    parser.add_argument("--no-skipped-pairs", action="store_true", help="in a mixture of experts")
     arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "Warning only once for all operators")
     for op in MATMULS:
@@ -76,7 +87,7 @@ def main():
     replayed = 0
     for path in chosen:
         if claim(arguments.claims / (path.stem if arguments.each_layout_once else path.name)):
-            replay(path)
+            replay(path, skips_pairs=not arguments.no_skipped_pairs)
             replayed += 1
     print(f"Replayed {replayed} of {len(paths)} calls; {len(paths) - len(chosen)} were too large")
 

@@ -1,7 +1,7 @@
 // The second pass, for rows with many candidates. See Crowds in flat_cuda.h.
 //
 // A block takes 128 rows of one crowd, and all their candidates in batches of 128. It subtracts the
-// crowd's first candidate from both, and the shorter vectors give far tighter bounds. They are
+// crowd's vector from both, and the shorter vectors give far tighter bounds. They are
 // multiplied as TF32, which needs no scale.
 #include "core/common/block_reduce.cuh"
 #include "core/gemm/portable/tensor_core_sums.cuh"
@@ -16,6 +16,8 @@ using Staged = gemm::portable::StagedOperand<float, true>;
 constexpr int kSortingThreads = 256;
 // A block has a thread for each of its rows, and for each vector of a batch.
 constexpr int kBatch = Crowds::kRowsAtOnce;
+// One warp measures this many pairs exactly in about the time of a batch's matmul.
+constexpr int kFewPairs = 128;
 static_assert(kBatch == gemm::portable::kTile && kBatch == Dots::kThreads);
 
 // The crowds may come in any order.
@@ -100,8 +102,8 @@ __device__ __forceinline__ Dots moved_dots(const float* origin, int width, Crowd
 
 // Lowers each row's limit, and then sets the bits of the vectors that may lie within it.
 __device__ __forceinline__ void keep_near(const Dots& dots, int width, CrowdMemory& memory) {
-  // As in flat_mark_sm90.cu, the error covers the float32 sums, the rounding of both operands with
-  // the tensor cores' sums, and underflow.
+  // As in flat_mark_sm90.cu, the error covers the float32 sums and subtractions, the rounding of
+  // both operands with the tensor cores' sums, and underflow.
   const auto terms = static_cast<float>(width + 32);
   const float of_norms = terms * 0x1.8p-24F, of_underflow = terms * 0x1p-123F;
   const float of_lengths = 2 * of_norms + 2.2F * (0x1p-10F + terms * 0x1p-22F);
@@ -155,12 +157,15 @@ __device__ __forceinline__ uint64_t search_batch(const NearestSearch& search, co
                                                  CrowdMemory& memory) {
   const auto place = [&](int member) { return memory.queue[(head + member) % (2 * kBatch)]; };
   const int own = threadIdx.x;
-  __syncthreads();
+  const bool measures_all = __syncthreads_count(row >= 0) * count <= kFewPairs;
+  // A short batch repeats its last vector.
   memory.starts[1][own] = search.vectors[search.arranged.order[place(min(own, count - 1))]];
   memory.limits[own] = best >> 32;
-  for (uint32_t& word : memory.kept[own]) word = 0;
-  __syncthreads();
-  keep_near(moved_dots<kAligned>(origin, search.rows.width, memory), search.rows.width, memory);
+  for (uint32_t& word : memory.kept[own]) word = measures_all ? ~0U : 0;
+  if (!measures_all) {
+    __syncthreads();
+    keep_near(moved_dots<kAligned>(origin, search.rows.width, memory), search.rows.width, memory);
+  }
 
   int word = 0;
   const auto next = [&] {

@@ -2,7 +2,8 @@
 //
 // On Hopper a search has three steps: round the rows to float16; multiply them by the rounded
 // vectors, keeping one bit of each score, which says whether the pair is a candidate; and measure
-// the candidates exactly. A score is |v|^2 - 2 x.v, the squared distance less the row's |x|^2.
+// the candidates exactly. Rows with many get another pass first: see Crowds.
+// A score is |v|^2 - 2 x.v, the squared distance less the row's |x|^2.
 #pragma once
 
 #include "core/pq/flat.h"
@@ -67,8 +68,9 @@ struct Candidates {
   TileBounds* bounds;  // [tiles, rows], only in a search for the one nearest vector
 };
 
-// Rows far from the origin can have many candidates. Those with the same first one lie near each
-// other, and make a crowd, which is searched again from an origin of its own.
+// Rows far from the origin can have many candidates in one group. Such a row joins the crowd of the
+// first of those. A crowd's rows lie near that vector, and are searched again with it as the
+// origin.
 struct Crowds {
   static constexpr int kRowsAtOnce = 128;
 
@@ -76,7 +78,7 @@ struct Crowds {
   int32_t* rows;    // [most_rows()], with -1 to pad each crowd to a multiple of kRowsAtOnce
   int64_t vectors;
 
-  // Few vectors have several crowds each, since atomics on one count take turns.
+  // With few vectors, each has several crowds, since atomics on one count take turns.
   HOTOPS_HOST_DEVICE int64_t copies() const { return vectors <= 1 << 14 ? 4 : 1; }
   HOTOPS_HOST_DEVICE int64_t count() const { return copies() * vectors; }
   HOTOPS_HOST_DEVICE int of(int place, unsigned block) const {
@@ -88,7 +90,7 @@ struct Crowds {
   }
 };
 
-// For at most 2^25 rows.
+// For at most 2^23 rows.
 struct NearestSearch {
   Vectors rows;
   const Rounding* roundings;

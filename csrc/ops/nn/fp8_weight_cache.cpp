@@ -1,6 +1,5 @@
 #include "ops/nn/fp8_weight_cache.h"
 
-#include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 
 #include <array>
@@ -20,7 +19,6 @@ using at::Tensor;
 struct CachedFp8Weight {
   Fp8Matrix matrix;
   Tensor fingerprints;
-  int64_t last_check = 0;
 };
 
 // The copies of the weights in one storage.
@@ -64,23 +62,27 @@ class Fp8WeightCache {
     holder->set_backend_meta(std::move(owner));
   }
 
-  // Undefined unless the weight is attached. Both numbers are those of receipts.
-  std::pair<Fp8Matrix, int64_t> current(const Tensor& weight, int64_t known_check) {
+  // Undefined unless the weight is attached.
+  Fp8Matrix current(const Tensor& weight) {
     const std::scoped_lock lock(mutex_);
     const std::shared_ptr<Fp8Copies> copies = enabled_ ? find(weight) : nullptr;
     if (!copies) return {};
+    // A layer that FSDP reshards was the last one to run.
+    const std::shared_ptr<Fp8Copies> previous = std::exchange(last_used_, copies).lock();
+    if (previous && !previous->has_weights()) drop_unused();
+
+    const Tensor rows = padded_for_fp8(weight, 2);
     const Fp8Copies::View view{{weight.storage_offset(), weight.size(0), weight.size(1),
                                 weight.stride(0), weight.stride(1)},
                                weight.scalar_type()};
-    auto found = copies->of_views.find(view);
+    const auto found = copies->of_views.find(view);
     if (found == copies->of_views.end()) {
       drop_unused();
-      found = copies->of_views.emplace(view, first_copy(padded_for_fp8(weight, 2))).first;
-    } else if (CachedFp8Weight& copy = found->second; copy.last_check != known_check) {
-      quantize_changed_rows(copy.matrix, copy.fingerprints, padded_for_fp8(weight, 2), false);
-      copy.last_check = ++checks_;
+      return copies->of_views.emplace(view, first_copy(rows)).first->second.matrix;
     }
-    return {found->second.matrix, found->second.last_check};
+    const auto& [matrix, fingerprints] = found->second;
+    quantize_changed_rows(matrix, fingerprints, rows, /*is_new=*/false);
+    return matrix;
   }
 
   void clear() {
@@ -101,12 +103,12 @@ class Fp8WeightCache {
     return found == by_storage_.end() ? nullptr : found->second.lock();
   }
 
-  CachedFp8Weight first_copy(const Tensor& rows) {
+  static CachedFp8Weight first_copy(const Tensor& rows) {
     CachedFp8Weight copy;
     {
       const c10::InferenceMode updated_later(false);
       copy = {empty_fp8(rows, rows.size(0), rows.size(1)),
-              empty_on(rows, {rows.size(0)}, at::kLong), ++checks_};
+              empty_on(rows, {rows.size(0)}, at::kLong)};
     }
     quantize_changed_rows(copy.matrix, copy.fingerprints, rows, /*is_new=*/true);
     return copy;
@@ -122,7 +124,7 @@ class Fp8WeightCache {
 
   std::mutex mutex_;
   std::unordered_map<const c10::StorageImpl*, std::weak_ptr<Fp8Copies>> by_storage_;
-  int64_t checks_ = 0;
+  std::weak_ptr<Fp8Copies> last_used_;
   bool enabled_ = true;
 };
 
@@ -143,19 +145,10 @@ bool uses_default_stream(const Tensor& weight) {
 
 void cache_fp8_weight(const Tensor& weight) { fp8_weight_cache().attach(weight); }
 
-Tensor blank_fp8_receipt() { return at::zeros({1}, at::kLong); }
-
-Fp8Matrix fp8_weight(const Tensor& weight, const Tensor& receipt) {
-  if (uses_default_stream(weight)) {
-    // A saved-tensor hook may have moved or converted it.
-    const bool is_usable =
-        receipt.defined() && receipt.is_cpu() && receipt.scalar_type() == at::kLong;
-    int64_t* check = is_usable ? receipt.mutable_data_ptr<int64_t>() : nullptr;
-    const auto [matrix, last_check] = fp8_weight_cache().current(weight, is_usable ? *check : 0);
-    if (is_usable) *check = last_check;
-    if (matrix.defined()) return matrix;
-  }
-  return quantize_joined(padded_for_fp8(weight, 2));
+Fp8Matrix fp8_weight(const Tensor& weight) {
+  const Fp8Matrix cached =
+      uses_default_stream(weight) ? fp8_weight_cache().current(weight) : Fp8Matrix();
+  return cached.defined() ? cached : quantize_joined(padded_for_fp8(weight, 2));
 }
 
 void clear_fp8_weight_cache() { fp8_weight_cache().clear(); }

@@ -14,12 +14,8 @@ namespace hotops::ops {
 // view.
 void cache_fp8_weight(const at::Tensor& weight);
 
-// A receipt spares the backward pass its check, if the copy is as the forward pass left it. It is a
-// tensor so that a checkpoint replaces it with that of the repeated forward pass.
-at::Tensor blank_fp8_receipt();
-
-// The weight's rows, padded to aligned sizes and quantised. The receipt may be undefined.
-Fp8Matrix fp8_weight(const at::Tensor& weight, const at::Tensor& receipt);
+// The weight's rows, padded to aligned sizes and quantised.
+Fp8Matrix fp8_weight(const at::Tensor& weight);
 
 void clear_fp8_weight_cache();
 // Turning it off clears it.

@@ -13,8 +13,6 @@ using at::Tensor;
 
 // Larger steps would be no faster.
 constexpr int64_t kMostStepBytes = 2LL << 30;
-// Its figures and results, and at worst a padded crowd of its own.
-constexpr int64_t kOtherBytesForARow = 32 + pq::Crowds::kRowsAtOnce * sizeof(int32_t);
 constexpr int64_t kBoundsInATile = pq::kTileVectors / pq::kVectorsInABound;
 
 template <class T>
@@ -67,17 +65,19 @@ Float16Rows FlatFused::rounded(const Tensor& matrix) const {
   return out;
 }
 
-int64_t FlatFused::step_rows(int64_t bytes_for_a_tile) const {
+int64_t FlatFused::step_rows(int64_t bytes_for_a_tile, int64_t other_bytes) const {
   const int64_t row_bytes =
-      arranged_.tiles() * bytes_for_a_tile + values_.size(1) * 2 + kOtherBytesForARow;
+      arranged_.tiles() * bytes_for_a_tile + values_.size(1) * 2 + 32 + other_bytes;
   return std::max<int64_t>(1, std::min(scratch_bytes_ / 2, kMostStepBytes) / row_bytes);
 }
 
 std::tuple<Tensor, Tensor> FlatFused::assign(const Tensor& all_rows,
                                              const Float16Rows* ready) const {
   const int64_t count = all_rows.size(0), tiles = arranged_.tiles();
+  // At worst, each row is a padded crowd of its own.
   const int64_t step =
-      std::min(count, step_rows(pq::kTileGroups * sizeof(uint64_t) + sizeof(pq::TileBounds)));
+      std::min(count, step_rows(pq::kTileGroups * sizeof(uint64_t) + sizeof(pq::TileBounds),
+                                pq::Crowds::kRowsAtOnce * sizeof(int32_t)));
   const Tensor labels = empty_on(all_rows, {count}, at::kInt);
   const Tensor distances = empty_on(all_rows, {count}, at::kFloat);
   const Tensor masks = empty_on(all_rows, {tiles, step, pq::kTileGroups}, at::kLong);

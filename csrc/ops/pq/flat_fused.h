@@ -33,7 +33,7 @@ class FlatFused final : public FlatFilter {
   [[nodiscard]] at::Tensor radii(const pq::RoundedRows& rows, const at::Tensor& usable,
                                  Wanted wanted) const;
   // How many rows to take at once, if each needs this much memory for each tile of vectors.
-  [[nodiscard]] int64_t step_rows(int64_t bytes_for_a_tile) const;
+  [[nodiscard]] int64_t step_rows(int64_t bytes_for_a_tile, int64_t other_bytes = 0) const;
 
   int64_t scratch_bytes_;
   at::Tensor order_;

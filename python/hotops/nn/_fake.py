@@ -262,9 +262,14 @@ def _fp8_quantize(input: Tensor) -> tuple[Tensor, Tensor]:
 
 @register_fake("hotops::_fp8_linear_forward")
 def _fp8_linear_forward(
-    values: Tensor, scales: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
+    values: Tensor,
+    scales: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    transposed: bool,
 ) -> Tensor:
-    return values.new_empty((values.shape[0], weight.shape[0]), dtype=dtype)
+    return values.new_empty((values.shape[0], weight.shape[1 if transposed else 0]), dtype=dtype)
 
 
 @register_fake("hotops::_fp8_linear_backward")
@@ -274,7 +279,9 @@ def _fp8_linear_backward(
     scales: Tensor | None,
     weight: Tensor,
     trains_input: bool,
+    transposed: bool,
 ) -> tuple[Tensor | None, Tensor | None]:
+    weight = weight.t() if transposed else weight
     return (
         grad_output.new_empty((grad_output.shape[0], weight.shape[1])) if trains_input else None,
         None if values is None or scales is None else contiguous_like(weight),

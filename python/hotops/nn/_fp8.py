@@ -11,10 +11,12 @@ from hotops.nn._fast_path import is_ordinary
 _MIN_CAPABILITY = 8, 9
 
 
-def fp8_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def fp8_linear(
+    input: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool = False
+) -> Tensor:
     if not (is_ordinary(input) and is_ordinary(weight) and (bias is None or is_ordinary(bias))):
-        return nn.functional.linear(input, weight, bias)
-    output: Tensor = torch.ops.hotops._fp8_linear.default(input, weight, bias)
+        return nn.functional.linear(input, weight.t() if transposed else weight, bias)
+    output: Tensor = torch.ops.hotops._fp8_linear.default(input, weight, bias, transposed)
     return output
 
 

@@ -220,7 +220,9 @@ def test_an_unused_fp8_layer_gets_no_gradient(device):
 
 
 def test_opcheck(device):
-    torch.library.opcheck(fp8_linear.default, tuple(leaves(operands(device, (2, 5, 19), 37)[0])))
+    x, weight, bias = operands(device, (2, 5, 19), 37)[0]
+    torch.library.opcheck(fp8_linear.default, tuple(leaves([x, weight, bias])))
+    torch.library.opcheck(fp8_linear.default, (*leaves([x, weight.t().contiguous(), bias]), True))
 
 
 def test_one_compilation_serves_every_size(device):

@@ -1,4 +1,4 @@
-"""An FP8 layer's weight is quantised once for each change, is never stale, and is not kept alive."""
+"""An FP8 weight is quantised once for each change, is never stale, and is not kept alive."""
 
 import copy
 import io
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fp8_reference as reference
 import hotops
 from hotops._C import fp8
+from hotops.nn._fp8 import fp8_linear
 from hotops.nn._sublayer import sublayer
 
 
@@ -42,8 +43,8 @@ def assert_current(weight):
     reference.assert_same_bytes(fp8.weight(weight), reference.quantize(weight.detach()))
 
 
-def watch_copy(layer):
-    return StorageWeakRef(fp8.weight(layer.weight).values.untyped_storage())
+def watch_copy(weight):
+    return StorageWeakRef(fp8.weight(weight).values.untyped_storage())
 
 
 @pytest.fixture
@@ -150,11 +151,35 @@ def test_other_values_between_a_forward_pass_and_its_backward_pass(device, call)
     assert torch.equal(torch.autograd.grad(y, x, y.detach().sign())[0], expected[1])
 
 
-def test_saved_tensors_may_come_back_on_another_device(cuda):
-    layer, x = new_layer(cuda)
-    expected = both_passes(fused, layer, x)
-    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.cpu, torch.Tensor.cuda):
-        assert_same_bits(both_passes(fused, layer, x), expected)
+@each_call
+def test_the_backward_pass_reads_the_present_weight_as_torchs_does(device, call):
+    layer, x = new_layer(device)
+    expected = both_passes(call, layer, x)
+    y = call(layer, x)
+    layer.weight.data.neg_()
+    assert torch.equal(torch.autograd.grad(y, x, y.detach().sign())[0], -expected[1])
+
+
+def test_a_transposed_weight_keeps_its_copy_under_inductor(device):
+    layer, x = new_layer(device, widths=(48, 48))
+    compiled = torch.compile(lambda x: fp8_linear(x, layer.weight, None, transposed=True))
+    found = both_passes(lambda _, x: compiled(x), layer, x)
+    assert not watch_copy(layer.weight.t()).expired()
+    assert_same_bits(
+        found, both_passes(lambda _, x: fp8_linear(x, layer.weight.t(), None), layer, x)
+    )
+
+
+def test_a_copy_is_freed_after_resharding(device):
+    """FSDP resizes the weight's storage to nothing."""
+    (first, x), (second, _), (third, _) = (new_layer(device) for _ in range(3))
+    for layer in third, second, first:
+        layer(x)
+    watched = [watch_copy(each.weight) for each in (first, second)]
+    for layer in first, second:
+        layer.weight.untyped_storage().resize_(0)
+    third(x)
+    assert all(each.expired() for each in watched)
 
 
 def test_weights_that_share_a_storage_or_have_odd_widths(device):
@@ -176,12 +201,6 @@ def test_a_copy_made_in_inference_mode_serves_training(device):
     assert torch.equal(layer(x), 2 * before)
 
 
-def run_another_layer_after_resharding(layers):
-    layers[0].weight.untyped_storage().resize_(0)  # as FSDP does
-    other, x = new_layer(layers[0].weight.device)
-    other(x)
-
-
 @pytest.mark.parametrize(
     "release",
     [
@@ -190,15 +209,14 @@ def run_another_layer_after_resharding(layers):
         lambda layers: hotops.patch(layers[0]),
         lambda layers: hotops.unpatch(layers[0]),
         lambda layers: hotops.nn.set_fp8_weight_cache(False),
-        run_another_layer_after_resharding,
     ],
-    ids=["deleted", "converted", "patched", "unpatched", "turned_off", "resharded"],
+    ids=["deleted", "converted", "patched", "unpatched", "turned_off"],
 )
 @pytest.mark.parametrize("call", ["module", "fused"])
 def test_the_copy_is_freed(device, cache_restored, call, release):
     *layers, x = new_layer(device)
     both_passes(CALLS[call], layers[0], x)
-    watched = watch_copy(layers[0])
+    watched = watch_copy(layers[0].weight)
     assert not watched.expired()
     release(layers)
     assert watched.expired()
@@ -210,7 +228,7 @@ def test_without_the_cache_the_bits_are_the_same(device, cache_restored, call):
     expected = both_passes(call, layer, x)
     hotops.nn.set_fp8_weight_cache(False)
     assert_same_bits(both_passes(call, layer, x), expected)
-    assert watch_copy(layer).expired()
+    assert watch_copy(layer.weight).expired()
 
 
 def test_the_copy_is_not_saved(device):
@@ -224,7 +242,7 @@ def test_the_copy_is_not_saved(device):
     assert saved_size() == before
 
 
-def test_another_stream_and_the_compilers_graphs(cuda):
+def test_the_compilers_cuda_graphs(cuda):
     layer, x = new_layer(cuda)
     compiled = torch.compile(layer, backend="cudagraphs")
     for _ in range(4):

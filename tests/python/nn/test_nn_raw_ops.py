@@ -154,8 +154,12 @@ CALLS = {
     },
     "_fp8_linear": lambda: rows("input") | {"weight": torch.randn(3, 16), "bias": torch.randn(3)},
     "_fp8_quantize": lambda: rows("input"),
-    "_fp8_linear_forward": lambda: fp8_call(bias=torch.randn(19), dtype=torch.float32),
-    "_fp8_linear_backward": lambda: fp8_call(grad_output=torch.randn(5, 19), trains_input=True),
+    "_fp8_linear_forward": lambda: fp8_call(
+        bias=torch.randn(19), dtype=torch.float32, transposed=False
+    ),
+    "_fp8_linear_backward": lambda: fp8_call(
+        grad_output=torch.randn(5, 19), trains_input=True, transposed=False
+    ),
     "moe": moe_call,
     "_moe_forward": moe_call,
     "_moe_backward": moe_backward_call,

@@ -176,6 +176,16 @@ class TestTraining:
         model(**inputs).loss.backward()
         assert all(error(p.grad, 2 * once[name]) < 1e-6 for name, p in model.named_parameters())
 
+    @pytest.mark.parametrize("family", ["llama", "gpt2"])
+    def test_every_layer_keeps_its_quantised_weight(self, device, family):
+        model = build(family, device)
+        layers = [model.get_submodule(name) for name in chosen(hotops.patch(model, fp8=True))]
+        step(model, batch(device))
+        for weight in (each.weight.t() if family == "gpt2" else each.weight for each in layers):
+            first, second = (hotops._C.fp8.weight(weight) for _ in range(2))
+            assert first.values.data_ptr() == second.values.data_ptr()
+        assert layers
+
     def test_the_compiler_keeps_fp8(self, device):
         plain = build("llama", device, num_hidden_layers=1)
         model, inputs = patched_copy(plain, fp8=True), batch(device) | {"use_cache": False}

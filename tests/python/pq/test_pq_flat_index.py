@@ -104,6 +104,16 @@ def test_close_vectors_in_groups_far_from_the_origin(cuda, k, width, scale):
     assert_same(nearest[:, 0], distances.amin(1))
 
 
+@pytest.mark.parametrize("copies", [9, 40, 300])
+def test_crowds_of_few_rows(cuda, copies):
+    """Each has a bunch of vectors that are nearly equal."""
+    bunches = torch.randn(60, 70, device=cuda)
+    vectors = bunches.repeat(copies, 1) * (1 + 1e-6 * torch.randn(60 * copies, 70, device=cuda))
+    rows = bunches[(60 * torch.rand(200) ** 3).long()] + 0.1 * torch.randn(200, 70, device=cuda)
+    labels, _ = Index(vectors, "auto", AMPLE_BYTES).nearest(rows, 1)
+    assert_same(labels[:, 0].long(), ops._pq_all_distances(rows, vectors).argmin(1))
+
+
 def test_prepared_rows_suit_any_index(device, code_path):
     vectors, rows = (
         torch.tensor(x, device=device).float() for x in problem("ties", 300, 200, 9, 0)

@@ -17,7 +17,7 @@ constexpr unsigned kBandTiles = 8;
 
 HOTOPS_HOST_DEVICE unsigned tiles_of(int extent) { return ceil_div<unsigned>(extent, kTile); }
 
-// Where groups cut m, each gets its row tiles from this one on. At most one of them has no rows.
+// Where groups cut m, each gets its row tiles from this one on. Some of them may have no rows.
 HOTOPS_HOST_DEVICE unsigned first_row_tile(int group, int first_row) {
   return first_row / kTile + group;
 }

@@ -45,8 +45,7 @@ class Fp8Linear(Rule):
             if len(inputs) != 1:
                 return original.forward(layer, *args, **kwargs)
             weight: Tensor = getattr(layer, self.weight)
-            weight = weight.t() if self.is_transposed else weight
-            return fp8_linear(inputs[0], weight, getattr(layer, self.bias))
+            return fp8_linear(inputs[0], weight, getattr(layer, self.bias), self.is_transposed)
 
         return forward
 
