@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kMeasuringWarps* kWarpSize, 4)
   const int lane = threadIdx.x, row = static_cast<int>(first_item_of_warp()) + lane;
   const bool exists = row < rows.count;
   // Finding the candidates takes several trips to memory, in which the row's start can arrive too.
-  for (int i = 0; exists && i < min(rows.width, 2 * kColumnsAtOnce); i += kColumnsAtOnce) {
+  for (int i = 0; exists && i < min(rows.width, kPrefetchedColumns); i += kColumnsAtOnce) {
     prefetch(rows[row] + i);
   }
   const float usable = exists ? __ldg(&search.roundings[row].usable) : 0;

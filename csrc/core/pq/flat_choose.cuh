@@ -11,6 +11,7 @@ namespace hotops::pq {
 
 inline constexpr int kMeasuringWarps = 4;
 inline constexpr int kColumnsAtOnce = 32;
+inline constexpr int kPrefetchedColumns = 2 * kColumnsAtOnce;
 
 // The padding keeps a warp's 16-byte accesses free of bank conflicts.
 using Squares = float4[kWarpSize][kColumnsAtOnce / 4 + 1];
@@ -32,6 +33,10 @@ __device__ __forceinline__ float measure_in_warp(const Vectors& rows, const Vect
   }
   float sum = 0;
   for (int first = 0; first < rows.width; first += kColumnsAtOnce) {
+    // Each step waits for its loads, and a row comes from memory.
+    if (const int ahead = first + kPrefetchedColumns; ahead < rows.width && lane < pairs) {
+      prefetch(rows[row] + ahead);
+    }
     float4 x[kTurns], v[kTurns];
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {

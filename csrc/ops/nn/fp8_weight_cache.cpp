@@ -1,5 +1,6 @@
 #include "ops/nn/fp8_weight_cache.h"
 
+#include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 
 #include <array>
@@ -19,6 +20,7 @@ using at::Tensor;
 struct CachedFp8Weight {
   Fp8Matrix matrix;
   Tensor fingerprints;
+  int64_t last_use = 0;  // Uses are numbered from 1, across all copies.
 };
 
 // The copies of the weights in one storage.
@@ -62,8 +64,8 @@ class Fp8WeightCache {
     holder->set_backend_meta(std::move(owner));
   }
 
-  // Undefined unless the weight is attached.
-  Fp8Matrix current(const Tensor& weight) {
+  // Undefined unless the weight is attached. `known_use` is the caller's last, and is updated.
+  Fp8Matrix current(const Tensor& weight, int64_t& known_use) {
     const std::scoped_lock lock(mutex_);
     const std::shared_ptr<Fp8Copies> copies = enabled_ ? find(weight) : nullptr;
     if (!copies) return {};
@@ -71,18 +73,19 @@ class Fp8WeightCache {
     const std::shared_ptr<Fp8Copies> previous = std::exchange(last_used_, copies).lock();
     if (previous && !previous->has_weights()) drop_unused();
 
-    const Tensor rows = padded_for_fp8(weight, 2);
     const Fp8Copies::View view{{weight.storage_offset(), weight.size(0), weight.size(1),
                                 weight.stride(0), weight.stride(1)},
                                weight.scalar_type()};
-    const auto found = copies->of_views.find(view);
+    auto found = copies->of_views.find(view);
     if (found == copies->of_views.end()) {
       drop_unused();
-      return copies->of_views.emplace(view, first_copy(rows)).first->second.matrix;
+      found = copies->of_views.emplace(view, first_copy(padded_for_fp8(weight, 2))).first;
+    } else if (const CachedFp8Weight& copy = found->second; copy.last_use != known_use) {
+      quantize_changed_rows(copy.matrix, copy.fingerprints, padded_for_fp8(weight, 2),
+                            /*is_new=*/false);
     }
-    const auto& [matrix, fingerprints] = found->second;
-    quantize_changed_rows(matrix, fingerprints, rows, /*is_new=*/false);
-    return matrix;
+    known_use = found->second.last_use = ++uses_;
+    return found->second.matrix;
   }
 
   void clear() {
@@ -125,6 +128,7 @@ class Fp8WeightCache {
   std::mutex mutex_;
   std::unordered_map<const c10::StorageImpl*, std::weak_ptr<Fp8Copies>> by_storage_;
   std::weak_ptr<Fp8Copies> last_used_;
+  int64_t uses_ = 0;
   bool enabled_ = true;
 };
 
@@ -145,9 +149,16 @@ bool uses_default_stream(const Tensor& weight) {
 
 void cache_fp8_weight(const Tensor& weight) { fp8_weight_cache().attach(weight); }
 
-Fp8Matrix fp8_weight(const Tensor& weight) {
+Tensor blank_fp8_receipt() { return at::zeros({1}, at::kLong); }
+
+Fp8Matrix fp8_weight(const Tensor& weight, const Tensor& receipt) {
+  // A saved-tensor hook may have moved or converted it.
+  const bool has_receipt =
+      receipt.defined() && receipt.is_cpu() && receipt.scalar_type() == at::kLong;
+  int64_t blank = 0;
+  int64_t& known_use = has_receipt ? *receipt.mutable_data_ptr<int64_t>() : blank;
   const Fp8Matrix cached =
-      uses_default_stream(weight) ? fp8_weight_cache().current(weight) : Fp8Matrix();
+      uses_default_stream(weight) ? fp8_weight_cache().current(weight, known_use) : Fp8Matrix();
   return cached.defined() ? cached : quantize_joined(padded_for_fp8(weight, 2));
 }
 

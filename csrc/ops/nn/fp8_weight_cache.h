@@ -14,8 +14,13 @@ namespace hotops::ops {
 // view.
 void cache_fp8_weight(const at::Tensor& weight);
 
+// A forward pass and its backward pass may share a receipt. If the copy is still as the first left
+// it, the second uses it unchecked, as it would use autocast's copy. It is a tensor so that a
+// checkpoint replaces it with that of the repeated forward pass.
+at::Tensor blank_fp8_receipt();
+
 // The weight's rows, padded to aligned sizes and quantised.
-Fp8Matrix fp8_weight(const at::Tensor& weight);
+Fp8Matrix fp8_weight(const at::Tensor& weight, const at::Tensor& receipt = {});
 
 void clear_fp8_weight_cache();
 // Turning it off clears it.

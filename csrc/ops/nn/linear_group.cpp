@@ -110,6 +110,7 @@ LinearGroup::LinearGroup(const LinearLayers& layers, at::ScalarType type, Matrix
     operands.weight = layer.fp8 ? as_saved_values(layer.weight) : operand(layer.weight);
     if (layer.fp8) {
       cache_fp8_weight(layer.weight);
+      if (at::GradMode::is_enabled()) operands.receipt = blank_fp8_receipt();
       operands.fp8_outputs = layer.weight.size(0);
     }
     if (layer.lora_bias.defined()) {
@@ -209,7 +210,7 @@ void LinearGroup::forward_into(const Tensors& outputs, const Tensor& x, const Fp
     const Operands& layer = layers_[i];
     const Tensor& output = outputs[i];
     if (layer.is_fp8()) {
-      fp8_forward_into(output, x8, fp8_weight(layer.weight), layer.bias);
+      fp8_forward_into(output, x8, fp8_weight(layer.weight, layer.receipt), layer.bias);
       if (!layer.lora_b.defined()) continue;
       gemm_into(output, layer.share_of(hidden, 1), layer.lora_b.t(), /*accumulate=*/true);
     } else if (!layer.lora_b.defined()) {
@@ -328,7 +329,7 @@ Tensor LinearGroup::input_gradient(const Gradients& gradients, at::ScalarType ty
   std::vector<Fp8Matrix> fp8_weights;
   for (size_t i = 0; i < layers_.size(); ++i) {
     if (!layers_[i].is_fp8() || !gradients.has(i)) continue;
-    fp8_weights.push_back(fp8_weight(layers_[i].weight));
+    fp8_weights.push_back(fp8_weight(layers_[i].weight, layers_[i].receipt));
   }
   Tensor sum = dy8.defined() ? fp8_input_gradient(dy8, fp8_weights, type) : Tensor();
   if (grad_hidden.defined()) sum = adapters_input_gradient(grad_hidden, sum);

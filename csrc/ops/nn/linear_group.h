@@ -111,10 +111,11 @@ class LinearGroup {
   // A layer's tensors in the matmuls' dtype. An FP8 layer's weight is quantised from its own.
   struct Operands {
     at::Tensor weight;
-    at::Tensor bias;    // the adapter's included
-    at::Tensor lora_b;  // times the scale, and with zeros up to an aligned rank
-    at::Tensor seed;    // of its dropout
-    int64_t first = 0;  // its first column of `hidden`
+    at::Tensor bias;     // the adapter's included
+    at::Tensor lora_b;   // times the scale, and with zeros up to an aligned rank
+    at::Tensor seed;     // of its dropout
+    at::Tensor receipt;  // for its FP8 weight
+    int64_t first = 0;   // its first column of `hidden`
     double dropout = 0;
     int64_t fp8_outputs = 0;  // its width if it runs in FP8
 
@@ -124,7 +125,9 @@ class LinearGroup {
     }
     [[nodiscard]] at::Tensor dropped(const at::Tensor& x) const;
 
-    void fields(auto& archive) { archive(weight, lora_b, seed, first, dropout, fp8_outputs); }
+    void fields(auto& archive) {
+      archive(weight, lora_b, seed, receipt, first, dropout, fp8_outputs);
+    }
   };
 
   [[nodiscard]] bool has_dropout() const;

@@ -151,13 +151,29 @@ def test_other_values_between_a_forward_pass_and_its_backward_pass(device, call)
     assert torch.equal(torch.autograd.grad(y, x, y.detach().sign())[0], expected[1])
 
 
-@each_call
-def test_the_backward_pass_reads_the_present_weight_as_torchs_does(device, call):
+def test_a_fused_backward_pass_uses_the_copy_of_its_forward_pass(device):
     layer, x = new_layer(device)
-    expected = both_passes(call, layer, x)
-    y = call(layer, x)
+    expected = both_passes(fused, layer, x)
+    y = fused(layer, x)
     layer.weight.data.neg_()
-    assert torch.equal(torch.autograd.grad(y, x, y.detach().sign())[0], -expected[1])
+    assert torch.equal(torch.autograd.grad(y, x, y.detach().sign())[0], expected[1])
+    assert torch.equal(fused(layer, x), -y)
+
+
+@pytest.mark.parametrize("call", ["module", "fused"])
+def test_a_change_in_place_before_the_backward_pass_is_an_error_as_in_torch(device, call):
+    layer, x = new_layer(device)
+    y = CALLS[call](layer, x)
+    layer.weight.detach().neg_()
+    with pytest.raises(RuntimeError, match="modified"):
+        y.sum().backward()
+
+
+def test_saved_tensors_may_come_back_on_another_device(cuda):
+    layer, x = new_layer(cuda)
+    expected = both_passes(fused, layer, x)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.cpu, torch.Tensor.cuda):
+        assert_same_bits(both_passes(fused, layer, x), expected)
 
 
 def test_a_transposed_weight_keeps_its_copy_under_inductor(device):
