@@ -33,6 +33,12 @@ def in_float32(op):
     return kernel
 
 
+def scaled_mm_in_float32(a, b, scale_a, scale_b, bias=None, *_, out):
+    """The same goes for its FP8 kernels."""
+    product = a.float() @ b.float() * scale_a * scale_b
+    return out.copy_(product if bias is None else product + bias)
+
+
 def choose_an_expert_for_every_pair(arguments):
     """A skipped pair's rows are left unwritten, and elementwise kernels pass over them."""
     tensors = list(filter(torch.is_tensor, arguments))
@@ -79,6 +85,7 @@ def main():
     warnings.filterwarnings("ignore", "Warning only once for all operators")
     for op in MATMULS:
         _overrides.impl(op, in_float32(op), "CUDA", with_keyset=True)
+    _overrides.impl(aten._scaled_mm.out, scaled_mm_in_float32, "CUDA")
     paths = sorted(arguments.folder.iterdir())
     chosen = [path for path in paths if path.stat().st_size <= arguments.most_mib * 2**20]
     if not chosen:
