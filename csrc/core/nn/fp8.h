@@ -58,8 +58,8 @@ void fp8_quantize_cuda(const Fp8Parts& parts, Fp8Output output, Stream stream);
 // A row's fingerprint is the sum of these terms over its packs of 16 bytes. A change within 8
 // aligned bytes always changes it. Any other change is missed with a chance of about 2^-64.
 HOTOPS_HOST_DEVICE uint64_t fingerprint_term(uint32_t pack, uint64_t low, uint64_t high) {
-  // A bijection. A GPU shifts by 32 for free, and with other shifts it would fall behind its
-  // memory.
+  // A one-to-one hash. Its shifts are by 32, which cost a GPU no instruction: with others, the
+  // kernel would be bound by arithmetic instead of memory.
   const auto mix = [](uint64_t bits) {
     constexpr uint64_t kOdd = 0xD6E8FEB86659FD93;
     bits = (bits ^ (bits >> 32)) * kOdd;
@@ -69,7 +69,7 @@ HOTOPS_HOST_DEVICE uint64_t fingerprint_term(uint32_t pack, uint64_t low, uint64
   return mix(high ^ mix(low + pack * 0x9E3779B97F4A7C15));
 }
 
-// With one part.
+// Only the first of the matrices is present.
 struct Fp8ChangedRows : Fp8Parts {
   uint64_t* fingerprints;  // of the rows that the output was made from
   bool is_new;             // whether they and the output are still uninitialised

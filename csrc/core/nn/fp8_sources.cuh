@@ -70,7 +70,7 @@ struct FingerprintedRow : CopiedRow<Value> {
   using Arguments = Fp8ChangedRows;
   using CopiedRow<Value>::kBatch;
 
-  // Compares and stores the fingerprint. A row that has changed is read again, from the cache.
+  // Compares and stores the fingerprint. A row that has changed is then read a second time.
   __device__ FingerprintedRow(const Fp8ChangedRows& args, int64_t row)
       : CopiedRow<Value>(args, row) {
     const int packs = this->second_start;

@@ -1,8 +1,8 @@
 // The second pass, for rows with many candidates. See Crowds in flat_cuda.h.
 //
 // A block takes 128 rows of one crowd, and all their candidates in batches of 128. It subtracts the
-// crowd's vector from both, and the shorter vectors give far tighter bounds. They are
-// multiplied as TF32, which needs no scale.
+// crowd's vector from both. The rounding error grows with their lengths, so the bounds become far
+// tighter. They are multiplied as TF32, which needs no scale.
 #include "core/common/block_reduce.cuh"
 #include "core/gemm/portable/tensor_core_sums.cuh"
 #include "core/pq/flat_choose.cuh"
@@ -56,7 +56,8 @@ struct CrowdMemory {
   uint64_t members[kMeasuringWarps];
 };
 
-// Of the rows and the vectors, less the origin. Their squared lengths go to `memory.norms`.
+// The dot products of the rows with the batch's vectors, once `origin` is subtracted from both.
+// Their squared lengths go to `memory.norms`.
 template <bool kAligned>
 __device__ __forceinline__ Dots moved_dots(const float* origin, int width, CrowdMemory& memory) {
   constexpr int kLanes = gemm::portable::kStepPacks, kStep = 4 * kLanes;

@@ -68,9 +68,9 @@ struct Candidates {
   TileBounds* bounds;  // [tiles, rows], only in a search for the one nearest vector
 };
 
-// Rows far from the origin can have many candidates in one group. Such a row joins the crowd of the
-// first of those. A crowd's rows lie near that vector, and are searched again with it as the
-// origin.
+// A row far from the origin can have many candidates in one group. The first of those stands for
+// them, and the rows with the same first one are its crowd. They all lie near that vector, so they
+// are searched again with it as the origin.
 struct Crowds {
   static constexpr int kRowsAtOnce = 128;
 

@@ -34,6 +34,7 @@ StridedRows<void> writing_rows(const at::Tensor& matrix);
 // has a matrix for each, unless `a` is column-major: they then cut the dim that is summed over.
 gemm::Problem gemm_problem(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends = {});
 
+// An uninitialised result for the problem, with the dtype and device of `a`.
 at::Tensor empty_product(const at::Tensor& a, const gemm::Problem& problem);
 
 at::Tensor hopper_gemm(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends);

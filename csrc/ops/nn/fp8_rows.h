@@ -22,14 +22,14 @@ struct Fp8Matrix {
   void fields(auto& archive) { archive(values, scales); }
 };
 
-// Every FP8 operand starts here.
+// Uninitialised. It raises an error for sizes or a GPU that the FP8 matmuls can't take.
 Fp8Matrix empty_fp8(const at::Tensor& neighbour, int64_t rows, int64_t width);
 
 at::Tensor as_fp8_bytes(const at::Tensor& floats);
 
-// What a size lacks to one that the matmuls take, and a tensor with such zeros in its last `dims`
-// dims. An undefined one stays so.
+// How much must be added to a size to reach a multiple of 16.
 int64_t fp8_padding(int64_t size);
+// Pads the last `dims` dims with zeros to such multiples. An undefined tensor stays undefined.
 at::Tensor padded_for_fp8(const at::Tensor& tensor, int dims);
 
 // The matrices side by side.

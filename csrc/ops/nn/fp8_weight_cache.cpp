@@ -64,7 +64,8 @@ class Fp8WeightCache {
     holder->set_backend_meta(std::move(owner));
   }
 
-  // Undefined unless the weight is attached. `known_use` is the caller's last, and is updated.
+  // The up-to-date copy, or an undefined one unless the weight is attached. `known_use` is the
+  // number of the caller's last use of it, or 0, and becomes that of this use.
   Fp8Matrix current(const Tensor& weight, int64_t& known_use) {
     const std::scoped_lock lock(mutex_);
     const std::shared_ptr<Fp8Copies> copies = enabled_ ? find(weight) : nullptr;

@@ -14,9 +14,10 @@ namespace hotops::ops {
 // view.
 void cache_fp8_weight(const at::Tensor& weight);
 
-// A forward pass and its backward pass may share a receipt. If the copy is still as the first left
-// it, the second uses it unchecked, as it would use autocast's copy. It is a tensor so that a
-// checkpoint replaces it with that of the repeated forward pass.
+// A receipt records when a layer last used its weight's copy. If nothing else has used the copy
+// since the forward pass, the backward pass takes it without reading the weight again, as it would
+// take autocast's copy. A receipt is a tensor so that activation checkpointing replaces it with
+// that of the repeated forward pass.
 at::Tensor blank_fp8_receipt();
 
 // The weight's rows, padded to aligned sizes and quantised.
