@@ -59,21 +59,22 @@ def _encodings(
         row_download=row_download,
         convert=None if rescaling is None else rescaling.apply,
     )
-    bad_rows = Downloader(_raise_for_bad_row)
+    bad_rows = Downloader()
     for first_row, rows in stream.chunks("Encoding"):
         codes, errors = torch.ops.hotops._pq_encode(rows, codewords)
         largest, piece = errors.flatten().max(0)
-        bad_rows.put(first_row, torch.where(largest.isinf(), piece // m, -1))
+        _raise_for_bad_row(bad_rows.put(first_row, torch.where(largest.isinf(), piece // m, -1)))
         yield first_row, codes, errors
-    bad_rows.flush()
+    _raise_for_bad_row(bad_rows.flush())
 
 
-def _raise_for_bad_row(first_row: int, row: Tensor) -> None:
-    if row >= 0:
-        raise UnusableRowError(
-            first_row + int(row),
-            "NaN, infinity or a value whose squared distance to the codewords overflows",
-        )
+def _raise_for_bad_row(findings: list[tuple[int, Tensor]]) -> None:
+    for first_row, row in findings:
+        if row >= 0:
+            raise UnusableRowError(
+                first_row + int(row),
+                "NaN, infinity or a value whose squared distance to the codewords overflows",
+            )
 
 
 def decode(

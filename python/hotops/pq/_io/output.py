@@ -23,7 +23,7 @@ class Output:
         elif source.count is not None:
             self._target = self._allocate(source.count)
         self._on_host = (source if self._target is None else self._target).device.type == "cpu"
-        self._downloader = Downloader(self._store)
+        self._downloader = Downloader()
 
     @property
     def row_download(self) -> int:
@@ -32,12 +32,14 @@ class Output:
 
     def put(self, first_row: int, result: Tensor) -> None:
         if self._on_host:
-            self._downloader.put(first_row, result)
+            for arrived in self._downloader.put(first_row, result):
+                self._store(*arrived)
         else:
             self._store(first_row, result)
 
     def finish(self) -> Array:
-        self._downloader.flush()
+        for arrived in self._downloader.flush():
+            self._store(*arrived)
         target = self._target
         if target is None:
             target = torch.cat([self._allocate(0), *self._parts])

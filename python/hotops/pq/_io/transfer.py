@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -84,16 +83,18 @@ def _viewed_as(like: Tensor, buffer: Tensor) -> Tensor:
 
 
 class Downloader:
-    """Passes results to `deliver` on the host. GPU results come one step late, to avoid a wait."""
+    """Brings results to the host. GPU results come one step late, to avoid a wait.
 
-    def __init__(self, deliver: Callable[[int, Tensor], None]) -> None:
-        self._deliver = deliver
+    Both methods return what has arrived, each result after its first row. A callback would make a
+    reference cycle with its owner, and keep whole tables alive until Python collects garbage.
+    """
+
+    def __init__(self) -> None:
         self._pending: list[tuple[int, Tensor, torch.cuda.Event]] = []
 
-    def put(self, first_row: int, result: Tensor) -> None:
+    def put(self, first_row: int, result: Tensor) -> list[tuple[int, Tensor]]:
         if not result.is_cuda:
-            self._deliver(first_row, result)
-            return
+            return [(first_row, result)]
         side = _side_stream(result.device, "to the host")
         side.wait_stream(torch.cuda.current_stream(result.device))
         with torch.cuda.stream(side):
@@ -101,12 +102,14 @@ class Downloader:
             staged = torch.empty(result.shape, dtype=result.dtype, device="cpu", pin_memory=True)
             staged.copy_(result, non_blocking=True)
         result.record_stream(side)
-        arrived = side.record_event()
-        self.flush()
-        self._pending.append((first_row, staged, arrived))
+        copied = side.record_event()
+        earlier = self.flush()
+        self._pending.append((first_row, staged, copied))
+        return earlier
 
-    def flush(self) -> None:
-        if self._pending:
-            first_row, staged, arrived = self._pending.pop()
-            arrived.synchronize()
-            self._deliver(first_row, staged)
+    def flush(self) -> list[tuple[int, Tensor]]:
+        if not self._pending:
+            return []
+        first_row, staged, copied = self._pending.pop()
+        copied.synchronize()
+        return [(first_row, staged)]
