@@ -39,6 +39,11 @@ def scaled_mm_in_float32(a, b, scale_a, scale_b, bias=None, *_, out):
     return out.copy_(product if bias is None else product + bias)
 
 
+def topk_on_the_host(values, *options, **named):
+    """torch's kernel reads scratch that it hasn't written. The copy still checks our values."""
+    return tuple(x.to(values.device) for x in torch.topk(values.cpu(), *options, **named))
+
+
 def choose_an_expert_for_every_pair(arguments):
     """A skipped pair's rows are left unwritten, and elementwise kernels pass over them."""
     tensors = list(filter(torch.is_tensor, arguments))
@@ -86,6 +91,7 @@ def main():
     for op in MATMULS:
         _overrides.impl(op, in_float32(op), "CUDA", with_keyset=True)
     _overrides.impl(aten._scaled_mm.out, scaled_mm_in_float32, "CUDA")
+    _overrides.impl(aten.topk.default, topk_on_the_host, "CUDA")
     paths = sorted(arguments.folder.iterdir())
     chosen = [path for path in paths if path.stat().st_size <= arguments.most_mib * 2**20]
     if not chosen:
