@@ -4,6 +4,7 @@
 
 #include <climits>
 
+#include "core/common/block_reduce.cuh"
 #include "core/common/launch.cuh"
 #include "core/common/pack.cuh"
 #include "core/nn/fp8.h"
@@ -17,21 +18,13 @@ constexpr int kCommonScaleThreads = kWarpSize * kWarpSize;
 __global__ void __launch_bounds__(kCommonScaleThreads)
     fp8_common_scale_kernel(Fp8CommonScale args) {
   __shared__ int partial[kWarpSize];
-  const auto largest_in_warp = [](int value) {
-    for (int lanes = kWarpSize / 2; lanes > 0; lanes /= 2) {
-      value = max(value, __shfl_xor_sync(~0U, value, lanes));
-    }
-    return value;
-  };
   int largest = INT_MIN;
 #pragma unroll 8
   for (int64_t row = threadIdx.x; row < args.rows; row += kCommonScaleThreads) {
     largest = max(largest, args.exponent(row));
   }
-  largest = largest_in_warp(largest);
-  if (threadIdx.x % kWarpSize == 0) partial[threadIdx.x / kWarpSize] = largest;
-  __syncthreads();
-  args.write(largest_in_warp(partial[threadIdx.x % kWarpSize]), threadIdx.x, kCommonScaleThreads);
+  largest = reduce_in_block(largest, partial, [](int a, int b) { return max(a, b); });
+  args.write(largest, threadIdx.x, kCommonScaleThreads);
 }
 
 // A thread transposes 16 rows of 8 bytes in its registers. A warp covers 64 x 64 bytes, so that it

@@ -232,8 +232,8 @@ void choose_in_crowds_cuda(const NearestSearch& search, Stream stream) {
   launch(place_crowds_kernel, {blocks(search.crowds.count(), kSortingThreads), kSortingThreads},
          stream, search.crowds);
   // Only the GPU knows how many rows wait. Usually none do, so no block should wait for its turn.
-  const auto launch_resident = [&](auto kernel, dim3 block, int64_t most_items) {
-    LaunchShape shape{blocks(most_items, block.x * block.y), block};
+  const auto launch_resident = [&](auto kernel, unsigned threads, int64_t most_items) {
+    LaunchShape shape{blocks(most_items, threads), threads};
     const int resident = resident_blocks(reinterpret_cast<const void*>(kernel), shape);
     shape.grid.x = std::min<unsigned>(shape.grid.x, resident);
     launch(kernel, shape, stream, search);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "ops/common/gemm_problem.h"
 #include "ops/common/hopper_gemm.h"
 #include "ops/common/matmul.h"
 
@@ -62,19 +63,18 @@ Tensor torchs_grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& ends)
 
 Tensor portable_grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& ends) {
   const bool has_ampere_types = gpu_architecture(a).code >= 80;
-  if (a.scalar_type() == at::kBFloat16 && !has_ampere_types) {
-    return portable_grouped_gemm(a.to(at::kFloat), b.to(at::kFloat), ends).to(at::kBFloat16);
-  }
+  const bool widens = a.scalar_type() == at::kBFloat16 && !has_ampere_types;
+  const Tensor left = widens ? a.to(at::kFloat) : a, right = widens ? b.to(at::kFloat) : b;
   const at::Float32Precision precision =
       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL);
   const bool uses_tf32 = has_ampere_types && precision == at::Float32Precision::TF32 &&
                          !at::NoTF32Guard::should_disable_tf32();
-  const gemm::Problem problem = gemm_problem(a, b, ends);
-  Tensor result = empty_product(a, problem);
+  const gemm::Problem problem = gemm_problem(left, right, ends);
+  const Tensor result = empty_product(left, problem);
   on_gpu(a, [&](auto stream) {
     gemm::portable_grouped_matmul_cuda(problem, writing_rows(result), uses_tf32, stream);
   });
-  return result;
+  return result.to(a.scalar_type());
 }
 
 Tensor cpu_grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& ends) {

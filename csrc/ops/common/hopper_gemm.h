@@ -1,9 +1,9 @@
-// From tensors to the problems of core/gemm/gemm.h.
+// The GEMM that is written for Hopper: which tensors it takes, and how to call it.
 #pragma once
 
-#include "core/gemm/gemm.h"
 #include "ops/common/buffers.h"
 #include "ops/common/device.h"
+#include "ops/common/gemm_problem.h"
 
 namespace hotops::ops {
 
@@ -25,17 +25,6 @@ at::Tensor as_stored(const at::Tensor& matrices);
 
 // Whether that GEMM can take a row-major matrix, or a batch of them, as it lies in memory.
 bool suits_hopper_gemm(const at::Tensor& matrices);
-
-// An undefined tensor gives absent rows, and a vector one row.
-StridedRows<const void> reading_rows(const at::Tensor& matrix);
-StridedRows<void> writing_rows(const at::Tensor& matrix);
-
-// a @ b. `b` may be column-major, or else `a` may. With the `ends` of groups, as in matmul.h, `b`
-// has a matrix for each, unless `a` is column-major: they then cut the dim that is summed over.
-gemm::Problem gemm_problem(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends = {});
-
-// An uninitialised result for the problem, with the dtype and device of `a`.
-at::Tensor empty_product(const at::Tensor& a, const gemm::Problem& problem);
 
 at::Tensor hopper_gemm(const at::Tensor& a, const at::Tensor& b, const at::Tensor& ends);
 
