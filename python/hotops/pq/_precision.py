@@ -27,7 +27,7 @@ class RoundingLoss(NamedTuple):
     """The worst case: float32 hides `share` of the differences among one codeword's rows."""
 
     share: float
-    error: ValueError  # names the column and its values
+    message: str  # names the column and its values
 
 
 def is_surely_harmless(
@@ -82,8 +82,8 @@ def rounding_loss(
             f", and others up to {span:.2g} away, so no shift or scale helps. Replace its outliers "
             "or standardise the columns; if such differences are noise, round them away"
         )
-    error = ValueError(f"float32 would merge distinct rows: {cause}{advice}")
-    return RoundingLoss(float(shares[code, column]), error)
+    message = f"float32 would merge distinct rows: {cause}{advice}"
+    return RoundingLoss(float(shares[code, column]), message)
 
 
 def _largest_errors(sample: Tensor, codewords: Tensor) -> Tensor:

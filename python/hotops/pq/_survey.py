@@ -23,6 +23,13 @@ SomeStream = TypeVar("SomeStream", bound=Stream)
 _SMALL_SAMPLE_ROWS = 4096
 
 
+class _BadRow(NamedTuple):
+    """Raising an error that a local variable holds would keep the data in a reference cycle."""
+
+    row: int
+    content: str
+
+
 class Survey(NamedTuple):
     """The first three describe the rows of all ranks."""
 
@@ -31,7 +38,7 @@ class Survey(NamedTuple):
     high: Tensor
     checksum: Tensor  # of this rank's rows; 0 unless it was asked for
     inexact: Tensor  # for each column, whether it has a float64 value that float32 rounds
-    too_large: UnusableRowError | None  # the first row whose squares would overflow float32
+    too_large: _BadRow | None  # the first row whose squares would overflow float32
 
     @property
     def magnitudes(self) -> Tensor:
@@ -63,7 +70,7 @@ class Surveyor:
             high = torch.maximum(high, rows.amax(0).to(dtype))
             if not float(torch.maximum(-low, high).amax()) <= limit:
                 if unusable := _first_row_beyond(MAX_VALUE, first_row, rows):
-                    raise unusable
+                    raise UnusableRowError(*unusable)
                 too_large = too_large or _first_row_beyond(limit, first_row, rows)
             if rows.dtype == torch.float64 and not inexact.all():
                 inexact |= (rows.float() != rows).any(0)
@@ -111,7 +118,9 @@ class Surveyor:
         loss = _precision.rounding_loss(source, shard, run, sample, codewords, rescaling)
         if loss.share > _precision.TOLERABLE_LOSS:
             # Among floats, a huge value is usually a placeholder, so its row is the best clue.
-            raise loss.error if source.holds_integers else plain.too_large or loss.error
+            if plain.too_large and not source.holds_integers:
+                raise UnusableRowError(*plain.too_large)
+            raise ValueError(loss.message)
         return stream, rescaling, rescaled
 
     def _float32_suffices(
@@ -136,11 +145,11 @@ class Surveyor:
         return loss.share <= _precision.HARMLESS_LOSS
 
 
-def _first_row_beyond(limit: float, first_row: int, rows: Tensor) -> UnusableRowError | None:
+def _first_row_beyond(limit: float, first_row: int, rows: Tensor) -> _BadRow | None:
     beyond = ~(rows.double().abs() <= limit)
     if not beyond.any():
         return None
     row, column = divmod(int(beyond.view(torch.uint8).argmax()), rows.shape[1])
-    return UnusableRowError(
+    return _BadRow(
         first_row + row, f"{rows[row, column].item()}, but expected a number within ±{limit:.1e}"
     )

@@ -49,3 +49,22 @@ def test_the_input_and_the_result_are_freed(device, name, on_host):
     storages = [weakref.ref(each.untyped_storage()) for each in (table, result)]
     del table, result
     assert [storage() is None for storage in storages] == [True, True]
+
+
+@pytest.mark.usefixtures("no_collector")
+@pytest.mark.parametrize(
+    ("outlier", "message"),
+    [(np.nan, "row 200 of X holds nan"), (1e100, "row 200 of X holds 1e"), (None, "would merge")],
+)
+@pytest.mark.parametrize("estimator", [lambda: KMeans(3), lambda: PQEncoder(4, 2, 1)])
+def test_a_refused_input_is_freed(device, estimator, outlier, message):
+    table = vectors().astype(np.float64)
+    if outlier is None:
+        table[::2] += 1e12
+    else:
+        table[200] = outlier
+    with pytest.raises(ValueError, match=message):
+        estimator().fit(table, device=device)
+    reference = weakref.ref(table)
+    del table
+    assert reference() is None
