@@ -79,4 +79,7 @@ def _summary(result: Result, *, was_fitted: bool) -> str:
         line += f" on {result.measured_rows:,} evenly spaced rows"
     if was_fitted:
         line += f", stopped by {model.stop_reason_} at iteration {model.n_iter_}"
+        assert model.cluster_sizes_ is not None
+        if empty := int((model.cluster_sizes_ == 0).sum()):
+            line += f", with no rows in {empty:,} of the clusters"
     return line

@@ -59,6 +59,15 @@ def printed_error(out):
     return float(re.search(r"distance ([^ ,\n]+)", out)[1])
 
 
+@pytest.mark.parametrize("method", METHODS)
+def test_it_says_how_many_clusters_are_empty(cluster, method):
+    np.save("repeats.npy", np.tile(ROWS[:3], (100, 1)))
+    out, _ = cluster(f"repeats.npy {FIT} {method}")
+    assert len(np.unique(np.load("labels.npy"))) == 3
+    assert out.endswith(", with no rows in 17 of the clusters\n")
+    assert "no rows" not in cluster(f"repeats.npy -k 3 --model model {method}").out
+
+
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
 @pytest.mark.parametrize("distances", ["", "--distances distances.npy"])
 def test_the_default_is_k_means(cluster, device, metric, distances):

@@ -250,6 +250,7 @@ def test_a_bad_value_names_its_row(device, metric, value):
         ({"threshold": -1, "metric": "l2"}, ValueError, "distance of 0 or more"),
         ({"metric": "dot"}, ValueError, "metric to be one of"),
         ({"clusters": 31}, ValueError, "as many clusters as the 30 rows"),
+        ({"X": np.eye(30, 4), "clusters": 5}, ValueError, "the 4 rows that aren't all zeros"),
         ({"clusters": 3, "probes": 4}, ValueError, "probes to be from 1 to 3"),
         ({"other_thresholds": [0.99]}, ValueError, "no effect without return_report"),
         ({"recall_rows": 5}, ValueError, "no effect without return_report"),

@@ -52,8 +52,9 @@ def make_buckets(
         labels[ids] = 0
         return Buckets(Layout.one_cluster(len(thresholds.radii)), labels)
     if clusters > len(ids):
+        kind = "rows" if len(ids) == count else "rows that aren't all zeros"
         raise ValueError(
-            f"expected at most as many clusters as the {len(ids)} rows, got {clusters}"
+            f"expected at most as many clusters as the {len(ids)} {kind}, got {clusters}"
         )
 
     layout, index = _fit(rows, ids, clusters, thresholds, settings, tiles)
